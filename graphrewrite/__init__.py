@@ -1,0 +1,1 @@
+"""Rewrite TensorFlow GraphDefs and SavedModels without the code that made them."""

@@ -1,0 +1,56 @@
+"""Imports TensorFlow, late and once."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from graphrewrite.errors import UsageError
+
+_quiet = False
+
+
+def tensorflow() -> Any:
+    """The `tensorflow` module. The first call takes seconds, so make it only to compute."""
+    try:
+        with _muted_stderr() if _quiet and not is_imported() else contextlib.nullcontext():
+            import tensorflow as tf
+    except ImportError as error:
+        raise UsageError(f"TensorFlow cannot be imported: {error}") from error
+    if _quiet:
+        tf.get_logger().setLevel("ERROR")
+    return tf
+
+
+def is_imported() -> bool:
+    return "tensorflow" in sys.modules
+
+
+def silence() -> None:
+    """Turns TensorFlow's logs off for this process, unless TF_CPP_MIN_LOG_LEVEL asks for them."""
+    global _quiet
+    _quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "3"
+
+
+def load_op_library(path: str) -> None:
+    """Registers the custom ops of a shared library."""
+    tf = tensorflow()
+    try:
+        tf.load_op_library(os.path.abspath(path))
+    except (tf.errors.OpError, OSError) as error:
+        raise UsageError(f"Cannot load the op library {path}: {error}") from error
+
+
+@contextlib.contextmanager
+def _muted_stderr() -> Iterator[None]:
+    # Static initializers write to the descriptor before any log level is read.
+    sys.stderr.flush()
+    saved = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as null:
+            os.dup2(null.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)

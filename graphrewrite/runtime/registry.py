@@ -1,0 +1,22 @@
+"""The definitions of the ops that the installed TensorFlow registers."""
+
+import functools
+
+from graphrewrite.runtime import importing, schema, snapshot
+from graphrewrite.runtime.schema import Proto
+
+
+def find_op(name: str) -> Proto | None:
+    """The OpDef of a registered op. The live registry wins, since it knows loaded custom ops."""
+    cached = _cached_ops()
+    if not importing.is_imported():
+        return cached.get(name)
+    from tensorflow.python.framework import op_def_registry
+
+    return op_def_registry.get(name)
+
+
+@functools.cache
+def _cached_ops() -> dict[str, Proto]:
+    cached = snapshot.cached()
+    return {op.name: op for op in schema.OpList.FromString(cached.ops).op} if cached else {}
