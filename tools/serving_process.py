@@ -1,0 +1,90 @@
+"""A fresh process that serves one SavedModel through the Session loader, for the benchmarks.
+
+It uses nothing of graphrewrite. Processes are forked from one that has imported TensorFlow and
+done nothing else, so each starts as cold as a new server, without the seconds of the import.
+"""
+
+import multiprocessing
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+
+import numpy as np
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["tensorflow"])
+_MIN_CALLS = 3
+_SPARE_BYTES = 2 * 2**30
+
+_answer = None  # In the child: runs the loaded model once.
+
+
+class Failure(Exception):
+    """The model did not load or run."""
+
+
+class ServingProcess(ProcessPoolExecutor):
+    def __init__(self) -> None:
+        super().__init__(max_workers=1, mp_context=_CONTEXT)
+
+    def start(self, model: Path, value: np.ndarray) -> tuple[float, np.ndarray]:
+        """Loads a model of one input and output: the seconds to its first answer, and that."""
+        return self.call(_start, model, value)
+
+    def latency(self, seconds: float) -> float:
+        """The median time of an answer, over about that many seconds."""
+        return self.call(_latency, seconds)
+
+    def call(self, function, *args):
+        try:
+            return self.submit(_reporting_failure, function, *args).result()
+        except BrokenProcessPool:
+            raise Failure("the process crashed") from None
+
+
+def _reporting_failure(function, *args):
+    try:
+        return function(*args)
+    except Exception as error:  # TensorFlow's errors hold graphs, which cannot be pickled.
+        raise Failure(f"{type(error).__name__}: {' '.join(str(error).split())[:300]}") from None
+
+
+def _start(model, value):
+    import tensorflow as tf
+
+    global _answer
+    tf.get_logger().setLevel("ERROR")
+    # The first session of a process starts devices and threads, whatever the model.
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        session.run(tf.no_op())
+    # A virtual machine pays extra for memory that it has not used lately. That would count against
+    # whichever model loads last, so have such memory used and freed just before.
+    np.ones(_SPARE_BYTES, np.uint8)
+
+    start = time.perf_counter()
+    session = tf.compat.v1.Session(graph=tf.Graph())
+    with session.graph.as_default():
+        meta_graph = tf.compat.v1.saved_model.load(session, ["serve"], str(model))
+    signature = meta_graph.signature_def["serving_default"]
+    [feed], [fetch] = signature.inputs.values(), signature.outputs.values()
+    fetch_name, feeds = fetch.name, {feed.name: value}
+    first = session.run(fetch_name, feeds)
+    seconds = time.perf_counter() - start
+
+    def answer():
+        session.run(fetch_name, feeds)
+
+    _answer = answer
+    return seconds, first
+
+
+def _latency(seconds):
+    _answer()  # Another process has had the caches since the last turn.
+    times = []
+    while len(times) < _MIN_CALLS or sum(times) < seconds:
+        start = time.perf_counter()
+        _answer()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
