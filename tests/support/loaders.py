@@ -12,10 +12,14 @@ Every run starts from a fresh load. These keywords say how a model runs:
 """
 
 import contextlib
+import copy
 import os
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.protobuf import saved_model_pb2
 
 from tests.support import c_api
 
@@ -38,9 +42,11 @@ def session_config(*, cpus=4, soft_placement=True, grappler=True):
 @contextlib.contextmanager
 def graph_session(graph_def, **settings):
     """A Session on `graph_def`, whose variables last from one `run` to the next."""
+    graph_def = copy.deepcopy(graph_def)  # The importer fills in default attrs in place.
+    if not settings.get("grappler", True):
+        _keep_grappler_out_of_calls(graph_def)
     with tf.Graph().as_default() as graph:
-        # A copy, because the importer fills in default attrs in place.
-        tf.import_graph_def(type(graph_def).FromString(graph_def.SerializeToString()), name="")
+        tf.import_graph_def(graph_def, name="")
     with tf.compat.v1.Session(graph=graph, config=session_config(**settings)) as session:
         yield session
 
@@ -57,7 +63,10 @@ def run_saved_model(folder, calls, loader="session", *, tags=("serve",), **setti
     Returns one `{output key: array}` for each call. Inputs must be dense.
     """
     run = {"session": _run_in_session, "v2": _run_in_v2, "cc": _run_in_cc}[loader]
-    return run(os.fspath(folder), list(tags), calls, **settings)
+    with contextlib.ExitStack() as cleanup:
+        if not settings.get("grappler", True) and Path(folder, "saved_model.pb").exists():
+            folder = cleanup.enter_context(_copy_without_grappler(Path(folder)))
+        return run(os.fspath(folder), list(tags), calls, **settings)
 
 
 def assert_same_results(before, after, calls, *, loaders=LOADERS, rtol=0, atol=0, **settings):
@@ -97,6 +106,29 @@ def _assert_same_array(expected, actual, rtol, atol, where):
 
 def _as_array(value):
     return np.asarray(value, dtype=object if isinstance(value, bytes) else None)
+
+
+def _keep_grappler_out_of_calls(graph_def):
+    """A partitioned call optimizes its function by its own config, not by the session's."""
+    config = tf.compat.v1.ConfigProto()
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    for nodes in [graph_def.node, *(function.node_def for function in graph_def.library.function)]:
+        for node in nodes:
+            if node.op in ("PartitionedCall", "StatefulPartitionedCall"):
+                node.attr["config_proto"].s = config.SerializeToString()
+
+
+@contextlib.contextmanager
+def _copy_without_grappler(folder):
+    saved_model = saved_model_pb2.SavedModel.FromString((folder / "saved_model.pb").read_bytes())
+    for meta_graph in saved_model.meta_graphs:
+        _keep_grappler_out_of_calls(meta_graph.graph_def)
+    with tempfile.TemporaryDirectory() as scratch:
+        for path in folder.iterdir():
+            if path.name != "saved_model.pb":
+                Path(scratch, path.name).symlink_to(path.resolve())
+        Path(scratch, "saved_model.pb").write_bytes(saved_model.SerializeToString())
+        yield scratch
 
 
 def _run_in_session(folder, tags, calls, **settings):
