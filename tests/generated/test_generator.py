@@ -1,0 +1,49 @@
+"""Generated models are valid and deterministic, as judged by TensorFlow alone."""
+
+import pytest
+
+from tests.generated import models, oracle, saved_models
+from tests.support import loaders
+
+EVERY_STATEMENT = tuple((s.__name__, seed) for seed, s in enumerate(models.STATEMENTS))
+
+
+def every_node(graph_def):
+    bodies = [function.node_def for function in graph_def.library.function]
+    return [node for nodes in [graph_def.node, *bodies] for node in nodes]
+
+
+@pytest.mark.parametrize("layout", models.LAYOUTS)
+def test_every_way_of_running_gives_the_same_results(layout, tmp_path):
+    traits = ("shuffled", "devices", "control_edges", "annotations", "lowering", "grappler")
+    model = models.build(models.Recipe(EVERY_STATEMENT, layout, traits, body_size=2))
+    source = model.graph_def
+    if layout != "graph_def":
+        saved_models.write(source := tmp_path, model.proto, model.checkpoint)
+
+    expected = oracle.expectations(model, source)
+
+    assert len(expected) == (2 if layout == "graph_def" else 4)
+    first, *others = expected.values()
+    for results in others:
+        loaders.assert_same_values(first, results)
+    with pytest.raises(AssertionError):  # The outputs depend on the inputs.
+        loaders.assert_same_values(first[-2], first[-4])
+
+
+def test_a_recipe_always_builds_the_same_model():
+    recipe = models.Recipe(EVERY_STATEMENT, traits=tuple(models.TRAITS))
+    assert models.build(recipe).graph_def == models.build(recipe).graph_def
+
+
+def test_models_hold_what_passes_act_on():
+    recipes = [
+        models.Recipe(EVERY_STATEMENT, traits=tuple(models.TRAITS), seed=seed) for seed in range(3)
+    ]
+    nodes = [node for recipe in recipes for node in every_node(models.build(recipe).graph_def)]
+    ops = {node.op for node in nodes}
+    assert ops >= {"If", "StatelessIf", "Case", "StatelessCase", "While", "DeviceIndex"}
+    assert ops >= {"PartitionedCall", "StatefulPartitionedCall", "Switch", "NextIteration"}
+    assert any(op.startswith("callee_") for op in ops)
+    attrs = {key for node in nodes for key in node.attr}
+    assert attrs >= {"_XlaMustCompile", "_class", "_mlir_assigned_device", "_output_shapes"}
