@@ -24,6 +24,10 @@ class PassError(Error):
     """A pass failed, and may have left its model half rewritten."""
 
 
+class PassBug(PassError):
+    """One of graphrewrite's own passes failed in a way that nothing foresaw."""
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence with the known names nearest to `name`, to append to a message; may be empty."""
     nearest = difflib.get_close_matches(name, sorted(known), n=3)

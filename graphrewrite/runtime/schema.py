@@ -30,7 +30,7 @@ def __getattr__(name: str) -> Any:
 
 @functools.cache
 def _pool() -> Any:
-    pool: Any = descriptor_pool.Default()  # type: ignore[no-untyped-call]
+    pool: Any = descriptor_pool.Default()
     if cached := snapshot.cached():
         for well_known in ("any_pb2", "wrappers_pb2"):
             importlib.import_module(f"google.protobuf.{well_known}")

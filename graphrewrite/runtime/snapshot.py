@@ -20,6 +20,7 @@ MESSAGE_MODULES = (
     "tensorflow.core.protobuf.queue_runner_pb2",
     "tensorflow.core.protobuf.tensor_bundle_pb2",
     "tensorflow.core.framework.variable_pb2",
+    "tensorflow.core.example.example_pb2",
 )
 
 

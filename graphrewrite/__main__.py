@@ -1,0 +1,3 @@
+from graphrewrite.cli.main import main
+
+main()

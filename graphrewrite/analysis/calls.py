@@ -1,0 +1,78 @@
+"""Which graph runs which function."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from graphrewrite.ir.calls import Call, CallKind
+from graphrewrite.ir.function import Function
+from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.node import Node
+
+MUST_COMPILE = "_XlaMustCompile"
+
+
+class CallGraph:
+    """The calls between a model's graphs, as they were when this was made."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._calls: dict[Graph, list[tuple[Node, Function]]] = {g: [] for g in model.graphs}
+        for function in model.functions.values():
+            for caller in function.callers:
+                self._calls[caller.graph].append((caller, function))
+
+    def calls_in(self, graph: Graph) -> list[tuple[Node, Function]]:
+        """Each node of `graph` that names a function, with that function."""
+        return self._calls[graph]
+
+    def reached_from(
+        self, functions: Iterable[Function], through: Callable[[Node], bool] = lambda node: True
+    ) -> set[Graph]:
+        """`functions`, and all that they run by way of the calls that `through` accepts."""
+        pending = list(functions)
+        found: set[Graph] = set(pending)
+        while pending:
+            for node, callee in self._calls[pending.pop()]:
+                if callee not in found and through(node):
+                    found.add(callee)
+                    pending.append(callee)
+        return found
+
+    def callees_first(self) -> list[Graph]:
+        """Every graph after all that it calls. Those that lead into a recursion are left out."""
+        waiting = Counter({graph: len(calls) for graph, calls in self._calls.items()})
+        callers: dict[Graph, list[Graph]] = {graph: [] for graph in self._calls}
+        for graph, calls in self._calls.items():
+            for _, callee in calls:
+                callers[callee].append(graph)
+        ordered = [graph for graph in self._calls if not waiting[graph]]
+        for graph in ordered:
+            for caller in callers[graph]:
+                waiting[caller] -= 1
+                if not waiting[caller]:
+                    ordered.append(caller)
+        return ordered
+
+    def recursive(self) -> set[Graph]:
+        """The graphs from which calls can go on without end."""
+        return set(self._calls) - set(self.callees_first())
+
+    def on_callers_device(self) -> set[Graph]:
+        """The functions that can run on their caller's device whatever their own nodes request."""
+        called_by_name = (f for calls in self._calls.values() for n, f in calls if n.op == f.name)
+        return self.reached_from(called_by_name, lambda node: not _is_partitioned(node))
+
+    def compiled_by_xla(self) -> set[Graph]:
+        """The functions that XLA can come to compile."""
+        marked = [f for f in self._model.functions.values() if f.attrs.get(MUST_COMPILE)]
+        for calls in self._calls.values():
+            marked += [function for node, function in calls if node.attrs.get(MUST_COMPILE)]
+        return self.reached_from(marked)
+
+
+def _is_partitioned(node: Node) -> bool:
+    call = Call.of(node)
+    return call is not None and call.kind is CallKind.PARTITIONED

@@ -1,0 +1,77 @@
+"""Whether running a node can matter beyond its outputs, judged through the functions it calls."""
+
+from __future__ import annotations
+
+from graphrewrite.ir import ops
+from graphrewrite.ir.calls import Call
+from graphrewrite.ir.dtypes import DType
+from graphrewrite.ir.function import Function
+from graphrewrite.ir.library import INTERFACE
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.ordering import ancestors
+
+
+class Effects:
+    """Reading state counts as an effect, and so does anything unknown or recursive.
+
+    What a call's op and a function's signature declare is ignored: either may be wrong.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._pure: dict[Function, bool] = {}
+
+    def is_free_of_effects(self, node: Node) -> bool:
+        call = Call.of(node)
+        if call is None:
+            return node.is_pure
+        return not _takes_state(node) and all(map(self.is_pure_function, call.functions))
+
+    def is_pure_function(self, function: Function) -> bool:
+        # Depth first without recursion. A function counts as impure while it is being judged,
+        # which is also the verdict on any that leads back to it.
+        pending = [(function, False)]
+        while pending:
+            current, callees_are_judged = pending.pop()
+            if callees_are_judged:
+                self._pure[current] = all(map(self._is_pure_in_body, current.nodes))
+            elif current not in self._pure:
+                self._pure[current] = False
+                if INTERFACE not in current.attrs or self._siblings_are_stateless(current):
+                    pending.append((current, True))
+                    calls = filter(None, map(Call.of, current.nodes))
+                    pending += [(callee, False) for call in calls for callee in call.functions]
+        return self._pure[function]
+
+    def _is_pure_in_body(self, node: Node) -> bool:
+        if call := Call.of(node):
+            return not _takes_state(node) and all(self._pure[f] for f in call.functions)
+        # A function's own conditionals and loops begin and end inside it.
+        return node.is_pure or (node.op in ops.V1_CONTROL_FLOW and not _takes_state(node))
+
+    def _siblings_are_stateless(self, function: Function) -> bool:
+        interface = function.attrs[INTERFACE]
+        others = self._model.functions.values()
+        return not any(f.is_stateful for f in others if f.attrs.get(INTERFACE) == interface)
+
+
+def loose_effects(function: Function, effects: Effects) -> list[Node]:
+    """The nodes with effects that no result or control output waits for.
+
+    Whether they run depends on how the function is called, so that must not change.
+    """
+    needed = ancestors([*(value.node for value in function.results), *function.control_outputs])
+    loose = (node for node in function.nodes if node not in needed)
+    return [
+        node for node in loose if not effects.is_free_of_effects(node) and not _only_reads(node)
+    ]
+
+
+def _takes_state(node: Node) -> bool:
+    return any(value.is_ref or value.dtype is DType.RESOURCE for value in node.inputs)
+
+
+def _only_reads(node: Node) -> bool:
+    is_plumbing = node.op in ops.PLACEHOLDERS | ops.V1_CONTROL_FLOW | {"Identity", "FakeParam"}
+    return is_plumbing or node.op in ("ReadVariableOp", "ResourceGather", "DeviceIndex")

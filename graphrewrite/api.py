@@ -1,0 +1,44 @@
+"""The functions that join loaders, passes and writers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from graphrewrite.ir.model import Model
+from graphrewrite.loaders.loading import Names, from_proto
+from graphrewrite.passes.table import PassTable
+from graphrewrite.pipeline.passes import Step
+from graphrewrite.pipeline.report import Report
+from graphrewrite.pipeline.runner import run_pipeline
+from graphrewrite.pipeline.text import parse_pipeline
+from graphrewrite.runtime.schema import Proto
+
+Pipeline: TypeAlias = str | Step | Sequence[str | Step]
+
+
+def run(model: Model, passes: Pipeline = "prepare") -> Report:
+    """Edits a model in place. `passes` is pipeline text, or a list of passes."""
+    return run_pipeline(model, resolve_pipeline(passes))
+
+
+def rewrite(
+    message: Proto,
+    passes: Pipeline = "prepare",
+    *,
+    tags: Names | None = None,
+    inputs: Names = (),
+    outputs: Names = (),
+) -> Proto:
+    """A rewritten copy of a GraphDef, MetaGraphDef or SavedModel message."""
+    steps = resolve_pipeline(passes)
+    model = from_proto(message, tags=tags, inputs=inputs, outputs=outputs)
+    run_pipeline(model, steps)
+    return model.to_proto()
+
+
+def resolve_pipeline(passes: Pipeline) -> list[Step]:
+    steps: list[Step] = []
+    for item in [passes] if isinstance(passes, str | Step) else passes:
+        steps += parse_pipeline(item, PassTable()) if isinstance(item, str) else [item]
+    return steps

@@ -1,0 +1,69 @@
+"""The flags, output and exit codes that the commands share."""
+
+from __future__ import annotations
+
+import argparse
+import enum
+import json
+import sys
+from typing import Any
+
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.printer import printable
+from graphrewrite.loaders.loading import load
+from graphrewrite.runtime import importing
+
+
+class Exit(enum.IntEnum):
+    OK = 0
+    DIFFERENT = 1  # The models differ, or the check found errors.
+    USAGE = 2
+    BAD_MODEL = 3  # Or a pass failed.
+    UNVERIFIED = 4
+    BUG = 5
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("reading a model")
+    group.add_argument("--tags", help="which MetaGraph of a SavedModel, such as serve,gpu")
+    group.add_argument("--inputs", default="", metavar="NAMES", help="tensors that callers feed")
+    group.add_argument("--outputs", default="", metavar="NAMES", help="tensors that callers fetch")
+    group.add_argument(
+        "--op_library",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a shared library with custom ops; can be repeated",
+    )
+
+
+def add_json_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def load_model(path: str, args: argparse.Namespace) -> Model:
+    for library in args.op_library:
+        importing.load_op_library(library)
+    return load(path, tags=args.tags, inputs=args.inputs, outputs=args.outputs)
+
+
+def format_json(result: Any) -> str:
+    return json.dumps(result, indent=2) + "\n"
+
+
+def print_json(result: Any) -> None:
+    sys.stdout.write(format_json(result))
+
+
+def print_text(text: str) -> None:
+    """Prints a result. Whatever came from a model cannot steer the terminal."""
+    print(_harmless(text))
+
+
+def print_message(text: str) -> None:
+    """As `print_text`, for what is not a result."""
+    print(_harmless(text), file=sys.stderr)
+
+
+def _harmless(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))

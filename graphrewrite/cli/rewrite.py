@@ -1,0 +1,73 @@
+"""`graphrewrite rewrite IN OUT`"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import get_args
+
+from graphrewrite.api import resolve_pipeline
+from graphrewrite.cli import common
+from graphrewrite.cli.common import Exit
+from graphrewrite.ir.converting import converted_message
+from graphrewrite.ir.model import Kind
+from graphrewrite.pipeline.config import read_config
+from graphrewrite.pipeline.runner import run_pipeline
+from graphrewrite.views.report_text import format_report
+from graphrewrite.writers import atomic
+from graphrewrite.writers.saving import check_destination, check_outside_input, save
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("input", metavar="IN", help="a SavedModel, MetaGraphDef or GraphDef")
+    parser.add_argument("output", metavar="OUT", help="where to write the result")
+    pipeline = parser.add_mutually_exclusive_group()
+    pipeline.add_argument(
+        "--passes",
+        metavar="TEXT",
+        help="such as \"fold_device_index(device='CPU'),fold_branches\" (default: prepare)",
+    )
+    pipeline.add_argument("--config", metavar="FILE", help="a pipeline configuration")
+    parser.add_argument(
+        "--output_format", choices=get_args(Kind), help="default: the kind of the input"
+    )
+    parser.add_argument("--report", metavar="FILE", help="also write the report, as JSON")
+    parser.add_argument("--dry_run", action="store_true", help="report, but write no model")
+    parser.add_argument("--overwrite", action="store_true", help="replace an existing output")
+    common.add_json_flag(parser)
+    common.add_model_flags(parser)
+
+
+def run(args: argparse.Namespace) -> Exit:
+    steps = resolve_pipeline(_pipeline_text(args))
+    model = common.load_model(args.input, args)
+    check_destination(model, args.output, format=args.output_format, overwrite=args.overwrite)
+    if args.report:
+        check_outside_input(model, args.report)
+
+    report = run_pipeline(model, steps)
+
+    if args.dry_run:
+        converted_message(model, args.output_format or model.kind)  # Refuses what `save` would.
+    else:
+        save(model, args.output, format=args.output_format, overwrite=args.overwrite)
+    if args.report:
+        atomic.write_file(args.report, common.format_json(report.to_dict()).encode())
+    if args.json:
+        common.print_json(report.to_dict())
+    else:
+        common.print_text(format_report(report))
+        common.print_text("Nothing was written." if args.dry_run else f"Wrote {args.output}")
+    return Exit.OK
+
+
+def _pipeline_text(args: argparse.Namespace) -> list[str]:
+    """The pipeline to run. A configuration also fills in the flags that were not given."""
+    if args.config is None:
+        return ["prepare" if args.passes is None else args.passes]
+    config = read_config(Path(args.config))
+    if args.tags is None and config.tags:
+        args.tags = list(config.tags)
+    args.inputs = args.inputs or list(config.inputs)
+    args.outputs = args.outputs or list(config.outputs)
+    return list(config.passes)

@@ -1,0 +1,284 @@
+"""Nodes that run functions on their inputs, and edits that change both sides of such a call."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from graphrewrite.errors import EditError
+from graphrewrite.ir import ops
+from graphrewrite.ir.attrs import FunctionRef, encode
+from graphrewrite.ir.dtypes import Shape
+from graphrewrite.ir.function import Function
+from graphrewrite.ir.holds import Hold
+from graphrewrite.ir.library import INTERFACE
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.value import Value
+
+READ_ONLY_INPUTS = "_read_only_resource_inputs"
+_ORIGINAL_OUTPUTS = "_num_original_outputs"
+
+
+class CallKind(enum.Enum):
+    DIRECT = "a call by op name"
+    PARTITIONED = "a partitioned call"
+    IF = "an If"
+    CASE = "a Case"
+    WHILE = "a While"
+
+
+_KINDS = {
+    **dict.fromkeys(ops.PARTITIONED_CALLS, CallKind.PARTITIONED),
+    **dict.fromkeys(ops.IFS, CallKind.IF),
+    **dict.fromkeys(ops.CASES, CallKind.CASE),
+    **dict.fromkeys(ops.WHILES, CallKind.WHILE),
+}
+_FUNCTION_ATTRS = {
+    CallKind.PARTITIONED: ("f",),
+    CallKind.IF: ("then_branch", "else_branch"),
+    CallKind.CASE: ("branches",),
+    CallKind.WHILE: ("cond", "body"),
+}
+
+
+class Call:
+    """A view of a call, If, Case or While. Operand `i` is argument `i` of each of its functions.
+
+    The edits first make the functions private, which may swap them for copies: take arguments and
+    nodes from `functions` after `make_private`, not before.
+    """
+
+    def __init__(self, node: Node, kind: CallKind) -> None:
+        self.node = node
+        self.kind = kind
+        self.first_operand = int(kind in (CallKind.IF, CallKind.CASE))
+
+    @staticmethod
+    def of(node: Node) -> Call | None:
+        """The view of `node`, if it is such a node and all its functions exist."""
+        library = node._graph._model._functions
+        kind = CallKind.DIRECT if node._op in library else _KINDS.get(node._op)
+        if kind is None:
+            return None
+        call = Call(node, kind)
+        refs = call.function_refs
+        is_whole = refs and all(isinstance(r, FunctionRef) and r.name in library for r in refs)
+        return call if is_whole and len(node._inputs) >= call.first_operand else None
+
+    @property
+    def function_refs(self) -> list[FunctionRef]:
+        if self.kind is CallKind.DIRECT:
+            return [FunctionRef(self.node._op)]
+        refs = [self.node.attrs.get(name) for name in _FUNCTION_ATTRS[self.kind]]
+        return refs[0] if self.kind is CallKind.CASE and isinstance(refs[0], list) else refs  # type: ignore[return-value]
+
+    @property
+    def functions(self) -> list[Function]:
+        """The callee; then and else; the branches in order; or a loop's condition and body."""
+        return [self.node._graph._model._functions[ref.name] for ref in self.function_refs]
+
+    @property
+    def selector(self) -> Value:
+        """The predicate of an If, or the index of a Case."""
+        return self.node._inputs[0]
+
+    @property
+    def operands(self) -> list[Value]:
+        return self.node._inputs[self.first_operand :]
+
+    def disagreement(self) -> str | None:
+        """How the node and its functions differ about types, if they do."""
+        operands = [value.dtype for value in self.operands]
+        outputs = [value.dtype for value in self.node.outputs]
+        for index, function in enumerate(self.functions):
+            if function.is_generic:
+                continue
+            signature = function._proto.signature
+            if not _agree(operands, signature.input_arg):
+                return f"'{function.name}' does not take {_listed(operands)}"
+            if self.kind is CallKind.WHILE and index == 0:
+                if len(signature.output_arg) != 1:
+                    return f"the condition '{function.name}' does not return one value"
+            elif not _agree(outputs, signature.output_arg):
+                return f"'{function.name}' does not return {_listed(outputs)}"
+        return None
+
+    def check_editable(self) -> None:
+        """Refuses a call whose functions cannot be given another signature."""
+        library = self.node._graph._model._functions
+        if disagreement := self.disagreement():
+            raise EditError(disagreement)
+        for function in self.functions:
+            if function.is_generic:
+                raise EditError(f"'{function.name}' is generic")
+            if library._has_gradient(function) or function._index()._references:
+                raise EditError(f"a custom gradient depends on '{function.name}'")
+
+    def make_private(self) -> list[Function]:
+        """Swaps each function that anything else uses for a copy, and returns `functions`."""
+        self.check_editable()
+        library = self.node._graph._model._functions
+        for index, function in enumerate(self.functions):
+            callers = library._callers_of(function.name)
+            is_shared = len(callers) > 1 or callers[self.node] > 1 or function.named_by
+            if is_shared or INTERFACE in function._proto.attr:
+                self.retarget(index, library.copy(function))
+        return self.functions
+
+    def retarget(self, index: int, function: Function) -> None:
+        """Runs `function`, which must have the same types, in place of `functions[index]`."""
+        old = self.functions[index]._definition()
+        new = function._definition()
+        for ours, theirs in ((old.inputs, new.inputs), (old.outputs, new.outputs)):
+            if [port[1:] for port in ours] != [port[1:] for port in theirs]:
+                raise EditError(f"'{function.name}' and '{old.name}' have different types")
+        if self.kind is CallKind.DIRECT:
+            self.node._graph._set_op(self.node, function.name)
+            return
+        refs = self.function_refs
+        refs[index] = FunctionRef(function.name, refs[index].attrs)
+        if self.kind is CallKind.CASE:
+            self._store("branches", refs)
+        else:
+            self._store(_FUNCTION_ATTRS[self.kind][index], refs[index])
+
+    def add_operands(self, values: Sequence[Value]) -> list[list[Value]]:
+        """Passes more values, and returns the new arguments of each function.
+
+        A loop hands them on unchanged, and so gains an output for each.
+        """
+        for value in values:
+            self.node._check_producer(value._node)
+            if value.dtype is None:
+                raise EditError(f"the type of {value.name} is not known")
+        functions = self.make_private()
+        arguments = [[f._append_argument(value) for value in values] for f in functions]
+        old_count = len(self.node.outputs)
+        for value in values:
+            self.node._append_input(value)
+        self.node._edges_changed()
+        if self.kind is CallKind.WHILE:
+            for argument in arguments[1]:
+                functions[1]._append_result(argument)
+            if self.node.attrs.get(_ORIGINAL_OUTPUTS) == old_count:
+                self._store(_ORIGINAL_OUTPUTS, old_count + len(values))
+            self._outputs_resized(range(old_count), [value.shape for value in values])
+        self._store_types()
+        return arguments
+
+    def remove_operands(self, indices: Collection[int]) -> None:
+        """Stops passing operands that no function reads. A loop loses those outputs too."""
+        indices = set(indices)
+        if not indices:
+            return
+        is_loop = self.kind is CallKind.WHILE
+        self.check_editable()
+        for position, function in enumerate(self.functions):
+            arguments = function.arguments
+            going = {function._results[i] for i in indices} if is_loop and position else set()
+            for node in (arguments[index]._node for index in sorted(indices)):
+                if node._control_consumers or not going.issuperset(node.consumers):
+                    raise EditError(f"'{function.name}' still uses its argument '{node._name}'")
+        if is_loop:
+            self._check_outputs_unused(indices)
+        functions = self.make_private()
+        if is_loop:
+            functions[1]._remove_results(indices)
+            if isinstance(count := self.node.attrs.get(_ORIGINAL_OUTPUTS), int):
+                self._store(_ORIGINAL_OUTPUTS, count - sum(index < count for index in indices))
+            self._drop_outputs(indices)
+        for function in functions:
+            function._remove_arguments(indices)
+        inputs = self.node._inputs
+        kept = [slot for slot in range(len(inputs)) if slot - self.first_operand not in indices]
+        if isinstance(read_only := self.node.attrs.get(READ_ONLY_INPUTS), list):
+            old_slots = set(read_only)
+            self._store(READ_ONLY_INPUTS, [new for new, old in enumerate(kept) if old in old_slots])
+        self.node._connect([inputs[slot] for slot in kept])
+        self._store_types()
+
+    def add_result(self, values: Sequence[Value]) -> Value:
+        """Returns one more value from each private function, and gives the node's new output."""
+        functions = self.functions
+        if self.kind is CallKind.WHILE:
+            raise EditError("a loop returns exactly its operands")
+        if self.make_private() != functions:
+            raise EditError("the values must come from functions that were made private first")
+        for function, value in zip(functions, values, strict=True):
+            function._check_members(value._node)
+            value._check_stands_for(values[0])
+        count = len(self.node.outputs)
+        for function, value in zip(functions, values, strict=True):
+            function._append_result(value)
+        self._outputs_resized(range(count), [values[0].shape if len(values) == 1 else Shape()])
+        self._store_types()
+        return self.node._output(count)
+
+    def remove_results(self, indices: Collection[int]) -> None:
+        """Stops returning outputs that nothing reads. Later outputs move up."""
+        indices = set(indices)
+        if not indices:
+            return
+        if self.kind is CallKind.WHILE:
+            raise EditError("a loop returns exactly its operands")
+        self._check_outputs_unused(indices)
+        for function in self.make_private():
+            function._remove_results(indices)
+        self._drop_outputs(indices)
+        self._store_types()
+
+    def _check_outputs_unused(self, indices: Collection[int]) -> None:
+        node = self.node
+        for index in sorted(indices):
+            if node._output(index)._uses:
+                raise EditError(f"{node._output(index).name} is still read")
+        first = min(indices)
+        for ref in node._references():
+            moves = ref.hold is Hold.PIN and ref.index is not None and ref.index >= first
+            if moves or (ref.hold is Hold.FOLLOW and ref.index in indices):
+                raise EditError(f"{ref.role} names {ref.spelling}")
+
+    def _drop_outputs(self, indices: Collection[int]) -> None:
+        node = self.node
+        outputs = node.outputs
+        kept = [index for index in range(len(outputs)) if index not in indices]
+        new_index = {old: new for new, old in enumerate(kept)}
+        node._outputs = {new: outputs[old] for old, new in new_index.items()}
+        for old, new in new_index.items():
+            outputs[old]._index = new
+        for ref in node._graph._references.pop(node, ()):
+            ref.node = None
+            if ref.index is None or ref.index in new_index:
+                ref.index = None if ref.index is None else new_index[ref.index]
+                node._graph._hold(ref, node)
+        self._outputs_resized(kept, [])
+
+    def _outputs_resized(self, kept: Iterable[int], added: list[Shape]) -> None:
+        kept = list(kept)
+        self.node._proto.ClearField("experimental_type")
+        for name in ("output_shapes", "_output_shapes"):
+            if shapes := self.node.attrs.get(name):
+                is_whole = all(index < len(shapes) for index in kept)
+                self._store(name, [shapes[index] for index in kept] + added if is_whole else None)
+
+    def _store_types(self) -> None:
+        signature = self.functions[-1]._proto.signature
+        if self.kind is CallKind.WHILE:
+            self._store("T", [arg.type for arg in signature.input_arg], "list(type)")
+        elif self.kind is not CallKind.DIRECT:
+            self._store("Tin", [arg.type for arg in signature.input_arg], "list(type)")
+            self._store("Tout", [arg.type for arg in signature.output_arg], "list(type)")
+        self.node._outputs_changed()
+
+    def _store(self, name: str, value: Any, kind: str | None = None) -> None:
+        self.node._store_attr(name, None if value is None else encode(name, value, kind))
+
+
+def _agree(dtypes: Sequence[Any], args: Sequence[Any]) -> bool:
+    pairs = zip(dtypes, args, strict=False)
+    return len(dtypes) == len(args) and all(dtype in (None, arg.type) for dtype, arg in pairs)
+
+
+def _listed(dtypes: Sequence[Any]) -> str:
+    return f"({', '.join(str(dtype or '?') for dtype in dtypes)})"

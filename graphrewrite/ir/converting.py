@@ -1,0 +1,64 @@
+"""A model's message as another kind: GraphDef, MetaGraphDef or SavedModel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from graphrewrite.errors import ModelError
+from graphrewrite.ir.dtypes import write_shape
+from graphrewrite.ir.model import Kind, Model
+from graphrewrite.ir.references import assets
+from graphrewrite.ir.serializing import finished_message
+from graphrewrite.ir.value import Value
+from graphrewrite.runtime import schema
+from graphrewrite.runtime.schema import Proto
+
+_VARIABLE_OPS = ("Variable", "VariableV2", "VarHandleOp")
+
+
+def converted_message(model: Model, kind: Kind) -> Proto:
+    """As `finished_message`, of the given kind. Refuses to leave weights or assets behind."""
+    if kind != model.kind:
+        _check_nothing_is_lost(model, kind)
+    message = finished_message(model)
+    if kind == model.kind:
+        return message
+    if kind == "graph_def":
+        return model._graph_def
+    if kind == "meta_graph" and model._meta_graph is not None:
+        return model._meta_graph
+    saved_model = schema.SavedModel(saved_model_schema_version=1)
+    meta = saved_model.meta_graphs.add()
+    if model._meta_graph is None:
+        meta.graph_def.CopyFrom(message)
+        meta.meta_info_def.tensorflow_version = "1.0.0"  # The Session loader must parse one.
+    else:
+        meta.CopyFrom(model._meta_graph)
+    if not meta.meta_info_def.tags:
+        meta.meta_info_def.tags.append("serve")
+    if not model.signatures and model.outputs:
+        signature = meta.signature_def["serving_default"]
+        signature.method_name = "tensorflow/serving/predict"
+        _describe(model.inputs, signature.inputs)
+        _describe(model.outputs, signature.outputs)
+    return saved_model if kind == "saved_model" else meta
+
+
+def _check_nothing_is_lost(model: Model, kind: Kind) -> None:
+    has_variables = any(node for graph in model.graphs for node in graph.find(*_VARIABLE_OPS))
+    if kind == "graph_def" and has_variables and not model._checkpoint.is_empty:
+        raise ModelError(
+            "A GraphDef cannot hold the weights in the checkpoint. Freeze them first, with the "
+            "preset `portable` or the pass `freeze_variables`."
+        )
+    if model.kind == "saved_model" and assets(model._meta_graph):
+        raise ModelError(f"A {kind} cannot hold the model's asset files. Write a SavedModel.")
+
+
+def _describe(values: Sequence[Value], infos: Proto) -> None:
+    for value in values:
+        info = infos[value.node.name if value.index == 0 else f"{value.node.name}_{value.index}"]
+        if info.name:
+            info = infos[value.name]
+        info.name, info.dtype = value.name, value.dtype or 0
+        write_shape(value.shape, info.tensor_shape)

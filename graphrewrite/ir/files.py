@@ -1,0 +1,145 @@
+"""What belongs to a model besides its message: the checkpoint, assets and other files."""
+
+from __future__ import annotations
+
+import functools
+import tempfile
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from shutil import rmtree
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from graphrewrite.ir.changes import Journal
+from graphrewrite.ir.dtypes import DType
+from graphrewrite.ir.tensors import Array, Tensor
+from graphrewrite.runtime import checkpoints
+
+if TYPE_CHECKING:
+    from graphrewrite.ir.model import Model
+
+MESSAGE_FILES = ("saved_model.pb", "saved_model.pbtxt")  # In TensorFlow's order of preference.
+VARIABLES = Path("variables", "variables")
+
+
+def checkpoint_beside(file: Path) -> Path:
+    """The prefix of the checkpoint that goes with a MetaGraph file."""
+    name = file.name.removesuffix(".pbtxt").removesuffix(".pb").removesuffix(".meta")
+    return file.with_name(name or file.name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """Where a model was read from."""
+
+    file: Path | None = None  # The file that holds the message.
+    is_text: bool = False
+    folder: Path | None = None  # A SavedModel's folder.
+    checkpoint: Path | None = None  # The prefix of a checkpoint that exists.
+    side_files: tuple[Path, ...] = ()  # Relative to `folder`; folders too.
+
+
+class Checkpoint:
+    """The stored weights, with the changes that a writer is to make. Nothing is read early."""
+
+    def __init__(self, prefix: Path | None, journal: Journal, *, is_shared: bool) -> None:
+        self.prefix = prefix
+        self.added: dict[str, Tensor] = {}
+        self.dropped: set[str] = set()
+        self._journal = journal
+        self._is_shared = is_shared
+
+    @functools.cached_property
+    def reader(self) -> checkpoints.Reader | None:
+        return checkpoints.Reader(self.prefix) if self.prefix else None
+
+    @property
+    def is_changed(self) -> bool:
+        return bool(self.added or self.dropped)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.keys() if self.is_changed else self.prefix is None
+
+    def keys(self) -> list[str]:
+        stored = self.reader.entries if self.reader else ()
+        return [*(key for key in stored if key not in self.dropped), *self.added]
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.added or (self._is_stored(key) and key not in self.dropped)
+
+    def __getitem__(self, key: str) -> Tensor:
+        if key in self.added:
+            return self.added[key]
+        if self.reader is None or key in self.dropped:
+            raise KeyError(key)
+        entry = self.reader.entries[key]
+        return Tensor.lazy(
+            DType(entry.dtype), entry.shape, functools.partial(self.reader.read, key)
+        )
+
+    def add(self, key: str, tensor: Tensor) -> str:
+        """Stores a tensor under `key`, or under a free key like it, which is returned."""
+        while key in self.added or self._is_stored(key):
+            key += "_"
+        self.added[key] = tensor
+        self._journal.other_changed()
+        return key
+
+    def drop(self, keys: Iterable[str]) -> None:
+        """Drops entries. Stored ones stay if there are other MetaGraphs, which may need them."""
+        for key in keys:
+            if key in self.added:
+                del self.added[key]
+            elif key in self and not self._is_shared:
+                self.dropped.add(key)
+            else:
+                continue
+            self._journal.other_changed()
+
+    def _is_stored(self, key: str) -> bool:
+        return self.reader is not None and key in self.reader.entries
+
+
+class Scratch:
+    """A temporary folder for computed weights, so that they need not all be in memory."""
+
+    SMALL_BYTES = 2**16
+
+    def __init__(self) -> None:
+        self._count = 0
+
+    @functools.cached_property
+    def _folder(self) -> Path:
+        folder = tempfile.mkdtemp(prefix="graphrewrite-")
+        weakref.finalize(self, rmtree, folder, ignore_errors=True)
+        return Path(folder)
+
+    def hold(self, array: Array) -> Tensor:
+        """The array as a tensor, which waits on disk unless it is small."""
+        if array.nbytes <= self.SMALL_BYTES or array.dtype.hasobject:
+            return Tensor(array)
+        self._count += 1
+        path = self._folder / str(self._count)
+        path.write_bytes(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        load = functools.partial(self._load, path, array.dtype, array.shape)
+        return Tensor.lazy(DType.from_numpy(array.dtype), array.shape, load)
+
+    def _load(self, path: Path, dtype: np.dtype[np.generic], shape: tuple[int, ...]) -> Array:
+        # A method, so that a tensor keeps the folder alive.
+        return np.fromfile(path, np.uint8).view(dtype).reshape(shape)
+
+
+def source_of(model: Model) -> Source:
+    return model._source
+
+
+def checkpoint_of(model: Model) -> Checkpoint:
+    return model._checkpoint
+
+
+def scratch_of(model: Model) -> Scratch:
+    return model._scratch

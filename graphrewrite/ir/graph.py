@@ -1,0 +1,409 @@
+"""A set of nodes: the top graph of a model, or the body of a function."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from graphrewrite.errors import EditError, UsageError, suggestion
+from graphrewrite.ir import copying, edges, ops, replacing, typing_rules
+from graphrewrite.ir.attrs import encode
+from graphrewrite.ir.colocation import Colocation
+from graphrewrite.ir.dtypes import DType
+from graphrewrite.ir.holds import Hold, Reference
+from graphrewrite.ir.node import COLOCATION, MISSING, Node
+from graphrewrite.ir.tensors import Tensor
+from graphrewrite.ir.value import Value
+from graphrewrite.runtime import schema
+from graphrewrite.runtime.schema import Proto
+
+if TYPE_CHECKING:
+    from graphrewrite.ir.model import Model
+
+
+class Graph:
+    """Nodes in any order, perhaps with cycles. An edit either is refused or is made whole."""
+
+    def __init__(self, model: Model, protos: Proto) -> None:
+        self._model = model
+        self._journal = model._journal
+        self._protos = protos  # The message's own list of NodeDefs, which is edited in place.
+        self._is_indexed = False
+        self._nodes: dict[Node, None] = {}
+        self._by_name: dict[str, Node] = {}  # Also arguments, and names that dangle.
+        self._by_op: dict[str, dict[Node, None]] = {}
+        self._colocation = Colocation(self)
+        self._references: dict[Node, list[Reference]] = {}
+        self._lazy_values: dict[Node, Tensor] = {}
+        self._origins: dict[Node, tuple[str, str]] = {}  # Where renamed nodes and copies began.
+        self._unnamed: set[Node] = set()  # Added without a name, so free to inherit one.
+        self._next_suffix: dict[str, int] = {}
+        self._out_of_order: dict[Node, None] = {}  # Read with a control input before a data input.
+        self._needs_check = (
+            False  # Set by any edit but of a device, which its setter checks in full.
+        )
+        # What `_flush` has to bring up to date in the message.
+        self._is_dirty = False
+        self._misspelled: dict[Node, None] = {}
+        self._discarded: list[Proto] = []
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"
+
+    def __contains__(self, item: str | Node) -> bool:
+        """Whether a node is among `nodes`, or a name is that of a node or an argument."""
+        if isinstance(item, Node):
+            return item in self._nodes
+        node = self._index()._by_name.get(item)
+        return node is not None and node._op != MISSING
+
+    def __iter__(self) -> Iterator[Node]:
+        """The nodes as they are now, less those that are removed meanwhile."""
+        return (node for node in self.nodes if not node._is_removed)
+
+    def __getitem__(self, name: str) -> Node:
+        if name not in self:
+            names = (node._name for node in self._nodes)
+            raise UsageError(f"There is no node named '{name}'.{suggestion(name, names)}")
+        return self._by_name[name]
+
+    @property
+    def model(self) -> Model:
+        return self._model
+
+    @property
+    def name(self) -> str:
+        """The function's name; empty for the top graph."""
+        return ""
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        """The nodes as they are now; it is safe to edit while going through them."""
+        return tuple(self._index()._nodes)
+
+    @property
+    def node_count(self) -> int:
+        return len(self._protos) - len(self._discarded)
+
+    def find(self, *op_names: str) -> Iterator[Node]:
+        """The nodes of some ops, op by op. Those that are removed meanwhile are left out."""
+        by_op = self._index()._by_op
+        found = [node for op in sorted(set(op_names)) for node in by_op.get(op, ())]
+        return (node for node in found if not node._is_removed)
+
+    def value(self, name: str) -> Value:
+        """The tensor with a name such as `dense/MatMul:0`; a bare node name means its first."""
+        node_name, index = edges.split_tensor_name(name)
+        node = self[node_name]
+        slots = node._output_slots()
+        if slots is not None and (index or 0) >= len(slots):
+            raise UsageError(f"There is no tensor '{name}': its node has {len(slots)} outputs.")
+        return node._output(index or 0)
+
+    @property
+    def has_v1_control_flow(self) -> bool:
+        """Whether a value here can be dead or belong to a loop frame, which only edges tell."""
+        return any(self._index()._by_op.get(op) for op in ops.V1_CONTROL_FLOW)
+
+    def add(
+        self,
+        op: str,
+        inputs: Sequence[Value] = (),
+        *,
+        name: str | None = None,
+        attrs: Mapping[str, Any] | None = None,
+        control_inputs: Iterable[Node] = (),
+    ) -> Node:
+        """Adds a node. Attributes that the inputs imply, such as `T` and `N`, can be left out.
+
+        A name that is taken gets a suffix. A node without a name takes that of the node which it
+        replaces.
+        """
+        definition = typing_rules.require_op(self._index(), op)
+        control_inputs = list(control_inputs)
+        self._check_members(*(value._node for value in inputs), *control_inputs)
+        if COLOCATION in (attrs or {}):
+            raise EditError(f"'{COLOCATION}' names nodes; set `colocated_with` instead")
+        if op == "Const" and attrs and "value" in attrs:
+            rest = {key: value for key, value in attrs.items() if key not in ("value", "dtype")}
+            dtype = attrs.get("dtype")
+            dtype = None if dtype is None else DType(encode("dtype", dtype, "type").type)
+            node = self.add_constant(attrs["value"], dtype=dtype, name=name)
+            node.attrs.update(rest)
+        else:
+            kinds = definition.attr_kinds
+            given = {k: encode(k, value, kinds.get(k)) for k, value in (attrs or {}).items()}
+            given |= typing_rules.infer_attrs(definition, inputs, given)
+            typing_rules.check_node(self, definition, inputs, given)
+            node = self._create(schema.NodeDef(op=op, attr=given), name)
+            node._connect(inputs)
+        node.add_control_inputs(control_inputs)
+        return node
+
+    def add_constant(
+        self, value: Any, *, dtype: DType | None = None, name: str | None = None
+    ) -> Node:
+        """Adds a Const that holds a `Tensor`, an array or a Python value."""
+        tensor = value if isinstance(value, Tensor) else Tensor(value, dtype)
+        node = self._index()._create(schema.NodeDef(op="Const"), name)
+        node._write_constant(tensor)
+        return node
+
+    def copy(
+        self,
+        nodes: Iterable[Node],
+        *,
+        rename: Callable[[str], str] | None = None,
+        values: Mapping[Value, Value] | None = None,
+        controls: Mapping[Node, Sequence[Node]] | None = None,
+    ) -> dict[Node, Node]:
+        """Copies nodes of any one graph of the model into this one, and maps each to its copy.
+
+        Edges, colocation and loop frames among them are kept among the copies. An edge from
+        elsewhere is looked up in `values` or `controls`, or else must come from this graph.
+        """
+        return copying.copy_nodes(self._index(), list(nodes), rename, values or {}, controls or {})
+
+    def replace(
+        self, node: Node, replacement: Node | Sequence[Value], *, ignoring: Iterable[Value] = ()
+    ) -> None:
+        """Gives the job of `node` to another node, or to one value for each output, and removes it.
+
+        Newly added nodes in the replacement inherit the device and colocation. The control edges
+        of `node`, and of the nodes that it no longer reads through, still hold, and a pinned name
+        lives on; an Identity is added where either needs one. What is left unused goes too.
+
+        `ignoring` lists inputs of `node` on whose elements the result does not depend. It is
+        refused to bypass any other value that can be fed.
+        """
+        replacing.replace(self, node, replacement, list(ignoring))
+
+    def remove(self, *nodes: Node, drop_bookkeeping: bool = False) -> None:
+        """Removes nodes. Refuses while anything else refers to one of them.
+
+        With `drop_bookkeeping`, collection entries and colocation constraints that name the nodes
+        are dropped instead of standing in the way.
+        """
+        self._check_members(*nodes)
+        doomed = dict.fromkeys(nodes)
+        for node in doomed:
+            if obstacle := self._obstacle_to_removal(node, doomed, drop_bookkeeping):
+                raise EditError(f"'{node._name}' cannot be removed: {obstacle}")
+        for node in doomed:
+            self._detach(node)
+        for node in doomed:
+            self._colocation.move_followers(node, None)
+            self._discard(node)
+
+    def remove_unused(self, nodes: Iterable[Node]) -> None:
+        """Removes those of `nodes` that are pure and unused, and then their producers likewise."""
+        pending = list(nodes)
+        while pending:
+            node = pending.pop()
+            is_unused = node in self._nodes and not (node.use_count or node.named_by)
+            if is_unused and node.is_pure and not self._colocation.is_anchor(node):
+                pending += [value._node for value in node._inputs]
+                pending += [*node._control_inputs, *node.colocated_with]
+                self.remove(node)
+
+    def control_edges_for(self, values: Iterable[Value]) -> list[Node]:
+        """The nodes to wait for so as to run when all of `values` are there, and only then.
+
+        A control edge cannot name a port, so a Switch's output is stood for by an Identity. So is
+        a tensor that can be fed, whose producer need not run at all.
+        """
+        nodes: dict[Node, None] = {}
+        for value in values:
+            node = value._node
+            self._check_members(node)
+            if node._op in ops.SWITCHES or (node.can_be_fed and node._op != "Placeholder"):
+                bare = (n for n, _ in value._uses if n._op == "Identity" and not n._control_inputs)
+                node = next((n for n in bare if not n.can_be_fed), None) or self.add(
+                    "Identity", [value], name=f"{node._name}/port_{value._index}"
+                )
+            nodes[node] = None
+        return list(nodes)
+
+    # Reading and writing the message
+
+    def _index(self) -> Graph:
+        if not self._is_indexed:
+            self._is_indexed = True
+            with _collector_paused():
+                self._read()
+        return self
+
+    def _read(self) -> None:
+        nodes = [Node(self, proto) for proto in self._protos]
+        self._nodes = dict.fromkeys(nodes)
+        by_name, by_op = self._by_name, self._by_op
+        for node in nodes:
+            by_name.setdefault(node._name, node)
+            by_op.setdefault(node._op, {})[node] = None
+        for node in nodes:
+            for text in node._proto.input[:]:
+                if text.startswith("^"):
+                    producer = self._resolve_name(text[1:])
+                    node._control_inputs[producer] = producer._control_consumers[node] = None
+                    continue
+                if node._control_inputs:
+                    self._out_of_order[node] = None
+                for value in self._resolve_input(text):
+                    value._uses[node, len(node._inputs)] = None
+                    node._inputs.append(value)
+            if COLOCATION in node._proto.attr:
+                self._colocation.read(node)
+
+    def _resolve_name(self, name: str) -> Node:
+        node = self._by_name.get(name)
+        if node is None:
+            node = self._by_name[name] = Node(self, schema.NodeDef(name=name, op=MISSING))
+        return node
+
+    def _resolve_input(self, text: str) -> Sequence[Value]:
+        name, index = edges.split_tensor_name(text) if ":" in text else (text, 0)
+        return (self._resolve_name(name)._output(index or 0),)
+
+    def _spell(self, value: Value) -> str:
+        return edges.top_spelling(value)
+
+    def _flush(self) -> None:
+        """Brings the message up to date. Untouched nodes keep their spelling and their place."""
+        for node in self._misspelled:
+            if node in self._nodes:
+                controls = (f"^{producer._name}" for producer in node._control_inputs)
+                node._proto.input[:] = [*map(self._spell, node._inputs), *controls]
+        if self._discarded:
+            discarded = set(map(id, self._discarded))
+            self._protos.sort(key=lambda proto: id(proto) in discarded)
+            del self._protos[len(self._protos) - len(discarded) :]
+        self._misspelled, self._discarded, self._is_dirty = {}, [], False
+
+    # The steps that edits are made of
+
+    def _check_members(self, *nodes: Node) -> None:
+        for node in nodes:
+            if not isinstance(node, Node):
+                raise EditError(f"{node!r} is not a node")
+            if node._graph is not self:
+                raise EditError(f"'{node._name}' belongs to another graph")
+            if node._is_removed:
+                raise EditError(f"'{node._name}' has been removed")
+
+    def _unique_name(self, wanted: str) -> str:
+        name = wanted
+        while name in self._by_name:
+            suffix = self._next_suffix[wanted] = self._next_suffix.get(wanted, 0) + 1
+            name = f"{wanted}_{suffix}"
+        return name
+
+    def _create(self, template: Proto, name: str | None) -> Node:
+        """Adds a copy of a NodeDef, without edges."""
+        if name is not None:
+            edges.check_name(name)
+        proto = self._protos.add()
+        proto.CopyFrom(template)
+        proto.name = self._unique_name(name or edges.legal_name(template.op))
+        node = Node(self, proto)
+        self._nodes[node] = None
+        self._by_name[node._name] = node
+        self._by_op.setdefault(node._op, {})[node] = None
+        if name is None:
+            self._unnamed.add(node)
+        self._journal.node_added(node)
+        self._model._functions._acquire(node, node._called_functions())
+        node._edges_changed()
+        return node
+
+    def _rename(self, node: Node, name: str) -> None:
+        self._check_members(node)
+        if name == node._name:
+            return
+        if node._is_boundary:
+            raise EditError(f"'{node._name}' belongs to the function's signature")
+        if node.is_pinned:
+            raise EditError(f"'{node._name}' cannot be renamed: {node.named_by[0]} names it")
+        edges.check_name(name)
+        if name in self._by_name:
+            raise EditError(f"the name '{name}' is taken")
+        self._set_name(node, name)
+
+    def _set_name(self, node: Node, name: str) -> None:
+        self._origins[node] = self._origin(node)
+        self._release_name(node)
+        self._by_name[name] = node
+        node._name = node._proto.name = name
+        node._outputs_changed()
+        self._colocation.renamed(node)
+
+    def _release_name(self, node: Node) -> None:
+        self._unnamed.discard(node)
+        if self._by_name.get(node._name) is node:
+            del self._by_name[node._name]
+
+    def _origin(self, node: Node) -> tuple[str, str]:
+        """The function and name that a node, or what it was copied from, had in the input."""
+        return self._origins.get(node) or (self.name, node._name)
+
+    def _set_op(self, node: Node, op: str) -> None:
+        if op != node._op:
+            functions = self._model._functions
+            functions._release(node, [node._op])
+            del self._by_op[node._op][node]
+            node._op = node._proto.op = op
+            self._by_op.setdefault(op, {})[node] = None
+            functions._acquire(node, [op])
+            node._outputs_changed()
+
+    def _hold(self, reference: Reference, node: Node) -> None:
+        reference.node = node
+        self._references.setdefault(node, []).append(reference)
+
+    def _obstacle_to_removal(
+        self, node: Node, doomed: Mapping[Node, None], drop_bookkeeping: bool
+    ) -> str | None:
+        if node._is_boundary:
+            return "it belongs to the function's signature"
+        for reference in node._references():
+            if reference.hold >= (Hold.PIN if drop_bookkeeping else Hold.FOLLOW):
+                return f"{reference.role} names it"
+        for other in (*node.consumers, *node._control_consumers):
+            if other not in doomed:
+                return (
+                    "the function returns it" if other._is_boundary else f"'{other._name}' uses it"
+                )
+        for other in () if drop_bookkeeping else node.colocated_nodes:
+            if other not in doomed:
+                return f"'{other._name}' is colocated with it"
+        return None
+
+    def _detach(self, node: Node) -> None:
+        node._connect(())
+        node.remove_control_inputs(node._control_inputs)
+        self._colocation.forget(node)
+
+    def _discard(self, node: Node) -> None:
+        for reference in self._references.pop(node, ()):
+            reference.node = None
+        self._model._functions._release(node, node._called_functions())
+        self._release_name(node)
+        del self._nodes[node], self._by_op[node._op][node]
+        for table in (self._lazy_values, self._origins, self._misspelled, self._out_of_order):
+            table.pop(node, None)
+        self._discarded.append(node._proto)
+        node._is_removed = True
+        self._journal.node_removed(node)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    # Indexing makes millions of objects and no garbage; collecting meanwhile doubles its time.
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,250 @@
+"""A model's functions, and who uses which."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from graphrewrite.errors import EditError
+from graphrewrite.ir.attrs import functions_named_in
+from graphrewrite.ir.function import Function
+from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.node import Node
+from graphrewrite.runtime.schema import Proto
+
+if TYPE_CHECKING:
+    from graphrewrite.ir.model import Model
+
+INTERFACE = "api_implements"
+# What ties a function to others that share its signature. A copy is free of all that.
+_GROUP_ATTRS = (
+    INTERFACE,
+    "api_preferred_device",
+    "forward_function_name",
+    "backward_function_name",
+)
+
+
+class Functions(Mapping[str, Function]):
+    """The function library, by name. It is safe to edit while going through it."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._functions: dict[str, Function] = {}
+        self._shadowed: list[Function] = []  # Later functions with a name that is taken.
+        for proto in self._library.function:
+            function = Function(model, proto)
+            if self._functions.setdefault(function.name, function) is not function:
+                self._shadowed.append(function)
+        self._callers: dict[str, Counter[Node]] | None = None  # Costs a look at every attribute.
+        self._holders: dict[str, list[str]] | None = None
+        self._groups: dict[str, list[str]] | None = None
+        self._suspects: dict[str, None] = {}  # Functions that may have lost their last use.
+        self._discarded: list[Proto] = []
+        self._next_number: dict[str, int] = {}
+
+    def __getitem__(self, name: str) -> Function:
+        return self._functions[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._functions
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in list(self._functions) if name in self._functions)
+
+    def __len__(self) -> int:
+        return len(self._functions)
+
+    def add(self, name: str) -> Function:
+        """Adds an empty function. Its name gets a number, as TensorFlow's own names have."""
+        proto = self._library.function.add()
+        proto.signature.name = self._unique_name(name)
+        return self._register(Function(self._model, proto))
+
+    def copy(self, function: Function) -> Function:
+        """Adds a copy that nothing uses, and that belongs to no `api_implements` group."""
+        if function._is_dirty:
+            function._flush()
+        proto = self._library.function.add()
+        proto.CopyFrom(function._proto)
+        proto.signature.name = self._unique_name(function.name)
+        for name in _GROUP_ATTRS:
+            proto.attr.pop(name, None)
+        copy = Function(self._model, proto)
+        copy._copied_from = function._copied_from
+        self._register(copy)
+        for old, new in zip(function.nodes, copy.nodes, strict=True):
+            if old in function._origins:
+                copy._origins[new] = function._origins[old]
+            if old in function._lazy_values:
+                copy._lazy_values[new] = function._lazy_values[old]
+            self._acquire(new, new._called_functions())
+        return copy
+
+    def remove(self, *functions: Function) -> None:
+        """Removes functions, with their gradient entries. Refuses while anything else uses one."""
+        doomed = {function.name: function for function in functions}
+        for name, function in doomed.items():
+            if self._functions.get(name) is not function:
+                raise EditError(f"'{name}' is not in the library")
+            if obstacle := self._obstacle_to_removal(function, doomed):
+                raise EditError(f"'{name}' cannot be removed: {obstacle}")
+        for name, function in doomed.items():
+            for node in function.nodes:
+                self._release(node, node._called_functions())
+            for node in function.nodes:
+                node._is_removed = True
+            del self._functions[name]
+            self._discarded.append(function._proto)
+            self._model._journal.function_removed(name)
+            if self._groups is not None and name in (group := self._group_of(function)):
+                group.remove(name)
+        gradients = self._library.gradient
+        for index in reversed(range(len(gradients))):
+            if gradients[index].function_name in doomed:
+                self._suspects[gradients[index].gradient_func] = None
+                del gradients[index]
+                self._holders = None
+
+    def reachable(self, graphs: Iterable[Graph] | None = None) -> list[Function]:
+        """The functions that `graphs` can come to run; by default, all that the model needs.
+
+        That takes in gradients, and the `api_implements` siblings that Grappler may swap in.
+        """
+        callees: dict[Graph, list[str]] = {}
+        for name in self._functions:
+            for caller in self._callers_of(name):
+                callees.setdefault(caller._graph, []).append(name)
+        gradients = {e.function_name: e.gradient_func for e in self._library.gradient}
+        pending = [n for graph in graphs or [self._model._graph] for n in callees.get(graph, ())]
+        if graphs is None:
+            pending += self._roots()
+        found: dict[str, Function] = {}
+        while pending:
+            name = pending.pop()
+            if name in self._functions and name not in found:
+                function = found[name] = self._functions[name]
+                pending += [*callees.get(function, ()), *self._group_of(function)]
+                pending += [gradients.get(name, ""), *functions_named_in(function._proto.attr)]
+        return [function for name, function in self._functions.items() if name in found]
+
+    # The rest is for the graph view itself.
+
+    @property
+    def _library(self) -> Proto:
+        return self._model._graph_def.library
+
+    def _register(self, function: Function) -> Function:
+        self._functions[function.name] = function
+        self._suspects[function.name] = None
+        self._model._journal.function_added(function.name)
+        return function
+
+    def _unique_name(self, wanted: str) -> str:
+        # Fingerprinting needs a concrete function's name to end in a number.
+        stem = re.sub(r"_[0-9]+$", "", wanted)
+        while True:
+            number = self._next_number[stem] = self._next_number.get(stem, 0) + 1
+            if self._model._find_op(name := f"{stem}_{number}") is None:
+                return name
+
+    def _callers_of(self, name: str) -> Mapping[Node, int]:
+        if self._callers is None:
+            self._callers = {}
+            for graph in self._model.graphs:
+                for node in graph.nodes:
+                    self._acquire(node, node._called_functions())
+        return self._callers.get(name, {})
+
+    def _acquire(self, node: Node, names: list[str]) -> None:
+        if self._callers is not None:
+            for name in names:
+                if name in self._functions:
+                    self._callers.setdefault(name, Counter())[node] += 1
+
+    def _release(self, node: Node, names: list[str]) -> None:
+        for name in names:
+            if name in self._functions:
+                self._suspects[name] = None
+                callers = (self._callers or {}).get(name, Counter())
+                if node in callers:
+                    callers[node] -= 1
+                    if not callers[node]:
+                        del callers[node]
+
+    def _roots(self) -> list[str]:
+        registered = [entry.gradient_func for entry in self._library.registered_gradients]
+        return [*self._model._names.object_graph_functions, *registered]
+
+    def _holders_of(self, function: Function) -> tuple[str, ...]:
+        if self._holders is None:
+            held = [
+                (name, "the object graph") for name in self._model._names.object_graph_functions
+            ]
+            for entry in (*self._library.gradient, *self._library.registered_gradients):
+                held.append((entry.gradient_func, "a custom gradient"))
+            for other in self._functions.values():
+                held += [
+                    (n, "a function's attribute") for n in functions_named_in(other._proto.attr)
+                ]
+            self._holders = {}
+            for name, role in held:
+                self._holders.setdefault(name, []).append(role)
+        return tuple(dict.fromkeys(self._holders.get(function.name, ())))
+
+    def _has_gradient(self, function: Function) -> bool:
+        return any(entry.function_name == function.name for entry in self._library.gradient)
+
+    def _group_of(self, function: Function) -> list[str]:
+        """The functions that implement the same interface, this one included."""
+        if INTERFACE not in function._proto.attr:
+            return []
+        if self._groups is None:
+            self._groups = {}
+            for name, other in self._functions.items():
+                if INTERFACE in other._proto.attr:
+                    self._groups.setdefault(str(other.attrs[INTERFACE]), []).append(name)
+        return self._groups.get(str(function.attrs[INTERFACE]), [])
+
+    def _attrs_changed(self) -> None:
+        self._groups = None
+        self._model._journal.other_changed()
+
+    def _obstacle_to_removal(
+        self, function: Function, doomed: Mapping[str, Function]
+    ) -> str | None:
+        for caller in self._callers_of(function.name):
+            if caller._graph.name not in doomed:
+                return f"'{caller._name}' calls it"
+        holders = self._holders_of(function)
+        if holders == ("a custom gradient",) and function.name not in self._roots():
+            entries = (e for e in self._library.gradient if e.gradient_func == function.name)
+            if all(entry.function_name in doomed for entry in entries):
+                return None
+        return f"{holders[0]} names it" if holders else None
+
+    def _remove_orphans(self) -> None:
+        """Removes the functions that edits have left unused. Those found unused stay."""
+        while self._suspects:
+            name, _ = self._suspects.popitem()
+            if name in self._functions:
+                group = self._group_of(self._functions[name]) or [name]
+                doomed = {member: self._functions[member] for member in group}
+                if not any(self._obstacle_to_removal(f, doomed) for f in doomed.values()):
+                    self.remove(*doomed.values())
+
+    def _flush(self) -> None:
+        for function in self._functions.values():
+            if function._is_dirty:
+                function._flush()
+        if self._discarded:
+            protos, discarded = self._library.function, set(map(id, self._discarded))
+            protos.sort(key=lambda proto: id(proto) in discarded)
+            del protos[len(protos) - len(discarded) :]
+            self._discarded = []
+
+
+def remove_orphaned_functions(model: Model) -> None:
+    model._functions._remove_orphans()

@@ -1,0 +1,398 @@
+"""One operation in a graph, and the edits that concern it alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from graphrewrite.errors import EditError
+from graphrewrite.ir import ops, typing_rules
+from graphrewrite.ir.attrs import Attrs, decode, encode, functions_named_in
+from graphrewrite.ir.devices import parse_device
+from graphrewrite.ir.dtypes import DType
+from graphrewrite.ir.holds import Hold, Reference
+from graphrewrite.ir.ops import Op, Slot
+from graphrewrite.ir.tensors import Tensor, is_lazy, wrap_tensor
+from graphrewrite.ir.value import Value
+from graphrewrite.runtime.schema import Proto
+
+if TYPE_CHECKING:
+    from graphrewrite.ir.graph import Graph
+
+ASSIGNED_DEVICE = "_mlir_assigned_device"
+TPU_REPLICATE = "_tpu_replicate"
+COLOCATION = "_class"
+
+# Nodes of these ops give the edges of a graph something to end on. They are never written.
+ARGUMENT = "_Arg"
+RESULT = "_Retval"
+CONTROL_RESULT = "_ControlRet"
+MISSING = "_Missing"
+
+
+class Node:
+    """An operation. Every property that can be set checks the edit before it commits it."""
+
+    __slots__ = (
+        "_control_consumers", "_control_inputs", "_graph", "_inputs", "_is_removed", "_name",
+        "_op", "_outputs", "_proto", "_slots",
+    )  # fmt: skip
+    __match_args__ = ("op", "inputs")
+
+    def __init__(self, graph: Graph, proto: Proto) -> None:
+        self._graph = graph
+        self._proto = proto
+        self._name: str = proto.name
+        self._op: str = proto.op
+        self._inputs: list[Value] = []
+        self._outputs: dict[int | str, Value] = {}
+        self._control_inputs: dict[Node, None] = {}
+        self._control_consumers: dict[Node, None] = {}
+        self._slots: list[Slot] | None = None
+        self._is_removed = False
+
+    def __repr__(self) -> str:
+        return f"<Node {self._name} = {self._op}>"
+
+    @property
+    def graph(self) -> Graph:
+        return self._graph
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self._graph._rename(self, name)
+
+    @property
+    def op(self) -> str:
+        """The op's name, or a function's. Setting it drops the attributes that the new op lacks."""
+        return self._op
+
+    @op.setter
+    def op(self, op: str) -> None:
+        if op != self._op:
+            typing_rules.reshape_node(self, op, self._inputs)
+
+    @property
+    def attrs(self) -> Attrs:
+        return Attrs(self)
+
+    # Edges
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        """The data inputs. Setting them brings attributes such as `N` and `T` into line."""
+        return tuple(self._inputs)
+
+    @inputs.setter
+    def inputs(self, values: Sequence[Value]) -> None:
+        if list(values) != self._inputs:
+            typing_rules.reshape_node(self, self._op, list(values))
+
+    def set_input(self, index: int, value: Value) -> None:
+        """Reads `value`, which must be of the same type, in place of one input."""
+        index = range(len(self._inputs))[index]
+        self._check_input(index, value)
+        self._rewire(index, value)
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        """The outputs; of an unknown op, those that the model mentions."""
+        slots = self._output_slots()
+        if slots is None:
+            return tuple(sorted(self._outputs.values(), key=lambda value: value._index))
+        return tuple(map(self._output, range(len(slots))))
+
+    @property
+    def consumers(self) -> tuple[Node, ...]:
+        """The nodes that read any output."""
+        return tuple({node: None for value in self._outputs.values() for node, _ in value._uses})
+
+    @property
+    def control_inputs(self) -> tuple[Node, ...]:
+        return tuple(self._control_inputs)
+
+    @control_inputs.setter
+    def control_inputs(self, nodes: Iterable[Node]) -> None:
+        wanted = dict.fromkeys(nodes)
+        self.add_control_inputs(wanted)
+        self.remove_control_inputs([node for node in self._control_inputs if node not in wanted])
+
+    def add_control_inputs(self, nodes: Iterable[Node]) -> None:
+        new = [node for node in nodes if node not in self._control_inputs]
+        self._graph._check_members(self)
+        for node in new:
+            self._check_producer(node)
+        if new and self._op in (ARGUMENT, RESULT) and self._is_boundary:
+            raise EditError("a function's arguments and results take no control inputs")
+        if self._op == CONTROL_RESULT and any(node._is_boundary for node in new):
+            raise EditError("an argument cannot be a control output")
+        for node in new:
+            self._control_inputs[node] = node._control_consumers[self] = None
+            self._edges_changed()
+
+    def remove_control_inputs(self, nodes: Iterable[Node]) -> None:
+        for node in list(nodes):
+            if node in self._control_inputs:
+                del self._control_inputs[node], node._control_consumers[self]
+                self._graph._journal.node_released(node)
+                self._edges_changed()
+
+    @property
+    def control_consumers(self) -> tuple[Node, ...]:
+        """The nodes that wait for this one. A function's `_ControlRet` waits for its effects."""
+        return tuple(self._control_consumers)
+
+    @property
+    def use_count(self) -> int:
+        """The number of data and control edges that leave this node."""
+        return len(self._control_consumers) + sum(len(v._uses) for v in self._outputs.values())
+
+    # Placement
+
+    @property
+    def requested_device(self) -> str:
+        return self._proto.device
+
+    @requested_device.setter
+    def requested_device(self, device: str) -> None:
+        if device != self._proto.device:
+            self._check_device(device)
+            self._proto.device = device
+            self._changed()
+
+    @property
+    def assigned_device(self) -> str:
+        return self._text_attr(ASSIGNED_DEVICE)
+
+    @assigned_device.setter
+    def assigned_device(self, device: str) -> None:
+        if device != self.assigned_device:
+            self._check_device(device)
+            self._write_attr(ASSIGNED_DEVICE, device or None)
+
+    @property
+    def device(self) -> str:
+        """The assigned device if there is one, else the requested one; empty without either."""
+        return self.assigned_device or self.requested_device
+
+    @device.setter
+    def device(self, device: str) -> None:
+        if self.assigned_device:
+            self.assigned_device = device
+            if device:
+                return
+        self.requested_device = device
+
+    @property
+    def tpu_replicate(self) -> str:
+        """The name of the TPU cluster that this node belongs to, if any."""
+        return self._text_attr(TPU_REPLICATE)
+
+    @tpu_replicate.setter
+    def tpu_replicate(self, cluster: str) -> None:
+        self._write_attr(TPU_REPLICATE, cluster or None)
+
+    @property
+    def colocated_with(self) -> tuple[Node, ...]:
+        """The other nodes that this one asks to share a device with."""
+        return self._graph._colocation.anchors(self)
+
+    @colocated_with.setter
+    def colocated_with(self, anchors: Iterable[Node]) -> None:
+        anchors = list(anchors)
+        self._graph._check_members(self, *anchors)
+        self._graph._colocation.set(self, anchors)
+
+    @property
+    def colocated_nodes(self) -> tuple[Node, ...]:
+        """The other nodes that ask to share a device with this one."""
+        return self._graph._colocation.followers(self)
+
+    # What a pass must know before it touches the node
+
+    @property
+    def is_removed(self) -> bool:
+        return self._is_removed
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether the name must survive, as that of a signature's tensor must."""
+        return any(reference.hold is Hold.PIN for reference in self._references())
+
+    @property
+    def named_by(self) -> tuple[str, ...]:
+        """What outside the graph needs this node, in words: signatures, the saver, collections."""
+        return tuple({ref.role: None for ref in self._references() if ref.hold >= Hold.FOLLOW})
+
+    @property
+    def can_be_fed(self) -> bool:
+        """Whether a caller may supply the outputs, so that nothing can be assumed about them."""
+        return self._op in ops.PLACEHOLDERS or any(ref.is_fed for ref in self._references())
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether the node only computes outputs from inputs. No call or unknown op does."""
+        definition = self._definition()
+        return definition is not None and definition.is_pure and not self._touches_state()
+
+    # The rest is for the graph view itself.
+
+    @property
+    def _is_boundary(self) -> bool:
+        return self not in self._graph._nodes
+
+    def _touches_state(self) -> bool:
+        attrs = self._proto.attr
+        if any(name in attrs and attrs[name].b for name in ("inplace", "in_place")):
+            return True
+        slots = (value._slot() for value in self._inputs)
+        return any(slot and (slot.is_ref or slot.dtype is DType.RESOURCE) for slot in slots)
+
+    def _references(self) -> Sequence[Reference]:
+        return self._graph._references.get(self, ())
+
+    def _definition(self) -> Op | None:
+        return self._graph._model._find_op(self._op)
+
+    def _output_slots(self) -> list[Slot] | None:
+        if self._slots is None and (definition := self._definition()):
+            self._slots = definition.slots(definition.outputs, self._proto.attr)
+        return self._slots
+
+    def _input_slots(self) -> list[Slot] | None:
+        definition = self._definition()
+        return definition.slots(definition.inputs, self._proto.attr) if definition else None
+
+    def _output(self, index: int) -> Value:
+        value = self._outputs.get(index)
+        if value is None:
+            value = self._outputs[index] = Value(self, index)
+        return value
+
+    def _check_producer(self, producer: Node) -> None:
+        self._graph._check_members(producer)
+        if producer is self:
+            raise EditError(f"'{self._name}' cannot depend on itself")
+
+    def _check_input(self, index: int, value: Value) -> None:
+        self._graph._check_members(self)
+        self._check_producer(value._node)
+        old = self._inputs[index]
+        value._check_stands_for(old)
+        if old.is_ref and not value.is_ref:
+            slots = self._input_slots()
+            if slots is None or index >= len(slots) or slots[index].is_ref:
+                raise EditError(f"'{self._name}' needs a reference, and {value.name} is none")
+
+    def _check_device(self, device: str) -> None:
+        self._graph._check_members(self)
+        if parse_device(device) is None:
+            raise EditError(f"'{device}' is not a device name; write one like '/device:CPU:0'")
+
+    def _rewire(self, index: int, value: Value) -> None:
+        old = self._inputs[index]
+        if old is not value:
+            del old._uses[self, index]
+            self._graph._journal.node_released(old._node)
+            self._inputs[index] = value
+            value._uses[self, index] = None
+            self._edges_changed()
+
+    def _connect(self, values: Sequence[Value]) -> None:
+        """Swaps the whole list of data inputs, unchecked."""
+        for index, old in enumerate(self._inputs):
+            del old._uses[self, index]
+            self._graph._journal.node_released(old._node)
+        self._inputs = []
+        for value in values:
+            self._append_input(value)
+        self._edges_changed()
+
+    def _append_input(self, value: Value) -> None:
+        value._uses[self, len(self._inputs)] = None
+        self._inputs.append(value)
+
+    def _changed(self) -> None:
+        self._graph._is_dirty = True
+        self._graph._journal.node_changed(self)
+
+    def _edges_changed(self) -> None:
+        self._graph._misspelled[self] = None
+        self._graph._needs_check = True
+        self._changed()
+
+    def _outputs_changed(self) -> None:
+        """Notes that the outputs have new names or numbers, which consumers spell out."""
+        self._slots = None
+        self._graph._misspelled.update(dict.fromkeys((*self.consumers, *self._control_consumers)))
+        self._changed()
+
+    def _called_functions(self) -> list[str]:
+        names = functions_named_in(self._proto.attr)
+        return [self._op, *names] if self._op in self._graph._model._functions else names
+
+    def _text_attr(self, name: str) -> str:
+        attrs = self._proto.attr
+        return attrs[name].s.decode("utf-8", "surrogateescape") if name in attrs else ""
+
+    def _attr_map(self) -> Proto:
+        return self._proto.attr
+
+    def _attr_defaults(self) -> Mapping[str, Proto]:
+        definition = self._definition()
+        return definition.defaults if definition else {}
+
+    def _read_attr(self, name: str, stored: Proto) -> Any:
+        if name == "value" and self in self._graph._lazy_values:
+            return self._graph._lazy_values[self]
+        return decode(stored)
+
+    def _write_attr(self, name: str, value: Any) -> None:
+        self._graph._check_members(self)
+        if name == COLOCATION:
+            raise EditError(f"'{COLOCATION}' names nodes; set `colocated_with` instead")
+        if name == "value" and self._op == "Const" and value is not None:
+            self._write_constant(value if isinstance(value, Tensor) else Tensor(value))
+            return
+        definition = self._definition()
+        kind = definition.attr_kinds.get(name) if definition else None
+        attr = None if value is None else encode(name, value, kind)
+        attrs = self._proto.attr
+        if attr != attrs.get(name):
+            typing_rules.check_attr(self, name, attr)
+            self._store_attr(name, attr)
+
+    def _write_constant(self, tensor: Tensor) -> None:
+        if tensor.dtype != self.attrs.get("dtype", tensor.dtype) and self.use_count:
+            raise EditError(f"the readers of '{self._name}' do not take {tensor.dtype}")
+        if Tensor is type(old := self.attrs.get("value")) and old.shape != tensor.shape:
+            self._store_attr("_output_shapes", None)
+        # A lazy tensor leaves its dtype and shape here; the elements follow when written.
+        self._store_attr("value", encode("value", wrap_tensor(tensor._proto)))
+        self._store_attr("dtype", encode("dtype", tensor.dtype))
+        if is_lazy(tensor):
+            self._graph._lazy_values[self] = tensor
+        else:
+            self._graph._lazy_values.pop(self, None)
+
+    def _store_attr(self, name: str, attr: Proto | None) -> None:
+        """Sets or deletes an attribute, unchecked."""
+        attrs = self._proto.attr
+        functions = self._graph._model._functions
+        if name in attrs:
+            functions._release(self, functions_named_in({name: attrs[name]}))
+            del attrs[name]  # Not overwritten, since a Tensor may still be viewing the old one.
+        elif attr is None:
+            return
+        if attr is not None:
+            attrs[name].CopyFrom(attr)
+            functions._acquire(self, functions_named_in({name: attr}))
+        self._slots = None
+        self._graph._needs_check |= name != ASSIGNED_DEVICE
+        self._changed()
+        if (definition := self._definition()) and name in definition.output_length_attrs:
+            self._outputs_changed()

@@ -1,0 +1,116 @@
+"""What is known about an op before looking at any node."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from graphrewrite.ir.dtypes import REF_OFFSET, DType
+from graphrewrite.runtime.schema import Proto
+
+MAX_LIST_LENGTH = 2**20
+"""A longer list of inputs or outputs is taken for damage, and its node is treated as unknown."""
+
+PLACEHOLDERS = frozenset({"Placeholder", "PlaceholderV2", "PlaceholderWithDefault"})
+PARTITIONED_CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+IFS = frozenset({"If", "StatelessIf"})
+CASES = frozenset({"Case", "StatelessCase"})
+WHILES = frozenset({"While", "StatelessWhile"})
+SWITCHES = frozenset({"Switch", "RefSwitch", "_SwitchN"})
+MERGES = frozenset({"Merge", "RefMerge", "_XlaMerge"})
+ENTERS = frozenset({"Enter", "RefEnter"})
+EXITS = frozenset({"Exit", "RefExit"})
+NEXT_ITERATIONS = frozenset({"NextIteration", "RefNextIteration"})
+V1_CONTROL_FLOW = SWITCHES | MERGES | ENTERS | EXITS | NEXT_ITERATIONS | {"LoopCond"}
+
+# Ops that are registered as stateless, yet do more than compute outputs from inputs.
+_SECRETLY_IMPURE = re.compile(
+    r"_.*|Placeholder.*|.*(Queue|Save|Restore|Reader|Inplace|Dataset|Iterator|PyFunc).*"
+    r"|(TPU|Xla|Collective|Nccl|TensorArray|Stack|Debug|Fractional|Unbatch).*"
+    r"|Abort|Batch|ControlTrigger|FakeParam|MatchingFiles|ReadFile|WriteFile|ImmutableConst"
+    r"|(Get|Delete)Session.*|DecodeProtoV2|EncodeProto|GenerateVocabRemapping"
+)
+
+
+class Port(NamedTuple):
+    """One declared input or output of an op, which may stand for a list of tensors."""
+
+    name: str
+    dtype: int
+    type_attr: str
+    number_attr: str
+    type_list_attr: str
+    is_ref: bool
+
+
+class Slot(NamedTuple):
+    """One tensor of a port."""
+
+    port: str
+    offset: int
+    dtype: DType | None
+    is_ref: bool
+
+
+class Op:
+    """An OpDef, or a function's signature, digested for quick questions."""
+
+    def __init__(self, definition: Proto, *, is_registered: bool) -> None:
+        self.name: str = definition.name
+        self.is_registered = is_registered
+        self.is_stateful: bool = definition.is_stateful
+        self.inputs = tuple(map(_port, definition.input_arg))
+        self.outputs = tuple(map(_port, definition.output_arg))
+        self.attr_kinds: dict[str, str] = {attr.name: attr.type for attr in definition.attr}
+        self.defaults: dict[str, Proto] = {
+            attr.name: attr.default_value
+            for attr in definition.attr
+            if attr.HasField("default_value")
+        }
+        self.output_length_attrs = frozenset(
+            port.number_attr or port.type_list_attr for port in self.outputs
+        ) - {""}
+        self.takes_functions = any("func" in kind for kind in self.attr_kinds.values())
+        self.is_pure = (
+            is_registered
+            and not self.is_stateful
+            and not self.takes_functions
+            and self.name not in V1_CONTROL_FLOW
+            and not _SECRETLY_IMPURE.fullmatch(self.name)
+            and not any(port.is_ref for port in (*self.inputs, *self.outputs))
+        )
+
+    def slots(self, ports: tuple[Port, ...], attrs: Proto) -> list[Slot] | None:
+        """The tensors of `ports` under a node's attributes; None if their number is not known."""
+        slots = []
+        for name, dtype, type_attr, number_attr, type_list_attr, is_ref in ports:
+            if type_list_attr:
+                types = self._attr(attrs, type_list_attr)
+                if types is None or types.placeholder:
+                    return None
+                slots += [_slot(name, i, t, is_ref) for i, t in enumerate(types.list.type)]
+                continue
+            if type_attr:
+                chosen = self._attr(attrs, type_attr)
+                dtype = 0 if chosen is None else chosen.type
+            if not number_attr:
+                slots.append(_slot(name, 0, dtype, is_ref))
+                continue
+            number = self._attr(attrs, number_attr)
+            if number is None or number.placeholder or not 0 <= number.i <= MAX_LIST_LENGTH:
+                return None
+            slots += [_slot(name, i, dtype, is_ref) for i in range(number.i)]
+        return slots
+
+    def _attr(self, attrs: Mapping[str, Proto], name: str) -> Proto | None:
+        return attrs[name] if name in attrs else self.defaults.get(name)
+
+
+def _port(arg: Proto) -> Port:
+    return Port(arg.name, arg.type, arg.type_attr, arg.number_attr, arg.type_list_attr, arg.is_ref)
+
+
+def _slot(port: str, offset: int, dtype: int, is_ref: bool) -> Slot:
+    base = dtype % REF_OFFSET
+    return Slot(port, offset, DType(base) if base else None, is_ref or dtype > REF_OFFSET)

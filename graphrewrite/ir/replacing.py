@@ -1,0 +1,238 @@
+"""`Graph.replace`: takes a node out without losing anything that hung on it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from graphrewrite.errors import EditError
+from graphrewrite.ir import ops
+from graphrewrite.ir.devices import parse_device
+from graphrewrite.ir.dtypes import DType
+from graphrewrite.ir.holds import Hold
+from graphrewrite.ir.node import ASSIGNED_DEVICE, TPU_REPLICATE, Node
+from graphrewrite.ir.value import Value
+
+if TYPE_CHECKING:
+    from graphrewrite.ir.graph import Graph
+
+HOST_ONLY_DTYPES = (DType.STRING, DType.RESOURCE, DType.VARIANT)
+"""No accelerator has a Const kernel for all values of these types."""
+
+CLUSTER_ATTRS = (TPU_REPLICATE, "_xla_outside_compilation", "_XlaScope", "_XlaCompile")
+
+
+def replace(
+    graph: Graph, node: Node, replacement: Node | Sequence[Value], ignoring: list[Value]
+) -> None:
+    plan = _Replacement(graph, node, replacement, ignoring)
+    plan.check()
+    plan.commit()
+
+
+class _Replacement:
+    """One replacement, worked out in full before anything is changed.
+
+    `fresh` are the nodes that were added for it and serve nothing else, so they may inherit from
+    the old node. Where none of them can take over, a carrier does: an Identity, IdentityN or NoOp.
+    """
+
+    def __init__(
+        self, graph: Graph, node: Node, replacement: Node | Sequence[Value], ignoring: list[Value]
+    ) -> None:
+        self.graph, self.node = graph, node
+        if isinstance(replacement, Node):
+            self.values, self.roots = list(replacement.outputs), [replacement]
+        elif isinstance(replacement, Sequence) and all(isinstance(v, Value) for v in replacement):
+            self.values = list(replacement)
+            self.roots = list({value._node: None for value in self.values})
+        else:
+            raise EditError(f"a replacement is a node or a list of values, not {replacement!r}")
+        graph._check_members(node, *self.roots, *(value._node for value in ignoring))
+        self.fresh = self._find_fresh()
+        self.controls = dict(node._control_inputs)
+        self.gates: dict[Value, None] = {}  # Values that the replacement must still wait for.
+        self._trace_bypassed(ignoring)
+
+        whole = len(self.roots) == 1 and self.values == list(self.roots[0].outputs)
+        self.heir = self.roots[0] if whole and self.roots[0] in self.fresh else None
+        self.carrier_reason = None if self.heir else self._why_a_carrier()
+
+    def _find_fresh(self) -> dict[Node, None]:
+        added = self.graph._journal.total.added
+        fresh: dict[Node, None] = {}
+        edges_from_fresh: Counter[Node] = Counter()
+        pending = list(self.roots)
+        while pending:
+            node = pending.pop()
+            if node in fresh or node not in added or node is self.node:
+                continue
+            if node._is_boundary or node.named_by or edges_from_fresh[node] != node.use_count:
+                continue
+            fresh[node] = None
+            producers = [*(value._node for value in node._inputs), *node._control_inputs]
+            edges_from_fresh.update(producers)
+            pending += producers
+        return fresh
+
+    def _trace_bypassed(self, ignoring: list[Value]) -> None:
+        """Walks up from the old node until it meets what the replacement still depends on."""
+        kept_values, kept_nodes = set(self.values), set(self.roots)
+        for node in (*self.roots, *self.fresh):
+            kept_values.update(node._inputs)
+            kept_nodes.update(node._control_inputs)
+            if node._op in ops.MERGES:  # It waits for just one of its inputs.
+                kept_values.difference_update(set(node._inputs) - set(self.values))
+        if self.node in kept_nodes or any(value._node is self.node for value in kept_values):
+            raise EditError(f"the replacement depends on '{self.node._name}'; use `redirect`")
+        kept_nodes.update(value._node for value in kept_values)
+        if self.graph.has_v1_control_flow and self.node._op not in ops.MERGES:
+            self.gates.update({value: None for value in ignoring if value not in kept_values})
+
+        kept_values.update(ignoring)
+        pending = list(self.node._inputs)
+        bypassed = {self.node}
+        while pending:
+            value = pending.pop()
+            node = value._node
+            is_kept = value in kept_values or (node in kept_nodes and node._op not in ops.SWITCHES)
+            if is_kept or node in bypassed:
+                continue
+            if node.can_be_fed:
+                raise EditError(f"'{node._name}' can be fed, so it cannot be bypassed")
+            if node.is_pure:
+                bypassed.add(node)
+                self.controls.update(node._control_inputs)
+                pending += node._inputs
+            elif not node._is_boundary or self.graph.has_v1_control_flow:
+                self.gates[value] = None
+        for root in self.roots:
+            self.controls.pop(root, None)
+        if len(self.roots) == 1 and self.roots[0]._op not in ops.MERGES:
+            for control in self.roots[0]._control_inputs:
+                self.controls.pop(control, None)
+
+    def _why_a_carrier(self) -> str | None:
+        node = self.node
+        has_switch = any(root._op in ops.SWITCHES for root in self.roots)
+        for reference in node._references():
+            follows = reference.hold is Hold.FOLLOW and reference.index is not None
+            if reference.hold >= Hold.FOLLOW and (has_switch or not follows):
+                return f"{reference.role} names it"
+        if (self.controls or self.gates) and not all(root in self.fresh for root in self.roots):
+            return "it waits for other nodes"
+        if node._control_consumers:
+            if not self.roots or has_switch or any(root.can_be_fed for root in self.roots):
+                return "other nodes wait for it, and a control edge cannot name a tensor"
+            if any(root._is_boundary for root in self.roots) and any(
+                consumer._is_boundary for consumer in node._control_consumers
+            ):
+                return "it is a control output"
+        if self.graph._colocation.is_anchor(node):
+            return "other nodes are colocated with it"
+        if any(new.is_ref and not old.is_ref for old, new in self._pairs()):
+            return "it reads a variable"
+        return None
+
+    def _pairs(self) -> list[tuple[Value, Value]]:
+        return list(zip(self.node.outputs, self.values, strict=False))
+
+    def check(self) -> None:
+        node = self.node
+        if node._is_boundary:
+            raise EditError(f"'{node._name}' belongs to the function's signature")
+        if node.can_be_fed:
+            raise EditError(f"'{node._name}' can be fed, so it cannot be replaced")
+        if node._output_slots() is None:
+            raise EditError(f"the outputs of the op '{node._op}' are not known")
+        outputs = node.outputs
+        if len(self.values) != len(outputs):
+            raise EditError(f"'{node._name}' has {len(outputs)} outputs, not {len(self.values)}")
+        if any(value._uses and value._slot() is None for value in node._outputs.values()):
+            raise EditError(f"an output that '{node._name}' does not have is in use")
+        for old, new in self._pairs():
+            new._check_stands_for(old)
+            for consumer, slot in old._uses:
+                consumer._check_input(slot, new)
+            if old.is_ref and self.carrier_reason:
+                raise EditError(f"'{node._name}' must stay a reference: {self.carrier_reason}")
+        stays_const = self.heir is not None and self.heir._op == "Const"
+        if not stays_const and any(reference.needs_const for reference in node._references()):
+            raise EditError(f"'{node._name}' must stay a Const for the object graph")
+        if node._control_consumers and node._op in ops.SWITCHES and not self.heir:
+            raise EditError(f"other nodes wait for the Switch '{node._name}'")
+        if any(root in node._control_consumers for root in self.roots):
+            raise EditError(f"the replacement waits for '{node._name}'")
+        if self.carrier_reason and node._op == self._carrier_op() and node._inputs == self.values:
+            raise EditError(f"'{node._name}' must stay: {self.carrier_reason}")
+
+    def _carrier_op(self) -> str:
+        return {0: "NoOp", 1: "Identity"}.get(len(self.values), "IdentityN")
+
+    def commit(self) -> None:
+        graph, node = self.graph, self.node
+        waits = [*self.controls, *graph.control_edges_for(self.gates)]
+        # Whatever else is fresh comes after these, and a Merge would not pass deadness on.
+        entries = [n for n in self.fresh if not any(v._node in self.fresh for v in n._inputs)]
+        for entry in entries:
+            entry.add_control_inputs(waits)
+        if self.carrier_reason:
+            dtypes = [value.dtype for value in node.outputs]
+            attrs = {"T": dtypes if len(dtypes) > 1 else dtypes[0]} if dtypes else {}
+            waits += [] if self.values else self.roots
+            self.heir = graph.add(
+                self._carrier_op(), self.values, attrs=attrs, control_inputs=waits
+            )
+            self.fresh[self.heir] = None
+            self.values, self.roots = list(self.heir.outputs), [self.heir]
+        for new in self.fresh:
+            self._inherit_placement(new)
+            graph._model._names.join_contexts(new, like=node)
+
+        for old, new_value in self._pairs():
+            for consumer, slot in list(old._uses):
+                consumer._rewire(slot, new_value)
+        for consumer in node.control_consumers:
+            consumer.add_control_inputs(self.roots)
+            consumer.remove_control_inputs([node])
+        if self.heir:
+            graph._colocation.move_followers(node, self.heir)
+        takes_name = node.is_pinned or self.heir in graph._unnamed
+        self._move_references()
+
+        producers = [*(value._node for value in node._inputs), *node._control_inputs]
+        graph.remove(node)
+        if self.heir and takes_name:
+            graph._set_name(self.heir, node._name)
+            if "_output_shapes" in node._proto.attr and "_output_shapes" not in self.heir.attrs:
+                self.heir._store_attr("_output_shapes", node._proto.attr["_output_shapes"])
+        graph.remove_unused(producer for producer in producers if producer not in self.roots)
+
+    def _move_references(self) -> None:
+        for reference in self.graph._references.pop(self.node, ()):
+            if reference.hold < Hold.FOLLOW:
+                reference.node = None
+            elif self.heir:
+                self.graph._hold(reference, self.heir)
+            elif reference.index is not None and reference.index < len(self.values):
+                value = self.values[reference.index]
+                reference.index = value._index
+                self.graph._hold(reference, value._node)
+
+    def _inherit_placement(self, new: Node) -> None:
+        old = self.node
+        for name in CLUSTER_ATTRS:
+            if name in old._proto.attr and name not in new._proto.attr:
+                new._store_attr(name, old._proto.attr[name])
+        # A node that follows its variable may request a device that it never runs on.
+        if new.device or new.colocated_with or (old._touches_state() and not new._touches_state()):
+            return
+        device = parse_device(old.device)
+        needs_host = new._op == "Const" and new.outputs[0].dtype in HOST_ONLY_DTYPES
+        if needs_host and (old.colocated_with or (device and device.is_accelerator)):
+            return
+        new._proto.device = old.requested_device
+        if old.assigned_device:
+            new._store_attr(ASSIGNED_DEVICE, old._proto.attr[ASSIGNED_DEVICE])
+        self.graph._colocation.set(new, old.colocated_with)

@@ -1,0 +1,73 @@
+"""Turns a model back into a message, unless that would be broken."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from graphrewrite.errors import ModelError
+from graphrewrite.ir import check
+from graphrewrite.ir.changes import is_modified
+from graphrewrite.ir.files import Source
+from graphrewrite.ir.tensors import write_tensor
+from graphrewrite.runtime.schema import MAX_MESSAGE_BYTES, Proto
+
+if TYPE_CHECKING:
+    from graphrewrite.ir.model import Model
+
+TOO_LARGE = (
+    "The graph would pass protobuf's limit of 2 GiB. Keep the weights in a checkpoint: write a "
+    "SavedModel, and end the pipeline with store_weights."
+)
+_PROBLEMS_SHOWN = 5
+
+
+def mark_failed(model: Model, reason: str) -> None:
+    """Keeps a model that is half rewritten from ever being written."""
+    model._failure = reason
+
+
+def new_problems(model: Model) -> list[check.Problem]:
+    """The errors that edits brought into the model."""
+    problems = check.check_edits(model) if is_modified(model) else []
+    if problems:
+        index = model._meta_graph_index
+        original = type(model)(
+            model._reread(), reread=model._reread, source=Source(), meta_graph_index=index
+        )
+        known = {(problem.kind, problem._origin) for problem in original.check()}
+        problems = [problem for problem in problems if (problem.kind, problem._origin) not in known]
+    return problems
+
+
+def finished_message(model: Model) -> Proto:
+    """The model's own message, up to date and checked. It is lent, not to be changed or kept."""
+    if model._failure:
+        raise ModelError(f"The model cannot be written, because {model._failure}")
+    if problems := new_problems(model):
+        listed = "".join(f"\n  {problem}" for problem in problems[:_PROBLEMS_SHOWN])
+        raise ModelError(f"The edits broke the model, so it is not written:{listed}")
+    check.flush(model)
+    lazy = [graph._lazy_values for graph in model.graphs]
+    if sum(tensor.nbytes for values in lazy for tensor in values.values()) > MAX_MESSAGE_BYTES:
+        raise ModelError(TOO_LARGE)
+    for values in lazy:
+        for node, tensor in list(values.items()):
+            write_tensor(tensor, node._proto.attr["value"].tensor)
+            del values[node]
+    return model._message
+
+
+def finished_meta_graph(model: Model) -> Proto | None:
+    """As `finished_message`, the MetaGraph that the model views, if it has one."""
+    finished_message(model)
+    return model._meta_graph
+
+
+def standalone_message(model: Model) -> Proto:
+    if model._checkpoint.added:
+        raise ModelError(
+            "The model has new checkpoint entries, which a message cannot hold. Save it instead."
+        )
+    message = type(model._message)()
+    message.CopyFrom(finished_message(model))
+    return message

@@ -1,0 +1,64 @@
+"""A model's signatures, to read."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from graphrewrite.ir.dtypes import REF_OFFSET, DType, Shape, read_shape
+from graphrewrite.ir.references import tensor_names
+from graphrewrite.ir.value import Value
+from graphrewrite.runtime.schema import Proto
+
+if TYPE_CHECKING:
+    from graphrewrite.ir.graph import Graph
+
+INTERNAL_PREFIX = "__saved_model_"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SignatureTensor:
+    """An input or output of a signature."""
+
+    kind: Literal["dense", "sparse", "composite"]
+    values: tuple[Value, ...]
+    """One if dense; indices, values and shape if sparse; else the components."""
+    dtype: DType
+    shape: Shape
+
+
+@dataclass(frozen=True, kw_only=True)
+class Signature:
+    inputs: Mapping[str, SignatureTensor]
+    outputs: Mapping[str, SignatureTensor]
+    method_name: str
+
+
+def read_signatures(graph: Graph, meta_graph: Proto) -> dict[str, Signature]:
+    def tensors(infos: Proto) -> dict[str, SignatureTensor]:
+        return {key: _read_tensor(graph, infos[key]) for key in sorted(infos)}
+
+    return {
+        key: Signature(
+            inputs=tensors(stored.inputs),
+            outputs=tensors(stored.outputs),
+            method_name=stored.method_name,
+        )
+        for key, stored in sorted(meta_graph.signature_def.items())
+        if not key.startswith(INTERNAL_PREFIX)
+    }
+
+
+def _read_tensor(graph: Graph, info: Proto) -> SignatureTensor:
+    encoding = info.WhichOneof("encoding")
+    return SignatureTensor(
+        kind="sparse"
+        if encoding == "coo_sparse"
+        else "composite"
+        if encoding == "composite_tensor"
+        else "dense",
+        values=tuple(graph._resolve_input(name)[0] for name in tensor_names(info)),
+        dtype=DType(info.dtype % REF_OFFSET),
+        shape=read_shape(info.tensor_shape) if info.HasField("tensor_shape") else Shape(),
+    )

@@ -1,0 +1,156 @@
+"""Whether a node's inputs, attributes and outputs fit its op, before an edit makes them so."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from graphrewrite.errors import EditError
+from graphrewrite.ir.attrs import encode, functions_named_in
+from graphrewrite.ir.holds import Hold
+from graphrewrite.ir.ops import Op, Slot
+from graphrewrite.runtime.schema import Proto
+
+if TYPE_CHECKING:
+    from graphrewrite.ir.graph import Graph
+    from graphrewrite.ir.node import Node
+    from graphrewrite.ir.value import Value
+
+
+def require_op(graph: Graph, name: str) -> Op:
+    op = graph._model._find_op(name)
+    if op is None:
+        raise EditError(f"there is no op or function named '{name}'")
+    return op
+
+
+def infer_attrs(op: Op, inputs: Sequence[Value], attrs: Mapping[str, Proto]) -> dict[str, Proto]:
+    """The type and length attributes that `inputs` imply and `attrs` does not give."""
+    lengths = {}
+    for port in op.inputs:
+        if port.number_attr in attrs:
+            lengths[port.name] = attrs[port.number_attr].i
+        elif port.type_list_attr in attrs:
+            lengths[port.name] = len(attrs[port.type_list_attr].list.type)
+        elif not (port.number_attr or port.type_list_attr):
+            lengths[port.name] = 1
+    # The open lists share what is left, as those of ops with one length attribute do.
+    share = (len(inputs) - sum(lengths.values())) // max(1, len(op.inputs) - len(lengths))
+    inferred: dict[str, object] = {}
+    position = 0
+    for port in op.inputs:
+        length = max(0, lengths.get(port.name, share))
+        dtypes = [value.dtype for value in inputs[position : position + length]]
+        position += length
+        if port.number_attr:
+            inferred[port.number_attr] = length
+        if port.type_list_attr and None not in dtypes:
+            inferred[port.type_list_attr] = dtypes
+        if port.type_attr and any(dtypes):
+            inferred.setdefault(port.type_attr, next(filter(None, dtypes)))
+    return {name: encode(name, value) for name, value in inferred.items() if name not in attrs}
+
+
+def mismatches(
+    op: Op, inputs: Sequence[Value], attrs: Mapping[str, Proto]
+) -> Iterator[tuple[str, str]]:
+    """The kind and description of each way in which a node would not fit its op."""
+    for name in op.attr_kinds:
+        if name not in attrs and name not in op.defaults:
+            yield "missing_attr", f"{op.name} needs the attribute '{name}'"
+    slots = op.slots(op.inputs, attrs)
+    if slots is None:
+        return
+    if len(slots) != len(inputs):
+        yield "input_count", f"{op.name} takes {len(slots)} inputs here, not {len(inputs)}"
+        return
+    for index, (slot, value) in enumerate(zip(slots, inputs, strict=True)):
+        given = value._slot()
+        if given is None:
+            continue
+        if slot.dtype and given.dtype and slot.dtype is not given.dtype:
+            yield (
+                "input_dtype",
+                f"input {index} must be {slot.dtype}; {value.name} is {given.dtype}",
+            )
+        elif slot.is_ref and not given.is_ref:
+            yield "input_dtype", f"input {index} must be a reference; {value.name} is none"
+
+
+def check_node(graph: Graph, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Proto]) -> None:
+    for _, description in mismatches(op, inputs, attrs):
+        raise EditError(description)
+    _check_functions_exist(graph, attrs)
+
+
+def check_attr(node: Node, name: str, attr: Proto | None) -> None:
+    """Refuses to set or delete an attribute where that would break the node or its consumers."""
+    if attr is not None:
+        _check_functions_exist(node._graph, {name: attr})
+    op = node._definition()
+    if op is None or name not in op.attr_kinds:
+        return
+    attrs = {key: stored for key, stored in node._proto.attr.items() if key != name}
+    if attr is not None:
+        attrs[name] = attr
+    known = set(mismatches(op, node._inputs, node._proto.attr))
+    for mismatch in mismatches(op, node._inputs, attrs):
+        if mismatch not in known:
+            raise EditError(mismatch[1])
+    _check_outputs_survive(node, op.slots(op.outputs, attrs))
+
+
+def reshape_node(node: Node, op_name: str, inputs: list[Value]) -> None:
+    """Gives a node another op or other inputs, and the attributes that go with them."""
+    graph = node._graph
+    graph._check_members(node)
+    for value in inputs:
+        node._check_producer(value._node)
+    if op_name == node._op and len(inputs) == len(node._inputs):
+        pairs = zip(inputs, node._inputs, strict=True)
+        if node._definition() is None or all(new.dtype is old.dtype for new, old in pairs):
+            for index, value in enumerate(inputs):
+                node._check_input(index, value)
+            node._connect(inputs)
+            return
+    if node._is_boundary or (op_name == node._op and node._called_functions()):
+        raise EditError(f"the types of '{node._name}' belong to a function's signature")
+    if op_name != node._op and any(ref.needs_const for ref in node._references()):
+        raise EditError(f"'{node._name}' must stay a Const for the object graph")
+    op = require_op(graph, op_name)
+    implied = {n for p in op.inputs for n in (p.type_attr, p.number_attr, p.type_list_attr)}
+    stored = dict(node._proto.attr.items())
+    kept = {n: a for n, a in stored.items() if n.startswith("_") or n in op.attr_kinds}
+    attrs = kept | infer_attrs(op, inputs, {n: a for n, a in kept.items() if n not in implied})
+    check_node(graph, op, inputs, attrs)
+    outputs = op.slots(op.outputs, attrs)
+    _check_outputs_survive(node, outputs)
+    if outputs is None or len(outputs) != len(node.outputs):
+        attrs.pop("_output_shapes", None)
+        node._proto.ClearField("experimental_type")
+
+    graph._set_op(node, op_name)
+    for name in sorted(stored.keys() | attrs.keys()):
+        if attrs.get(name) is not stored.get(name):
+            node._store_attr(name, attrs.get(name))
+    if "value" not in attrs:
+        graph._lazy_values.pop(node, None)
+    node._connect(inputs)
+
+
+def _check_outputs_survive(node: Node, slots: list[Slot] | None) -> None:
+    named = {ref.index for ref in node._references() if ref.hold >= Hold.FOLLOW}
+    needed = [value for value in node._outputs.values() if value._uses]
+    for value in (*needed, *(node._output(index) for index in sorted(named - {None}))):  # type: ignore[type-var, arg-type]
+        old = value._slot()
+        if slots is None or value._port is not None or value._index >= len(slots):
+            raise EditError(f"{value.name} is still needed")
+        new = slots[value._index]
+        if old and old.dtype and (new.dtype is not old.dtype or (old.is_ref and not new.is_ref)):
+            raise EditError(f"{value.name} is still needed as {old.dtype}")
+
+
+def _check_functions_exist(graph: Graph, attrs: Mapping[str, Proto]) -> None:
+    for name in functions_named_in(attrs):
+        if name and graph._model._find_op(name) is None:
+            raise EditError(f"there is no function named '{name}'")

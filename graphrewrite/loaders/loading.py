@@ -1,0 +1,148 @@
+"""Finds a model's files and opens its graph view."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from google.protobuf.message import DecodeError, EncodeError
+
+from graphrewrite.errors import ModelError, UsageError
+from graphrewrite.ir.files import MESSAGE_FILES, VARIABLES, Source, checkpoint_beside
+from graphrewrite.ir.model import KIND_OF_MESSAGE, Model
+from graphrewrite.loaders import foreign
+from graphrewrite.loaders.parsing import read_message
+from graphrewrite.runtime import checkpoints
+from graphrewrite.runtime.schema import Proto
+
+Names = str | Sequence[str]
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    tags: Names | None = None,
+    inputs: Names = (),
+    outputs: Names = (),
+) -> Model:
+    """Opens a SavedModel, MetaGraphDef or GraphDef, binary or text.
+
+    `tags` chooses among a SavedModel's MetaGraphs. `inputs` and `outputs` name tensors that must
+    survive, besides those of signatures. Lists of names may be comma-separated strings.
+    """
+    try:
+        file = _find_message_file(Path(path))
+        message, is_text = read_message(file)
+        source = _find_side_files(file, KIND_OF_MESSAGE[message.DESCRIPTOR.name], is_text)
+    except OSError as error:
+        raise ModelError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
+    return Model(
+        message,
+        reread=lambda: read_message(source.file or file)[0],
+        source=source,
+        meta_graph_index=_choose_meta_graph(message, tags),
+        inputs=_listed(inputs),
+        outputs=_listed(outputs),
+    )
+
+
+def from_proto(
+    message: Proto, *, tags: Names | None = None, inputs: Names = (), outputs: Names = ()
+) -> Model:
+    """Opens a copy of a GraphDef, MetaGraphDef or SavedModel message. The options are `load`'s."""
+    if getattr(getattr(message, "DESCRIPTOR", None), "name", None) not in KIND_OF_MESSAGE:
+        given = type(message).__name__
+        raise UsageError(f"Expected a GraphDef, MetaGraphDef or SavedModel, not a {given}.")
+    try:
+        reread = functools.partial(type(message).FromString, message.SerializeToString())
+        copy = reread()
+    except (DecodeError, EncodeError):
+        raise ModelError("The message is past protobuf's limits on size or nesting.") from None
+    return Model(
+        copy,
+        reread=reread,
+        source=Source(),
+        meta_graph_index=_choose_meta_graph(copy, tags),
+        inputs=_listed(inputs),
+        outputs=_listed(outputs),
+    )
+
+
+def _listed(names: Names) -> list[str]:
+    listed = names.split(",") if isinstance(names, str) else names
+    return [name.strip() for name in listed if name.strip()]
+
+
+def _find_message_file(path: Path) -> Path:
+    if not path.exists():
+        raise ModelError(f"{path} is {foreign.describe_missing(path)}")
+    if not path.is_dir():
+        return path
+    if file := _message_file_in(path):
+        return file
+    numbered = [child for child in path.iterdir() if child.name.isascii() and child.name.isdigit()]
+    versions = [file for child in numbered if (file := _message_file_in(child))]
+    if len(versions) > 1:
+        names = ", ".join(sorted((file.parent.name for file in versions), key=int))
+        raise UsageError(f"{path} holds the versions {names}. Pass the folder of one.")
+    if not versions:
+        raise ModelError(f"{path} is {foreign.describe_folder(path)}")
+    return versions[0]
+
+
+def _message_file_in(folder: Path) -> Path | None:
+    return next((folder / name for name in MESSAGE_FILES if (folder / name).is_file()), None)
+
+
+def _find_side_files(file: Path, kind: str, is_text: bool) -> Source:
+    file = file.absolute()
+    if kind == "graph_def":
+        return Source(file=file, is_text=is_text)
+    prefix = file.parent / VARIABLES if kind == "saved_model" else checkpoint_beside(file)
+    checkpoint = prefix if prefix.parent.is_dir() and checkpoints.files(prefix) else None
+    if kind == "meta_graph":
+        return Source(file=file, is_text=is_text, checkpoint=checkpoint)
+    folder = file.parent
+    tops = [child for child in sorted(folder.iterdir()) if child != file]
+    if file.name not in MESSAGE_FILES:  # The folder is then not the model's own.
+        tops = [child for child in tops if child.name in ("variables", "assets", "assets.extra")]
+    side_files = tuple(path.relative_to(folder) for path in _walk(folder, tops))
+    return Source(
+        file=file, is_text=is_text, folder=folder, checkpoint=checkpoint, side_files=side_files
+    )
+
+
+def _walk(folder: Path, tops: list[Path]) -> list[Path]:
+    """Files and folders, parents first. Links are followed, as TensorFlow follows them."""
+    found = list(tops)
+    for path in found:
+        if path.is_dir():
+            above = (parent for parent in path.parents if parent.is_relative_to(folder))
+            if any(parent.resolve().is_relative_to(path.resolve()) for parent in above):
+                raise ModelError(f"{path} is a link to a folder that holds it.")
+            found += sorted(path.iterdir())
+        elif not path.is_file():
+            raise ModelError(f"{path} is a broken link or a special file.")
+    return found
+
+
+def _choose_meta_graph(message: Proto, tags: Names | None) -> int:
+    if message.DESCRIPTOR.name == "GraphDef":
+        return 0
+    metas = message.meta_graphs if message.DESCRIPTOR.name == "SavedModel" else [message]
+    if not metas:
+        raise ModelError("The SavedModel has no MetaGraph.")
+    tag_sets = [set(meta.meta_info_def.tags) for meta in metas]
+    choices = "; ".join(f"'{','.join(sorted(tag_set))}'" for tag_set in tag_sets)
+    if tags is None:
+        if len(metas) > 1:
+            raise UsageError(
+                f"The model has several MetaGraphs. Choose one by its tags: {choices}."
+            )
+        return 0
+    wanted = _listed(tags)
+    if set(wanted) not in tag_sets:
+        raise UsageError(f"No MetaGraph has the tags '{','.join(wanted)}'. There are: {choices}.")
+    return tag_sets.index(set(wanted))

@@ -1,0 +1,1 @@
+"""Passes about branches and loops."""

@@ -1,0 +1,80 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from graphrewrite.analysis.effects import Effects, loose_effects
+from graphrewrite.ir import ops
+from graphrewrite.ir.calls import READ_ONLY_INPUTS, Call, CallKind
+from graphrewrite.ir.dtypes import DType
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.node import COLOCATION, Node
+from graphrewrite.ir.tensors import Tensor
+from graphrewrite.pipeline.context import Context
+from graphrewrite.pipeline.passes import ModelPass
+
+_NOT_FOR_CALLS = (COLOCATION, "_lower_using_switch_merge", "_xla_propagate_compile_time_consts")
+# The types of scalar that If's kernel can test.
+_TESTABLE = frozenset(
+    {DType.BOOL, DType.STRING, DType.FLOAT32, DType.FLOAT64}
+    | {DType.INT8, DType.UINT8, DType.INT16, DType.INT32, DType.INT64}
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FoldBranches(ModelPass):
+    """Replaces a conditional whose choice is constant with the chosen branch.
+
+    An If or Case whose selector is a constant, also through Identity nodes, becomes a call of the
+    branch that it would take. A scalar predicate is true when it is not zero or empty, and any
+    other when it has elements. An index out of range means the last branch. Functions that this
+    leaves unused are removed.
+    """
+
+    def run(self, model: Model, ctx: Context) -> None:
+        effects = Effects(model)
+        for graph in model.graphs:
+            for node in graph.find(*ops.IFS, *ops.CASES):
+                call = Call.of(node)
+                if call and (selector := call.selector.constant):
+                    with ctx.attempt(node):
+                        _fold(call, selector, effects, ctx)
+
+
+def _fold(call: Call, selector: Tensor, effects: Effects, ctx: Context) -> None:
+    node = call.node
+    index = _chosen_branch(call, selector)
+    if index is None:
+        return ctx.skip(node, "TensorFlow rejects its selector")
+    branch = call.functions[index]
+    if disagreement := call.disagreement():
+        return ctx.skip(node, disagreement)
+    if "_gradient_op_type" in node.attrs:
+        return ctx.skip(node, "it has a custom gradient")
+    if loose_effects(branch, effects):
+        return ctx.skip(node, "its branch has an effect that nothing waits for, which a call drops")
+    is_stateless = node.op.startswith("Stateless") and not branch.is_stateful
+    attrs = {"f": call.function_refs[index], "Tout": node.attrs["Tout"], **_carried_attrs(node)}
+    op = "PartitionedCall" if is_stateless else "StatefulPartitionedCall"
+    return node.graph.replace(node, node.graph.add(op, call.operands, attrs=attrs))
+
+
+def _chosen_branch(call: Call, selector: Tensor) -> int | None:
+    if call.kind is CallKind.CASE:
+        if selector.shape or selector.dtype is not DType.INT32:
+            return None
+        index, count = int(selector.numpy()), len(call.functions)
+        return index if 0 <= index < count else count - 1
+    if selector.shape:
+        return 0 if selector.size else 1
+    return (0 if selector.numpy().item() else 1) if selector.dtype in _TESTABLE else None
+
+
+def _carried_attrs(node: Node) -> dict[str, object]:
+    stored = node.attrs.stored()
+    attrs = {k: v for k, v in stored.items() if k.startswith("_") and k not in _NOT_FOR_CALLS}
+    attrs = {name: value for name, value in attrs.items() if value is not None}
+    if isinstance(read_only := attrs.get(READ_ONLY_INPUTS), list):  # These counted the selector.
+        attrs[READ_ONLY_INPUTS] = [index - 1 for index in read_only if index]
+    if stored.get("output_shapes"):
+        attrs.setdefault("_output_shapes", stored["output_shapes"])
+    return attrs

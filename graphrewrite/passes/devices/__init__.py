@@ -1,0 +1,1 @@
+"""Passes about where nodes run."""

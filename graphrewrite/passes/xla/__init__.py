@@ -1,0 +1,1 @@
+"""Passes about XLA compilation."""

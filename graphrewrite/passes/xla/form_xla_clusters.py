@@ -1,0 +1,57 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from graphrewrite.analysis.calls import MUST_COMPILE
+from graphrewrite.ir import ops
+from graphrewrite.ir.calls import Call
+from graphrewrite.ir.function import Function
+from graphrewrite.ir.graph import Graph
+from graphrewrite.pipeline.context import Context
+from graphrewrite.pipeline.passes import GraphPass
+
+CLUSTER = "_graphrewrite_xla_cluster"
+
+
+@dataclass(frozen=True, kw_only=True)
+class FormXlaClusters(GraphPass):
+    """Moves each call that XLA must compile into a function of its own.
+
+    A partitioned call whose `_XlaMustCompile` is true moves into a cluster: a new function with
+    the attributes `_noinline` and `_graphrewrite_xla_cluster` that holds just that call, still
+    marked, and returns its results. The call that takes its place is unmarked and equally
+    stateful, and has the old name, device, inputs and control edges.
+    """
+
+    def run(self, graph: Graph, ctx: Context) -> None:
+        if isinstance(graph, Function) and graph.attrs.get(CLUSTER):
+            return
+        for node in graph.find(*ops.PARTITIONED_CALLS):
+            if node.attrs.get(MUST_COMPILE) is not True:
+                continue
+            call = Call.of(node)
+            if call is None:
+                ctx.skip(node, "its function does not exist")
+            elif disagreement := call.disagreement():
+                ctx.skip(node, disagreement)
+            elif call.functions[0].is_generic:
+                ctx.skip(node, "its function is generic")
+            else:
+                _wrap(call)
+                ctx.count("clusters")
+
+
+def _wrap(call: Call) -> None:
+    node, (callee,) = call.node, call.functions
+    cluster = node.graph.model.functions.add("xla_cluster")
+    cluster.attrs.update({"_noinline": True, CLUSTER: True})
+    cluster.is_stateful = node.op == "StatefulPartitionedCall" or callee.is_stateful
+    arguments = [cluster.add_argument(argument) for argument in callee.arguments]
+    attrs = {name: value for name, value in node.attrs.stored().items() if name != "_class"}
+    inner = cluster.add(node.op, arguments, name="compiled", attrs=attrs)
+    inner.requested_device = node.requested_device
+    cluster.control_outputs = (inner,)
+    for value in inner.outputs:
+        cluster.add_result(value)
+    node.attrs["f"] = cluster.name
+    del node.attrs[MUST_COMPILE]

@@ -1,0 +1,1 @@
+"""Passes, rules and the runner. Nothing here knows any particular pass."""

@@ -1,0 +1,27 @@
+"""Reads a pipeline configuration, as `protos/pipeline.proto` defines it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from google.protobuf import text_format
+
+from graphrewrite.errors import UsageError
+from graphrewrite.loaders.text import read_text
+from graphrewrite.pipeline.pipeline_pb2 import PipelineConfig
+from graphrewrite.runtime.schema import Proto
+
+FORMAT_VERSION = 1
+
+
+def read_config(path: Path) -> Proto:
+    config = PipelineConfig()
+    try:
+        text_format.Parse(read_text(path), config)
+    except text_format.ParseError as error:
+        raise UsageError(
+            f'{path} is not a pipeline configuration, with lines like passes: "prepare". {error}'
+        ) from None
+    if config.format_version > FORMAT_VERSION:
+        raise UsageError(f"{path} has format {config.format_version}; upgrade graphrewrite.")
+    return config

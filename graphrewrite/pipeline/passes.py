@@ -1,0 +1,99 @@
+"""The base classes of passes and presets.
+
+A pass is a frozen, keyword-only dataclass. Its fields are its options everywhere, its docstring
+is its reference page, and its name is its class's name in snake case.
+"""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal, TypeAlias
+
+from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.model import Model
+from graphrewrite.pipeline.context import Context
+
+Guarantee: TypeAlias = Literal["exact", "inference", "edit"]
+
+
+class Step:
+    """Anything that can stand in a pipeline."""
+
+    name: ClassVar[str]
+    guarantee: ClassVar[Guarantee] = "exact"
+    """`exact`: the same values, and still trainable. `inference`: the same signature outputs up
+    to float rounding. `edit`: another interface or meaning, because the user asked."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "name" not in cls.__dict__:
+            cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
+
+    def __str__(self) -> str:
+        """The step as pipeline text, without the options that have their defaults."""
+        given = [(option, getattr(self, option.name)) for option in options_of(type(self))]
+        listed = ", ".join(f"{o.name}={value!r}" for o, value in given if not _is_default(o, value))
+        return f"{self.name}({listed})" if listed else self.name
+
+
+class ModelPass(Step, abc.ABC):
+    """A pass that works across the graphs of a model."""
+
+    @abc.abstractmethod
+    def run(self, model: Model, ctx: Context) -> None: ...
+
+
+class GraphPass(Step, abc.ABC):
+    """A pass that is run on the top graph and on every function, those that it adds included."""
+
+    @abc.abstractmethod
+    def run(self, graph: Graph, ctx: Context) -> None: ...
+
+
+Pass: TypeAlias = ModelPass | GraphPass
+
+
+class Preset(Step, abc.ABC):
+    """A named pipeline. It is defined by what it promises, so its steps may grow."""
+
+    @abc.abstractmethod
+    def steps(self) -> Sequence[Step]: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class UntilStable(Step):
+    """For presets: repeats passes that feed each other until none of them changes anything."""
+
+    passes: Sequence[Pass]
+    max_rounds: int = 20
+
+
+def passes_in(steps: Sequence[Step]) -> list[Pass]:
+    """The passes that some steps come down to, each repeated one once."""
+    passes: list[Pass] = []
+    for step in steps:
+        if isinstance(step, Preset):
+            passes += passes_in(step.steps())
+        elif isinstance(step, UntilStable):
+            passes += step.passes
+        elif isinstance(step, Pass):
+            passes.append(step)
+    return passes
+
+
+def options_of(step: type[Step]) -> list[dataclasses.Field[Any]]:
+    if not dataclasses.is_dataclass(step):
+        return []
+    return [field for field in dataclasses.fields(step) if field.init]
+
+
+def default_of(option: dataclasses.Field[Any]) -> Any:
+    """An option's default, or `dataclasses.MISSING` if it must be given."""
+    return option.default_factory() if callable(option.default_factory) else option.default
+
+
+def _is_default(option: dataclasses.Field[Any], value: Any) -> bool:
+    return repr(value) == repr(default_of(option))

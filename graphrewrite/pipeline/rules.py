@@ -1,0 +1,93 @@
+"""Local rewrites, and the driver that applies them until nothing changes."""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from graphrewrite.errors import PassError, UsageError
+from graphrewrite.ir.changes import Changes
+from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.node import Node
+from graphrewrite.pipeline.context import Context
+from graphrewrite.pipeline.passes import GraphPass
+
+RuleFunction = Callable[[Node, Context], None]
+
+_REWRITES_PER_NODE = 20
+_MIN_BUDGET = 1000
+_RECENT_REWRITES = 100
+_PATTERN_REACH = 2  # How many consumers away from an edit a pattern may newly match.
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A function that looks at one node, and edits the graph if it finds its pattern there."""
+
+    function: RuleFunction
+    ops: frozenset[str]
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", repr(self.function))
+
+    def __call__(self, node: Node, ctx: Context) -> None:
+        self.function(node, ctx)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def rule(*ops: str) -> Callable[[RuleFunction], Rule]:
+    """Makes a function a rule for the nodes of some ops; without any, for all nodes."""
+    if not all(isinstance(op, str) for op in ops):
+        raise UsageError("A rule names its ops, as in @rule('Neg'); for all ops, write @rule().")
+    return lambda function: Rule(function, frozenset(ops))
+
+
+@dataclass(frozen=True)
+class Rules(GraphPass):
+    """Applies rules until none changes anything. A refused edit is reported as a skip."""
+
+    rules: Sequence[Rule]
+
+    def __post_init__(self) -> None:
+        for given in self.rules:
+            if not isinstance(given, Rule):
+                raise UsageError(f"{given!r} is not a rule. Decorate it with @rule(...).")
+
+    def run(self, graph: Graph, ctx: Context) -> None:
+        for_all_ops = any(not rule.ops for rule in self.rules)
+        ops = [op for rule in self.rules for op in rule.ops]
+        worklist = OrderedDict.fromkeys(graph.nodes if for_all_ops else graph.find(*ops))
+        budget = max(_MIN_BUDGET, _REWRITES_PER_NODE * graph.node_count)
+        recent: deque[str] = deque(maxlen=_RECENT_REWRITES)
+        while worklist:
+            node, _ = worklist.popitem(last=False)
+            for rule in self.rules:
+                if node.is_removed or (rule.ops and node.op not in rule.ops):
+                    continue
+                with ctx.attempt(node) as changes:
+                    rule(node, ctx)
+                if changes:
+                    worklist.update({n: None for n in (node, *_neighbours(changes)) if n in graph})
+                    recent.append(rule.name)
+                    budget -= 1
+                    break
+            if budget < 0:
+                firing = ", ".join(name for name, _ in Counter(recent).most_common())
+                raise PassError(f"the rules do not settle; these still fire: {firing}")
+
+
+def _neighbours(changes: Changes) -> Iterable[Node]:
+    edited = dict.fromkeys((*changes.added, *changes.changed))
+    rim = edited
+    for _ in range(_PATTERN_REACH):
+        rim = {c: None for node in rim for c in node.consumers if c not in edited}
+        edited |= rim
+    for node in changes.released:
+        edited[node] = None
+        if node.use_count == 1:  # Its last reader may have been waiting to be the only one.
+            edited.update(dict.fromkeys(node.consumers))
+    return edited

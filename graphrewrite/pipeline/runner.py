@@ -1,0 +1,142 @@
+"""Runs a pipeline, and keeps the books so that passes need not."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from graphrewrite.errors import Error, ModelError, PassBug, PassError, UsageError
+from graphrewrite.ir.changes import recording
+from graphrewrite.ir.check import describe_place
+from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.library import remove_orphaned_functions
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.serializing import mark_failed
+from graphrewrite.pipeline.context import Context, names_of
+from graphrewrite.pipeline.passes import GraphPass, ModelPass, Pass, Preset, Step, UntilStable
+from graphrewrite.pipeline.report import PassReport, Report, Size, merge_rounds
+from graphrewrite.pipeline.rules import Rules
+from graphrewrite.pipeline.text import format_pipeline
+
+BeforePass: TypeAlias = Callable[[Pass], None]
+AfterPass: TypeAlias = Callable[[Pass, PassReport], None]
+
+
+def run_pipeline(
+    model: Model,
+    steps: Sequence[Step],
+    *,
+    before_pass: BeforePass | None = None,
+    after_pass: AfterPass | None = None,
+) -> Report:
+    """Edits `model` in place. The callbacks see every single run of a pass."""
+
+    def run_observed(step: Pass) -> PassReport:
+        if before_pass:
+            before_pass(step)
+        report = run_pass(model, step)
+        if after_pass:
+            after_pass(step, report)
+        return report
+
+    plan = _plan(steps)
+    before = _size(model)
+    reports = []
+    for step in plan:
+        if isinstance(step, UntilStable):
+            reports += _run_until_stable(step, run_observed)
+        else:
+            reports.append(run_observed(step))
+    return Report(
+        pipeline=format_pipeline(steps), before=before, after=_size(model), passes=tuple(reports)
+    )
+
+
+def run_pass(model: Model, step: Pass) -> PassReport:
+    ctx = Context(model)
+    start = time.perf_counter()
+    with recording(model) as changes:
+        try:
+            if isinstance(step, GraphPass):
+                _visit_graphs(model, step, ctx)
+            else:
+                step.run(model, ctx)
+            remove_orphaned_functions(model)
+        except BaseException as error:
+            failure = _failure(step, ctx, error)
+            if changes or isinstance(failure, PassError):
+                mark_failed(model, f"the pass {step.name} did not finish.")
+            if failure is error:
+                raise
+            raise failure from error
+    return PassReport(
+        name=step.name,
+        text=str(step),
+        guarantee=step.guarantee,
+        changed=bool(changes),
+        seconds=time.perf_counter() - start,
+        nodes_added=len(changes.added),
+        nodes_removed=changes.removed,
+        nodes_changed=sum(node in node.graph for node in changes.changed),
+        functions_added=len(changes.functions_added),
+        functions_removed=changes.functions_removed,
+        counts=dict(ctx._counts),
+        skips=tuple(ctx._skips),
+        warnings=tuple(ctx._warnings),
+    )
+
+
+def _plan(steps: Sequence[Step]) -> list[Pass | UntilStable]:
+    plan: list[Pass | UntilStable] = []
+    for step in steps:
+        if isinstance(step, Preset):
+            plan += _plan(step.steps())
+        elif isinstance(step, GraphPass | ModelPass | UntilStable):
+            plan.append(step)
+        else:
+            raise UsageError(f"{step!r} is not a pass. Give an instance, or wrap rules in Rules.")
+    return plan
+
+
+def _run_until_stable(group: UntilStable, run: Callable[[Pass], PassReport]) -> list[PassReport]:
+    reports = [run(step) for step in group.passes]
+    count = len(reports)
+    last_change = max((turn for turn in range(count) if reports[turn].changed), default=0)
+    # Each pass leaves nothing for itself, so the last to change anything need not run again.
+    for turn in range(count, count * group.max_rounds):
+        if turn - last_change >= count:
+            break
+        report = run(group.passes[turn % count])
+        reports[turn % count] = merge_rounds(reports[turn % count], report)
+        last_change = turn if report.changed else last_change
+    return reports
+
+
+def _visit_graphs(model: Model, step: GraphPass, ctx: Context) -> None:
+    visited: set[Graph] = set()
+    while pending := [graph for graph in model.graphs if graph not in visited]:
+        visited.update(pending)
+        for graph in pending:
+            if graph is model.graph or graph.name in model.functions:
+                ctx._place = graph
+                step.run(graph, ctx)
+
+
+def _failure(step: Pass, ctx: Context, error: BaseException) -> BaseException:
+    """The exception that reports `error`, with the pass, function and node."""
+    if not isinstance(error, Exception):
+        return error
+    if isinstance(error, UsageError | ModelError):
+        return type(error)(f"{step.name}: {error}")
+    message = f"The pass {step.name} failed: {describe_place(*names_of(ctx._place))}"
+    if isinstance(error, Error):
+        return PassError(f"{message}{error}")
+    is_ours = type(step).__module__.startswith("graphrewrite.") and not isinstance(step, Rules)
+    is_bug = is_ours and not isinstance(error, MemoryError | OSError)
+    return (PassBug if is_bug else PassError)(f"{message}{type(error).__name__}: {error}")
+
+
+def _size(model: Model) -> Size:
+    nodes = sum(graph.node_count for graph in model.graphs)
+    return Size(nodes=nodes, functions=len(model.functions))

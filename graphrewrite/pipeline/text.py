@@ -1,0 +1,110 @@
+"""Pipeline text: a list of calls with literal arguments, which is parsed and never evaluated."""
+
+from __future__ import annotations
+
+import ast
+import collections.abc
+import dataclasses
+import types
+import typing
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from graphrewrite.errors import UsageError, suggestion
+from graphrewrite.pipeline.passes import Step, default_of, options_of
+
+_EXAMPLE = "fold_device_index(device='CPU'),fold_branches"
+
+
+def format_pipeline(steps: Iterable[Step]) -> str:
+    return ",".join(map(str, steps))
+
+
+def parse_pipeline(text: str, table: Mapping[str, type[Step]]) -> list[Step]:
+    """The steps that `text` names, looked up in `table`."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse(f"[{text}\n]", mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        cause = error.msg if isinstance(error, SyntaxError) else "it is not plain text"
+        raise UsageError(f"Cannot parse the pipeline: {cause}. Write it like {_EXAMPLE}") from None
+    if not isinstance(tree, ast.List):
+        raise UsageError(f"A pipeline is a list of passes, like {_EXAMPLE}")
+    return [_parse_step(item, table) for item in tree.elts]
+
+
+def find_step(name: str, table: Mapping[str, type[Step]]) -> type[Step]:
+    if name not in table:
+        hint = suggestion(name, table) or " `graphrewrite passes` lists them."
+        raise UsageError(f"There is no pass named '{name}'.{hint}")
+    return table[name]
+
+
+def _parse_step(tree: ast.expr, table: Mapping[str, type[Step]]) -> Step:
+    match tree:
+        case ast.Name(name):
+            return _build(find_step(name, table), {})
+        case ast.Call(ast.Name(name), positional, keywords):
+            step = find_step(name, table)
+            if positional or any(keyword.arg is None for keyword in keywords):
+                raise UsageError(f"Give the options of {name} by name, as in {_EXAMPLE}")
+            given = {str(keyword.arg): _literal(name, keyword) for keyword in keywords}
+            if len(given) < len(keywords):
+                raise UsageError(f"An option of {name} is given twice.")
+            return _build(step, given)
+    raise UsageError(f"A pipeline holds only passes and their options, like {_EXAMPLE}")
+
+
+def _literal(name: str, keyword: ast.keyword) -> Any:
+    try:
+        return ast.literal_eval(keyword.value)
+    except (ValueError, TypeError, RecursionError):
+        raise UsageError(
+            f"The option {keyword.arg} of {name} must be a Python literal: a 'quoted' string, a "
+            "number, True, False, None, a list or a dict."
+        ) from None
+
+
+def _build(step: type[Step], given: dict[str, Any]) -> Step:
+    options = {option.name: option for option in options_of(step)}
+    try:
+        hints = typing.get_type_hints(step)
+    except NameError:  # A plugin's annotations may name what only its type checker imports.
+        hints = {}
+    for name, value in given.items():
+        if name not in options:
+            hint = suggestion(name, options) or f" It has: {', '.join(options) or 'none'}."
+            raise UsageError(f"{step.name} has no option '{name}'.{hint}")
+        if not _fits(value, hints.get(name, Any)):
+            wanted = describe_type(options[name])
+            raise UsageError(f"The option {name} of {step.name} takes {wanted}, not {value!r}.")
+    for name, option in options.items():
+        if name not in given and default_of(option) is dataclasses.MISSING:
+            raise UsageError(f"{step.name} needs the option {name} ({describe_type(option)}).")
+    return step(**given)
+
+
+def describe_type(option: dataclasses.Field[Any]) -> str:
+    hint = option.type
+    return hint.__name__ if isinstance(hint, type) else str(hint).replace("typing.", "")
+
+
+def _fits(value: Any, hint: Any) -> bool:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (typing.Union, types.UnionType):
+        return any(_fits(value, choice) for choice in arguments)
+    if origin is typing.Literal:
+        return value in arguments
+    if origin in (dict, collections.abc.Mapping):
+        keys, items = arguments
+        pairs = value.items() if isinstance(value, dict) else None
+        return pairs is not None and all(_fits(k, keys) and _fits(v, items) for k, v in pairs)
+    if origin in (list, tuple, collections.abc.Sequence):
+        is_uniform = origin is not tuple or arguments[-1] is Ellipsis
+        item = arguments[0] if is_uniform else Any
+        return isinstance(value, list | tuple) and all(_fits(v, item) for v in value)
+    if hint in (bool, int, str, bytes, type(None)):
+        return type(value) is hint
+    return type(value) in (int, float) if hint is float else True

@@ -1,0 +1,1 @@
+"""Models, reports and passes as people see them."""

@@ -1,0 +1,162 @@
+"""Writes a model with everything that belongs to it."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path
+from typing import get_args
+
+from graphrewrite.errors import UsageError, suggestion
+from graphrewrite.ir.changes import is_modified
+from graphrewrite.ir.converting import converted_message
+from graphrewrite.ir.files import (
+    MESSAGE_FILES,
+    VARIABLES,
+    Checkpoint,
+    checkpoint_beside,
+    checkpoint_of,
+    source_of,
+)
+from graphrewrite.ir.model import Kind, Model
+from graphrewrite.runtime import checkpoints
+from graphrewrite.writers import atomic
+from graphrewrite.writers.encoding import encode_binary, encode_text
+
+# These describe the message as it was. No loader needs them, and a stale one misleads.
+_DERIVED_FILES = frozenset(map(Path, ("fingerprint.pb", "saved_model.cpb", *MESSAGE_FILES)))
+
+
+def save(
+    model: Model,
+    path: str | os.PathLike[str],
+    *,
+    format: Kind | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Writes a model, whole or not at all, and never over its own input.
+
+    `format` is by default the kind that was loaded. A graph file is text if its name ends in
+    `.pbtxt`. The checkpoint of a MetaGraph goes beside it.
+    """
+    kind = format or model.kind
+    check_destination(model, path, format=kind, overwrite=overwrite)
+    target = Path(path).resolve()
+    if kind == "saved_model":
+        is_text = model.kind == kind and source_of(model).is_text
+    else:
+        is_text = Path(path).name.endswith(".pbtxt")
+    pieces = (encode_text if is_text else encode_binary)(converted_message(model, kind))
+
+    with atomic.workshop(target) as workshop:
+        draft = workshop / target.name
+        if kind == "saved_model":
+            draft.mkdir()
+            _copy_side_files(model, draft)
+            atomic.write_pieces(draft / MESSAGE_FILES[is_text], pieces)
+            _write_checkpoint(checkpoint_of(model), draft / VARIABLES)
+        else:
+            atomic.write_pieces(draft, pieces)
+        if kind == "meta_graph":
+            _write_checkpoint(checkpoint_of(model), checkpoint_beside(draft))
+        with atomic.exclusive(target.parent):
+            # Another writer may have come first.
+            check_destination(model, path, format=kind, overwrite=overwrite)
+            if kind == "meta_graph":
+                _move_checkpoint(draft, target)
+            atomic.move_into_place(draft, target)
+
+
+def check_destination(
+    model: Model, path: str | os.PathLike[str], *, format: Kind | None, overwrite: bool
+) -> None:
+    """Refuses a place that `save` would refuse, so that a caller can ask before long work."""
+    kind = format or model.kind
+    if kind not in get_args(Kind):
+        raise UsageError(f"There is no format '{kind}'.{suggestion(kind, get_args(Kind))}")
+    try:
+        target = Path(path).resolve()
+        replaced = [target] if target.exists() else []
+        if kind == "meta_graph":
+            replaced += _old_checkpoint(target)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise UsageError(f"Cannot write to {path}: {error}.") from None
+    for written in (target, *replaced):
+        check_outside_input(model, written)
+    if replaced and not overwrite:
+        raise UsageError(f"{replaced[0]} exists. Choose another output, or ask to overwrite it.")
+    if target.is_dir():
+        is_model = any((target / name).is_file() for name in MESSAGE_FILES)
+        if kind != "saved_model":
+            raise UsageError(f"{path} is a folder, and a {kind} is a file.")
+        if not is_model and any(target.iterdir()):
+            raise UsageError(f"{path} is a folder that is not a model, so it is not overwritten.")
+    elif target.exists() and not target.is_file():
+        raise UsageError(f"{path} is not a regular file, so it is not overwritten.")
+
+
+def check_outside_input(model: Model, path: str | os.PathLike[str]) -> None:
+    """Refuses a path whose writing would touch the files that a model was read from."""
+    source, target = source_of(model), Path(path).resolve()
+    inputs = [
+        source.file,
+        source.folder if source.file and source.file.name in MESSAGE_FILES else None,
+    ]
+    inputs += checkpoints.files(source.checkpoint) if source.checkpoint else []
+    inputs += [source.folder / name for name in source.side_files] if source.folder else []
+    for given in filter(None, inputs):
+        real = given.resolve()
+        if target.is_relative_to(real) or real.is_relative_to(target):
+            raise UsageError(f"Writing {path} would change the input, {given}. Write elsewhere.")
+
+
+def _copy_side_files(model: Model, draft: Path) -> None:
+    source = source_of(model)
+    if source.folder is None:
+        return
+    skipped = set(_DERIVED_FILES) if is_modified(model) else set()
+    if source.checkpoint:
+        skipped.update(
+            file.relative_to(source.folder) for file in checkpoints.files(source.checkpoint)
+        )
+        skipped.add(VARIABLES.parent)
+    for name in source.side_files:
+        if name in skipped:
+            continue
+        (draft / name).parent.mkdir(exist_ok=True)
+        if (source.folder / name).is_dir():
+            (draft / name).mkdir()
+        else:
+            shutil.copyfile(source.folder / name, draft / name)
+
+
+def _write_checkpoint(checkpoint: Checkpoint, prefix: Path) -> None:
+    if checkpoint.is_empty:
+        return
+    prefix.parent.mkdir(exist_ok=True)
+    if checkpoint.is_changed:
+        kept = [key for key in checkpoint.keys() if key not in checkpoint.added]  # noqa: SIM118
+        added = ((key, tensor.numpy()) for key, tensor in checkpoint.added.items())
+        checkpoints.write(prefix, added, keep=checkpoint.reader, keep_keys=kept)
+    elif checkpoint.prefix:
+        files = checkpoints.files(checkpoint.prefix)
+        if not files:
+            raise FileNotFoundError(2, "The checkpoint is gone", str(checkpoint.prefix))
+        for file in files:
+            ending = file.name.removeprefix(checkpoint.prefix.name)
+            shutil.copyfile(file, prefix.with_name(prefix.name + ending))
+
+
+def _old_checkpoint(target: Path) -> list[Path]:
+    files = checkpoints.files(checkpoint_beside(target)) if target.parent.is_dir() else []
+    return [file for file in files if file != target]
+
+
+def _move_checkpoint(draft: Path, target: Path) -> None:
+    """Several files cannot change in one step, so the graph is absent until its weights are in."""
+    old, new = _old_checkpoint(target), sorted(set(draft.parent.iterdir()) - {draft})
+    if old or new:
+        for file in (target, *old):
+            file.unlink(missing_ok=True)
+        for file in new:
+            file.replace(target.with_name(file.name))
