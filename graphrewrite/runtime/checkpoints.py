@@ -48,7 +48,16 @@ def files(prefix: Path) -> list[Path]:
     """The files of the checkpoint at `prefix`, the index first; empty when there is none."""
     if _index_path(prefix).is_file():
         return [_index_path(prefix), *_matching(prefix, f".data{_SHARD_PATTERN}")]
-    return [prefix] if prefix.is_file() else _matching(prefix, _SHARD_PATTERN)
+    return [prefix] if _is_table(prefix) else _matching(prefix, _SHARD_PATTERN)
+
+
+def _is_table(path: Path) -> bool:
+    """Whether a file is a V1 checkpoint, and does not merely have the name of a prefix."""
+    if not path.is_file() or path.stat().st_size < len(sorted_table.MAGIC):
+        return False
+    with path.open("rb") as file:
+        file.seek(-len(sorted_table.MAGIC), os.SEEK_END)
+        return file.read() == sorted_table.MAGIC
 
 
 class Reader:
@@ -173,7 +182,7 @@ class Reader:
     def _calling_tensorflow(self, what: str) -> Iterator[str]:
         """Gives the name by which TensorFlow finds this checkpoint, and translates its errors."""
         tf = importing.tensorflow()
-        is_v1_sharded = not (_index_path(self.prefix).is_file() or self.prefix.is_file())
+        is_v1_sharded = not (_index_path(self.prefix).is_file() or _is_table(self.prefix))
         pattern = f"{self.prefix}-?????-of-?????" if is_v1_sharded else str(self.prefix)
         try:
             yield pattern

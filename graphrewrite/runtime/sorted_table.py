@@ -10,14 +10,14 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from graphrewrite.runtime import crc32c
 
-_MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
+MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
 _FOOTER_BYTES = 48
 _PLAIN, _SNAPPY = b"\0", b"\1"
 _RECORDS_PER_BLOCK = 1024
 
 
 def parse(content: bytes) -> dict[bytes, bytes]:
-    if len(content) < _FOOTER_BYTES or not content.endswith(_MAGIC):
+    if len(content) < _FOOTER_BYTES or not content.endswith(MAGIC):
         raise ValueError("it does not end as an index does")
     footer = io.BytesIO(content[-_FOOTER_BYTES:])
     read_varint(footer), read_varint(footer)  # The place of a block that TensorFlow leaves empty.
@@ -35,7 +35,7 @@ def serialize(table: Mapping[bytes, bytes]) -> bytes:
         block = records[start : start + _RECORDS_PER_BLOCK]
         places.append((block[-1][0], _append_block(out, block)))
     footer = _append_block(out, []) + _append_block(out, places)
-    return bytes(out) + footer.ljust(_FOOTER_BYTES - len(_MAGIC), b"\0") + _MAGIC
+    return bytes(out) + footer.ljust(_FOOTER_BYTES - len(MAGIC), b"\0") + MAGIC
 
 
 def varint(number: int) -> bytes:

@@ -156,13 +156,15 @@ def test_v1_checkpoints_are_read_and_converted(tmp_path, suffixes):
             shapes_and_slices=[f"4 3 {i * rows},{rows}:-"],
             data=[WHOLE[i * rows : (i + 1) * rows]],
         )
+    if len(paths) > 1:
+        (tmp_path / "old").write_text("another file that has the name of the prefix")
     assert checkpoints.files(tmp_path / "old") == paths
     reader = checkpoints.Reader(tmp_path / "old")
     assert reader.entries == {"w": checkpoints.Entry(tf.float32, (4, 3), 48, None)}
     checkpoints.write(tmp_path / "new", [], keep=reader, keep_keys=["w"])
     assert_same(restore(tmp_path / "new", "w", tf.float32), WHOLE)
 
-    paths[-1].write_bytes(paths[-1].read_bytes()[:-9])
+    paths[-1].write_bytes(paths[-1].read_bytes()[9:])
     with pytest.raises(ModelError, match=paths[-1].name):
         checkpoints.Reader(tmp_path / "old").read("w")
 
