@@ -5,6 +5,7 @@
 In each round, every contestant is loaded in a fresh process with the Session loader and answers
 one request of batch 1. The processes then take short turns at answering, so that a change in the
 machine's speed reaches all alike. A ratio is the median over pairs from the same round or turn.
+Other work on the machine still distorts small models, whose threads then wait for a core.
 
 Prints Markdown. Exits with 1 if `serve` fails or changes an answer; a missed target is only shown.
 """
@@ -66,7 +67,7 @@ def compare(model: str, args: argparse.Namespace, scratch: Path) -> list[Contest
         export = Contestant("export", process.call(keras_models.export, model, args.cache))
         value = process.call(example_input, export.path)
     serve = Contestant("serve", scratch / f"{model}.serve")
-    peers = [Contestant(peer, args.cache / f"{model}.{peer}") for peer in PEERS]
+    peers = [Contestant(peer, args.cache / "peers" / f"{model}.{peer}") for peer in PEERS]
     contestants = [export, serve, *peers]
 
     ours = ["-m", "graphrewrite", "rewrite", f"--passes={args.passes}"]
@@ -184,12 +185,14 @@ def print_table(title: str, columns: list[str], rows: dict[str, list[str]]) -> N
         print(f"| {' | '.join(cells)} |")
 
 
-def print_report(results: dict[str, list[Contestant]], args: argparse.Namespace) -> None:
+def print_report(
+    results: dict[str, list[Contestant]], args: argparse.Namespace, load_average: float
+) -> None:
     rewriters = [f"`{args.passes}`", "Freeze + Grappler", "Freeze + `optimize_for_inference`"]
     print(
         f"TensorFlow {importlib.metadata.version('tensorflow')} on {os.cpu_count()} "
         f"{platform.machine()} cores. Rounds: {args.rounds} of loading and answering, "
-        f"{args.rewrite_rounds} of rewriting."
+        f"{args.rewrite_rounds} of rewriting. Load average before the run: {load_average:.1f}."
     )
     for title, figure, targets, target_against_peers in (
         ("Load plus first answer", "start", START_TARGETS, 1),
@@ -242,13 +245,13 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> int:
     args = parse_arguments()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    results = {}
+    results, load_average = {}, os.getloadavg()[0]
     with tempfile.TemporaryDirectory() as scratch:
         args.cache = args.cache or Path(scratch)
         for model in args.models:
             print(f"Measuring {model}", file=sys.stderr)
             results[model] = compare(model, args, Path(scratch))
-    print_report(results, args)
+    print_report(results, args, load_average)
     return int(any(serve.failure for _, serve, *_ in results.values()))
 
 
