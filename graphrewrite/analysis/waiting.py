@@ -1,0 +1,49 @@
+"""What it means to wait for a node."""
+
+from __future__ import annotations
+
+import enum
+
+from graphrewrite.analysis.effects import Effects
+from graphrewrite.ir import ops
+from graphrewrite.ir.node import ARGUMENT, Node
+from graphrewrite.ir.ordering import producers
+
+# These hand on or name a resource without touching it.
+_INERT = ops.PLACEHOLDERS | {ARGUMENT, "Identity", "IdentityN", "VarHandleOp", "HashTableV2"}
+
+
+class Wait(enum.IntEnum):
+    NOTHING = 0
+    """The node and all before it only compute, so an edge from it orders nothing."""
+    EFFECT = 1
+    """The node, or one before it, reads or changes state."""
+    CONTROL_FLOW = 2
+    """The node may be dead, or inside a TF1 loop."""
+
+
+class Waiting:
+    """Remembers its answers, which stay on the safe side while edits only remove dependencies."""
+
+    def __init__(self, effects: Effects) -> None:
+        self._effects = effects
+        self._known: dict[Node, Wait] = {}
+
+    def on(self, node: Node) -> Wait:
+        known = self._known
+        pending = [(node, False)]
+        while pending:
+            current, producers_are_known = pending.pop()
+            if producers_are_known:
+                before = (known[producer] for producer in producers(current))
+                known[current] = max([self._own(current), *before])
+            elif current not in known:
+                known[current] = Wait.CONTROL_FLOW  # Also the verdict on any cycle.
+                if current.op not in ops.V1_CONTROL_FLOW:
+                    pending.append((current, True))
+                    pending += [(producer, False) for producer in producers(current)]
+        return known[node]
+
+    def _own(self, node: Node) -> Wait:
+        is_inert = node.op in _INERT and not any(value.is_ref for value in node.inputs)
+        return Wait.NOTHING if is_inert or self._effects.is_free_of_effects(node) else Wait.EFFECT

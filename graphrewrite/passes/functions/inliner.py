@@ -1,0 +1,182 @@
+"""Inlines one call at a time, for any pass that needs to see inside one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from graphrewrite.analysis.calls import MUST_COMPILE, CallGraph
+from graphrewrite.analysis.effects import Effects, loose_effects
+from graphrewrite.analysis.waiting import Wait, Waiting
+from graphrewrite.errors import EditError
+from graphrewrite.ir import ops, splicing
+from graphrewrite.ir.calls import Call, CallKind
+from graphrewrite.ir.devices import Device, parse_device
+from graphrewrite.ir.dtypes import DType
+from graphrewrite.ir.library import INTERFACE
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.node import TPU_REPLICATE, Node
+from graphrewrite.ir.ordering import ancestors, producers
+from graphrewrite.ir.value import Value
+
+_PROTECTIONS = {
+    MUST_COMPILE: "XLA compiles it",
+    "_XlaCompile": "XLA compiles it",
+    TPU_REPLICATE: "it belongs to a TPU cluster",
+    "_noinline": "it is marked _noinline",
+    "_implements": "it is marked _implements, which converters look for",
+    INTERFACE: "it is one of several implementations; choose with select_implementations",
+    "executor_type": "it asks for its own executor",
+}
+_HOST = Device(job="localhost", replica=0, task=0, type="CPU", index=0)
+
+
+def plain_call(node: Node) -> Call | None:
+    """The view of `node` if it is a call by op name or a partitioned call."""
+    call = Call.of(node)
+    return call if call and call.kind in (CallKind.DIRECT, CallKind.PARTITIONED) else None
+
+
+def protection(call: Call) -> str | None:
+    """Why the model's author may want this call kept, although inlining changes no value."""
+    marked = (call.node.attrs, call.functions[0].attrs)
+    return next((why for key, why in _PROTECTIONS.items() if any(a.get(key) for a in marked)), None)
+
+
+class Inliner:
+    """Make one for a whole pass: it looks at the model once, and each call then costs its size."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._effects = Effects(model)
+        self._waiting = Waiting(self._effects)
+        calls = CallGraph(model)
+        self._recursive = calls.recursive()
+        self._on_callers_device = calls.on_callers_device()
+
+    def inline(self, call: Call) -> dict[Node, Node]:
+        """Puts the body in the place of a plain call, protected or not.
+
+        Maps each body node that is needed to its copy, `<call>/<node>`. The call's own node lives
+        on as an Identity, IdentityN or NoOp where its name or its waiting is needed. Raises
+        `EditError`, with the reason, where inlining could change what the model does.
+        """
+        node, (function,) = call.node, call.functions
+        needed = ancestors([*(v.node for v in function.results), *function.control_outputs])
+        body = [member for member in function.nodes if member in needed]
+        self._check(call, body)
+
+        graph = node.graph
+        ordered = [value for value in call.operands if self._waiting.on(value.node)]
+        is_conditional = self._waiting.on(node) is Wait.CONTROL_FLOW
+        start = [*node.control_inputs, *graph.control_edges_for(ordered)]
+        if len(start) > 1:
+            start = [self._add(node, "NoOp", [], "start", start)]
+        values = {
+            argument: self._add(node, "Identity", [operand], argument.node.name, start).outputs[0]
+            if operand.is_ref or (start and _is_merged(argument))
+            else operand
+            for argument, operand in zip(function.arguments, call.operands, strict=True)
+        }
+        controls = {
+            argument.node: graph.control_edges_for([value])
+            for argument, value in values.items()
+            if argument.node.control_consumers
+        }
+        copies = graph.copy(
+            body, rename=lambda name: f"{node.name}/{name}", values=values, controls=controls
+        )
+        for original, copy in copies.items():
+            _place(copy, call)
+            if _is_entry(original, with_constants=is_conditional):
+                copy.add_control_inputs(start)
+        splicing.join_contexts(copies.values(), like=node)
+
+        results = [values.get(v) or copies[v.node].outputs[v.index] for v in function.results]
+        finish = [*start, *(copies[output] for output in function.control_outputs)]
+        self._hand_over(call, results, finish)
+        return copies
+
+    def _hand_over(self, call: Call, results: list[Value], finish: list[Node]) -> None:
+        node, graph = call.node, call.node.graph
+        operands = [value.node for value in call.operands]
+        must_wait = finish or not self._effects.is_pure_function(call.functions[0])
+        splicing.forward(node, results)
+        node.control_inputs = tuple(finish)
+        if not must_wait:
+            for output, result in zip(node.outputs, results, strict=True):
+                output.redirect(result)
+            if not (node.use_count or node.named_by or node.colocated_nodes):
+                graph.remove(node)
+        graph.remove_unused([*operands, *(value.node for value in results)])
+
+    def _check(self, call: Call, body: list[Node]) -> None:
+        node, (function,) = call.node, call.functions
+        if disagreement := call.disagreement():
+            raise EditError(disagreement)
+        if function.is_generic:
+            raise EditError("its function is generic")
+        if function in self._recursive:
+            raise EditError("its function leads into a recursion")
+        if node.can_be_fed:
+            raise EditError("it can be fed")
+        if splicing.has_custom_gradient(call):
+            raise EditError("it has a custom gradient")
+        if loose_effects(function, self._effects):
+            raise EditError("its function has an effect that nothing waits for")
+        if any(self._waiting.on(n) is Wait.CONTROL_FLOW for n in function.control_outputs):
+            raise EditError("its function has an effect inside TF1 control flow")
+        if any(value.dtype is None for value in function.results):
+            raise EditError("its function returns the output of an unknown op")
+        if any(value.is_ref for value in function.results):
+            raise EditError("its function returns a reference")
+        if any(member.attrs.get("shared_name") == "" for member in body):
+            raise EditError("its function owns a resource that is known by its node's name")
+        if call.kind is CallKind.PARTITIONED:
+            self._check_devices(node, body)
+
+    def _check_devices(self, node: Node, body: list[Node]) -> None:
+        caller = parse_device(node.device)
+        devices = {parse_device(member.device) for member in body if member.device}
+        if caller is None or None in devices:
+            raise EditError("a device in it does not parse")
+        others = {d.completed_by(caller) for d in devices if d} - {caller}
+        if node.graph in self._on_callers_device and (others or node.device):
+            raise EditError("it keeps its devices, which a function called by op name would not")
+        is_demanding = caller.is_accelerator or any(d.completed_by(_HOST) != _HOST for d in others)
+        if node.graph is self._model.graph and is_demanding:
+            raise EditError(
+                "its devices are wishes in a call, and would be demands in the top graph; "
+                "run clear_devices first"
+            )
+
+    @staticmethod
+    def _add(call: Node, op: str, inputs: list[Value], name: str, after: Iterable[Node]) -> Node:
+        name = f"{call.name}/{name}"
+        return call.graph.add(op, inputs, name=name, control_inputs=after)
+
+
+def _is_merged(argument: Value) -> bool:
+    """A Merge runs whether or not its control inputs are dead, so it cannot be held back itself."""
+    return any(consumer.op in ops.MERGES for consumer in argument.consumers)
+
+
+def _is_entry(node: Node, *, with_constants: bool) -> bool:
+    """Whether nothing else in the body makes `node` wait for the start of the call."""
+
+    def is_held_back(other: Node) -> bool:
+        is_free = other.op == "Const" and not other.control_inputs and not with_constants
+        return other in node.graph and not is_free
+
+    return is_held_back(node) and not any(map(is_held_back, producers(node)))
+
+
+def _place(copy: Node, call: Call) -> None:
+    caller = call.node
+    own, inherited = parse_device(copy.device), parse_device(caller.device)
+    if call.kind is CallKind.DIRECT or not (own or copy.colocated_with):
+        copy.requested_device = caller.requested_device
+        copy.assigned_device = caller.assigned_device
+        if not copy.colocated_with and not any(v.dtype is DType.RESOURCE for v in copy.inputs):
+            copy.colocated_with = caller.colocated_with
+    elif own and inherited and own.completed_by(inherited) != own:
+        copy.device = str(own.completed_by(inherited))
