@@ -17,17 +17,16 @@ CLUSTER = "_graphrewrite_xla_cluster"
 class FormXlaClusters(GraphPass):
     """Moves each call that XLA must compile into a function of its own.
 
-    A partitioned call whose `_XlaMustCompile` is true moves into a cluster: a new function with
-    the attributes `_noinline` and `_graphrewrite_xla_cluster` that holds just that call, still
-    marked, and returns its results. The call that takes its place is unmarked and equally
-    stateful, and has the old name, device, inputs and control edges.
+    A partitioned call whose `_XlaMustCompile` is true moves into a cluster: a new `_noinline`
+    function that holds just that call and returns its results. There the call is still marked,
+    and also has the attribute `_graphrewrite_xla_cluster`. The call that takes its place is
+    unmarked and equally stateful, and has the old name, device, inputs and control edges.
     """
 
     def run(self, graph: Graph, ctx: Context) -> None:
-        if isinstance(graph, Function) and graph.attrs.get(CLUSTER):
-            return
+        stays_whole = isinstance(graph, Function) and graph.attrs.get("_noinline")
         for node in graph.find(*ops.PARTITIONED_CALLS):
-            if node.attrs.get(MUST_COMPILE) is not True:
+            if node.attrs.get(MUST_COMPILE) is not True or (stays_whole and CLUSTER in node.attrs):
                 continue
             call = Call.of(node)
             if call is None:
@@ -44,11 +43,12 @@ class FormXlaClusters(GraphPass):
 def _wrap(call: Call) -> None:
     node, (callee,) = call.node, call.functions
     cluster = node.graph.model.functions.add("xla_cluster")
-    cluster.attrs.update({"_noinline": True, CLUSTER: True})
+    cluster.attrs["_noinline"] = True
     cluster.is_stateful = node.op == "StatefulPartitionedCall" or callee.is_stateful
     arguments = [cluster.add_argument(argument) for argument in callee.arguments]
     attrs = {name: value for name, value in node.attrs.stored().items() if name != "_class"}
     inner = cluster.add(node.op, arguments, name="compiled", attrs=attrs)
+    inner.attrs[CLUSTER] = True  # tf.saved_model.load rejects unknown attributes on a function.
     inner.requested_device = node.requested_device
     cluster.control_outputs = (inner,)
     for value in inner.outputs:
