@@ -22,6 +22,8 @@ from tests.generated.scopes import (
     shapes_attr,
 )
 
+XLA_DEVICE = "/device:CPU:0"  # Compiled code can reach variables only on its own device.
+
 
 @dataclasses.dataclass(frozen=True)
 class Function:
@@ -105,9 +107,8 @@ def xla_call(scope):
     if scope.chance(0.8):
         function.proto.attr["_XlaMustCompile"].b = function.proto.attr["_noinline"].b = True
     operands = [scope.pick(type_) for type_ in function.parameters]
-    # XLA cannot reach a variable on another device.
     has_handles = any(value.type.is_handle for value in operands)
-    placement = {"device": "/device:CPU:0", "bare": True} if has_handles else {}
+    placement = {"device": XLA_DEVICE, "bare": True} if has_handles else {}
     return partitioned_call(scope, function, operands, _XlaMustCompile=True, **placement)
 
 
@@ -125,7 +126,8 @@ def partitioned_call(scope, function, operands, **options):
 def if_(scope):
     if not can_nest(scope):
         return dataflow.logic(scope)
-    if scope.compiled or scope.chance(0.75):
+    # Grappler gives up on a whole graph that has any other kind of predicate.
+    if scope.chance(0.75) or scope.compiled or scope.program.has("grappler"):
         predicate = selector(scope, BOOL)
     else:
         types = [INT, TEXT, Type(tf.float32), Type(tf.bool, (1,)), Type(tf.int32, (0,))]

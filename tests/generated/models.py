@@ -114,6 +114,8 @@ def recipes(draw, layouts=LAYOUTS):
     names = st.sampled_from([statement.__name__ for statement in _weighted(STATEMENTS)])
     steps = draw(st.lists(st.tuples(names, seeds), min_size=1, max_size=8))
     traits = [trait for trait, share in TRAITS.items() if draw(_TENTHS) >= 10 - share]
+    if "xla" in traits:  # It is rare, because compiling is slow, so make it count.
+        steps.append(("xla_call", 0))
     return Recipe(
         steps=tuple(steps),
         layout=draw(st.sampled_from(_weighted(layouts))),
@@ -131,7 +133,9 @@ def build(recipe):
         name: top.op("Placeholder", type=t, name=name, dtype=t.dtype, shape=t.shape, bare=True)
         for name, t in _INPUTS.items()
     }
-    device = program.cpu() if program.has("devices", 0.3) and not program.has("xla") else ""
+    device = program.cpu() if program.has("devices", 0.3) else ""
+    if program.has("xla"):
+        device = functions.XLA_DEVICE
     variables = [_add_variable(top, name, type_, device) for name, type_ in _VARIABLES.items()]
     top.offer([*inputs.values(), *(variable.handle for variable in variables)])
     top.feedable.clear()
@@ -179,7 +183,7 @@ def _feeds(rng, inputs, round_):
     return feeds | {"flag": np.array(round_ % 2 == 0)}
 
 
-def _graph_def(top):
+def graph_def_of(top):
     program = top.program
     graph_def = tf.compat.v1.GraphDef(node=program.arranged([*top.body.nodes.values()]))
     graph_def.library.function.extend(program.arranged([f.proto for f in program.functions]))
@@ -210,7 +214,9 @@ def _graph(top, inputs, variables):
         "outputs": ["init", *fetches, *state],
     }
     declared = not top.program.has("undeclared")
-    return GeneratedGraph(top.program.recipe, _graph_def(top), interface if declared else {}, calls)
+    return GeneratedGraph(
+        top.program.recipe, graph_def_of(top), interface if declared else {}, calls
+    )
 
 
 def _tf1_saved_model(top, inputs, variables):
@@ -249,7 +255,9 @@ def _tf2_saved_model(top, inputs, variables):
 
 def _saved_model(top, signatures, variables):
     saver_def = saved_models.add_saver(top, variables)
-    proto, checkpoint = saved_models.saved_model(_graph_def(top), saver_def, signatures, variables)
+    proto, checkpoint = saved_models.saved_model(
+        graph_def_of(top), saver_def, signatures, variables
+    )
     calls = []
     for round_ in range(_ROUNDS):
         calls += [("main", _feeds(top.rng, signatures["main"].inputs, round_)), ("state", {})]

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from graphrewrite.analysis.calls import CallGraph
 from graphrewrite.analysis.effects import Effects, loose_effects
 from graphrewrite.ir import ops
 from graphrewrite.ir.calls import READ_ONLY_INPUTS, Call, CallKind
@@ -31,8 +32,11 @@ class FoldBranches(ModelPass):
     """
 
     def run(self, model: Model, ctx: Context) -> None:
+        if not any(any(graph.find(*ops.IFS, *ops.CASES)) for graph in model.graphs):
+            return
         effects = Effects(model)
-        for graph in model.graphs:
+        # Folding in a branch can rid it of the effects that would keep it from being called.
+        for graph in dict.fromkeys([*CallGraph(model).callees_first(), *model.graphs]):
             for node in graph.find(*ops.IFS, *ops.CASES):
                 call = Call.of(node)
                 if call and (selector := call.selector.constant):
