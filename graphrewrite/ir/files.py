@@ -28,7 +28,7 @@ VARIABLES = Path("variables", "variables")
 def checkpoint_beside(file: Path) -> Path:
     """The prefix of the checkpoint that goes with a MetaGraph file."""
     name = file.name.removesuffix(".pbtxt").removesuffix(".pb").removesuffix(".meta")
-    return file.with_name(name or file.name)
+    return file.with_name(name if name not in ("", file.name) else f"{file.name}.ckpt")
 
 
 @dataclass(frozen=True, kw_only=True)

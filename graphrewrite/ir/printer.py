@@ -20,6 +20,7 @@ from graphrewrite.ir.value import Value
 if TYPE_CHECKING:
     from graphrewrite.ir.model import Model
 
+_NOISE = ("_output_shapes", INPUT_SHAPES, "config_proto", "_construction_context")
 _MAX_ELEMENTS = 8
 _MAX_CHARACTERS = 80
 
@@ -40,7 +41,7 @@ def format_graph(graph: Graph) -> str:
     if not isinstance(graph, Function):
         return "\n".join(["graph:", *lines])
     arguments = ", ".join(f"{v.node.name}: {_format_type(v)}" for v in graph.arguments)
-    attrs = {name: value for name, value in graph.attrs.items() if name != INPUT_SHAPES}
+    attrs = {name: value for name, value in graph.attrs.items() if name not in _NOISE}
     header = f"function {graph.name}({arguments}){_format_attrs(attrs)}:"
     returned = [*map(_format_input, graph.results), *(f"^{n.name}" for n in graph.control_outputs)]
     header = f"stateful {header}" if graph.is_stateful else header
@@ -51,7 +52,7 @@ def format_graph(graph: Graph) -> str:
 
 def format_node(node: Node) -> str:
     """One line. It leaves out recorded shapes, defaults, and the types that the inputs imply."""
-    hidden = {"_output_shapes", ASSIGNED_DEVICE, "dtype" if node.op == "Const" else ""}
+    hidden = {*_NOISE, ASSIGNED_DEVICE, "dtype" if node.op == "Const" else ""}
     defaults: Mapping[str, Any] = {}
     if op := node._definition():
         hidden.update(n for p in op.inputs for n in (p.type_attr, p.number_attr, p.type_list_attr))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from graphrewrite.runtime import checkpoints
+from graphrewrite.runtime import checkpoints, sorted_table
 
 _EXPORT = "Load it in Keras, and rewrite the SavedModel that `model.export(folder)` writes."
 _SOURCE = "Rewrite the TensorFlow model that it was converted from, and convert again."
@@ -18,7 +18,6 @@ _CHUNKED = (
     "a chunked SavedModel (saved_model.cpb), which open-source TensorFlow cannot load. "
     "Export it again without `experimental_image_format`."
 )
-_TABLE_MAGIC = bytes.fromhex("57fb808b247547db")
 
 _BY_START = {
     rb"\x89HDF\r\n": f"a Keras HDF5 file. {_EXPORT}",
@@ -41,7 +40,7 @@ def describe_file(path: Path, data: bytes) -> str | None:
             return description
     if path.suffix == ".cpb":
         return _CHUNKED
-    if data.endswith(_TABLE_MAGIC) or re.search(r"\.data-\d{5}-of-\d{5}$", path.name):
+    if data.endswith(sorted_table.MAGIC) or re.search(r"\.data-\d{5}-of-\d{5}$", path.name):
         return _CHECKPOINT
     return None
 

@@ -148,8 +148,7 @@ def _write_checkpoint(checkpoint: Checkpoint, prefix: Path) -> None:
 
 
 def _old_checkpoint(target: Path) -> list[Path]:
-    files = checkpoints.files(checkpoint_beside(target)) if target.parent.is_dir() else []
-    return [file for file in files if file != target]
+    return checkpoints.files(checkpoint_beside(target)) if target.parent.is_dir() else []
 
 
 def _move_checkpoint(draft: Path, target: Path) -> None:
