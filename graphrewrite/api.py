@@ -37,8 +37,9 @@ def rewrite(
     return model.to_proto()
 
 
-def resolve_pipeline(passes: Pipeline) -> list[Step]:
+def resolve_pipeline(passes: Pipeline, *, plugins: Sequence[str] = ()) -> list[Step]:
+    table = PassTable(plugins)
     steps: list[Step] = []
     for item in [passes] if isinstance(passes, str | Step) else passes:
-        steps += parse_pipeline(item, PassTable()) if isinstance(item, str) else [item]
+        steps += parse_pipeline(item, table) if isinstance(item, str) else [item]
     return steps

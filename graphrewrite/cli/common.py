@@ -41,6 +41,16 @@ def add_json_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
+def add_plugin_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--plugin",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="a module or .py file with more passes; can be repeated",
+    )
+
+
 def load_model(path: str, args: argparse.Namespace) -> Model:
     for library in args.op_library:
         importing.load_op_library(library)

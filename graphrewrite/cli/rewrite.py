@@ -34,12 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--report", metavar="FILE", help="also write the report, as JSON")
     parser.add_argument("--dry_run", action="store_true", help="report, but write no model")
     parser.add_argument("--overwrite", action="store_true", help="replace an existing output")
+    common.add_plugin_flag(parser)
     common.add_json_flag(parser)
     common.add_model_flags(parser)
 
 
 def run(args: argparse.Namespace) -> Exit:
-    steps = resolve_pipeline(_pipeline_text(args))
+    steps = resolve_pipeline(_pipeline_text(args), plugins=args.plugin)
     model = common.load_model(args.input, args)
     check_destination(model, args.output, format=args.output_format, overwrite=args.overwrite)
     if args.report:

@@ -4,9 +4,9 @@ from typing import Any
 
 
 def __getattr__(name: str) -> Any:
-    from graphrewrite.passes.table import PassTable
+    from graphrewrite.passes.table import BuiltInPasses
 
-    table = PassTable()
+    table = BuiltInPasses()
     if name == "__all__":
         return [step.__name__ for step in table.values()]
     for key in table:

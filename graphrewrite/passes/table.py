@@ -2,14 +2,87 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from graphrewrite.errors import UsageError
+from graphrewrite.passes.plugins import (
+    describe_entry_point,
+    installed_entry_points,
+    load_entry_point,
+    load_plugin,
+)
 from graphrewrite.pipeline.passes import Step
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+_BUILT_IN = "graphrewrite itself"
 
 
 class PassTable(Mapping[str, type[Step]]):
+    """The built-in passes, those of `plugins`, and those that installed packages declare.
+
+    Packages are searched only for a name that is not built in, or to list all names.
+    """
+
+    def __init__(self, plugins: Iterable[str] = ()) -> None:
+        self.built_in: Mapping[str, type[Step]] = BuiltInPasses()
+        self.plugged_in: dict[str, type[Step]] = {}
+        self._origins = dict.fromkeys(self.built_in, _BUILT_IN)
+        for plugin in dict.fromkeys(plugins):
+            for step in load_plugin(plugin):
+                if self.plugged_in.get(step.name) is not step:
+                    self._claim(step.name, f"the plugin {plugin}")
+                    self.plugged_in[step.name] = step
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._origins or name in self.installed
+
+    def __getitem__(self, name: str) -> type[Step]:
+        if self._origins.get(name) == _BUILT_IN:
+            return self.built_in[name]
+        return self.load_installed(name) if name in self.installed else self.plugged_in[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys([*self._origins, *self.installed]))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    @functools.cached_property
+    def installed(self) -> Mapping[str, list[EntryPoint]]:
+        by_name: dict[str, list[EntryPoint]] = {}
+        for entry in installed_entry_points():
+            by_name.setdefault(entry.name, []).append(entry)
+        return by_name
+
+    def load_installed(self, name: str) -> type[Step]:
+        """The pass of an entry point, unless it is broken or another pass has its name."""
+        entry, *rivals = self.installed[name]
+        origin = describe_entry_point(entry)
+        if rivals:
+            raise _clash(name, origin, describe_entry_point(rivals[0]))
+        step = load_entry_point(entry)
+        is_same = name in self.plugged_in and self.plugged_in[name].__module__ == step.__module__
+        if name in self._origins and not is_same:
+            raise _clash(name, self._origins[name], origin)
+        return step
+
+    def _claim(self, name: str, origin: str) -> None:
+        if name in self._origins:
+            raise _clash(name, self._origins[name], origin)
+        self._origins[name] = origin
+
+
+def _clash(name: str, first: str, second: str) -> UsageError:
+    return UsageError(f"Two passes are named '{name}', from {first} and from {second}. Rename one.")
+
+
+class BuiltInPasses(Mapping[str, type[Step]]):
     def __init__(self) -> None:
         files = sorted(Path(__file__).parent.glob("*/[a-z]*.py"), key=lambda file: file.name)
         self._modules = {

@@ -26,6 +26,7 @@ class Option:
 class Page:
     name: str
     is_preset: bool
+    is_plugin: bool
     guarantee: str
     summary: str
     description: str
@@ -55,6 +56,7 @@ def describe_step(step: type[Step]) -> Page:
     return Page(
         name=step.name,
         is_preset=is_preset,
+        is_plugin=not step.__module__.startswith("graphrewrite."),
         guarantee=step.guarantee,
         summary=" ".join(summary.split()),
         description=description,
@@ -66,11 +68,26 @@ def describe_step(step: type[Step]) -> Page:
 def format_index(pages: Sequence[Page]) -> str:
     width = max(len(page.name) for page in pages)
     lines = []
-    for title, is_preset in (("Presets", True), ("Passes", False)):
+    for title, listed in _sections(pages).items():
         lines.append(f"{title}:")
-        listed = (page for page in pages if page.is_preset == is_preset)
-        lines += [f"  {p.name:<{width}}  {p.guarantee:<9}  {p.summary}" for p in listed]
-    return "\n".join([*lines, "", "`graphrewrite passes NAME` describes one, with its options."])
+        for page in listed:
+            lines.append(f"  {page.name:<{width}}  {page.guarantee:<9}  {page.summary}".rstrip())
+            if page.is_plugin and page.options:  # No manual lists these.
+                lines.append(f"  {'':<{width + 11}}  Options: {_format_options(page)}")
+        lines.append("")
+    return "\n".join([*lines, "`graphrewrite passes NAME` describes one, with its options."])
+
+
+def _sections(pages: Sequence[Page]) -> dict[str, list[Page]]:
+    sections: dict[str, list[Page]] = {"Presets": [], "Passes": [], "Plugins": []}
+    for page in pages:
+        title = "Plugins" if page.is_plugin else "Presets" if page.is_preset else "Passes"
+        sections[title].append(page)
+    return {title: listed for title, listed in sections.items() if listed}
+
+
+def _format_options(page: Page) -> str:
+    return ", ".join(f"{option.name}={option.default or '...'}" for option in page.options)
 
 
 def format_page(page: Page) -> str:
@@ -87,3 +104,33 @@ def format_page(page: Page) -> str:
             )
         paragraphs.append("\n".join(lines))
     return "\n\n".join(filter(None, paragraphs))
+
+
+def format_manual(pages: Sequence[Page]) -> str:
+    """The pages as Markdown: for each kind a table, and then its pages."""
+    blocks = []
+    for title, listed in _sections(pages).items():
+        rows = [(f"[`{p.name}`](#{p.name})", p.guarantee, p.summary) for p in listed]
+        blocks += [f"## {title}", _markdown_table(("Name", "Guarantee", "What it does"), rows)]
+        blocks += map(_markdown_page, listed)
+    return "\n\n".join(blocks)
+
+
+def _markdown_page(page: Page) -> str:
+    blocks = [f"### {page.name}", f"{page.summary} Guarantee: `{page.guarantee}`."]
+    blocks.append(page.description)
+    if page.steps:
+        links = ", ".join(f"[`{name}`](#{name})" for name in page.steps)
+        blocks.append(textwrap.fill(f"It runs: {links}.", 100))
+    if page.options:
+        rows = [
+            (f"`{o.name}`", f"`{o.type}`", f"`{o.default}`" if o.default else "required", o.help)
+            for o in page.options
+        ]
+        blocks.append(_markdown_table(("Option", "Type", "Default", "Meaning"), rows))
+    return "\n\n".join(filter(None, blocks))
+
+
+def _markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    cells = ([cell.replace("|", "\\|") for cell in row] for row in rows)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *cells))
