@@ -1,0 +1,77 @@
+"""The saver of a MetaGraph: the op by which every loader restores the checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from graphrewrite.ir.dtypes import DType, Shape
+from graphrewrite.ir.edges import split_tensor_name
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.references import editing_metadata
+from graphrewrite.ir.value import Value
+from graphrewrite.runtime import schema
+
+if TYPE_CHECKING:
+    from graphrewrite.ir.model import Model
+
+# A saver must name a tensor that saves. Running this one fails, with its name for a message.
+_NO_SAVING = "saver/this_model_is_for_inference_and_cannot_be_saved"
+
+
+@dataclass(frozen=True)
+class Saver:
+    filename: Value
+    restore: Node
+
+
+def saver_of(model: Model) -> Saver | None:
+    meta, graph = model._meta_graph, model._graph
+    if meta is None or not meta.HasField("saver_def"):
+        return None
+    filename, index = split_tensor_name(meta.saver_def.filename_tensor_name)
+    restore, _ = split_tensor_name(meta.saver_def.restore_op_name)
+    if filename not in graph or restore not in graph:
+        return None
+    return Saver(graph[filename]._output(index or 0), graph[restore])
+
+
+def set_saver(model: Model, saver: Saver) -> None:
+    """Makes `saver` the model's only one. It restores, and no longer saves."""
+    graph = model._graph
+    if _NO_SAVING in graph and saver == saver_of(model):
+        return
+    if _NO_SAVING not in graph:
+        graph.add("Placeholder", name=_NO_SAVING, attrs={"dtype": DType.STRING, "shape": Shape(())})
+    with editing_metadata(model) as meta:
+        meta.collection_def.pop("savers", None)
+        meta.saver_def.CopyFrom(
+            schema.SaverDef(
+                filename_tensor_name=saver.filename.name,
+                restore_op_name=saver.restore.name,
+                save_tensor_name=f"{_NO_SAVING}:0",
+                version=schema.SaverDef.V2,
+            )
+        )
+
+
+def drop_saver(model: Model) -> None:
+    """Only for a model that lists no variables, for which Python would make up a saver."""
+    if model._meta_graph is not None and model._meta_graph.HasField("saver_def"):
+        with editing_metadata(model) as meta:
+            meta.ClearField("saver_def")
+            meta.collection_def.pop("savers", None)
+
+
+def list_variables(model: Model, variables: Iterable[tuple[Node, Node]]) -> None:
+    """Lists resource variables, each with its initializer, so that Python owns and frees them."""
+    payloads = [
+        schema.VariableDef(
+            variable_name=f"{handle.name}:0", initializer_name=initializer.name, is_resource=True
+        ).SerializeToString()
+        for handle, initializer in variables
+    ]
+    if payloads:
+        with editing_metadata(model) as meta:
+            meta.collection_def["variables"].bytes_list.value.extend(payloads)

@@ -1,0 +1,157 @@
+"""Drops what a model holds only for Python objects and for training. All loaders keep working."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Container, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from google.protobuf.message import DecodeError
+
+from graphrewrite.ir import bookkeeping
+from graphrewrite.ir.edges import split_tensor_name
+from graphrewrite.ir.holds import Hold
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.references import INIT_COLLECTIONS, INIT_SIGNATURE, editing_metadata
+from graphrewrite.ir.splicing import GRADIENT_OP_TYPE
+from graphrewrite.runtime import schema
+from graphrewrite.runtime.schema import Proto
+
+if TYPE_CHECKING:
+    from graphrewrite.ir.model import Model
+
+OBJECT_GRAPH_DROPPED = (
+    "The object graph is dropped: tf.saved_model.load now offers `.signatures` only."
+)
+_MAIN_OP = INIT_COLLECTIONS[0]
+_TRAIN_SIGNATURE = "__saved_model_train_op"
+_KERAS_METADATA = Path("keras_metadata.pb")
+_NEEDED_TO_LOAD = (*INIT_COLLECTIONS, "asset_filepaths")
+_QUEUE_RUNNERS = "queue_runners"
+
+
+def has_object_graph(model: Model) -> bool:
+    return model._meta_graph is not None and model._meta_graph.HasField("object_graph_def")
+
+
+def drop_object_graph(model: Model) -> bool:
+    """Makes `tf.saved_model.load` run the top graph, as the other loaders do.
+
+    Says whether there was an object graph; tell the user so with `OBJECT_GRAPH_DROPPED`. Variables,
+    the saver and the checkpoint stay. Functions that only the object graph needed go when the
+    pass ends.
+    """
+    if not has_object_graph(model):
+        return False
+    with editing_metadata(model) as meta:
+        meta.ClearField("object_graph_def")
+        # Without an object graph that loader would take the init op for an ordinary signature.
+        if INIT_SIGNATURE in meta.signature_def:
+            names = [info.name for info in meta.signature_def[INIT_SIGNATURE].outputs.values()]
+            meta.collection_def[_MAIN_OP].node_list.value[:] = names[:1]
+            del meta.signature_def[INIT_SIGNATURE]
+    files = tuple(name for name in model._source.side_files if name != _KERAS_METADATA)
+    model._source = dataclasses.replace(model._source, side_files=files)
+    return True
+
+
+def drop_gradients(model: Model) -> None:
+    """Drops custom gradients, unless the model itself differentiates when it runs."""
+    if any(node for graph in model.graphs for node in graph.find("SymbolicGradient")):
+        return
+    for graph in model.graphs:
+        for node in graph.nodes:
+            if GRADIENT_OP_TYPE in node._proto.attr:
+                node._store_attr(GRADIENT_OP_TYPE, None)
+    functions = model._functions
+    library = functions._library
+    if entries := [*library.gradient, *library.registered_gradients]:
+        functions._suspects.update({entry.gradient_func: None for entry in entries})
+        del library.gradient[:], library.registered_gradients[:]
+        functions._holders = None
+        model._journal.other_changed()
+
+
+@dataclasses.dataclass(frozen=True)
+class Upkeep:
+    """An entry of a collection that says how a variable is initialized or a queue is filled."""
+
+    collection: str
+    state: Node
+    nodes: tuple[Node, ...]
+
+
+def upkeep_of(model: Model) -> list[Upkeep]:
+    model._names.flush()
+    return [upkeep for _, upkeep in _upkeep_entries(model)]
+
+
+def drop_bookkeeping(model: Model, *, keeping: Container[Upkeep] = ()) -> None:
+    """Drops the train op, and the collections that no loader needs but for the entries given.
+
+    Collections that only some other library can parse stay. So does the model's own saver.
+    """
+    model._names.flush()
+    meta = model._meta_graph
+    if meta is None:
+        return
+    kept: dict[str, list[bytes]] = {
+        key: []
+        for key, collection in meta.collection_def.items()
+        if key not in _NEEDED_TO_LOAD
+        and (key == "savers" or bookkeeping.is_bookkeeping(key, collection))
+    }
+    for payload, upkeep in _upkeep_entries(model):
+        if upkeep in keeping:
+            kept[upkeep.collection].append(payload)
+    stale = [
+        key
+        for key, payloads in kept.items()
+        if not payloads or payloads != list(meta.collection_def[key].bytes_list.value)
+    ]
+    if stale or _TRAIN_SIGNATURE in meta.signature_def:
+        with editing_metadata(model):
+            meta.signature_def.pop(_TRAIN_SIGNATURE, None)
+            for key in stale:
+                del meta.collection_def[key]
+                if kept[key]:
+                    meta.collection_def[key].bytes_list.value.extend(kept[key])
+
+
+def interface_nodes(model: Model) -> list[Node]:
+    """The nodes that stay named when the object graph, the saver and the bookkeeping are gone."""
+    going = {"the saver", "the object graph", f"the signature '{_TRAIN_SIGNATURE}'"}
+    going.add("the collection 'saved_model_train_op'")
+    return [
+        node
+        for node in model._graph.nodes
+        if any(r.hold is Hold.PIN and r.role not in going for r in node._references())
+    ]
+
+
+def _upkeep_entries(model: Model) -> Iterator[tuple[bytes, Upkeep]]:
+    meta, graph = model._meta_graph, model._graph
+    collections: Proto = {} if meta is None else meta.collection_def
+    for key in sorted(
+        {*bookkeeping.VARIABLE_COLLECTIONS, _QUEUE_RUNNERS}.intersection(collections)
+    ):
+        for payload in collections[key].bytes_list.value:
+            try:
+                names = _names_in(key, payload)
+            except DecodeError:
+                continue
+            names = [split_tensor_name(name)[0] for name in names if name]
+            if names and all(name in graph for name in names):
+                nodes = tuple(graph[name] for name in names)
+                yield payload, Upkeep(key, nodes[0], nodes)
+
+
+def _names_in(key: str, payload: bytes) -> list[str]:
+    """The names in an entry, that of the variable or queue first."""
+    if key == _QUEUE_RUNNERS:
+        queue = schema.QueueRunnerDef.FromString(payload)
+        return [queue.queue_name, *queue.enqueue_op_name, queue.close_op_name, queue.cancel_op_name]
+    entry = schema.VariableDef.FromString(payload)
+    others = [entry.initializer_name, entry.initial_value_name, entry.snapshot_name]
+    return [entry.variable_name, *others]
