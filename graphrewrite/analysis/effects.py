@@ -68,6 +68,13 @@ def loose_effects(function: Function, effects: Effects) -> list[Node]:
     ]
 
 
+def may_write(node: Node, effects: Effects) -> bool:
+    """Whether it can be noticed that `node` did not run, other than by its outputs."""
+    is_state = node.op in ("Variable", "VariableV2", "VarHandleOp", "HashTable", "HashTableV2")
+    only_reads = _only_reads(node) or node.op in ("RefIdentity", "ControlTrigger")
+    return not (is_state or only_reads or effects.is_free_of_effects(node))
+
+
 def _takes_state(node: Node) -> bool:
     return any(value.is_ref or value.dtype is DType.RESOURCE for value in node.inputs)
 

@@ -10,6 +10,7 @@ from graphrewrite.ir.dtypes import DType
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import COLOCATION, Node
 from graphrewrite.ir.tensors import Tensor
+from graphrewrite.passes.control_flow.v1_conditionals import fold_switches
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.passes import ModelPass
 
@@ -29,14 +30,20 @@ class FoldBranches(ModelPass):
     branch that it would take. A scalar predicate is true when it is not zero or empty, and any
     other when it has elements. An index out of range means the last branch. Functions that this
     leaves unused are removed.
+
+    A TF1 Switch with a constant predicate, and the Merge behind it, become Identity nodes of the
+    same names, and the branch that is never taken goes, loops included. Effects outside the
+    conditional still run, even if only that branch read them. A dead node stays if the model names
+    it, so fetching it fails as it did before.
     """
 
     def run(self, model: Model, ctx: Context) -> None:
-        if not any(any(graph.find(*ops.IFS, *ops.CASES)) for graph in model.graphs):
+        if not any(any(graph.find(*ops.IFS, *ops.CASES, *ops.SWITCHES)) for graph in model.graphs):
             return
         effects = Effects(model)
         # Folding in a branch can rid it of the effects that would keep it from being called.
         for graph in dict.fromkeys([*CallGraph(model).callees_first(), *model.graphs]):
+            fold_switches(graph, effects, ctx)
             for node in graph.find(*ops.IFS, *ops.CASES):
                 call = Call.of(node)
                 if call and (selector := call.selector.constant):

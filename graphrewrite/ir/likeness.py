@@ -1,0 +1,56 @@
+"""What makes two nodes interchangeable, apart from their edges."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Hashable
+
+import numpy as np
+
+from graphrewrite.ir.dtypes import DType
+from graphrewrite.ir.node import ASSIGNED_DEVICE, COLOCATION, Node
+from graphrewrite.ir.tensors import Tensor, is_lazy
+
+_REMARKS = frozenset({"_output_shapes", COLOCATION, ASSIGNED_DEVICE})
+# What tracing notes about a node's control edges, and nothing reads after the export.
+_TRACING_NOTES = frozenset({"_has_manual_control_dependencies", "_acd_function_control_output"})
+_SMALL_SIZE = 2**12
+
+
+def is_kernel(node: Node) -> bool:
+    """Whether the node is a registered op that runs no function."""
+    op = node._definition()
+    return op is not None and op.is_registered and not op.takes_functions
+
+
+def special_marks(node: Node) -> list[str]:
+    """The underscore attributes that may give a node a job beyond that of its op."""
+    marks = (name for name in node._proto.attr if name.startswith("_"))
+    return sorted(name for name in marks if name not in _REMARKS and name not in _TRACING_NOTES)
+
+
+def attrs_key(node: Node) -> Hashable:
+    """Equal for nodes of one op whose attributes mean the same, a Const's elements aside."""
+    defaults = node._attr_defaults()
+    key: list[tuple[str, Hashable]] = []
+    for name, attr in node._proto.attr.items():
+        if name == "value" and node._op == "Const":
+            key.append((name, tuple(dim.size for dim in attr.tensor.tensor_shape.dim)))
+        elif name not in _REMARKS and name not in _TRACING_NOTES:
+            # Bytes, since 0.0 equals -0.0 and NaN does not equal itself.
+            spelled = attr.SerializeToString(deterministic=True)
+            if name not in defaults or spelled != defaults[name].SerializeToString():
+                key.append((name, spelled))
+    return frozenset(key)
+
+
+def elements_digest(tensor: Tensor) -> bytes:
+    """Equal only for tensors of one dtype and shape whose elements have the same bits."""
+    proto = tensor._proto
+    if not is_lazy(tensor) and not proto.tensor_content and tensor.size > _SMALL_SIZE:
+        # It may be one element that stands for millions.
+        return b"stored" + hashlib.sha256(proto.SerializeToString(deterministic=True)).digest()
+    array = tensor.numpy()
+    if tensor.dtype is DType.STRING:
+        return hashlib.sha256(repr(array.tolist()).encode()).digest()
+    return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).digest()

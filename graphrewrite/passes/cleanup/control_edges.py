@@ -1,0 +1,88 @@
+"""Finds the control edges that change neither what runs nor in which order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from graphrewrite.analysis.waiting import Wait, Waiting
+from graphrewrite.ir import ops
+from graphrewrite.ir.function import Function
+from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.likeness import is_kernel
+from graphrewrite.ir.node import ARGUMENT, Node
+from graphrewrite.ir.ordering import sort_nodes
+
+_WINDOW = 8192
+"""How many nodes back a second path is looked for. A bound keeps the search linear."""
+_ALL_BITS = (1 << _WINDOW) - 1
+
+# These run although a control input is dead, so their control edges mean something else.
+IGNORE_DEADNESS = ops.MERGES | {"ControlTrigger"}
+_NEED_ONLY_SOME_INPUTS = ops.V1_CONTROL_FLOW | IGNORE_DEADNESS
+# Constant folding may come to compute these without running their input.
+_READ_ONLY_THE_SHAPE = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
+
+
+def redundant_control_edges(graph: Graph, waiting: Waiting) -> Iterator[tuple[Node, list[Node]]]:
+    """Nodes, each with control inputs that it can do without."""
+    if isinstance(graph, Function):
+        for node in graph.control_outputs:
+            if orders_nothing(node, waiting):
+                yield from ((c, [node]) for c in node.control_consumers if c not in graph)
+    order, _ = sort_nodes(graph)
+    if not any(node.control_inputs for node in order):
+        return
+    paths = _Paths(order)
+    for node in order:
+        implied = paths.visit(node)
+        if node.op not in IGNORE_DEADNESS:
+            idle = [c for c in node.control_inputs if c in implied or orders_nothing(c, waiting)]
+            if idle:
+                yield node, idle
+
+
+def orders_nothing(node: Node, waiting: Waiting) -> bool:
+    # What computes an argument is the caller's secret.
+    is_signal = node.op in (ARGUMENT, "EnsureShape") or "_pivot_for_cluster" in node.attrs
+    return not is_signal and waiting.on(node) is Wait.NOTHING
+
+
+def is_plain(node: Node) -> bool:
+    """Whether the node runs as one step, so that waiting for it and for its output are alike."""
+    return is_kernel(node) and not node.can_be_fed
+
+
+class _Paths:
+    """For the latest nodes of a topological order, which earlier ones are sure to have run.
+
+    Bit `k` of a node's mask stands for the node `k` places before it.
+    """
+
+    def __init__(self, order: list[Node]) -> None:
+        self._order = order
+        self._position = {node: index for index, node in enumerate(order)}
+        self._masks: dict[Node, int] = {}
+
+    def visit(self, node: Node) -> set[Node]:
+        """Takes the next node, and gives those of its control inputs that another path implies."""
+        here = self._position[node]
+        if here >= _WINDOW:
+            self._masks.pop(self._order[here - _WINDOW], None)
+        is_strict = is_plain(node) and node.op not in _NEED_ONLY_SOME_INPUTS
+        reads = is_strict and node.op not in _READ_ONLY_THE_SHAPE
+        sources = {value.node for value in node.inputs if reads and is_plain(value.node)}
+        controls = node.control_inputs
+
+        def distance(other: Node) -> int:
+            return min(here - self._position.get(other, -_WINDOW), _WINDOW)
+
+        mask = 0
+        for other in (*sources, *controls):
+            mask |= self._masks.get(other, 0) << distance(other)
+        mask &= _ALL_BITS
+        implied = {c for c in controls if c in sources or mask >> distance(c) & 1}
+        if is_strict:
+            for other in (*sources, *controls):
+                mask |= 1 << distance(other)
+            self._masks[node] = mask & _ALL_BITS
+        return implied

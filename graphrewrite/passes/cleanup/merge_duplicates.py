@@ -1,0 +1,127 @@
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from graphrewrite.analysis.calls import CallGraph
+from graphrewrite.analysis.effects import Effects
+from graphrewrite.errors import EditError
+from graphrewrite.ir.devices import parse_device
+from graphrewrite.ir.dtypes import DType
+from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.likeness import attrs_key, elements_digest
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.ordering import ancestors, sort_nodes
+from graphrewrite.ir.tensors import Tensor
+from graphrewrite.pipeline.context import Context
+from graphrewrite.pipeline.passes import ModelPass
+
+# A tensor list is updated in place while it has one owner, and copied otherwise.
+_HANDLES = (DType.RESOURCE, DType.VARIANT, None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeDuplicates(ModelPass):
+    """Computes once what a graph computes twice, and stores equal constants once.
+
+    Two nodes are duplicates when they have the same op, attributes, inputs in the same order,
+    control inputs and placement, and neither has an effect. Calls count when all that they run is
+    free of effects. Constants must agree bit for bit; they are read only if another has the same
+    type and shape, and one at a time. A name that must survive lives on as an Identity.
+
+    Nothing merges that can be fed, makes a tensor list, or leads into an in-place op.
+    """
+
+    def run(self, model: Model, ctx: Context) -> None:
+        effects, overwritten = Effects(model), _may_be_overwritten(model)
+        for graph in model.graphs:
+            originals = _Originals()
+            # Producers first, so that duplicates read the very same values by their turn.
+            for node in sort_nodes(graph)[0]:
+                if node in overwritten or not _can_be_shared(node, effects):
+                    continue
+                if (original := originals.like(node)) is not node:
+                    _merge(node, original, ctx)
+
+
+def _can_be_shared(node: Node, effects: Effects) -> bool:
+    if node.is_removed or node.can_be_fed or any(v.dtype in _HANDLES for v in node.outputs):
+        return False
+    return effects.is_free_of_effects(node)
+
+
+def _merge(node: Node, original: Node, ctx: Context) -> None:
+    if node.colocated_nodes:
+        return ctx.skip(node, "other nodes are colocated with it")
+    for old, new in zip(node.outputs, original.outputs, strict=True):
+        old.redirect(new)
+    is_only_a_name = node.op in ("Identity", "IdentityN", "NoOp") and node.named_by
+    if not is_only_a_name:
+        with ctx.attempt(node):
+            node.graph.replace(node, original)
+    return None
+
+
+class _Originals:
+    """The first node of each kind."""
+
+    def __init__(self) -> None:
+        self._first: dict[Hashable, Node] = {}
+        self._digested: set[Hashable] = set()
+
+    def like(self, node: Node) -> Node:
+        """The original that `node` duplicates, or else `node`, which becomes one."""
+        devices = (node.requested_device, node.assigned_device)
+        key = (
+            *(node.op, node.inputs, attrs_key(node)),
+            *(frozenset(node.control_inputs), frozenset(node.colocated_with)),
+            *(
+                device if parse_device(device) is None else parse_device(device)
+                for device in devices
+            ),
+        )
+        first = self._first.setdefault(key, node)
+        if first is node or node.op != "Const":
+            return first
+        if key not in self._digested:
+            self._digested.add(key)
+            self._first[key, _digest(first)] = first
+        return self._first.setdefault((key, _digest(node)), node)
+
+
+def _digest(const: Node) -> Hashable:
+    """A malformed constant is like no other."""
+    value = const.attrs.get("value")
+    try:
+        return elements_digest(value) if isinstance(value, Tensor) else const
+    except EditError:
+        return const
+
+
+def _may_be_overwritten(model: Model) -> set[Node]:
+    """The nodes whose output buffers an in-place op may get hold of.
+
+    Many ops pass a buffer on when they have nothing to do, so this is all that leads to one.
+    """
+    writers = [node for graph in model.graphs for node in graph.nodes if _writes_in_place(node)]
+    if not writers:
+        return set()
+    calls = CallGraph(model)
+
+    def sources(node: Node) -> list[Node]:
+        return [value.node for value in node.inputs]
+
+    def callers(node: Node) -> tuple[Node, ...]:
+        return model.functions[node.graph.name].callers if node.graph.name else ()
+
+    found = set(ancestors(ancestors(writers, callers), sources))
+    run_by_found = (f for g in model.graphs for node, f in calls.calls_in(g) if node in found)
+    reached: set[Graph] = calls.reached_from(run_by_found)
+    return found.union(*(graph.nodes for graph in reached))
+
+
+def _writes_in_place(node: Node) -> bool:
+    if "Inplace" in node.op or node.op == "_ParallelConcatUpdate":
+        return True
+    return bool(node.attrs.get("inplace") or node.attrs.get("in_place"))

@@ -1,0 +1,185 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from graphrewrite.analysis.effects import Effects
+from graphrewrite.analysis.waiting import Wait, Waiting
+from graphrewrite.ir import ops
+from graphrewrite.ir.devices import parse_device
+from graphrewrite.ir.dtypes import Shape
+from graphrewrite.ir.function import Function
+from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.likeness import special_marks
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.node import ARGUMENT, CONTROL_RESULT, RESULT, Node
+from graphrewrite.ir.ordering import producers, sort_nodes
+from graphrewrite.ir.value import Value
+from graphrewrite.passes.cleanup.control_edges import (
+    IGNORE_DEADNESS,
+    is_plain,
+    redundant_control_edges,
+)
+from graphrewrite.pipeline.context import Context
+from graphrewrite.pipeline.passes import ModelPass
+
+_FORWARDERS = frozenset({"Identity", "IdentityN", "NoOp"})
+_OWN_RESULT = "it gives a function's result a tensor of its own"
+_MAX_HANDED_ON = 16  # More edges could be handed down a chain again and again.
+
+
+@dataclass(frozen=True, kw_only=True)
+class RemoveIdentities(ModelPass):
+    """Removes Identity, IdentityN and NoOp nodes and idle control edges.
+
+    The readers of such a node read its input instead, and wait for what it waited for, unless
+    that takes more edges than it saves. A control edge goes when another path implies it, or when
+    it comes from nodes that only compute values; such nodes then run only if something reads them.
+
+    A node stays if it is named by a signature, a collection or a colocation constraint; carries a
+    custom gradient or another mark; reads a TF1 variable; stands for one side of a Switch or
+    opens a TF1 loop's body; moves a tensor to another device; or records a more exact shape than
+    its input has.
+    """
+
+    def run(self, model: Model, ctx: Context) -> None:
+        waiting = Waiting(Effects(model))
+        for graph in model.graphs:
+            kept: dict[Node, str] = {}
+            while _drop_control_edges(graph, waiting, ctx) | _bypass_all(graph, waiting, kept):
+                kept.clear()
+            for node, reason in kept.items():
+                ctx.skip(node, reason)
+
+
+def _drop_control_edges(graph: Graph, waiting: Waiting, ctx: Context) -> bool:
+    redundant = list(redundant_control_edges(graph, waiting))
+    for node, controls in redundant:
+        node.remove_control_inputs(controls)
+        ctx.count("control_edges", len(controls))
+    graph.remove_unused(control for _, controls in redundant for control in controls)
+    return bool(redundant)
+
+
+def _bypass_all(graph: Graph, waiting: Waiting, kept: dict[Node, str]) -> bool:
+    if not any(graph.find(*_FORWARDERS)):
+        return False
+    count = graph.node_count
+    returned = set(graph.results if isinstance(graph, Function) else ())
+    # Producers first, so that an edge moves once however long the chain above it was.
+    for node in sort_nodes(graph)[0]:
+        if node.op not in _FORWARDERS or node.is_removed or not _is_candidate(node):
+            continue
+        waits = _waits(node, waiting)
+        if reason := _why_it_has_a_job(node, returned) or _why_edges_cannot_move(node, waits):
+            kept[node] = reason
+        else:
+            pairs = zip(node.outputs, node.inputs, strict=True)
+            returned.update([source for output, source in pairs if output in returned])
+            _bypass(node, waits)
+    return graph.node_count < count
+
+
+def _is_candidate(node: Node) -> bool:
+    """Outputs are no candidates, and what nothing uses is left to `prune`."""
+    if not node.use_count or node.is_pinned or len(node.inputs) != len(node.outputs):
+        return False
+    return all(new.dtype is old.dtype for old, new in zip(node.outputs, node.inputs, strict=True))
+
+
+def _waits(node: Node, waiting: Waiting) -> dict[Node, Value | None]:
+    """What the users of `node` would have to wait for, with the input that it stands for."""
+    waits: dict[Node, Value | None] = dict.fromkeys(node.control_inputs)
+    if len(node.inputs) > 1 or node.control_consumers:
+        for value in node.inputs:
+            if value.node.op == ARGUMENT and not node.control_consumers:
+                continue
+            if value.node.op == ARGUMENT or waiting.on(value.node) is not Wait.NOTHING:
+                waits.setdefault(value.node, value)
+    return waits
+
+
+def _why_it_has_a_job(node: Node, returned: set[Value]) -> str | None:
+    if node.named_by:
+        return f"{node.named_by[0]} names it"
+    if marks := special_marks(node):
+        return "it has a custom gradient" if "_gradient_op_type" in marks else f"it has {marks[0]}"
+    if node.colocated_nodes:
+        return "other nodes are colocated with it"
+    if len(set(node.inputs)) < len(node.inputs) and not returned.isdisjoint(node.outputs):
+        return _OWN_RESULT
+    for output, source in zip(node.outputs, node.inputs, strict=True):
+        if source.is_ref:
+            return "it reads a variable"
+        if source.node.op in ops.SWITCHES and _is_in_a_loop(source.node):
+            return "TensorFlow's gradient of a TF1 loop needs it"
+        if _moves_between_devices(source, output):
+            return "it moves a tensor to another device"
+        if "_output_shapes" in source.node.attrs and _says_more(output.shape, source.shape):
+            return "it records a more exact shape"
+        if output in returned and (source.node.op == ARGUMENT or source in returned):
+            return _OWN_RESULT
+    return None
+
+
+def _is_in_a_loop(switch: Node) -> bool:
+    return any(value.node.op == "LoopCond" for value in switch.inputs)
+
+
+def _moves_between_devices(source: Value, output: Value) -> bool:
+    device = parse_device(output.node.device)
+    if not device or device == parse_device(source.node.device):
+        return False
+    return any(parse_device(reader.device) != device for reader in output.consumers)
+
+
+def _says_more(shape: Shape, other: Shape) -> bool:
+    if shape.dims is None or other.dims is None:
+        return shape.dims is not None
+    return any(a is not None and b is None for a, b in zip(shape.dims, other.dims, strict=False))
+
+
+def _why_edges_cannot_move(node: Node, waits: dict[Node, Value | None]) -> str | None:
+    if len(waits) > _MAX_HANDED_ON:
+        return "it gathers control edges"
+    for source, value in waits.items():
+        if value is None:
+            continue
+        if source.op in ops.SWITCHES:
+            return "it stands for one side of a Switch, which a control edge cannot name"
+        if source.op != ARGUMENT and not is_plain(source):
+            return f"waiting for '{source.name}' is not the same as waiting for its output"
+    heirs = _heirs(node, waits)
+    for user, controls in heirs.items():
+        if user.op == RESULT:
+            return "it holds back a function's result"
+        if user.op == CONTROL_RESULT and any(c.op == ARGUMENT for c in controls):
+            return "it is a control output"
+        if user.op in IGNORE_DEADNESS:
+            return f"'{user.name}' cannot do its waiting for it"
+    before = len(producers(node)) + len(node.control_consumers)
+    if sum(map(len, heirs.values())) > before + len(heirs):
+        return "it gathers control edges"
+    return None
+
+
+def _heirs(node: Node, waits: dict[Node, Value | None]) -> dict[Node, list[Node]]:
+    """The control inputs that each user of `node` takes over."""
+    if not waits:
+        return {}
+    heirs: dict[Node, list[Node]] = {}
+    for output, source in zip(node.outputs, node.inputs, strict=True):
+        if others := [wait for wait, value in waits.items() if value is not source]:
+            heirs |= dict.fromkeys(output.consumers, others)
+    return heirs | {user: [*waits] for user in node.control_consumers}
+
+
+def _bypass(node: Node, waits: dict[Node, Value | None]) -> None:
+    for user, controls in _heirs(node, waits).items():
+        user.add_control_inputs(controls)
+    for user in node.control_consumers:
+        user.remove_control_inputs([node])
+    for output, source in zip(node.outputs, node.inputs, strict=True):
+        output.redirect(source)
+    before = producers(node)
+    node.graph.remove(node)
+    node.graph.remove_unused(before)
