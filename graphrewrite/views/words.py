@@ -1,5 +1,22 @@
-"""Numbers as text."""
+"""Numbers and names as text."""
 
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def format_bytes(size: int) -> str:
+    scaled, unit = float(size), "B"
+    for larger in ("kB", "MB", "GB", "TB"):
+        if scaled < 999.5:
+            break
+        scaled, unit = scaled / 1000, larger
+    return f"{scaled:.3g} {unit}"
+
+
+def shortened(text: str, width: int) -> str:
+    """`text` without its middle, if it is too long. Both ends of a name tend to matter."""
+    if len(text) <= width:
+        return text
+    head = (width - 3) // 3
+    return f"{text[:head]}...{text[head + 3 - width :]}"
