@@ -1,0 +1,200 @@
+"""What is known of one node's outputs, given what is known of its inputs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from graphrewrite.errors import EditError
+from graphrewrite.ir import ops
+from graphrewrite.ir.dtypes import DType, Shape
+from graphrewrite.ir.exporting import bare_node, recorded_variable, registered_op
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.ordering import ancestors
+from graphrewrite.ir.tensors import Tensor
+from graphrewrite.ir.value import Value
+from graphrewrite.runtime.shape_functions import Operand, ShapeFunctions
+
+MAX_ELEMENTS = 64
+"""Integer tensors up to this size may be shapes, so their elements are followed."""
+
+SHAPE_READERS = frozenset({"Shape", "ShapeN", "Size", "Rank"})
+
+_INDEX_LIMITS = {DType.INT32: 2**31, DType.INT64: 2**63}
+_FORWARDERS = (
+    {"Identity", "RefIdentity", "StopGradient", "PreventGradient", "Snapshot", "LoopCond"}
+    | ops.ENTERS
+    | ops.EXITS
+    | ops.NEXT_ITERATIONS
+    | ops.SWITCHES
+)
+_FIRST = slice(1)
+# Ops that only move elements about, with the inputs from which they take them.
+_MOVERS = {
+    **dict.fromkeys(("StridedSlice", "Slice", "Gather", "GatherV2", "Unpack", "SplitV"), _FIRST),
+    **dict.fromkeys(("Reshape", "Squeeze", "ExpandDims", "ReverseV2", "Tile", "Cast"), _FIRST),
+    "Pack": slice(None),
+    "ConcatV2": slice(-1),
+    "Concat": slice(1, None),
+    "Split": slice(1, None),
+}
+# Their kernels hand out what they hold, without a look at the shape that they are told.
+_UNCHECKED = frozenset({"TensorListGetItem", "TensorListPopBack"})
+
+
+class Fact(NamedTuple):
+    """What holds for a tensor on every run."""
+
+    shape: Shape = Shape()
+    elements: tuple[int | None, ...] | None = None  # Flat; None where one is not known.
+    variable: tuple[DType, Shape] | None = None  # What a resource handle points to.
+
+    def join(self, other: Fact) -> Fact:
+        """What holds for a tensor that may be either."""
+        if self == other:
+            return self
+        elements = None
+        if self.shape == other.shape:
+            elements = _informative(_common(self.elements, other.elements))
+        variable = self.variable if self.variable == other.variable else None
+        return Fact(Shape(_common(self.shape.dims, other.shape.dims)), elements, variable)
+
+
+UNKNOWN = Fact()
+
+
+class ShapeRules:
+    """The rules for every node but calls and Merges. A missing output is an unknown one."""
+
+    def __init__(self, *, trust_variables: bool) -> None:
+        self._trust_variables = trust_variables
+        self._functions = ShapeFunctions()
+        self.rejections: dict[Node, str] = {}
+
+    def apply(self, node: Node, inputs: Sequence[Fact]) -> Sequence[Fact]:
+        if node.can_be_fed:
+            return _fed(node, inputs)
+        if node.op == "Const":
+            return _constant(node)
+        if node.op in _FORWARDERS:
+            return list(inputs[:1]) * len(node.outputs)
+        if node.op == "IdentityN":
+            return inputs
+        if node.op in SHAPE_READERS:
+            return [_read_shape(node.op, *pair) for pair in zip(inputs, node.outputs, strict=False)]
+        if node.op == "VarHandleOp":
+            return [Fact(Shape(()), variable=self.variable(node.outputs[0]))]
+        if node.op in ("Variable", "VariableV2"):
+            return _ref_variable(node) if self._trust_variables else ()
+        return self._ask_tensorflow(node, inputs) if _has_sound_shape_function(node) else ()
+
+    def variable(self, handle: Value) -> tuple[DType, Shape] | None:
+        return recorded_variable(handle) if self._trust_variables else None
+
+    def _ask_tensorflow(self, node: Node, inputs: Sequence[Fact]) -> list[Fact]:
+        operands = list(map(_operand, node.inputs, inputs))
+        answer = self._functions.infer(bare_node(node), operands)
+        self.rejections.pop(node, None)
+        if answer.rejection is not None:
+            self.rejections[node] = answer.rejection
+        facts = [Fact(Shape(dims)) for dims in answer.dims]
+        if facts and node.is_pure and all(map(_is_followed, node.outputs, facts)):
+            return self._with_elements(node, operands, facts)
+        return facts
+
+    def _with_elements(self, node: Node, operands: list[Operand], facts: list[Fact]) -> list[Fact]:
+        gaps = [i for i, o in enumerate(operands) if o.elements is None or None in o.elements]
+        moved = range(len(operands))[_MOVERS.get(node.op, slice(0))]
+        sizes = {index: Shape(operands[index].dims).size for index in gaps}
+        for index, size in sizes.items():
+            if index not in moved or size is None or size > MAX_ELEMENTS:
+                return facts
+        if any(operand.dtype not in _INDEX_LIMITS for operand in operands):
+            return facts
+        if gaps and not any(operands[index].elements for index in moved):
+            return facts
+        # An element that comes out the same whatever fills the gaps did not come from a gap.
+        runs = []
+        for filler in (0, 1):
+            filled = list(operands)
+            for index, size in sizes.items():
+                elements = operands[index].elements or (None,) * (size or 0)
+                elements = tuple(filler if item is None else item for item in elements)
+                filled[index] = operands[index]._replace(elements=elements)
+            runs.append(self._functions.evaluate(bare_node(node), filled))
+        found = [_informative(_common(*pair)) for pair in zip(*runs, strict=False)]
+        return [Fact(f.shape, items) for f, items in zip(facts, found, strict=False)] or facts
+
+
+def _fed(node: Node, inputs: Sequence[Fact]) -> list[Fact]:
+    if node.op not in ops.PLACEHOLDERS or not isinstance(node.attrs.stored().get("shape"), Shape):
+        return []
+    declared = Fact(node.outputs[0].shape)
+    return [declared.join(inputs[0]) if inputs else declared]
+
+
+def _constant(node: Node) -> list[Fact]:
+    tensor = node.attrs.get("value")
+    if not isinstance(tensor, Tensor):
+        return []
+    fact = Fact(Shape(tensor.shape))
+    if _is_followed(node.outputs[0], fact) and tensor.dtype in _INDEX_LIMITS:
+        with contextlib.suppress(EditError):
+            fact = fact._replace(elements=tuple(tensor.numpy().reshape(-1).tolist()))
+    return [fact]
+
+
+def _ref_variable(node: Node) -> list[Fact]:
+    def ref_readers(current: Node) -> list[Node]:
+        return [reader for value in current.outputs if value.is_ref for reader in value.consumers]
+
+    shape = node.attrs.get("shape")
+    assignments = (n for n in ancestors([node], ref_readers) if n.op == "Assign")
+    if not isinstance(shape, Shape) or not all(n.attrs["validate_shape"] for n in assignments):
+        return []
+    # The first variable op could not tell a scalar from an unknown shape.
+    return [] if node.op == "Variable" and shape.rank == 0 else [Fact(shape)]
+
+
+def _read_shape(op: str, fact: Fact, output: Value) -> Fact:
+    shape = fact.shape
+    limit = _INDEX_LIMITS.get(output.dtype or DType.INVALID, 0)
+    found = {"Rank": (shape.rank,), "Size": (shape.size,)}.get(op, shape.dims)
+    if found is None or len(found) > MAX_ELEMENTS:
+        return Fact(Shape([shape.rank]))
+    elements = tuple(item if item is not None and item < limit else None for item in found)
+    return Fact(Shape(() if op in ("Rank", "Size") else [shape.rank]), _informative(elements))
+
+
+def _has_sound_shape_function(node: Node) -> bool:
+    op = registered_op(node)
+    if op is None or op.takes_functions or node.op in _UNCHECKED or not node.outputs:
+        return False
+    if any(value.dtype is None for value in node.inputs):
+        return False
+    # Queues, iterators and the like repeat the shapes in their attributes, true or not.
+    return op.is_pure or not any("shape" in kind for kind in op.attr_kinds.values())
+
+
+def _operand(value: Value, fact: Fact) -> Operand:
+    if fact.variable:
+        return Operand(int(fact.variable[0]), fact.variable[1].dims, is_variable=True)
+    return Operand(int(value.dtype or DType.INVALID), fact.shape.dims, fact.elements)
+
+
+def _is_followed(value: Value, fact: Fact) -> bool:
+    size = fact.shape.size
+    return value.dtype in _INDEX_LIMITS and size is not None and size <= MAX_ELEMENTS
+
+
+def _common(
+    ours: tuple[int | None, ...] | None, theirs: tuple[int | None, ...] | None
+) -> tuple[int | None, ...] | None:
+    if ours is None or theirs is None or len(ours) != len(theirs):
+        return None
+    return tuple(a if a == b else None for a, b in zip(ours, theirs, strict=True))
+
+
+def _informative(elements: tuple[int | None, ...] | None) -> tuple[int | None, ...] | None:
+    return None if elements and all(item is None for item in elements) else elements

@@ -1,0 +1,199 @@
+"""The shapes that tensors have on every run, by TensorFlow's own shape functions.
+
+Nothing that a model merely records is believed, since `_output_shapes` and the like may be stale.
+Shapes start at placeholders, constants and variables, and flow into functions from their callers.
+"""
+
+from __future__ import annotations
+
+import functools
+import heapq
+from collections.abc import Generator, Mapping, Sequence
+from typing import TypeAlias
+
+from graphrewrite.analysis.shape_rules import UNKNOWN, Fact, ShapeRules
+from graphrewrite.ir import ops
+from graphrewrite.ir.calls import Call, CallKind
+from graphrewrite.ir.dtypes import Shape
+from graphrewrite.ir.function import Function
+from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.library import INTERFACE
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.ordering import sort_nodes
+from graphrewrite.ir.value import Value
+
+_MAX_CONTEXTS = 8
+"""How many different argument lists a function is analysed for. This keeps the work linear."""
+
+_Facts: TypeAlias = dict[Value, Fact]
+_Context: TypeAlias = tuple[Graph, tuple[Fact, ...]]
+# An analysis yields the callees that it needs and is sent their facts, so calls can nest deeply.
+_Analysis: TypeAlias = Generator[_Context, _Facts, _Facts]
+_CallAnalysis: TypeAlias = Generator[_Context, _Facts, Sequence[Fact]]
+
+
+class Shapes:
+    """Answers for any graph of a model. Each graph is analysed when it is first asked about.
+
+    A value that is added after that is unknown, and an edit that changes shapes needs a new
+    instance. `given` overrides what some values would have. With `trust_variables`, a variable has
+    the shape that it is declared with, as TensorFlow assumes but does not always enforce.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        given: Mapping[Value, Shape] | None = None,
+        trust_variables: bool = True,
+    ) -> None:
+        self._model = model
+        self._given = {value: Fact(shape) for value, shape in (given or {}).items()}
+        self._rules = ShapeRules(trust_variables=trust_variables)
+        self._contexts: dict[Graph, dict[tuple[Fact, ...], _Facts]] = {}
+        self._facts: dict[Graph, _Facts] = {}
+
+    def of(self, value: Value) -> Shape:
+        """The shape of `value`; in a function, what all of its calls have in common."""
+        return self._fact(value).shape
+
+    def elements(self, value: Value) -> tuple[int | None, ...] | None:
+        """The elements of a small integer tensor, flat, with None for each that is not known."""
+        return self._fact(value).elements
+
+    def rejection(self, node: Node) -> str | None:
+        """Why the shape function of `node` rejects its inputs, if it does."""
+        inputs = [self._fact(value) for value in node.inputs]
+        if not Call.of(node):
+            self._rules.apply(node, inputs)
+        return self._rules.rejections.get(node)
+
+    def _fact(self, value: Value) -> Fact:
+        graph = value.node.graph
+        if graph not in self._facts:
+            self._analyse_from_callers(graph)
+        return self._facts[graph].get(value, UNKNOWN)
+
+    def _analyse_from_callers(self, graph: Graph) -> None:
+        pending, entered = [(graph, False)], set()
+        while pending:
+            current, callers_are_done = pending.pop()
+            if callers_are_done:
+                self._facts[current] = self._solve((current, self._arguments(current)))
+            elif current not in self._facts and current not in entered:
+                entered.add(current)
+                pending.append((current, True))
+                if isinstance(current, Function):
+                    pending += [(caller.graph, False) for caller in current.callers]
+
+    def _arguments(self, graph: Graph) -> tuple[Fact, ...]:
+        """What every way into a function agrees on."""
+        if not isinstance(graph, Function):
+            return ()
+        unknown = (UNKNOWN,) * len(graph.arguments)
+        if INTERFACE in graph.attrs or set(graph.named_by) - {"the object graph"}:
+            return unknown
+        passed: list[Sequence[Fact]] = []
+        if graph.named_by:  # Python's loader holds its callers to the recorded shapes.
+            passed.append([Fact(a.shape, None, self._rules.variable(a)) for a in graph.arguments])
+        for caller in graph.callers:
+            call, facts = Call.of(caller), self._facts.get(caller.graph)
+            if call is None or facts is None or graph not in call.functions:
+                return unknown
+            # What a loop returns is what holds before each of its rounds.
+            values = caller.outputs if call.kind is CallKind.WHILE else call.operands
+            passed.append([facts.get(value, UNKNOWN) for value in values])
+        if not passed or any(len(facts) != len(unknown) for facts in passed):
+            return unknown
+        return functools.reduce(_join, passed, tuple(passed[0]))
+
+    def _solve(self, context: _Context) -> _Facts:
+        graph, arguments = context
+        if arguments in self._contexts.get(graph, ()):
+            return self._contexts[graph][arguments]
+        stack = [(context, self._analyse(*context))]
+        active = {graph}
+        reply: _Facts | None = None
+        while stack:
+            (graph, arguments), analysis = stack[-1]
+            try:
+                callee, passed = next(analysis) if reply is None else analysis.send(reply)
+            except StopIteration as done:
+                reply = self._contexts.setdefault(graph, {})[arguments] = done.value
+                active.remove(graph)
+                stack.pop()
+                continue
+            known = self._contexts.get(callee, {})
+            if passed not in known and len(known) >= _MAX_CONTEXTS:
+                passed = (UNKNOWN,) * len(passed)
+            reply = {} if callee in active else known.get(passed)
+            if reply is None:
+                active.add(callee)
+                stack.append(((callee, passed), self._analyse(callee, passed)))
+        return reply or {}
+
+    def _analyse(self, graph: Graph, arguments: Sequence[Fact]) -> _Analysis:
+        """Goes through a graph in order, and again from each Merge that a back edge widens."""
+        facts: _Facts = {}
+        if isinstance(graph, Function):
+            for value, fact in zip(graph.arguments, arguments, strict=False):
+                facts[value] = self._given.get(value, fact)
+        order, _ = sort_nodes(graph)
+        position = {node: index for index, node in enumerate(order)}
+        queue = list(range(len(order)))
+        queued = set(queue)
+        while queue:
+            queued.remove(index := heapq.heappop(queue))
+            node = order[index]
+            inputs = [facts.get(value, UNKNOWN) for value in node.inputs]
+            if node.op in ops.MERGES and not node.can_be_fed:
+                found: Sequence[Fact] = _merge(node, facts, position)
+            elif (call := Call.of(node)) and not node.can_be_fed:
+                found = yield from _through_call(call, inputs[call.first_operand :])
+            else:
+                found = self._rules.apply(node, inputs)
+            for slot, value in enumerate(node.outputs):
+                fact = self._given.get(value, found[slot] if slot < len(found) else UNKNOWN)
+                if facts.get(value) != fact:
+                    facts[value] = fact
+                    for reader in value.consumers:
+                        if reader in position and position[reader] not in queued:
+                            queued.add(position[reader])
+                            heapq.heappush(queue, position[reader])
+        return facts
+
+
+def _merge(node: Node, facts: _Facts, position: Mapping[Node, int]) -> list[Fact]:
+    # A back edge that is still to come adds nothing yet. Joining with the Merge's own last
+    # result makes it only ever widen, so the loop settles.
+    values = [value for value in node.inputs if value in facts or value.node not in position]
+    arrived = [facts.get(value, UNKNOWN) for value in values]
+    arrived += [facts[value] for value in node.outputs[:1] if value in facts]
+    return [functools.reduce(Fact.join, arrived or [UNKNOWN]), Fact(Shape(()))]
+
+
+def _through_call(call: Call, operands: Sequence[Fact]) -> _CallAnalysis:
+    functions, arguments = call.functions, tuple(operands)
+    # Grappler may swap in another implementation, whose results can differ.
+    if call.disagreement() or any(INTERFACE in f.attrs or f.is_generic for f in functions):
+        return ()
+    if call.kind is CallKind.WHILE:
+        while True:
+            widened = _join(arguments, (yield from _results(functions[1], arguments)))
+            if widened == arguments:
+                return arguments
+            arguments = widened
+    results = yield from _results(functions[0], arguments)
+    for function in functions[1:]:
+        results = _join(results, (yield from _results(function, arguments)))
+    return results
+
+
+def _results(function: Function, arguments: tuple[Fact, ...]) -> _CallAnalysis:
+    facts = yield function, arguments
+    return [facts.get(value, UNKNOWN) for value in function.results]
+
+
+def _join(ours: Sequence[Fact], theirs: Sequence[Fact]) -> tuple[Fact, ...]:
+    return tuple(map(Fact.join, ours, theirs))

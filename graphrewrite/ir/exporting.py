@@ -1,0 +1,61 @@
+"""Nodes as small messages of their own, for TensorFlow to infer shapes from or to run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from graphrewrite.ir.dtypes import DType, Shape, read_shape
+from graphrewrite.ir.function import _handle_data
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.ops import Op
+from graphrewrite.ir.value import Value
+from graphrewrite.runtime import schema
+from graphrewrite.runtime.schema import Proto
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """Some nodes as a GraphDef, in which whatever they read from outside is a placeholder."""
+
+    graph_def: Proto
+    inputs: dict[Value, str]
+    outputs: dict[Value, str]
+
+
+def export_nodes(nodes: Sequence[Node]) -> Excerpt:
+    """Exports nodes of registered ops, producers first, without devices and control edges."""
+    graph_def = schema.GraphDef()
+    graph_def.versions.producer = nodes[0]._graph._model._graph_def.versions.producer
+    inputs: dict[Value, str] = {}
+    outputs: dict[Value, str] = {}
+    for position, node in enumerate(nodes):
+        for value in node._inputs:
+            if value not in outputs and value not in inputs:
+                source = graph_def.node.add(name=f"input_{len(inputs)}", op="Placeholder")
+                source.attr["dtype"].type = value.dtype or DType.INVALID
+                inputs[value] = f"{source.name}:0"
+        proto = bare_node(node)
+        proto.name = f"node_{position}"
+        proto.input[:] = [outputs.get(value) or inputs[value] for value in node._inputs]
+        graph_def.node.append(proto)
+        outputs.update({value: f"{proto.name}:{value._index}" for value in node.outputs})
+    return Excerpt(graph_def, inputs, outputs)
+
+
+def bare_node(node: Node) -> Proto:
+    """A NodeDef with the op and its attributes alone, defaults included and annotations not."""
+    stored = {name: attr for name, attr in node._proto.attr.items() if not name.startswith("_")}
+    return schema.NodeDef(op=node._op, attr={**node._attr_defaults(), **stored})
+
+
+def registered_op(node: Node) -> Op | None:
+    """The node's op, if the installed TensorFlow has it."""
+    definition = node._definition()
+    return definition if definition and definition.is_registered else None
+
+
+def recorded_variable(handle: Value) -> tuple[DType, Shape] | None:
+    """The dtype and shape that a VarHandleOp or an argument declares for its variable."""
+    data = _handle_data(handle)
+    return (DType(data[0].dtype), read_shape(data[0].shape)) if len(data) == 1 else None
