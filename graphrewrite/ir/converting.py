@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from graphrewrite.errors import ModelError
 from graphrewrite.ir.dtypes import write_shape
+from graphrewrite.ir.function import CLUSTER
 from graphrewrite.ir.model import Kind, Model
 from graphrewrite.ir.references import assets
 from graphrewrite.ir.serializing import finished_message
@@ -34,6 +35,8 @@ def converted_message(model: Model, kind: Kind) -> Proto:
         meta.meta_info_def.tensorflow_version = "1.0.0"  # The Session loader must parse one.
     else:
         meta.CopyFrom(model._meta_graph)
+    for function in meta.graph_def.library.function:
+        function.attr.pop(CLUSTER, None)  # tf.saved_model.load rejects what it does not know.
     if not meta.meta_info_def.tags:
         meta.meta_info_def.tags.append("serve")
     if not model.signatures and model.outputs:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from graphrewrite.ir.model import Model
 
 INPUT_SHAPES = "_input_shapes"
+CLUSTER = "_graphrewrite_xla_cluster"
 _BOUNDARY_ATTRS = ("T", "index")
 
 

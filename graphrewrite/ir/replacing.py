@@ -50,6 +50,7 @@ class _Replacement:
         else:
             raise EditError(f"a replacement is a node or a list of values, not {replacement!r}")
         graph._check_members(node, *self.roots, *(value._node for value in ignoring))
+        self._check_fit()
         self.fresh = self._find_fresh()
         self.controls = dict(node._control_inputs)
         self.gates: dict[Value, None] = {}  # Values that the replacement must still wait for.
@@ -138,7 +139,7 @@ class _Replacement:
     def _pairs(self) -> list[tuple[Value, Value]]:
         return list(zip(self.node.outputs, self.values, strict=False))
 
-    def check(self) -> None:
+    def _check_fit(self) -> None:
         node = self.node
         if node._is_boundary:
             raise EditError(f"'{node._name}' belongs to the function's signature")
@@ -155,8 +156,11 @@ class _Replacement:
             new._check_stands_for(old)
             for consumer, slot in old._uses:
                 consumer._check_input(slot, new)
-            if old.is_ref and self.carrier_reason:
-                raise EditError(f"'{node._name}' must stay a reference: {self.carrier_reason}")
+
+    def check(self) -> None:
+        node = self.node
+        if self.carrier_reason and any(value.is_ref for value in node.outputs):
+            raise EditError(f"'{node._name}' must stay a reference: {self.carrier_reason}")
         stays_const = self.heir is not None and self.heir._op == "Const"
         if not stays_const and any(reference.needs_const for reference in node._references()):
             raise EditError(f"'{node._name}' must stay a Const for the object graph")

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import graphrewrite as gr
+from tests.support.loaders import run_saved_model, session_config
 
 FOLDER = Path(os.environ.get("GRAPHREWRITE_CORPUS") or "/nonexistent")
 MANIFEST = FOLDER / "manifest.json"
@@ -52,3 +54,25 @@ def _array(feed):
     else:
         array = np.frombuffer(base64.b64decode(feed["b64"]), feed["dtype"])
     return array.reshape(feed["shape"])
+
+
+def results(entry, location):
+    """What the model at `location` answers to the recorded calls, in each Python loader."""
+    recorded = calls(entry)
+    config = session_config(soft_placement=entry["soft_placement"])
+    with tf.compat.v1.Session(graph=tf.Graph(), config=config) as session:
+        if entry["kind"] == "saved_model":
+            meta = tf.compat.v1.saved_model.load(session, entry["tags"], str(location))
+        elif entry["kind"] == "meta_graph":
+            saver = tf.compat.v1.train.import_meta_graph(str(location))
+            saver.restore(session, str(location).removesuffix(".meta"))
+        else:
+            tf.import_graph_def(gr.load(location).to_proto(), name="")
+        found = {"session": [session.run(*call) for call in recorded.values()]}
+    if entry.get("loads_in_tf2"):
+        by_key = [
+            (key, {name: feeds[info.name] for name, info in meta.signature_def[key].inputs.items()})
+            for key, (_, feeds) in recorded.items()
+        ]
+        found["v2"] = run_saved_model(location, by_key, "v2", tags=entry["tags"])
+    return found

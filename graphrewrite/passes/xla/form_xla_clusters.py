@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from graphrewrite.analysis.calls import MUST_COMPILE
 from graphrewrite.ir import ops
 from graphrewrite.ir.calls import Call
-from graphrewrite.ir.function import Function
+from graphrewrite.ir.function import CLUSTER, Function
 from graphrewrite.ir.graph import Graph
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.passes import GraphPass
-
-CLUSTER = "_graphrewrite_xla_cluster"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +19,9 @@ class FormXlaClusters(GraphPass):
     function that holds just that call and returns its results. There the call is still marked,
     and also has the attribute `_graphrewrite_xla_cluster`. The call that takes its place is
     unmarked and equally stateful, and has the old name, device, inputs and control edges.
+
+    The function has that attribute too, except in a SavedModel: `tf.saved_model.load` rejects a
+    function with an attribute that it does not know.
     """
 
     def run(self, graph: Graph, ctx: Context) -> None:
@@ -44,11 +45,13 @@ def _wrap(call: Call) -> None:
     node, (callee,) = call.node, call.functions
     cluster = node.graph.model.functions.add("xla_cluster")
     cluster.attrs["_noinline"] = True
+    if node.graph.model.kind != "saved_model":
+        cluster.attrs[CLUSTER] = True
     cluster.is_stateful = node.op == "StatefulPartitionedCall" or callee.is_stateful
     arguments = [cluster.add_argument(argument) for argument in callee.arguments]
     attrs = {name: value for name, value in node.attrs.stored().items() if name != "_class"}
     inner = cluster.add(node.op, arguments, name="compiled", attrs=attrs)
-    inner.attrs[CLUSTER] = True  # tf.saved_model.load rejects unknown attributes on a function.
+    inner.attrs[CLUSTER] = True
     inner.requested_device = node.requested_device
     cluster.control_outputs = (inner,)
     for value in inner.outputs:
