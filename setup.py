@@ -1,6 +1,24 @@
+import site
+import sys
+import sysconfig
 from pathlib import Path
 
 from setuptools import find_packages, setup
+
+OTHER_BUILDS = ("tensorflow_cpu", "tensorflow_aarch64", "tensorflow_cpu_aws", "tensorflow_intel")
+OTHER_BUILDS += ("tensorflow_macos", "tensorflow_rocm", "intel_tensorflow", "tf_nightly*")
+
+
+def tensorflow_requirement():
+    """Nothing where another build provides the package: pip would mix the files of the two."""
+    # pip hides these folders from imports while it builds, but runs the target's interpreter.
+    folders = [sysconfig.get_path("purelib"), sysconfig.get_path("platlib")]
+    if sys.prefix == sys.base_prefix:
+        folders.append(site.getusersitepackages())
+    patterns = [f"{name}-*.dist-info" for name in OTHER_BUILDS]
+    is_present = any(any(Path(folder).glob(pattern)) for folder in folders for pattern in patterns)
+    return [] if is_present else ["tensorflow>=2.15,<2.23"]
+
 
 setup(
     name="graphrewrite",
@@ -19,7 +37,7 @@ setup(
         "platformdirs>=3",
         "protobuf>=4.22",
         "rich>=13",
-        "tensorflow>=2.15,<2.23",
+        *tensorflow_requirement(),
     ],
     extras_require={
         "test": ["hypothesis", "pytest", "pytest-xdist"],

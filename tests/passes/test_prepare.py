@@ -169,8 +169,15 @@ def device_index(device):
 
 @pytest.mark.parametrize(
     ("device", "option", "index"),
-    [("/gpu:0", None, 0), ("/device:CPU", "GPU", 1), ("/device:TPU:0", None, 2)]
-    + [("", "cpu", 1), ("/job:a", "CPU", 1), ("", None, None), ("CPU:0", "CPU", None)],
+    [
+        ("/gpu:0", None, 0),
+        ("/device:CPU", "GPU", 1),
+        ("/device:TPU:0", None, 2),
+        ("", "cpu", 1),
+        ("/job:a", "CPU", 1),
+        ("", None, None),
+        ("CPU:0", "CPU", None),
+    ],
 )
 def test_device_index(device, option, index):
     message = graph_def(lambda: device_index(""))

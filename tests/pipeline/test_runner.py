@@ -75,7 +75,7 @@ def test_rules_that_never_settle_are_named():
     def flip(node, ctx):
         node.op = "Abs" if node.op == "Neg" else "Neg"
 
-    with pytest.raises(gr.PassError, match="still fire: flip$"):
+    with pytest.raises(gr.PassError, match=r"still fire: flip$"):
         gr.run(negations(1), [gr.Rules([cancel_double_negation, flip])])
 
 

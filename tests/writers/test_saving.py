@@ -168,7 +168,8 @@ model, countdown = gr.load(sys.argv[1]), int(sys.argv[3])
 gr.run(model)
 def count(event, arguments):
     global countdown
-    if event in ("open", "os.rename", "os.mkdir", "shutil.rmtree") and ".graphrewrite-" in str(arguments):
+    is_step = event in ("open", "os.rename", "os.mkdir", "shutil.rmtree")
+    if is_step and ".graphrewrite-" in str(arguments):
         countdown -= 1
         if not countdown:
             os.kill(os.getpid(), 9)
