@@ -1,5 +1,7 @@
 """Rewrite TensorFlow GraphDefs and SavedModels without the code that made them."""
 
+from typing import TYPE_CHECKING
+
 from graphrewrite import passes
 from graphrewrite.api import rewrite, run
 from graphrewrite.errors import EditError, Error, ModelError, PassError, UsageError
@@ -18,7 +20,21 @@ from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.passes import GraphPass, ModelPass
 from graphrewrite.pipeline.report import Report
 from graphrewrite.pipeline.rules import Rules, rule
+from graphrewrite.verification.results import Verification
 from graphrewrite.writers.saving import save
+
+if TYPE_CHECKING:
+    from graphrewrite.verification.verifier import verify
+else:
+
+    def __getattr__(name):
+        # Most rewrites never verify, and should not wait for its many modules.
+        if name != "verify":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from graphrewrite.verification.verifier import verify
+
+        return verify
+
 
 __version__ = "0.1.0"
 
@@ -44,6 +60,7 @@ __all__ = [
     "Tensor",
     "UsageError",
     "Value",
+    "Verification",
     "from_proto",
     "load",
     "passes",
@@ -51,4 +68,5 @@ __all__ = [
     "rule",
     "run",
     "save",
+    "verify",
 ]

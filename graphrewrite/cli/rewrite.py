@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import get_args
 
 from graphrewrite.api import resolve_pipeline
-from graphrewrite.cli import common
+from graphrewrite.cli import common, verify
 from graphrewrite.cli.common import Exit
+from graphrewrite.errors import UsageError
 from graphrewrite.ir.converting import converted_message
 from graphrewrite.ir.model import Kind
 from graphrewrite.pipeline.config import read_config
 from graphrewrite.pipeline.runner import run_pipeline
+from graphrewrite.verification.options import Options
 from graphrewrite.views.report_text import format_report
 from graphrewrite.writers import atomic
 from graphrewrite.writers.saving import check_destination, check_outside_input, save
@@ -34,32 +36,55 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--report", metavar="FILE", help="also write the report, as JSON")
     parser.add_argument("--dry_run", action="store_true", help="report, but write no model")
     parser.add_argument("--overwrite", action="store_true", help="replace an existing output")
+    parser.add_argument(
+        "--verify", action="store_true", help="run input and result, and write only if they agree"
+    )
     common.add_plugin_flag(parser)
     common.add_json_flag(parser)
+    verify.add_verify_flags(parser)
     common.add_model_flags(parser)
 
 
 def run(args: argparse.Namespace) -> Exit:
+    verifying = _verify_options(args)
     steps = resolve_pipeline(_pipeline_text(args), plugins=args.plugin)
     model = common.load_model(args.input, args)
     check_destination(model, args.output, format=args.output_format, overwrite=args.overwrite)
     if args.report:
         check_outside_input(model, args.report)
 
-    report = run_pipeline(model, steps)
+    if verifying:
+        from graphrewrite.verification.pipelines import run_verified
 
+        report, verification = run_verified(model, steps, verifying, format=args.output_format)
+        status = verify.EXITS[verification.outcome]
+        summary = report.to_dict() | {"verification": verification.to_dict()}
+    else:
+        report, verification, status = run_pipeline(model, steps), None, Exit.OK
+        summary = report.to_dict()
+
+    is_written = status is Exit.OK and not args.dry_run
     if args.dry_run:
         converted_message(model, args.output_format or model.kind)  # Refuses what `save` would.
-    else:
+    elif is_written:
         save(model, args.output, format=args.output_format, overwrite=args.overwrite)
     if args.report:
-        atomic.write_file(args.report, common.format_json(report.to_dict()).encode())
+        atomic.write_file(args.report, common.format_json(summary).encode())
     if args.json:
-        common.print_json(report.to_dict())
+        common.print_json(summary)
     else:
         common.print_text(format_report(report))
-        common.print_text("Nothing was written." if args.dry_run else f"Wrote {args.output}")
-    return Exit.OK
+        if verification is not None:
+            common.print_text(f"\n{verification}")
+        common.print_text(f"Wrote {args.output}" if is_written else "Nothing was written.")
+    return status
+
+
+def _verify_options(args: argparse.Namespace) -> Options | None:
+    given = verify.verify_options(args)
+    if given and not args.verify:
+        raise UsageError(f"--{next(iter(given))} has no effect without --verify.")
+    return Options(op_libraries=args.op_library, **given) if args.verify else None
 
 
 def _pipeline_text(args: argparse.Namespace) -> list[str]:

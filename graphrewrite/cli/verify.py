@@ -1,0 +1,73 @@
+"""`graphrewrite verify A B`"""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from graphrewrite.cli import common
+from graphrewrite.cli.common import Exit
+from graphrewrite.verification.options import DEFAULT_TIMEOUT
+from graphrewrite.verification.results import Outcome
+
+EXITS = {
+    Outcome.EQUAL: Exit.OK,
+    Outcome.DIFFERENT: Exit.DIFFERENT,
+    Outcome.UNVERIFIED: Exit.UNVERIFIED,
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A", help="the model that is trusted")
+    parser.add_argument("b", metavar="B", help="the model that should compute the same")
+    common.add_json_flag(parser)
+    add_verify_flags(parser)
+    common.add_model_flags(parser)
+
+
+def add_verify_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("verifying")
+    group.add_argument(
+        "--feeds", metavar="FILE", help="real inputs: .npz, or JSON as in a predict request"
+    )
+    group.add_argument("--rtol", type=float, metavar="R", help="default: by the output's dtype")
+    group.add_argument("--atol", type=float, metavar="A", help="default: R times its typical size")
+    group.add_argument("--seed", type=int, metavar="N", help="for generated inputs (default: 0)")
+    group.add_argument(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help=f"for each load and each call (default: {DEFAULT_TIMEOUT:g})",
+    )
+    group.add_argument(
+        "--allow_unsafe",
+        action="store_true",
+        default=None,
+        help="run a model even if it touches files, Python or the network",
+    )
+
+
+def verify_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags of `add_verify_flags` that were given."""
+    names = ("feeds", "rtol", "atol", "seed", "timeout", "allow_unsafe")
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+
+
+def run(args: argparse.Namespace) -> Exit:
+    # `rewrite` imports this module for its flags, and should not pay for the rest.
+    from graphrewrite.verification.verifier import verify
+
+    result = verify(
+        args.a,
+        args.b,
+        tags=args.tags,
+        inputs=args.inputs,
+        outputs=args.outputs,
+        op_libraries=args.op_library,
+        **verify_options(args),
+    )
+    if args.json:
+        common.print_json(result.to_dict())
+    else:
+        common.print_text(str(result))
+    return EXITS[result.outcome]

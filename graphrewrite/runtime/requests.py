@@ -1,0 +1,72 @@
+"""What a worker process is asked to do, and the ways in which it can fail."""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy.typing as npt
+
+from graphrewrite.errors import Error
+
+Array: TypeAlias = npt.NDArray[Any]
+"""A tensor's value. Strings are `bytes` in an array of objects."""
+
+
+class Loader(enum.Enum):
+    """The ways to load a model. Each value is the name that the user sees."""
+
+    SESSION = "the Session loader"
+    OBJECTS = "tf.saved_model.load"
+    META_GRAPH = "import_meta_graph"
+    GRAPH_DEF = "import_graph_def"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Load:
+    loader: Loader
+    path: str  # A SavedModel's folder, or a binary file.
+    tags: tuple[str, ...] = ()
+    holds_meta_graph: bool = False
+    soft_placement: bool = False
+    clear_devices: bool = False
+    optimize: bool = True
+    # Graph files have no loader that initializes them, so these steps follow the import.
+    variables: Mapping[str, Array] = field(default_factory=dict)
+    initializers: tuple[str, ...] = ()
+    initializer_feeds: Mapping[str, bytes] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Address:
+    """One dense tensor of an interface, as each kind of loader addresses it."""
+
+    tensor: str
+    key: str
+    component: int = 0  # Its position in a sparse or other composite tensor.
+    suffix: str = ""  # What a loaded signature's keyword for that component adds to the key.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    signature: str | None
+    feeds: Mapping[Address, Array]
+    fetches: tuple[Address, ...]
+    targets: tuple[str, ...] = ()
+    patience: float | None = None  # Seconds after which a session cancels the run.
+
+
+class Rejected(Error):
+    """TensorFlow raised an error. The worker can go on."""
+
+
+class Cancelled(Rejected):
+    """A run used up its patience."""
+
+
+class Crashed(Error):
+    """The worker process died."""
+
+
+class Stopped(Error):
+    """The worker process was ended from outside: by the time limit or by the system."""

@@ -1,0 +1,128 @@
+"""Decides whether two series of arrays agree."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphrewrite.runtime.requests import Array
+
+# Room for the rounding that builds up when the arithmetic of a deep network is reordered.
+_RELATIVE_TOLERANCES = {
+    "float64": 1e-9,
+    "complex128": 1e-9,
+    "float32": 1e-4,
+    "complex64": 1e-4,
+    "float16": 5e-3,
+    "bfloat16": 4e-2,
+}
+# An output with fewer distinct values than this may be small by mere cancellation, so it borrows
+# the scale of the other calls, up to this multiple of its own.
+_FEW_VALUES = 16
+_MOST_BORROWED = 100
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Floats agree when `|a - b| <= atol + rtol * |a|`. None leaves the choice to the output."""
+
+    rtol: float | None = None
+    atol: float | None = None
+
+
+@dataclass(frozen=True)
+class Agreement:
+    max_absolute_error: float | None
+    max_relative_error: float | None
+    mismatch: str | None  # The first disagreement, in words.
+    call: int = 0  # Where that one is in the series.
+
+
+def compare(expected: Sequence[Array], actual: Sequence[Array], tolerance: Tolerance) -> Agreement:
+    """Compares the values that one output took in a series of calls."""
+    magnitudes = [_magnitudes(array) for array in expected]
+    overall_scale = _median(np.sort([_median(each) for each in magnitudes if each.size]))
+    absolute, relative, mismatches = [], [], []
+    for call, (a, b, own) in enumerate(zip(expected, actual, magnitudes, strict=True)):
+        if a.dtype != b.dtype or a.shape != b.shape:
+            mismatches.append((f"A gives {describe(a)}, B gives {describe(b)}", call))
+            continue
+        if a.dtype == object:
+            wrong = np.asarray(a != b)
+        else:
+            size, error = _size_and_error(a, b)
+            absolute.append(float(error.max(initial=0)))
+            with np.errstate(all="ignore"):
+                relative.append(float((error[size > 0] / size[size > 0]).max(initial=0)))
+            scale = _median(own)
+            if own.size < _FEW_VALUES:
+                scale = min(max(scale, overall_scale), scale * _MOST_BORROWED)
+            wrong = error > _allowed(a, size, scale, tolerance) if _is_inexact(a) else a != b
+        if wrong.any():
+            mismatches.append((_first_of(wrong, a, b), call))
+    mismatch, call = mismatches[0] if mismatches else (None, 0)
+    return Agreement(max(absolute, default=None), max(relative, default=None), mismatch, call)
+
+
+def emptiness(series: Sequence[Array]) -> str | None:
+    """Why agreeing with these values would prove nothing, if so."""
+    filled = [array for array in series if array.size]
+    if not filled:
+        return "empty"
+    if all(_is_inexact(array) and not np.isfinite(_widen(array)).any() for array in filled):
+        return "all NaN" if all(np.isnan(_widen(a)).all() for a in filled) else "never finite"
+    return None
+
+
+def describe(array: Array) -> str:
+    """The value of a scalar, or else the dtype and shape."""
+    dtype = "string" if array.dtype == object else array.dtype.name
+    return f"{dtype} {_element(array[()])}" if array.ndim == 0 else f"{dtype}{list(array.shape)}"
+
+
+def _allowed(array: Array, size: Array, scale: float, tolerance: Tolerance) -> Array:
+    usual = _RELATIVE_TOLERANCES.get(array.dtype.name, 0.0)
+    rtol = usual if tolerance.rtol is None else tolerance.rtol
+    atol = rtol * scale if tolerance.atol is None else tolerance.atol
+    return atol + rtol * size
+
+
+def _size_and_error(a: Array, b: Array) -> tuple[Array, Array]:
+    """NaN and infinity have no size. Matching them is no error, missing them an infinite one."""
+    x, y = _widen(a), _widen(b)
+    with np.errstate(all="ignore"):
+        error = np.where((x == y) | (np.isnan(x) & np.isnan(y)), 0.0, np.abs(x - y))
+    return np.where(np.isfinite(x), np.abs(x), 0.0), np.where(np.isnan(error), np.inf, error)
+
+
+def _magnitudes(array: Array) -> Array:
+    """Sorted, and each counted once, so that a mask's -1e9 or a ReLU's zeros set no scale."""
+    if not _is_inexact(array):
+        return np.empty(0)
+    sizes = np.abs(_widen(array)).ravel()
+    return np.unique(sizes[np.isfinite(sizes) & (sizes > 0)])
+
+
+def _median(ascending: Array) -> float:
+    return float(ascending[(ascending.size - 1) // 2]) if ascending.size else 0.0
+
+
+def _is_inexact(array: Array) -> bool:
+    return "float" in array.dtype.name or array.dtype.kind == "c"
+
+
+def _widen(array: Array) -> Array:
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def _first_of(wrong: Array, a: Array, b: Array) -> str:
+    index = np.unravel_index(np.argmax(wrong), a.shape)
+    values = f"A gives {_element(a[index])}, B gives {_element(b[index])}"
+    if a.size == 1:
+        return values
+    return f"{wrong.sum()} of {a.size} elements differ; at {[int(i) for i in index]} {values}"
+
+
+def _element(value: object) -> str:
+    text = repr(value) if isinstance(value, bytes) else str(value)
+    return text if len(text) <= 40 else f"{text[:37]}..."

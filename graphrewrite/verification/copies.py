@@ -1,0 +1,48 @@
+"""Copies of a model: on disk for TensorFlow to load, and in memory to edit."""
+
+import os
+from pathlib import Path
+
+from graphrewrite.ir.changes import is_modified
+from graphrewrite.ir.files import MESSAGE_FILES, source_of
+from graphrewrite.ir.model import Kind, Model
+from graphrewrite.loaders.loading import load
+from graphrewrite.writers.saving import save
+
+
+def on_disk(model: Model, path: Path, *, kind: Kind | None = None) -> Model:
+    """The model, as read from files that TensorFlow can load. If it has none, they go to `path`."""
+    if kind in (None, model.kind) and _is_loadable(model):
+        return model
+    save(model, path, format=kind)
+    return _open_like(model, path)
+
+
+def reopened(model: Model) -> Model:
+    """Another view of a model that is on disk, to edit apart from the first."""
+    return _open_like(model, path_of(model))
+
+
+def path_of(model: Model) -> str:
+    source = source_of(model)
+    return os.fspath(source.folder or source.file or "")
+
+
+def _is_loadable(model: Model) -> bool:
+    source = source_of(model)
+    if source.file is None or is_modified(model):
+        return False
+    if source.folder is None:
+        return not source.is_text
+    # TensorFlow goes by the file's name, and prefers the binary one.
+    has_binary = (source.folder / MESSAGE_FILES[0]).exists()
+    return source.file.name == MESSAGE_FILES[source.is_text] and has_binary != source.is_text
+
+
+def _open_like(model: Model, path: str | Path) -> Model:
+    return load(
+        path,
+        tags=model.tags if model.kind == "saved_model" else None,
+        inputs=[value.name for value in model.inputs],
+        outputs=[*(v.name for v in model.outputs), *(f"^{node.name}" for node in model.targets)],
+    )

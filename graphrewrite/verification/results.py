@@ -1,0 +1,115 @@
+"""What a verification found."""
+
+import dataclasses
+import enum
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from graphrewrite.ir.printer import printable
+
+_LISTED = 20
+
+
+class Outcome(str, enum.Enum):
+    EQUAL = "equal"
+    DIFFERENT = "different"
+    UNVERIFIED = "unverified"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """One output, or one updated variable, over all calls through one loader."""
+
+    name: str
+    loader: str
+    outcome: Outcome
+    calls: int
+    max_absolute_error: float | None = None  # None where the values are not numbers.
+    max_relative_error: float | None = None
+    reason: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verification:
+    """The result of comparing two models. It is true only when they are equal."""
+
+    differences: tuple[str, ...] = ()
+    obstacles: tuple[str, ...] = ()  # Why something that had to be compared was not.
+    comparisons: tuple[Comparison, ...] = ()
+    unreached_branches: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    first_pass: str | None = None  # The first pass after which the models were not equal.
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.differences:
+            return Outcome.DIFFERENT
+        if self.obstacles or not self.comparisons:
+            return Outcome.UNVERIFIED
+        return Outcome.EQUAL
+
+    def __bool__(self) -> bool:
+        return self.outcome is Outcome.EQUAL
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data that is valid as JSON, where an infinite error is the string "inf"."""
+        return {"outcome": self.outcome.value, **_plain(dataclasses.asdict(self))}
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, self._lines()))
+
+    def _lines(self) -> Iterator[str]:
+        yield from _table(self.comparisons)
+        yield from _section("Notes", self.notes)
+        yield from _section("Branches that no input reached", self.unreached_branches)
+        yield from _section("Obstacles", self.obstacles)
+        yield from _section("Differences", self.differences)
+        verdict = {
+            Outcome.EQUAL: "The models are equal",
+            Outcome.DIFFERENT: "The models are different",
+            Outcome.UNVERIFIED: "Could not verify",
+        }[self.outcome]
+        yield f"{verdict}, first after {self.first_pass}." if self.first_pass else f"{verdict}."
+
+
+def _table(comparisons: Sequence[Comparison]) -> Iterator[str]:
+    for loader in dict.fromkeys(comparison.loader for comparison in comparisons):
+        own = [comparison for comparison in comparisons if comparison.loader == loader]
+        title = f"Through {loader}"
+        width = max(len(title), *(len(comparison.name) + 2 for comparison in own))
+        yield f"{title:{width}}  calls  abs. error  rel. error"
+        for row in own:
+            errors = f"{_number(row.max_absolute_error):>10}  {_number(row.max_relative_error):>10}"
+            yield f"  {row.name:{width - 2}}  {row.calls:5}  {errors}  {row.outcome}"
+        yield ""
+
+
+def _section(title: str, items: Sequence[str]) -> Iterator[str]:
+    if items:
+        yield f"{title}:"
+        yield from (f"  {item}" for item in items[:_LISTED])
+        if len(items) > _LISTED:
+            yield f"  ... and {len(items) - _LISTED} more"
+        yield ""
+
+
+def _number(error: float | None) -> str:
+    return "-" if error is None else f"{error:.3g}"
+
+
+def _plain(value: Any) -> Any:
+    match value:
+        case dict():
+            return {key: _plain(item) for key, item in value.items()}
+        case tuple():
+            return [_plain(item) for item in value]
+        case Outcome():
+            return value.value
+        case float() if math.isinf(value):
+            return "inf"
+    return value

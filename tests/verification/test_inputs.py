@@ -1,0 +1,202 @@
+"""Each model takes a constant `k`. Inputs are good when they run, and show a change of `k`."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import graphrewrite as gr
+from tests.support.verifying import export, graph, placeholder, v1
+
+
+def embedding(k):
+    table = np.ones((700, 2), np.float32)
+    table[613, 1] = k
+    return tf.gather(tf.constant(table), placeholder(tf.int32, [None, 4]))
+
+
+def embedding_in_a_function(k):
+    look_up = tf.function(lambda table, ids: tf.gather(table, ids), autograph=False)
+    return look_up(tf.constant([1.0, 2.0, k]), tf.cast(placeholder(shape=[None]), tf.int64))
+
+
+def bound_known_only_at_run_time(k):
+    ids = placeholder(tf.int32, [None])
+    return tf.gather(tf.constant([1.0, 2.0, 3.0, k]), ids * 1)
+
+
+def one_hot(k):
+    return tf.one_hot(placeholder(tf.int32, [None]), 90) * np.where(np.arange(90) == 77, k, 1)
+
+
+def vocabulary(k):
+    entries = tf.lookup.KeyValueTensorInitializer(["cat", "okapi"], [1.0, k])
+    return tf.lookup.StaticHashTable(entries, -1.0).lookup(placeholder(tf.string, [None]))
+
+
+def words(k):
+    entries = tf.lookup.KeyValueTensorInitializer(["cat", "okapi"], [1.0, k])
+    tokens = v1.string_split(placeholder(tf.string, [None])).values
+    return tf.lookup.StaticHashTable(entries, -1.0).lookup(tokens)
+
+
+def only_a_larger_batch(k):
+    x = placeholder()
+    return tf.concat([x[:3], k * x[3:]], 0)
+
+
+def only_negative_values(k):
+    return tf.nn.leaky_relu(placeholder(), k)
+
+
+def threshold(k):
+    x = placeholder()
+    return tf.where(x > 500, k * x, x)
+
+
+def unknown_rank(k):
+    return tf.matmul(placeholder(shape=None), tf.fill([7, 2], k) + np.ones((7, 2), np.float32))
+
+
+def unknown_image_size(k):
+    image = placeholder(shape=[None, None, None, None])
+    return tf.nn.conv2d(image, np.full((9, 9, 6, 1), k, np.float32), 1, "VALID")
+
+
+def example(k):
+    features = tf.io.parse_example(
+        placeholder(tf.string, [None]),
+        {
+            "id": tf.io.FixedLenFeature([], tf.int64),
+            "point": tf.io.FixedLenFeature([2, 2], tf.float32),
+            "tags": tf.io.VarLenFeature(tf.float32),
+            "steps": tf.io.RaggedFeature(tf.float32),
+        },
+    )
+    parts = [tf.gather([1.0, 2.0], features["id"]), features["point"], features["steps"].values]
+    return sum(map(tf.reduce_sum, parts)) + k * tf.reduce_sum(features["tags"].values)
+
+
+def default_of_a_feature(k):
+    spec = {"age": tf.io.FixedLenFeature([8], tf.float32, [k] * 8)}
+    return tf.io.parse_example(placeholder(tf.string, [None]), spec)["age"]
+
+
+def single_example(k):
+    spec = {"age": tf.io.FixedLenFeature([2], tf.float32)}
+    return k * tf.io.parse_single_example(placeholder(tf.string, []), spec)["age"]
+
+
+def sequence_example(k):
+    context, sequences = tf.io.parse_single_sequence_example(
+        placeholder(tf.string, []),
+        {"scale": tf.io.FixedLenFeature([], tf.float32)},
+        {"steps": tf.io.FixedLenSequenceFeature([2], tf.float32)},
+    )
+    return k * context["scale"] * sequences["steps"]
+
+
+def image_in_an_example(k):
+    spec = {"image": tf.io.FixedLenFeature([], tf.string)}
+    files = tf.io.parse_example(placeholder(tf.string, [None]), spec)["image"]
+    return k * tf.cast(tf.map_fn(tf.io.decode_jpeg, files, fn_output_signature=tf.uint8), "float")
+
+
+def decoder(decode):
+    return lambda k: k * tf.cast(decode(placeholder(tf.string, [])), tf.float32)
+
+
+DECODERS = {
+    "png": lambda file: tf.io.decode_png(file, channels=4),
+    "gif": tf.io.decode_gif,
+    "bmp": tf.io.decode_bmp,
+    "any_image": tf.io.decode_image,
+    "base64_jpeg": lambda text: tf.io.decode_jpeg(tf.io.decode_base64(text)),
+    "wav": lambda file: tf.audio.decode_wav(file, 2, 800).audio,
+    "raw": lambda data: tf.reshape(tf.io.decode_raw(data, tf.float32), [5, 7]),
+    "number": lambda text: tf.strings.to_number(text, tf.int32),
+    "csv": lambda line: tf.io.decode_csv(line, [[0], [""], [0.0]], field_delim=";")[2],
+}
+
+
+def sparse_placeholders(k):
+    x = v1.sparse_placeholder(tf.float32, [None, 6])
+    return tf.sparse.sparse_dense_matmul(x, np.full((6, 2), k, np.float32))
+
+
+def dtype_case(dtype):
+    return lambda k: placeholder(dtype) * tf.cast(k, dtype)
+
+
+CASES = {
+    build.__name__: build
+    for build in (
+        embedding, embedding_in_a_function, bound_known_only_at_run_time, one_hot, vocabulary,
+        words, only_a_larger_batch, only_negative_values, threshold, unknown_rank,
+        unknown_image_size, example, default_of_a_feature, single_example, sequence_example,
+        image_in_an_example, sparse_placeholders,
+    )
+}  # fmt: skip
+CASES |= {name: decoder(decode) for name, decode in DECODERS.items()}
+CASES |= {name: dtype_case(name) for name in ("bfloat16", "float16", "complex64", "uint8")}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_generated_inputs_run_and_reveal_a_change(case):
+    a, b = graph(CASES[case], 2.0), graph(CASES[case], 3.0)
+    same = gr.verify(a, a)
+    assert same.outcome == "equal", str(same)
+    assert gr.verify(a, b).outcome == "different"
+
+
+def test_sparse_and_ragged_arguments_and_results(tmp_path):
+    def model(name, k):
+        def serve(rows, cells):
+            dense = tf.sparse.to_dense(cells) @ tf.ones([5, 1])
+            return {"sum": tf.reduce_sum(rows, [1, 2]) + dense[:, 0], "rows": rows * k, "c": cells}
+
+        specs = tf.RaggedTensorSpec([None, None, None]), tf.SparseTensorSpec([None, 5])
+        return export(tmp_path / name, {"serve": (serve, *specs)})
+
+    result = gr.verify(model("a", 2.0), model("b", 3.0))
+    assert not result.obstacles
+    wrong = [each.name for each in result.comparisons if each.outcome != "equal"]
+    assert wrong == ["serve/rows.0"] * 2
+
+
+def test_a_sparse_input_of_a_tf1_signature(tmp_path):
+    with tf.Graph().as_default(), v1.Session() as session:
+        x = v1.sparse_placeholder(tf.float32, [None, 4])
+        y = tf.sparse.reduce_sum(x, 1)
+        v1.saved_model.simple_save(session, str(tmp_path / "a"), {"x": x}, {"y": y})
+    result = gr.verify(tmp_path / "a", tmp_path / "a")
+    assert result
+    assert len({each.loader for each in result.comparisons}) == 2
+    cells = v1.SparseTensorValue([[0, 3]], [1.5], [1, 4])
+    assert gr.verify(tmp_path / "a", tmp_path / "a", feeds={"x": cells})
+
+
+def test_words_come_from_a_vocabulary_asset(tmp_path):
+    def model(name, last):
+        (tmp_path / "words.txt").write_text(f"okapi\nzebu\n{last}\n")
+        words = tf.lookup.TextFileInitializer(
+            str(tmp_path / "words.txt"), "string", -2, "int64", -1
+        )
+        table = tf.lookup.StaticHashTable(words, -1)
+        serve = (lambda x: table.lookup(x), tf.TensorSpec([None], tf.string))
+        return export(tmp_path / name, {"serve": serve}, table=table)
+
+    a = model("a", "quokka")
+    assert gr.verify(a, a)
+    assert gr.verify(a, model("b", "wombat")).outcome == "different"
+
+
+def test_a_dropout_rate_is_held_where_nothing_is_dropped():
+    model = graph(lambda: tf.nn.dropout(placeholder(), 1 - placeholder(shape=[], name="keep")))
+    result = gr.verify(model, model)
+    assert result
+    assert any("'keep:0' was held at 1" in note for note in result.notes)
+
+
+def test_the_seed_decides_the_inputs():
+    a, b = graph(only_negative_values, 2.0), graph(only_negative_values, 3.0)
+    assert gr.verify(a, b, seed=1) == gr.verify(a, b, seed=1) != gr.verify(a, b, seed=2)
