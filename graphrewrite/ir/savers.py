@@ -37,10 +37,16 @@ def saver_of(model: Model) -> Saver | None:
     return Saver(graph[filename]._output(index or 0), graph[restore])
 
 
+def only_restores(model: Model) -> bool:
+    """Whether the saver is one that `set_saver` made."""
+    meta = model._meta_graph
+    return meta is not None and meta.saver_def.save_tensor_name == f"{_NO_SAVING}:0"
+
+
 def set_saver(model: Model, saver: Saver) -> None:
     """Makes `saver` the model's only one. It restores, and no longer saves."""
     graph = model._graph
-    if _NO_SAVING in graph and saver == saver_of(model):
+    if only_restores(model) and saver == saver_of(model):
         return
     if _NO_SAVING not in graph:
         graph.add("Placeholder", name=_NO_SAVING, attrs={"dtype": DType.STRING, "shape": Shape(())})

@@ -98,6 +98,13 @@ def is_lazy(tensor: Tensor) -> bool:
     return tensor._load is not None
 
 
+def stored_bytes(tensor: Tensor) -> int:
+    """The room that a tensor takes in a graph: little, if one element is repeated to fill it."""
+    if is_lazy(tensor):
+        return tensor.nbytes
+    return min(tensor.nbytes, tensor._proto.ByteSize())
+
+
 def write_tensor(tensor: Tensor, proto: Proto) -> None:
     """Stores a tensor with its elements, fetching them if it is lazy."""
     if is_lazy(tensor):

@@ -1,0 +1,39 @@
+"""Which nodes name the same variable, table or queue."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+
+from graphrewrite.ir.dtypes import DType
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.ordering import ancestors
+from graphrewrite.ir.value import Value
+
+VARIABLE_OPS = ("VarHandleOp", "Variable", "VariableV2")
+ASSIGNMENTS = ("Assign", "AssignVariableOp")
+
+
+def is_handle(value: Value) -> bool:
+    return value.is_ref or value.dtype is DType.RESOURCE
+
+
+def identity_of(node: Node) -> Hashable:
+    """Equal for nodes that may make handles to the same state."""
+    name = node.attrs.get("shared_name")
+    if not isinstance(name, str):
+        return node
+    # Most ops fall back on their node's name. VarHandleOp takes even an empty name as it is.
+    return node.attrs.get("container"), name or ("" if node.op == "VarHandleOp" else node.name)
+
+
+def makes_handle(node: Node) -> bool:
+    return any(map(is_handle, node.outputs)) and not any(map(is_handle, node.inputs))
+
+
+def state_touched_by(node: Node) -> list[Node]:
+    """The nodes of its own graph that make the handles which `node` takes."""
+
+    def handles_into(consumer: Node) -> Iterable[Node]:
+        return (value.node for value in consumer.inputs if is_handle(value))
+
+    return [found for found in ancestors(handles_into(node), handles_into) if makes_handle(found)]

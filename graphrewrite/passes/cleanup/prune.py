@@ -1,0 +1,89 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from graphrewrite.analysis.calls import CallGraph
+from graphrewrite.analysis.effects import Effects
+from graphrewrite.analysis.liveness import live_nodes
+from graphrewrite.analysis.waiting import Waiting
+from graphrewrite.ir.calls import Call
+from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.model import Model
+from graphrewrite.passes.cleanup import unused_operands
+from graphrewrite.pipeline.context import Context
+from graphrewrite.pipeline.passes import ModelPass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prune(ModelPass):
+    """Removes the nodes, functions, arguments and results that nothing needs.
+
+    Everything that the model names stays, with what it depends on: signatures, inputs and outputs,
+    initializers, assets, the saver, collections and the object graph. So the model stays trainable;
+    `freeze_variables` is what drops training state. In a bare GraphDef, which has nowhere to name
+    them, the initializers of the tables, iterators and variables that stay are kept too.
+
+    A call, If, Case or While whose functions serve it alone loses the arguments that they do not
+    read and the results that nothing reads. A loop keeps its first two variables, which its
+    gradient relies on. No effect inside a function is lost.
+    """
+
+    def run(self, model: Model, ctx: Context) -> None:
+        effects = Effects(model)
+        remove_dead_code(model, effects)
+        while _narrow_calls(model, effects, ctx):
+            remove_dead_code(model, effects)
+
+
+def remove_dead_code(model: Model, effects: Effects) -> None:
+    """Removes the nodes and functions that nothing needs, and leaves signatures as they are."""
+    _remove_dead_nodes(model.graph, effects)
+    _remove_dead_functions(model)
+    if any([_remove_dead_nodes(function, effects) for function in model.functions.values()]):  # noqa: C419
+        _remove_dead_functions(model)
+
+
+def _remove_dead_nodes(graph: Graph, effects: Effects) -> bool:
+    live = live_nodes(graph, effects)
+    dead = [node for node in graph.nodes if node not in live]
+    for node in dead:
+        for group in node.control_consumers:  # A group of initializers outlives some members.
+            if group in live:
+                group.remove_control_inputs([node])
+    graph.remove(*dead, drop_bookkeeping=True)
+    return bool(dead)
+
+
+def _remove_dead_functions(model: Model) -> None:
+    reachable = set(model.functions.reachable())
+    model.functions.remove(*(f for f in model.functions.values() if f not in reachable))
+
+
+def _narrow_calls(model: Model, effects: Effects, ctx: Context) -> bool:
+    """Unread results are found from the top down, and unread arguments from the bottom up."""
+    if not model.functions:
+        return False
+    calls, waiting = CallGraph(model), Waiting(effects)
+    ordered = calls.callees_first()
+    ordered += [graph for graph in [model.graph] if graph not in ordered]
+    dropped = 0
+    for graph in reversed(ordered):
+        if found := _calls_in(graph, calls):
+            _remove_dead_nodes(graph, effects)
+        for call in found:
+            if not call.node.is_removed:
+                dropped += unused_operands.drop_unused_results(call, effects)
+    for graph in ordered:
+        for call in _calls_in(graph, calls):
+            dropped += unused_operands.drop_unused_arguments(call, waiting)
+            dropped += unused_operands.drop_unused_loop_variables(call, effects, waiting)
+        if dropped:
+            _remove_dead_nodes(graph, effects)
+    if dropped:
+        ctx.count("arguments and results", dropped)
+    return bool(dropped)
+
+
+def _calls_in(graph: Graph, calls: CallGraph) -> list[Call]:
+    nodes = dict.fromkeys(node for node, _ in calls.calls_in(graph) if not node.is_removed)
+    return [call for call in map(Call.of, nodes) if call and unused_operands.can_narrow(call)]

@@ -1,0 +1,107 @@
+"""Narrows calls, branches and loops to the arguments and results that are needed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from graphrewrite.analysis.effects import Effects, loose_effects, may_write
+from graphrewrite.analysis.waiting import Waiting
+from graphrewrite.errors import EditError
+from graphrewrite.ir import splicing
+from graphrewrite.ir.calls import Call, CallKind
+from graphrewrite.ir.function import Function
+from graphrewrite.ir.library import INTERFACE
+from graphrewrite.ir.node import RESULT, Node
+from graphrewrite.ir.ordering import ancestors, producers
+
+# The gradient of a While takes these for the loop's counter and its limit.
+_FIXED_LOOP_VARIABLES = 2
+
+
+def can_narrow(call: Call) -> bool:
+    """Whether the functions serve this call alone. Copying one would make the model larger."""
+    try:
+        call.check_editable()
+    except EditError:
+        return False
+    functions = call.functions
+    is_private = len(set(functions)) == len(functions) and not any(
+        f.named_by or INTERFACE in f.attrs or len(f.callers) > 1 for f in functions
+    )
+    return is_private and not splicing.has_custom_gradient(call)
+
+
+def drop_unused_results(call: Call, effects: Effects) -> int:
+    """Drops the results that nothing reads, but for those that an effect hangs on."""
+    if call.kind is CallKind.WHILE or call.node.named_by:
+        return 0
+    unused = {value.index for value in call.node.outputs if not value.use_count}
+    for function in call.functions if unused else ():
+        unused -= _results_with_effects(function, unused, effects)
+    call.remove_results(unused)
+    return len(unused)
+
+
+def drop_unused_arguments(call: Call, waiting: Waiting) -> int:
+    if call.kind is CallKind.WHILE:
+        return 0
+    rows = enumerate(zip(*(function.arguments for function in call.functions), strict=True))
+    unused = [index for index, row in rows if not any(a.node.use_count for a in row)]
+    _remove_operands(call, unused, waiting)
+    return len(unused)
+
+
+def drop_unused_loop_variables(call: Call, effects: Effects, waiting: Waiting) -> int:
+    """Drops the variables that feed only themselves and each other."""
+    if call.kind is not CallKind.WHILE or call.node.named_by:
+        return 0
+    condition, body = call.functions
+    arguments, results = body.arguments, body.results
+    rows = enumerate(zip(call.node.outputs, condition.arguments, strict=True))
+    unused = {index for index, (out, arg) in rows if not (out.use_count or arg.node.use_count)}
+    unused -= set(range(_FIXED_LOOP_VARIABLES))
+    if not unused:
+        return 0
+    unused -= _results_with_effects(body, unused, effects)
+    next_value = {a.node: result.node for a, result in zip(arguments, results, strict=True)}
+    roots = [argument.node for index, argument in enumerate(arguments) if index not in unused]
+    live = ancestors(
+        [*roots, *_effect_roots(body, effects)],
+        lambda node: [next_value[node]] if node in next_value else producers(node),
+    )
+    unused = {index for index in unused if arguments[index].node not in live}
+    if not unused:
+        return 0
+    for value in dict.fromkeys(results[index] for index in sorted(unused)):
+        for reader in value.consumers:
+            if reader.op == RESULT and (index := reader.attrs["index"]) in unused:
+                reader.set_input(0, arguments[index])
+    body.remove(*(node for node in body.nodes if node not in live), drop_bookkeeping=True)
+    _remove_operands(call, sorted(unused), waiting)
+    return len(unused)
+
+
+def _remove_operands(call: Call, indices: list[int], waiting: Waiting) -> None:
+    """The call still waits for an operand that has effects behind it, or that can be dead."""
+    operands = call.operands
+    awaited = [operands[index] for index in indices if waiting.on(operands[index].node)]
+    call.remove_operands(indices)
+    call.node.add_control_inputs(call.node.graph.control_edges_for(awaited))
+
+
+def _effect_roots(function: Function, effects: Effects) -> list[Node]:
+    return [*function.control_outputs, *loose_effects(function, effects)]
+
+
+def _results_with_effects(function: Function, going: set[int], effects: Effects) -> set[int]:
+    """Those of the `going` results without which some effect would no longer be waited for."""
+    results = function.results
+    staying = (value.node for index, value in enumerate(results) if index not in going)
+    covered = ancestors([*staying, *function.control_outputs])
+    at_risk = (node for node in function.nodes if node not in covered and may_write(node, effects))
+    behind = ancestors(at_risk, _followers)
+    return {index for index in going if results[index].node in behind}
+
+
+def _followers(node: Node) -> Iterable[Node]:
+    return (*node.consumers, *node.control_consumers)

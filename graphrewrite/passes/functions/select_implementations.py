@@ -1,0 +1,82 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from graphrewrite.ir.calls import Call
+from graphrewrite.ir.devices import parse_device, parse_device_type
+from graphrewrite.ir.function import Function
+from graphrewrite.ir.library import INTERFACE
+from graphrewrite.ir.model import Model
+from graphrewrite.passes.functions.inliner import plain_call
+from graphrewrite.pipeline.context import Context
+from graphrewrite.pipeline.passes import Guarantee, ModelPass
+
+_PREFERRED_DEVICE = "api_preferred_device"
+_TRAINING_HALVES = ("forward_function_name", "backward_function_name")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelectImplementations(ModelPass):
+    """Picks, among a function's implementations, the one for a device.
+
+    Functions with the same `api_implements`, such as the plain and the cuDNN form of a Keras 2
+    LSTM or GRU, stand for each other, and TensorFlow chooses while loading. This makes the choice
+    now: each call runs the function whose `api_preferred_device` is the call's own device type, or
+    else `device`, and keeps its function if there is none. The chosen function loses the mark, so
+    it can be inlined, and the others go. The two halves of a gradient are left to TensorFlow.
+
+    Options:
+        device: The type, such as 'CPU', on which a call that names none will run.
+    """
+
+    guarantee: ClassVar[Guarantee] = "inference"
+    device: str
+
+    def __post_init__(self) -> None:
+        parse_device_type(self.device)
+
+    def run(self, model: Model, ctx: Context) -> None:
+        groups: dict[str, list[Function]] = {}
+        for function in model.functions.values():
+            if INTERFACE in function.attrs:
+                groups.setdefault(str(function.attrs[INTERFACE]), []).append(function)
+        unmarked: dict[Function, Function] = {}
+        pending = [node for group in groups.values() for f in group for node in f.callers]
+        for node in pending:
+            call = plain_call(node)
+            if call is None:
+                ctx.skip(node, "it is not a plain call")
+            elif _is_for_training(call.functions[0]):
+                ctx.skip(node, "it runs one half of a gradient")
+            elif INTERFACE in call.functions[0].attrs:
+                chosen = self._choose(call, groups[str(call.functions[0].attrs[INTERFACE])], ctx)
+                if chosen not in unmarked:
+                    unmarked[chosen] = model.functions.copy(chosen)
+                    inner = filter(None, map(plain_call, unmarked[chosen].nodes))
+                    pending += [c.node for c in inner if INTERFACE in c.functions[0].attrs]
+                call.retarget(0, unmarked[chosen])
+                ctx.count("calls resolved")
+
+    def _choose(self, call: Call, group: list[Function], ctx: Context) -> Function:
+        (current,) = call.functions
+        own = parse_device(call.node.device)
+        wanted = (own.type if own else None) or parse_device_type(self.device)
+        for function in (current, *group):
+            is_preferred = function.attrs.get(_PREFERRED_DEVICE) == wanted
+            if is_preferred and not _is_for_training(function) and _alike(function, current):
+                if wanted != "CPU":
+                    ctx.warn(f"Implementations for {wanted} are chosen, without a CPU fallback.")
+                return function
+        return current
+
+
+def _is_for_training(function: Function) -> bool:
+    return any(name in function.attrs for name in _TRAINING_HALVES)
+
+
+def _alike(one: Function, other: Function) -> bool:
+    def types(function: Function) -> object:
+        return [[value.dtype for value in side] for side in (function.arguments, function.results)]
+
+    return not (one.is_generic or other.is_generic) and types(one) == types(other)

@@ -1,0 +1,51 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from graphrewrite.passes.cleanup.merge_duplicates import MergeDuplicates
+from graphrewrite.passes.cleanup.prune import Prune
+from graphrewrite.passes.cleanup.remove_identities import RemoveIdentities
+from graphrewrite.passes.control_flow.fold_branches import FoldBranches
+from graphrewrite.passes.devices.fold_device_index import FoldDeviceIndex
+from graphrewrite.passes.functions.inline_functions import InlineFunctions
+from graphrewrite.passes.functions.select_implementations import SelectImplementations
+from graphrewrite.passes.weights.freeze_variables import FreezeVariables
+from graphrewrite.passes.weights.store_weights import StoreWeights
+from graphrewrite.pipeline.passes import Guarantee, Pass, Preset, Step, UntilStable
+
+
+@dataclass(frozen=True, kw_only=True)
+class Serve(Preset):
+    """The same signatures, loading and running faster. Run it before deploying.
+
+    It drops what only training needs, freezes the weights, inlines calls, folds what is constant,
+    and leaves the weights in the checkpoint. Tags, signatures, tensor names, tables, assets and the
+    state that signatures write keep working in every loader, but only signatures remain callable.
+    Weights are folded, so rounding may differ.
+
+    Options:
+        device: The type, such as 'CPU', that the model will run on. With it, the alternatives for
+            other devices go, as by `select_implementations` and `fold_device_index`.
+    """
+
+    guarantee: ClassVar[Guarantee] = "inference"
+    device: str | None = None
+
+    def steps(self) -> list[Step]:
+        for_device: list[Pass] = []
+        if self.device is not None:
+            for_device += [
+                SelectImplementations(device=self.device),
+                FoldDeviceIndex(device=self.device),
+            ]
+        # A branch that folds away may have been all that wrote a variable.
+        simplify: list[Pass] = [
+            FreezeVariables(),
+            *for_device,
+            InlineFunctions(),
+            RemoveIdentities(),
+            FoldBranches(),
+            Prune(),
+        ]
+        return [UntilStable(simplify), MergeDuplicates(), StoreWeights()]

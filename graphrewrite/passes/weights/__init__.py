@@ -1,0 +1,1 @@
+"""Passes on variables and where weights are kept."""

@@ -1,0 +1,100 @@
+"""Turns variables, and the ops that read them, into constants and ordinary ops."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from graphrewrite.analysis.handles import Web
+from graphrewrite.ir import retyping
+from graphrewrite.ir.calls import Call
+from graphrewrite.ir.devices import parse_device
+from graphrewrite.ir.dtypes import DType, Shape
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.tensors import Tensor
+from graphrewrite.ir.value import Value
+
+_PLAIN_OPS = {
+    "ReadVariableOp": "Identity",
+    "ResourceGatherNd": "GatherNd",
+    "VariableShape": "Shape",
+}
+_ANONYMOUS = (
+    "cd2c89b7-88b7-44c8-ad83-06c2a9158347"  # With this name, each run makes a new variable.
+)
+
+
+def why_not_constant(web: Web, values: Mapping[Node, Tensor]) -> str | None:
+    dtypes = {tensor.dtype for tensor in values.values()}
+    dtypes.update(n.attrs["dtype"] for n in (*values, *web.readers) if "dtype" in n.attrs)
+    if len(dtypes) > 1:
+        return "it shares an argument or a reader with a variable of another type"
+    if len({variable.op == "VarHandleOp" for variable in values}) > 1:
+        return "a ref variable and a resource variable share its name"
+    if any(reader.attrs.get("batch_dims", 0) < 0 for reader in web.readers):
+        return "a gather from it counts its batch dimensions from the end"
+    for variable, tensor in values.items():
+        if variable.attrs.get("shared_name") == _ANONYMOUS:
+            return "it is made anew in each run"
+        if not _fits(tensor, variable):
+            return f"the checkpoint gives '{variable.name}' another shape than it declares"
+    return None
+
+
+def _fits(tensor: Tensor, variable: Node) -> bool:
+    dims = variable.attrs.get("shape", Shape()).dims
+    if dims is None or (not dims and variable.op == "Variable"):  # It wrote unknown as scalar.
+        return True
+    pairs = zip(dims, tensor.shape, strict=False)
+    return len(dims) == len(tensor.shape) and all(ours in (None, theirs) for ours, theirs in pairs)
+
+
+def make_constant(webs: Sequence[Web], values: Mapping[Node, Tensor]) -> None:
+    """Every node keeps its name and its control edges."""
+    types: dict[Value, tuple[DType, Shape]] = {}
+    for web in webs:
+        first, *others = (values[variable] for variable in web.variables)
+        shape = Shape(first.shape) if all(t.shape == first.shape for t in others) else Shape()
+        types.update(dict.fromkeys(web.carriers, (first.dtype, shape)))
+    for variable, tensor in values.items():
+        _hold(variable, tensor)
+    retyping.retype(types, sources=values)
+    for web in webs:
+        for reader in web.readers:
+            _read_plainly(reader)
+        # These ran beside their variable, whatever device they asked for.
+        home = web.variables[0]
+        for node in (*web.readers, *(value.node for value in web.carriers)):
+            if node in node.graph and node.device != home.device and not Call.of(node):
+                node.assigned_device = ""
+                node.requested_device = home.requested_device if node.graph is home.graph else ""
+
+
+def _hold(variable: Node, tensor: Tensor) -> None:
+    retyping.become(variable, "Const", [], tensor)
+    device = parse_device(variable.device)
+    if tensor.dtype is DType.STRING and device and device.is_accelerator:
+        variable.requested_device = variable.assigned_device = ""
+    if not variable.device:
+        for follower in variable.colocated_nodes:
+            follower.colocated_with = [n for n in follower.colocated_with if n is not variable]
+
+
+def _read_plainly(reader: Node) -> None:
+    if reader.op in _PLAIN_OPS:
+        retyping.become(reader, _PLAIN_OPS[reader.op], reader.inputs)
+    elif reader.op == "ResourceGather":
+        axis = reader.graph.add_constant(reader.attrs["batch_dims"], name=f"{reader.name}/axis")
+        _stay_beside(axis, reader.inputs[1])
+        retyping.become(reader, "GatherV2", [*reader.inputs, *axis.outputs])
+    else:
+        _stay_beside(reader, reader.inputs[0])
+        if reader.outputs:
+            retyping.become(reader, "Const", [], Tensor(True))
+        else:
+            retyping.become(reader, "NoOp", [])
+
+
+def _stay_beside(node: Node, value: Value) -> None:
+    """Keeps a node without inputs in the TF1 loop or branch that `value` is in."""
+    if node.graph.has_v1_control_flow:
+        node.add_control_inputs(node.graph.control_edges_for([value]))

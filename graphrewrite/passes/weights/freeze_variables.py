@@ -1,0 +1,138 @@
+from __future__ import annotations
+
+from collections.abc import Container, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from graphrewrite.analysis.effects import Effects
+from graphrewrite.analysis.handles import Web, find_webs
+from graphrewrite.analysis.state import identity_of, makes_handle, state_touched_by
+from graphrewrite.ir import savers, stripping
+from graphrewrite.ir.files import Checkpoint, checkpoint_of
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.ordering import ancestors
+from graphrewrite.ir.stripping import Upkeep
+from graphrewrite.ir.tensors import Tensor
+from graphrewrite.passes.cleanup.prune import remove_dead_code
+from graphrewrite.passes.weights.constants import make_constant, why_not_constant
+from graphrewrite.passes.weights.restoring import Entry, Restorer
+from graphrewrite.pipeline.context import Context
+from graphrewrite.pipeline.passes import Guarantee, ModelPass
+
+
+@dataclass(frozen=True, kw_only=True)
+class FreezeVariables(ModelPass):
+    """Turns variables that nothing writes into constants, and drops training.
+
+    First it drops what no signature, output or initializer needs: training ops, optimizer state,
+    custom gradients, collections, the means to save, and the object graph, so that only signatures
+    remain callable. Then each ref or resource variable that is only read becomes a Const with its
+    value from the checkpoint, also where its handle goes through calls, branches and loops.
+
+    A variable stays, and is still restored, if a signature or an initializer writes it or one of
+    its aliases, or if its handle reaches a dataset, an unknown op or an output. So do mutable
+    tables. Without a checkpoint every variable stays, with its initializer.
+
+    The constants must fit into protobuf's 2 GiB unless `store_weights` follows.
+    """
+
+    guarantee: ClassVar[Guarantee] = "inference"
+
+    def run(self, model: Model, ctx: Context) -> None:
+        if stripping.drop_object_graph(model):
+            ctx.warn(stripping.OBJECT_GRAPH_DROPPED)
+        stripping.drop_gradients(model)
+        has_saver = savers.saver_of(model) is not None
+        is_restored = has_saver and not checkpoint_of(model).is_empty
+        upkeep = _needed_upkeep(model, is_restored=is_restored)
+        stripping.drop_bookkeeping(model, keeping=upkeep)
+        restorer = Restorer(model) if has_saver else None
+        remove_dead_code(model, Effects(model))
+        if restorer is None:
+            _freeze(model, {}, ctx)
+            return
+        live = ancestors(_roots(model, upkeep))
+        state = _state_in(model, live)
+        own_steps = [step for step in restorer.steps if step not in live and not step.consumers]
+        restorer.drop(step for step in own_steps if _is_in_vain(step, state))
+        sources = {s: restorer.source_of(s) for s in own_steps if not s.is_removed}
+        restorer.drop(_freeze(model, {s: found for s, found in sources.items() if found}, ctx))
+        restorer.finish()
+        if not restorer.steps and not any(entry.collection == "variables" for entry in upkeep):
+            savers.drop_saver(model)
+        remove_dead_code(model, Effects(model))
+
+
+def _roots(model: Model, upkeep: Iterable[Upkeep]) -> list[Node]:
+    return [*stripping.interface_nodes(model), *(node for entry in upkeep for node in entry.nodes)]
+
+
+def _state_in(model: Model, nodes: Iterable[Node]) -> set[Hashable]:
+    """The state that some nodes of the top graph use, and any that a function names itself."""
+    inner = (node for function in model.functions.values() for node in function.nodes)
+    named = (node for node in inner if "shared_name" in node.attrs)
+    return {identity_of(node) for node in (*nodes, *named) if makes_handle(node)}
+
+
+def _needed_upkeep(model: Model, *, is_restored: bool) -> dict[Upkeep, None]:
+    """The entries for the queues in use, and for the variables in use that nothing restores."""
+    unrestored = ("local_variables", "queue_runners")
+    entries = [
+        e for e in stripping.upkeep_of(model) if e.collection in unrestored or not is_restored
+    ]
+    needed: dict[Upkeep, None] = {}
+    while entries:
+        state = _state_in(model, ancestors(_roots(model, needed)))
+        found = [entry for entry in entries if identity_of(entry.state) in state]
+        needed.update(dict.fromkeys(found))
+        entries = [entry for entry in entries if found and entry not in needed]
+    return needed
+
+
+def _is_in_vain(step: Node, live_state: Container[Hashable]) -> bool:
+    touched = state_touched_by(step)
+    return bool(touched) and not any(identity_of(node) in live_state for node in touched)
+
+
+def _freeze(model: Model, sources: Mapping[Node, tuple[Node, Entry]], ctx: Context) -> list[Node]:
+    """Freezes what it can, given each restoring step's source. Returns the steps left idle."""
+    steps: dict[Hashable, dict[Node, Entry]] = {}
+    for step, (variable, entry) in sources.items():
+        steps.setdefault(identity_of(variable), {})[step] = entry
+    checkpoint = checkpoint_of(model)
+    frozen: list[Web] = []
+    tensors: dict[Node, Tensor] = {}
+    for web in find_webs(model, ignored=sources):
+        restored_by = {node: steps.get(identity_of(node), {}) for node in web.variables}
+        values = _values(web, restored_by, checkpoint)
+        if isinstance(values, str):
+            for variable in web.variables:
+                ctx.skip(variable, values)
+        else:
+            frozen.append(web)
+            tensors.update(values)
+            ctx.count("variables frozen", len(values))
+    idle = [step for variable in tensors for step in steps[identity_of(variable)]]
+    make_constant(frozen, tensors)
+    return list(dict.fromkeys(idle))
+
+
+def _values(
+    web: Web, restored_by: Mapping[Node, Mapping[Node, Entry]], checkpoint: Checkpoint
+) -> dict[Node, Tensor] | str:
+    """The value of each variable, or why the web must stay."""
+    if checkpoint.is_empty and checkpoint.prefix is None:
+        return "there is no checkpoint to take its value from"
+    if web.obstacle:
+        return web.obstacle
+    values = {}
+    for variable, steps in restored_by.items():
+        entries = set(steps.values())
+        if len(entries) != 1:
+            return f"the saver restores '{variable.name}' from {len(entries)} entries, not one"
+        (entry,) = entries
+        if (tensor := entry.fetch(checkpoint)) is None:
+            return f"the checkpoint has no {entry.dtype} array '{entry.name}' that fits"
+        values[variable] = tensor
+    return why_not_constant(web, values) or values

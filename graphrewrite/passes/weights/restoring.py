@@ -1,0 +1,190 @@
+"""What a model's restore op does, and edits that make it restore less or more."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from graphrewrite.analysis.effects import Effects, may_write
+from graphrewrite.analysis.state import ASSIGNMENTS, VARIABLE_OPS
+from graphrewrite.errors import EditError
+from graphrewrite.ir import savers
+from graphrewrite.ir.dtypes import DType, Shape
+from graphrewrite.ir.files import Checkpoint, checkpoint_of
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.ordering import ancestors
+from graphrewrite.ir.tensors import Tensor
+from graphrewrite.ir.value import Value
+from graphrewrite.passes.functions.inliner import Inliner, plain_call
+
+_READERS = ("RestoreV2", "RestoreSlice", "Restore")
+
+
+class Entry(NamedTuple):
+    """A tensor of the checkpoint, or a part of one, as a restore op asks for it."""
+
+    key: bytes
+    part: bytes  # Empty, or the whole shape and then each axis's extent: b"10 4 5,5:-".
+    dtype: DType
+
+    @property
+    def name(self) -> str:
+        return self.key.decode(errors="surrogateescape")
+
+    def fetch(self, checkpoint: Checkpoint) -> Tensor | None:
+        """The value, not yet read. None where restoring it would fail."""
+        if self.name not in checkpoint or self.dtype.numpy is None:
+            return None
+        whole = checkpoint[self.name]
+        if whole.dtype is not self.dtype:
+            return None
+        if not self.part:
+            return whole
+        try:
+            *sizes, extents = self.part.decode().split()
+            index = tuple(map(_slice, extents.split(":"), whole.shape))
+            fits = tuple(map(int, sizes)) == whole.shape and extents.count(":") + 1 == len(sizes)
+        except ValueError:
+            return None
+        shape = [axis.stop - axis.start for axis in index]
+        return Tensor.lazy(self.dtype, shape, lambda: whole.numpy()[index].copy()) if fits else None
+
+
+def _slice(extent: str, size: int) -> slice:
+    start, length = (0, size) if extent == "-" else map(int, extent.split(","))
+    if not 0 <= start <= start + length <= size:
+        raise ValueError(extent)
+    return slice(start, start + length)
+
+
+class Restorer:
+    """The restore op, opened up into a NoOp that waits for steps such as assignments.
+
+    Making one gives the model a saver if it has none, and takes away the saver's means to save.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self._model, self._graph = model, model.graph
+        saver = savers.saver_of(model) or self._new_saver()
+        self._filename, self._root = saver.filename, saver.restore
+        if self._root.op != "NoOp" or not savers.only_restores(model):
+            self._root = self._graph.add("NoOp", name="saver/restore", control_inputs=[self._root])
+        savers.set_saver(model, savers.Saver(self._filename, self._root))
+        self._inline_calls()
+        effects = Effects(model)
+        self.nodes = ancestors([self._root])
+        self._entries: dict[Value, Entry] = {}
+        self._readers = {node: None for node in self.nodes if self._parse(node)}
+        others = (node for node in self.nodes if node not in self._readers)
+        self.steps = {node: None for node in others if may_write(node, effects)}
+
+    def source_of(self, step: Node) -> tuple[Node, Entry] | None:
+        """The variable and the entry, if `step` plainly assigns one to the other."""
+        if step.op not in ASSIGNMENTS or len(step.inputs) != 2:
+            return None
+        handle, value = map(_behind_identities, step.inputs)
+        entry = self._entries.get(value)
+        return (handle.node, entry) if entry and handle.node.op in VARIABLE_OPS else None
+
+    def drop(self, steps: Iterable[Node]) -> None:
+        """Stops running some steps, which nothing may read. Pruning then removes the rest."""
+        steps = list(steps)
+        for step in steps:
+            del self.steps[step]
+            _stop_waiting_for(step)
+        self._graph.remove(*steps, drop_bookkeeping=True)
+
+    def finish(self, adding: Sequence[tuple[Node, Entry]] = ()) -> list[Node]:
+        """Reads all entries in one op, and drops the others from the checkpoint.
+
+        Each of `adding` is restored into its resource variable; the new steps are returned.
+        """
+        self._root.control_inputs = tuple(self.steps)
+        for reader in self._readers:
+            _stop_waiting_for(reader)
+        needed = ancestors([self._root])
+        kept = [v for v in self._entries if any(reader in needed for reader in v.consumers)]
+        entries = [*(self._entries[value] for value in kept), *(entry for _, entry in adding)]
+        if not self._reads_unknown_entries(needed):
+            checkpoint = checkpoint_of(self._model)
+            names = {entry.name for entry in entries}
+            checkpoint.drop([key for key in checkpoint.keys() if key not in names])  # noqa: SIM118
+        is_one_op = [reader.op for reader in self._readers] == ["RestoreV2"]
+        if not entries or (is_one_op and not adding and len(kept) == len(self._entries)):
+            return []
+        values = self._add_reader(entries)
+        for old, new in zip(kept, values, strict=False):
+            old.redirect(new)
+        steps = [
+            self._graph.add("AssignVariableOp", [*v.outputs, value], name=f"{v.name}/restore")
+            for (v, _), value in zip(adding, values[len(kept) :], strict=True)
+        ]
+        self._root.add_control_inputs(steps)
+        return steps
+
+    def _new_saver(self) -> savers.Saver:
+        graph = self._graph
+        default = graph.add_constant("model", name="saver/default_filename")
+        filename = graph.add(
+            "PlaceholderWithDefault",
+            default.outputs,
+            name="saver/filename",
+            attrs={"shape": Shape(())},
+        )
+        return savers.Saver(filename.outputs[0], graph.add("NoOp", name="saver/restore_all"))
+
+    def _inline_calls(self) -> None:
+        pending = list(filter(None, map(plain_call, ancestors([self._root]))))
+        if pending:
+            inliner = Inliner(self._model)
+            for call in pending:
+                with contextlib.suppress(EditError):  # The call is then one opaque step.
+                    copies = inliner.inline(call).values()
+                    pending += filter(None, (plain_call(n) for n in copies if not n.is_removed))
+
+    def _parse(self, node: Node) -> bool:
+        if node.op not in _READERS or len(node.inputs) < 2 or node.can_be_fed:
+            return False
+        filename, *lists = node.inputs
+        tensors = [value.constant for value in lists]
+        if _behind_identities(filename) is not _behind_identities(self._filename):
+            return False
+        outputs = node.outputs
+        if any(t is None or t.dtype is not DType.STRING or t.size != len(outputs) for t in tensors):
+            return False
+        keys, *parts = [tensor.numpy().reshape(-1) for tensor in tensors if tensor]
+        for value in outputs:
+            part = parts[0][value.index] if parts else b""
+            self._entries[value] = Entry(keys[value.index], part, value.dtype or DType.VARIANT)
+        return True
+
+    def _reads_unknown_entries(self, needed: Iterable[Node]) -> bool:
+        filename = _behind_identities(self._filename)
+        others = (node for node in needed if node not in self._readers and node.op != "Identity")
+        return any(_behind_identities(v) is filename for node in others for v in node.inputs)
+
+    def _add_reader(self, entries: list[Entry]) -> tuple[Value, ...]:
+        graph = self._graph
+        keys = graph.add_constant([entry.key for entry in entries], name="saver/keys")
+        parts = graph.add_constant([entry.part for entry in entries], name="saver/parts")
+        inputs = [self._filename, *keys.outputs, *parts.outputs]
+        attrs = {"dtypes": [entry.dtype for entry in entries]}
+        return graph.add("RestoreV2", inputs, name="saver/read", attrs=attrs).outputs
+
+
+def _stop_waiting_for(node: Node) -> None:
+    for consumer in node.control_consumers:
+        consumer.add_control_inputs(node.control_inputs)
+        consumer.remove_control_inputs([node])
+
+
+def _behind_identities(value: Value) -> Value:
+    seen = set()
+    while value.node.op == "Identity" and value.node.inputs and not value.node.can_be_fed:
+        if value in seen:
+            break
+        seen.add(value)
+        value = value.node.inputs[0]
+    return value

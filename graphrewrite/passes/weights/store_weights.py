@@ -1,0 +1,171 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+from graphrewrite.analysis.calls import CallGraph
+from graphrewrite.analysis.effects import Effects
+from graphrewrite.analysis.state import VARIABLE_OPS
+from graphrewrite.analysis.waiting import Wait, Waiting
+from graphrewrite.errors import EditError
+from graphrewrite.ir import retyping, savers, stripping
+from graphrewrite.ir.calls import Call
+from graphrewrite.ir.dtypes import DType, Shape
+from graphrewrite.ir.files import checkpoint_of
+from graphrewrite.ir.function import Function
+from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.library import INTERFACE, remove_orphaned_functions
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.ordering import ancestors
+from graphrewrite.ir.tensors import Tensor, is_lazy, stored_bytes
+from graphrewrite.passes.cleanup.prune import remove_dead_code
+from graphrewrite.passes.weights.restoring import Entry, Restorer
+from graphrewrite.pipeline.context import Context
+from graphrewrite.pipeline.passes import Guarantee, ModelPass
+
+# What a checkpoint and a variable can hold in every supported TensorFlow.
+_STORABLE = frozenset(
+    {DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64, DType.BOOL, DType.STRING}
+    | {DType.INT8, DType.INT16, DType.INT32, DType.INT64, DType.UINT8, DType.UINT16}
+    | {DType.COMPLEX64, DType.COMPLEX128}
+)
+_MAX_SHAPE_SIZE = 64  # Shape inference and XLA need shapes, axes and paddings to be constants.
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoreWeights(ModelPass):
+    """Moves large constants to the checkpoint, from which they load faster.
+
+    TensorFlow copies, hashes and optimizes a graph several times while loading it, constants
+    included. Each large Const becomes the read of a variable that nothing writes, and one op
+    restores them all. A Const in a function is first passed in as an argument, so a loop reads it
+    once. The weights go from file to file one at a time, so they may pass 2 GiB in all.
+
+    If there is anything to move, the object graph and the saver's means to save are dropped.
+    A GraphDef, and a MetaGraph that came without a checkpoint, keep their constants. Run this
+    last: other passes cannot fold what is no longer constant.
+
+    Options:
+        min_bytes: Smaller constants stay in the graph.
+    """
+
+    guarantee: ClassVar[Guarantee] = "inference"
+    min_bytes: int = 2**14
+
+    def run(self, model: Model, ctx: Context) -> None:
+        if model.kind == "graph_def" or not any(any(self._weights(g)) for g in model.graphs):
+            return
+        if reason := _why_no_checkpoint(model):
+            ctx.skip(model.graph, reason)
+            return
+        if stripping.drop_object_graph(model):
+            ctx.warn(stripping.OBJECT_GRAPH_DROPPED)
+        stripping.drop_gradients(model)
+        remove_dead_code(model, Effects(model))
+        for graph in CallGraph(model).callees_first():
+            if isinstance(graph, Function) and (weights := list(self._weights(graph))):
+                _pass_in(graph, weights, ctx)
+        remove_orphaned_functions(model)
+        if weights := list(self._weights(model.graph)):
+            _store(model, weights, ctx)
+            remove_dead_code(model, Effects(model))
+
+    def _weights(self, graph: Graph) -> Iterator[Node]:
+        large = [node for node in graph.find("Const") if self._is_weight(node.outputs[0].constant)]
+        saver = savers.saver_of(graph.model) if large else None
+        # The restore op cannot wait for what it is to restore.
+        early = ancestors([saver.restore]) if saver else {}
+        return (node for node in large if node not in early)
+
+    def _is_weight(self, tensor: Tensor | None) -> bool:
+        if tensor is None or tensor.dtype not in _STORABLE:
+            return False
+        may_be_shape = tensor.dtype in (DType.INT32, DType.INT64) and tensor.size <= _MAX_SHAPE_SIZE
+        return not may_be_shape and stored_bytes(tensor) >= self.min_bytes
+
+
+def _why_no_checkpoint(model: Model) -> str | None:
+    checkpoint = checkpoint_of(model)
+    if savers.saver_of(model) is None:
+        if any(entry.collection == "variables" for entry in stripping.upkeep_of(model)):
+            return "it lists variables but has no saver, and one for the weights would hide them"
+    elif checkpoint.is_empty:
+        return "its saver restores from a checkpoint that is not here"
+    if model.kind == "meta_graph" and checkpoint.prefix is None:
+        return "it came without a checkpoint"
+    return None
+
+
+def _pass_in(function: Function, weights: list[Node], ctx: Context) -> None:
+    """Moves constants into every caller, and leaves an Identity of a new argument for each."""
+    calls = [Call.of(caller) for caller in function.callers]
+    try:
+        if None in calls or function.named_by or INTERFACE in function.attrs:
+            raise EditError("its function must keep its signature")
+        for call in filter(None, calls):
+            call.check_editable()
+    except EditError as refusal:
+        for node in weights:
+            ctx.skip(node, str(refusal))
+        return
+    names: dict[Tensor, list[str]] = {}
+    for node in weights:
+        if node.control_inputs and function.has_v1_control_flow:
+            ctx.skip(node, "it is inside TF1 control flow in a function")
+            continue
+        # Being lazy, the tensor is one object however many callers come to hold it.
+        tensor = node.attrs["value"]
+        names.setdefault(
+            tensor if is_lazy(tensor) else Tensor.lazy(tensor.dtype, tensor.shape, tensor.numpy), []
+        ).append(node.name)
+    for call in filter(None, calls if names else ()):
+        graph = call.node.graph
+        constants = [graph.add_constant(tensor, name=each[0]) for tensor, each in names.items()]
+        for constant in constants if graph.has_v1_control_flow else ():
+            anchors = graph.control_edges_for(call.node.inputs[:1])
+            constant.add_control_inputs(anchors or call.node.control_inputs)
+        positions = [i for i, other in enumerate(call.functions) if other is function]
+        arguments = call.add_operands([constant.outputs[0] for constant in constants])
+        for position in positions:
+            for argument, each in zip(arguments[position], names.values(), strict=True):
+                for name in each:
+                    retyping.become(call.functions[position][name], "Identity", [argument])
+
+
+def _store(model: Model, weights: list[Node], ctx: Context) -> None:
+    graph, checkpoint = model.graph, checkpoint_of(model)
+    restorer, waiting = Restorer(model), Waiting(Effects(model))
+    taken = {
+        node.attrs.get("shared_name") or node.name
+        for other in model.graphs
+        for node in other.find(*VARIABLE_OPS)
+    }
+    variables: dict[Tensor, Node] = {}
+    entries: list[tuple[Node, Entry]] = []
+    aliased: set[Node] = set()
+    for node in weights:
+        tensor = node.attrs["value"]
+        if tensor not in variables:
+            name = f"{node.name}/weight"
+            while name in taken or name in checkpoint:
+                name += "_"
+            taken.add(name)
+            attrs = {"dtype": tensor.dtype, "shape": Shape(tensor.shape), "shared_name": name}
+            variables[tensor] = graph.add("VarHandleOp", name=name, attrs=attrs)
+            variables[tensor].requested_device = node.requested_device
+            key = checkpoint.add(name, tensor).encode()
+            entries.append((variables[tensor], Entry(key, b"", tensor.dtype)))
+            ctx.count("bytes stored", tensor.nbytes)
+        handle = variables[tensor]
+        if waiting.on(node) is Wait.CONTROL_FLOW:  # A handle must be made in the same loop frame.
+            aliased.add(handle)
+            handle = graph.copy([handle])[handle]
+            handle.add_control_inputs(node.control_inputs)
+        retyping.become(node, "ReadVariableOp", handle.outputs)
+    steps = restorer.finish(entries)
+    # Python gives a listed variable a new identity, which an alias would not share.
+    pairs = zip(variables.values(), steps, strict=True)
+    savers.list_variables(model, [pair for pair in pairs if pair[0] not in aliased])
+    ctx.count("weights stored", len(entries))
