@@ -50,3 +50,8 @@ def is_pure_op(node: Node) -> bool:
 def meta_graph_of(model: Model) -> Proto | None:
     """The MetaGraphDef, only to read, and only where its names are pinned."""
     return model._meta_graph
+
+
+def stored_bytes(node: Node) -> int:
+    """The size of a node in a binary file."""
+    return node._proto.ByteSize()

@@ -9,10 +9,17 @@ from typing import Any
 from graphrewrite.errors import UsageError
 
 _quiet = False
+_is_withheld = False
+
+
+class Withheld(BaseException):
+    """TensorFlow was asked for inside `withheld`. Like an interrupt, it passes every handler."""
 
 
 def tensorflow() -> Any:
     """The `tensorflow` module. The first call takes seconds, so make it only to compute."""
+    if _is_withheld:
+        raise Withheld
     try:
         with _muted_stderr() if _quiet and not is_imported() else contextlib.nullcontext():
             import tensorflow as tf
@@ -21,6 +28,17 @@ def tensorflow() -> Any:
     if _quiet:
         tf.get_logger().setLevel("ERROR")
     return tf
+
+
+@contextlib.contextmanager
+def withheld() -> Iterator[None]:
+    """For work that is only worth doing if it can do without TensorFlow."""
+    global _is_withheld
+    was_withheld, _is_withheld = _is_withheld, True
+    try:
+        yield
+    finally:
+        _is_withheld = was_withheld
 
 
 def is_imported() -> bool:

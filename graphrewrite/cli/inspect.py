@@ -1,0 +1,86 @@
+"""`graphrewrite inspect MODEL`"""
+
+from __future__ import annotations
+
+import argparse
+
+from graphrewrite.cli import common, terminal
+from graphrewrite.cli.common import Exit
+from graphrewrite.errors import UsageError
+from graphrewrite.ir.printer import format_graph
+from graphrewrite.passes.table import PassTable
+from graphrewrite.pipeline.forecast import forecast, passes_without_options
+from graphrewrite.views.finding import find_function, find_tensors, format_found
+from graphrewrite.views.summary import summarize
+from graphrewrite.views.summary_text import format_summary
+
+_SUMMARY_STYLES = {r"^\S.{12}": "bold cyan", r"(?<=^Unregistered  )(?!none$).*": "yellow"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL")
+    view = parser.add_mutually_exclusive_group()
+    view.add_argument(
+        "--find",
+        metavar="PATTERN",
+        help="list the tensors with this in their address, or of this op; * and ? are wildcards",
+    )
+    view.add_argument("--function", metavar="NAME", help="print a function, one line for each node")
+    view.add_argument("--nodes", action="store_true", help="print the whole model in that way")
+    parser.add_argument(
+        "--infer_shapes", action="store_true", help="with --find: ask TensorFlow for the shapes"
+    )
+    parser.add_argument("--all", action="store_true", help="cut no list short")
+    common.add_plugin_flag(parser)
+    common.add_json_flag(parser)
+    common.add_model_flags(parser)
+
+
+def run(args: argparse.Namespace) -> Exit:
+    if args.infer_shapes and args.find is None:
+        raise UsageError("--infer_shapes goes with --find. For all tensors, give --find='*'.")
+    if args.find is not None:
+        _print_tensors(args)
+    elif args.nodes or args.function is not None:
+        _print_nodes(args)
+    else:
+        _print_summary(args)
+    return Exit.OK
+
+
+def _print_summary(args: argparse.Namespace) -> None:
+    table = PassTable(args.plugin)
+    with terminal.progress("Reading the model") as say:
+        model = common.load_model(args.model, args)
+        summary = summarize(model)
+        say("Trying the passes")
+        # Not those of installed packages, which may be slow to import.
+        passes = passes_without_options([*table.built_in.values(), *table.plugged_in.values()])
+        results = forecast(model, passes, reload=lambda: common.load_model(args.model, args))
+    if args.json:
+        named = {name: result.name.lower() for name, result in results.items()}
+        common.print_json({**summary.to_dict(), "passes": named})
+    else:
+        forecasts = [(step, results[step.name]) for step in passes]
+        terminal.print_styled(format_summary(summary, forecasts, in_full=args.all), _SUMMARY_STYLES)
+
+
+def _print_tensors(args: argparse.Namespace) -> None:
+    with terminal.progress("Searching"):
+        model = common.load_model(args.model, args)
+        found = find_tensors(model, args.find, infer_shapes=args.infer_shapes)
+    if args.json:
+        common.print_json({"tensors": [vars(tensor) for tensor in found]})
+    else:
+        common.print_text(format_found(found, in_full=args.all, are_inferred=args.infer_shapes))
+
+
+def _print_nodes(args: argparse.Namespace) -> None:
+    with terminal.progress("Reading the model"):
+        model = common.load_model(args.model, args)
+        graphs = model.graphs if args.nodes else [find_function(model, args.function)]
+        printed = {graph.name: format_graph(graph) for graph in graphs}
+    if args.json:
+        common.print_json({"graphs": {name: text.split("\n") for name, text in printed.items()}})
+    else:
+        common.print_text("\n\n".join(printed.values()))

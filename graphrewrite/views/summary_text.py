@@ -1,0 +1,190 @@
+"""A summary for the terminal. An ordinary model's fits on one screen."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from graphrewrite.ir.printer import printable
+from graphrewrite.ir.traits import function_stem
+from graphrewrite.pipeline.forecast import Forecast
+from graphrewrite.pipeline.passes import Pass
+from graphrewrite.views.summary import Entry, Summary
+from graphrewrite.views.words import aligned, counted, format_bytes, shortened
+
+_KINDS = {"saved_model": "SavedModel", "meta_graph": "MetaGraphDef", "graph_def": "GraphDef"}
+_LABEL_WIDTH = 14
+_WIDTH = 100 - _LABEL_WIDTH
+_MAX_INDENT = 20
+
+
+@dataclass(frozen=True)
+class _Limits:
+    """None is no limit."""
+
+    entries: int | None = 3
+    ports: int | None = 4
+    callees: int | None = 6
+    call_lines: int | None = 9
+    list_lines: int | None = 3
+    name: int = 44
+
+
+_NO_LIMITS = _Limits(None, None, None, None, None, 10**9)
+
+
+def format_summary(
+    summary: Summary, forecasts: Sequence[tuple[Pass, Forecast]], *, in_full: bool = False
+) -> str:
+    limits = _NO_LIMITS if in_full else _Limits()
+
+    def listed(items: Iterable[str]) -> list[str]:
+        return _wrapped(list(items), limits.list_lines)
+
+    def tally(counts: Mapping[str, int]) -> list[str]:
+        return listed(f"{name or 'no device'} {count:,}" for name, count in counts.items())
+
+    is_placed = any(summary.devices)
+    sections = {
+        "Model": list(_heading(summary)),
+        "Interface": list(_interface(summary.entries, limits)),
+        "Calls": list(_call_tree(summary, limits)),
+        "Needed ops": tally(summary.needed_ops),
+        "Unregistered": tally(summary.unregistered_ops),
+        "Devices": tally(summary.devices) if is_placed else ["none are named"],
+        "Control flow": listed(counted(n, name) for name, n in summary.control_flow.items()),
+        "XLA": listed(counted(n, name) for name, n in summary.xla.items()),
+        "Variables": [_variables(summary)] if summary.variables else [],
+        "Bytes": list(_bytes(summary, limits)),
+        "Would change": list(_forecasts(forecasts)),
+    }
+    lines = [
+        f"{'' if index else title:<{_LABEL_WIDTH}}{line}"
+        for title, section in sections.items()
+        for index, line in enumerate(section or ["none"])
+    ]
+    return "\n".join(map(printable, lines))
+
+
+def _heading(summary: Summary) -> Iterator[str]:
+    tags = f" with the tags {','.join(summary.tags)}" if summary.tags else ""
+    version = (
+        f", from TensorFlow {summary.tensorflow_version}" if summary.tensorflow_version else ""
+    )
+    yield f"{_KINDS[summary.kind]}{tags}{version}"
+    total, needed = sum(summary.ops.values()), sum(summary.needed_ops.values())
+    functions = len(summary.graphs) - 1
+    where = f" in the top graph and {counted(functions, 'function')}" if functions else ""
+    share = f"; the outputs need {needed:,}" if needed < total else ""
+    yield f"{counted(total, 'node')}{where}{share}"
+
+
+def _interface(entries: Sequence[Entry], limits: _Limits) -> Iterator[str]:
+    ordered = sorted(entries, key=lambda entry: entry.name != "serving_default")
+    shown = ordered[: limits.entries]
+    for entry in shown:
+        rows: list[tuple[str, ...]] = []
+        for role, ports in (("in", entry.inputs), ("out", entry.outputs)):
+            for port in ports[: limits.ports]:
+                key = shortened(port.key, limits.name)
+                rows.append((role, *([key] if entry.name else []), port.type, port.tensor))
+            if hidden := len(ports) - len(ports[: limits.ports]):
+                rows.append((role, f"and {hidden:,} more"))
+        yield from [f"signature {entry.name}"] if entry.name else []
+        yield from (f"{'  ' * bool(entry.name)}{line}" for line in aligned(rows))
+    if rest := ordered[len(shown) :]:
+        names = [entry.name or "declared tensors" for entry in rest]
+        yield from _wrapped([f"also {names[0]}", *names[1:]], limits.list_lines)
+
+
+def _call_tree(summary: Summary, limits: _Limits) -> Iterator[str]:
+    """Each function's callees are listed once, so that sharing and recursion cost nothing."""
+    rows: list[tuple[str, ...]] = []
+    seen: set[str] = set()
+    pending = _callees(summary, "", 0, limits)
+    while pending and len(rows) != limits.call_lines:
+        depth, name, note = pending.pop()
+        indent = "  " * min(depth, _MAX_INDENT)
+        if name is None:
+            rows.append((f"{indent}{note}",))
+            continue
+        graph = summary.graphs[name]
+        notes = [counted(graph.nodes, "node"), "XLA" * graph.is_compiled, note]
+        notes.append("as above" * (name in seen and bool(graph.calls)))
+        rows.append((indent + shortened(name, limits.name + 12), ", ".join(filter(None, notes))))
+        if name not in seen:
+            seen.add(name)
+            pending += _callees(summary, name, depth + 1, limits)
+    yield from aligned(rows)
+    others = [name for name, graph in summary.graphs.items() if not graph.is_needed]
+    if pending:
+        yield "and more; --all lists them"
+    if others:
+        yield f"{counted(len(others), 'function')} that the outputs do not need"
+    if not limits.call_lines:
+        yield from aligned([(f"  {n}", counted(summary.graphs[n].nodes, "node")) for n in others])
+
+
+def _callees(
+    summary: Summary, caller: str, depth: int, limits: _Limits
+) -> list[tuple[int, str | None, str]]:
+    """Last first. Functions that differ only by number share a line, if space is short."""
+    calls = {n: c for n, c in summary.graphs[caller].calls.items() if summary.graphs[n].is_needed}
+    is_crowded = limits.callees is not None and len(calls) > limits.callees
+    families: dict[str, list[str]] = {}
+    for name in sorted(calls, key=lambda name: (-summary.graphs[name].nodes, name)):
+        families.setdefault(function_stem(name) if is_crowded else name, []).append(name)
+    lines: list[tuple[int, str | None, str]] = []
+    for first, *others in list(families.values())[: limits.callees]:
+        times = f"{calls[first]:,} calls" if calls[first] > 1 else ""
+        lines.append((depth, first, f"and {len(others):,} more so named" if others else times))
+    if hidden := len(families) - len(lines):
+        lines.append((depth, None, f"and {hidden:,} more"))
+    return lines[::-1]
+
+
+def _variables(summary: Summary) -> str:
+    elements = counted(summary.variable_elements, "element")
+    return f"{summary.variables:,}, with {elements} in {format_bytes(summary.variable_bytes)}"
+
+
+def _bytes(summary: Summary, limits: _Limits) -> Iterator[str]:
+    constants = f" ({format_bytes(summary.constant_bytes)} of constants)"
+    yield ", ".join(
+        f"{part} {format_bytes(size)}{constants * (part == 'graph')}"
+        for part, size in summary.file_bytes.items()
+    )
+    largest = (weight for weight in summary.largest if weight.bytes >= 1000)
+    rows = [
+        (f"{format_bytes(w.bytes):>9}", shortened(w.name, limits.name + 8), w.type) for w in largest
+    ]
+    yield from aligned(rows)
+
+
+def _forecasts(forecasts: Sequence[tuple[Pass, Forecast]]) -> Iterator[str]:
+    groups: dict[str, list[str]] = {"exact": [], "inference": [], "edit": []}
+    others = {Forecast.NEEDS_TENSORFLOW: "only TensorFlow can tell", Forecast.FAILS: "would fail"}
+    for step, forecast in sorted(forecasts, key=lambda item: item[1]):
+        if forecast is not Forecast.NO_CHANGE:
+            groups.setdefault(others.get(forecast, step.guarantee), []).append(step.name)
+    for title, names in groups.items():
+        yield from (
+            _wrapped([f"{title}: {names[0]}", *names[1:]], None, indent="  ") if names else ()
+        )
+
+
+def _wrapped(items: Sequence[str], max_lines: int | None, indent: str = "") -> list[str]:
+    """Items with commas between them, broken into lines only there."""
+    lines: list[str] = []
+    for index, item in enumerate(items):
+        rest = f"and {len(items) - index:,} more"
+        is_last_line = len(lines) == max_lines
+        reserve = len(rest) + 2 if is_last_line and index < len(items) - 1 else 1
+        if lines and len(lines[-1]) + 2 + len(item) + reserve <= _WIDTH:
+            lines[-1] += f", {item}"
+        elif is_last_line:
+            lines[-1] += f", {rest}"
+            break
+        else:
+            lines[-1:] = [f"{lines[-1]},", indent + item] if lines else [item]
+    return lines
