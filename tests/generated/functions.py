@@ -22,8 +22,6 @@ from tests.generated.scopes import (
     shapes_attr,
 )
 
-XLA_DEVICE = "/device:CPU:0"  # Compiled code can reach variables only on its own device.
-
 
 @dataclasses.dataclass(frozen=True)
 class Function:
@@ -108,7 +106,8 @@ def xla_call(scope):
         function.proto.attr["_XlaMustCompile"].b = function.proto.attr["_noinline"].b = True
     operands = [scope.pick(type_) for type_ in function.parameters]
     has_handles = any(value.type.is_handle for value in operands)
-    placement = {"device": XLA_DEVICE, "bare": True} if has_handles else {}
+    device = scope.program.cpu(scope.program.variables_cpu)
+    placement = {"device": device, "bare": True} if has_handles else {}
     return partitioned_call(scope, function, operands, _XlaMustCompile=True, **placement)
 
 
@@ -308,8 +307,9 @@ def _is_stateful(scope, functions):
 
 
 def _gate(scope):
-    """Grappler forgets that an inlined call was dead, unless a control edge says so."""
-    return [scope.pivot] if scope.program.has("grappler") and scope.pivot else []
+    """TensorFlow forgets that a call was dead as it inlines it, unless a control edge says so."""
+    is_inlined = {"grappler", "inlining"}.intersection(scope.program.recipe.traits)
+    return [scope.pivot] if scope.pivot and is_inlined else []
 
 
 def _caller_options(scope, functions, inputs):

@@ -57,11 +57,12 @@ TRAITS = {  # How many models in ten have each.
     "shuffled": 8,
     "devices": 6,
     "assigned_devices": 3,
-    "absent_devices": 1,
+    "impossible_devices": 2,  # An absent GPU, or another device than that of a node's variable.
     "colocation": 3,
     "control_edges": 5,
     "annotations": 5,  # Recorded shapes and other positional attrs.
     "lowering": 5,  # TensorFlow turns If, Case and While into Switch and Merge as it loads them.
+    "inlining": 6,  # TensorFlow inlines calls, and then drops effects that nothing waits for.
     "inner_feeds": 3,
     "undeclared": 2,  # A GraphDef whose inputs and outputs the rewriter has to work out.
     "grappler": 1,  # It is also run with TensorFlow's optimizers on.
@@ -133,9 +134,9 @@ def build(recipe):
         name: top.op("Placeholder", type=t, name=name, dtype=t.dtype, shape=t.shape, bare=True)
         for name, t in _INPUTS.items()
     }
-    device = program.cpu() if program.has("devices", 0.3) else ""
-    if program.has("xla"):
-        device = functions.XLA_DEVICE
+    device = program.cpu(program.variables_cpu) if program.has("devices", 0.5) else ""
+    if program.has("xla"):  # Compiled code reaches variables only on its own device.
+        device = program.cpu(program.variables_cpu)
     variables = [_add_variable(top, name, type_, device) for name, type_ in _VARIABLES.items()]
     top.offer([*inputs.values(), *(variable.handle for variable in variables)])
     top.feedable.clear()

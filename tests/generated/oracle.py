@@ -1,9 +1,11 @@
 """Runs a generated model, and then a rewritten one in the same ways."""
 
+import contextlib
 import dataclasses
 
 import tensorflow as tf
 
+from tests.generated.scopes import CPUS
 from tests.support import loaders
 
 ROUNDING = {"rtol": 1e-4, "atol": 1e-4}
@@ -24,7 +26,8 @@ class Way:
 
 def run(model, source, way):
     """The results of the model's calls on `source`, a GraphDef or a SavedModel's folder."""
-    settings = {"cpus": 3, "soft_placement": way.soft_placement, "grappler": way.grappler}
+    settings = {"cpus": CPUS, "soft_placement": way.soft_placement, "grappler": way.grappler}
+    settings["inlining"] = "inlining" in model.recipe.traits
     if not isinstance(source, tf.compat.v1.GraphDef):
         return loaders.run_saved_model(source, model.calls, way.loader, **settings)
     with loaders.graph_session(source, **settings) as session:
@@ -33,24 +36,19 @@ def run(model, source, way):
 
 def expectations(model, source):
     """The original's results, by way of running. Placement is strict wherever that works."""
-    try:
-        way = Way()
-        expected = {way: run(model, source, way)}
-    except tf.errors.OpError:
-        way = Way(soft_placement=True)
-        expected = {way: _run_original(model, source, way)}
-    results = expected[way]
+    placements = (True,) if _may_hide_impossible_placement(model) else (False, True)
+    expected = _first_that_runs(model, source, [Way(soft_placement=soft) for soft in placements])
+    (results,) = expected.values()
     if model.recipe.layout != "graph_def":
         for loader in ("v2", "cc"):
-            other = Way(loader, soft_placement=True)
-            expected[other] = _run_original(model, source, other)
+            expected |= _first_that_runs(model, source, [Way(loader, soft_placement=True)])
     if "grappler" in model.recipe.traits:
-        optimized = Way(soft_placement=True, grappler=True)
-        try:
-            loaders.assert_same_values(results, run(model, source, optimized), **ROUNDING)
-            expected[optimized] = results
-        except (tf.errors.OpError, AssertionError):
-            pass  # Grappler has faults of its own, and cannot judge where it breaks the original.
+        ways = [Way(soft_placement=soft, grappler=True) for soft in placements]
+        # Grappler has faults of its own, and cannot judge where it breaks the original.
+        with contextlib.suppress(NotRunnable, AssertionError):
+            optimized = _first_that_runs(model, source, ways)
+            loaders.assert_same_values(results, *optimized.values(), **ROUNDING)
+            expected |= optimized
     return expected
 
 
@@ -63,8 +61,23 @@ def assert_same_results(model, expected, rewritten, *, exact):
         loaders.assert_same_values(results, actual, where=f"{way}, call", **tolerances)
 
 
-def _run_original(model, source, way):
-    try:
-        return run(model, source, way)
-    except tf.errors.OpError as error:
-        raise NotRunnable(f"{model.recipe} fails in {way}") from error
+def _first_that_runs(model, source, ways):
+    for way in ways:
+        try:
+            return {way: run(model, source, way)}
+        except tf.errors.OpError as error:
+            failure = error
+    raise NotRunnable(f"{model.recipe} fails in {ways}") from failure
+
+
+def _may_hide_impossible_placement(model):
+    """Whether a strict run can succeed although some node cannot run where it is placed.
+
+    An If or Case can ignore devices and colocation that a call of the same branch obeys. No
+    guarantee covers requests that cannot be met, so such a model is judged with soft placement.
+    """
+    graph_def = model.graph_def
+    inner = [node for function in graph_def.library.function for node in function.node_def]
+    is_colocated = any("_class" in node.attr for node in inner)
+    has_branches = any(node.op.endswith(("If", "Case")) for node in [*graph_def.node, *inner])
+    return has_branches and (is_colocated or "impossible_devices" in model.recipe.traits)

@@ -35,6 +35,7 @@ TEXT = Type(tf.string)
 MUTABLE = Type(tf.resource, ordered=True)
 READ_ONLY = Type(tf.resource)
 
+CPUS = 3
 CPU_SPELLINGS = (
     "/cpu:{}",
     "/CPU:{}",
@@ -103,12 +104,14 @@ class Program:
         self.rng = random.Random(recipe.seed)
         # Traits have their own dice, so dropping one leaves the rest of the model as it was.
         self.trait_rng = random.Random(recipe.seed)
+        self.variables_cpu = self.trait_rng.randrange(CPUS)
 
     def has(self, trait, probability=1.0):
         return self.trait_rng.random() < probability and trait in self.recipe.traits
 
-    def cpu(self):
-        return self.trait_rng.choice(CPU_SPELLINGS).format(self.trait_rng.randrange(3))
+    def cpu(self, index=None):
+        index = self.trait_rng.randrange(CPUS) if index is None else index
+        return self.trait_rng.choice(CPU_SPELLINGS).format(index)
 
     def arranged(self, items):
         shuffled = self.trait_rng.sample(items, len(items))
@@ -259,16 +262,19 @@ class Scope:
         program, rng = self.program, self.program.trait_rng
         anchor = rng.choice(self.anchors) if self.anchors else None
         colocated = program.has("colocation", 0.08) and anchor
+        has_handles = any(value.type.is_handle for value in operands)
+        is_bound = has_handles and not program.has("impossible_devices")
+        cpu = program.cpu(program.variables_cpu if is_bound else None)
         if self.compiled:
             pass
-        elif colocated and not any(value.type.is_handle for value in operands):
+        elif colocated and not has_handles:
             node.attr["_class"].list.s.append(f"loc:@{anchor}".encode())
             node.device = self.body.nodes[anchor].device if anchor in self.body.nodes else ""
         elif program.has("devices", 0.15 if node.op == "Const" else 0.5):
-            node.device = rng.choice([program.cpu()] * 4 + [rng.choice(PARTIAL_DEVICES)])
+            node.device = rng.choice([cpu] * 4 + [rng.choice(PARTIAL_DEVICES)])
         elif program.has("assigned_devices", 0.1):
-            node.attr["_mlir_assigned_device"].s = program.cpu().encode()
-        elif program.has("absent_devices", 0.05) and node.op != "DeviceIndex":
+            node.attr["_mlir_assigned_device"].s = cpu.encode()
+        elif program.has("impossible_devices", 0.05) and node.op != "DeviceIndex":
             node.device = "/device:GPU:0"
         return [anchor] if program.has("control_edges", 0.12) and anchor else []
 

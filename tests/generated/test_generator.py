@@ -24,9 +24,9 @@ def test_every_way_of_running_gives_the_same_results(layout, tmp_path):
     expected = oracle.expectations(model, source)
 
     assert len(expected) == (2 if layout == "graph_def" else 4)
-    first, *others = expected.values()
-    for results in others:
-        loaders.assert_same_values(first, results)
+    first = next(iter(expected.values()))
+    for way, results in expected.items():
+        loaders.assert_same_values(first, results, **(oracle.ROUNDING if way.grappler else {}))
     with pytest.raises(AssertionError):  # The outputs depend on the inputs.
         loaders.assert_same_values(first[-2], first[-4])
 

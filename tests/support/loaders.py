@@ -9,6 +9,7 @@ Every run starts from a fresh load. These keywords say how a model runs:
     cpus            how many logical CPU devices there are ("v2" has those of the eager context)
     soft_placement  whether a node may run elsewhere than it asks to
     grappler        whether TensorFlow's own optimizers run
+    inlining        whether a Session inlines calls even without them, as "v2" always does
 """
 
 import contextlib
@@ -29,10 +30,11 @@ LOADERS = ("session", "v2", "cc")
 PYTHON_LOADERS = ("session", "v2")
 
 
-def session_config(*, cpus=4, soft_placement=True, grappler=True):
+def session_config(*, cpus=4, soft_placement=True, grappler=True, inlining=False):
     config = tf.compat.v1.ConfigProto(
         device_count={"CPU": cpus}, allow_soft_placement=soft_placement
     )
+    config.graph_options.optimizer_options.do_function_inlining = inlining
     if not grappler:
         config.graph_options.rewrite_options.disable_meta_optimizer = True
         config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
@@ -171,7 +173,7 @@ def _typed(value, dtype):
     return np.asarray(value, dtype=tf.as_dtype(dtype).as_numpy_dtype)
 
 
-def _run_in_v2(folder, tags, calls, *, cpus=None, soft_placement=True, grappler=True):
+def _run_in_v2(folder, tags, calls, *, soft_placement=True, grappler=True, **_session_settings):
     with _eager_settings(soft_placement, grappler):
         loaded = tf.saved_model.load(folder, tags=tags)
         return [_call_concrete(loaded.signatures[key], inputs) for key, inputs in calls]

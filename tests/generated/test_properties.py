@@ -1,0 +1,69 @@
+"""Every pass keeps its guarantee on generated models. `tools/fuzz_passes.py` tries many more."""
+
+import dataclasses
+
+import hypothesis
+import pytest
+
+import graphrewrite as gr
+from tests.generated import models, properties
+
+PIPELINES = properties.pipelines_by_guarantee()
+MODELS = {"exact": 70, "inference": 35, "edit": 10}
+PHASES = [hypothesis.Phase.generate]  # Shrinking takes minutes, so that is left to the tool.
+
+
+@pytest.mark.parametrize("guarantee", PIPELINES)
+def test_pipelines_keep_their_guarantee(guarantee):
+    tally = properties.Tally()
+
+    @hypothesis.seed(0)
+    @hypothesis.settings(properties.SETTINGS, max_examples=MODELS[guarantee], phases=PHASES)
+    @hypothesis.given(models.recipes(), PIPELINES[guarantee])
+    def holds(recipe, pipeline):
+        properties.check(recipe, pipeline, tally)
+
+    holds()
+    assert tally.changes.total(), "no pass changed anything"
+
+
+def swap_branches(graph):
+    for node in graph.find("If", "StatelessIf"):
+        then, otherwise = node.attrs["then_branch"], node.attrs["else_branch"]
+        node.attrs.update({"then_branch": otherwise, "else_branch": then})
+
+
+def drop_control_outputs(graph):
+    if isinstance(graph, gr.Function):
+        graph.control_outputs = ()
+
+
+def drop_control_edges_into_constants(graph):
+    for node in graph.find("Const"):
+        node.control_inputs = ()
+
+
+def add_a_node(graph):
+    graph.add("NoOp")
+
+
+@pytest.mark.parametrize(
+    ("fault", "guarantee", "symptom"),
+    [
+        (swap_branches, "inference", "Not equal"),
+        (drop_control_outputs, "inference", "Not equal"),
+        (drop_control_edges_into_constants, "exact", "Not equal"),
+        (add_a_node, "exact", "second run"),
+    ],
+)
+def test_a_wrong_pass_is_caught(fault, guarantee, symptom):
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Wrong(gr.GraphPass):
+        def run(self, graph, ctx):
+            fault(graph)
+
+    Wrong.guarantee = guarantee
+    steps = (("if_", 0), ("call", 1), ("update_variable", 2), ("call", 3))
+    with pytest.raises(AssertionError, match=symptom):
+        for seed in range(20):
+            properties.check(models.Recipe(steps, traits=("inlining",), seed=seed), [Wrong()])
