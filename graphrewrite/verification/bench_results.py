@@ -1,0 +1,93 @@
+"""What a benchmark measured."""
+
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+FIGURES = {
+    "load_seconds": "Load",
+    "first_answer_seconds": "Load and first answer",
+    "latency_seconds": "Steady latency",
+    "peak_memory_bytes": "Peak memory",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Samples:
+    """One model's figures: the latency of each turn, and the others of each round."""
+
+    load_seconds: list[float] = field(default_factory=list)
+    first_answer_seconds: list[float] = field(default_factory=list)
+    latency_seconds: list[float] = field(default_factory=list)
+    peak_memory_bytes: list[float] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Benchmark:
+    signature: str | None
+    input_shapes: Mapping[str, tuple[int, ...]]
+    rounds: int
+    a: Samples
+    b: Samples | None = None
+    notes: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "signature": self.signature,
+            "input_shapes": {name: list(shape) for name, shape in self.input_shapes.items()},
+            "rounds": self.rounds,
+            "figures": {
+                figure: {name: _summary(values) for name, values in self._series(figure).items()}
+                for figure in FIGURES
+            },
+            "notes": list(self.notes),
+        }
+
+    def __str__(self) -> str:
+        called = "the graph" if self.signature is None else f"signature {self.signature!r}"
+        inputs = ", ".join(f"{name!r} {list(shape)}" for name, shape in self.input_shapes.items())
+        rows = [["", "A", "B", "A / B"] if self.b else ["", "A"]]
+        rows += [[title, *self._cells(figure)] for figure, title in FIGURES.items()]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        rounds = f"{self.rounds} round{'s' * (self.rounds != 1)}"
+        return "\n".join(
+            [
+                f"Called {called} with {inputs or 'no inputs'}.\n",
+                *("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
+                f"\nMedian (lowest to highest) of {rounds} in fresh processes. "
+                "Memory includes TensorFlow itself.",
+                *(f"{note}." for note in self.notes),
+            ]
+        )
+
+    def _series(self, figure: str) -> dict[str, Sequence[float]]:
+        ours = getattr(self.a, figure)
+        if self.b is None:
+            return {"a": ours}
+        theirs = getattr(self.b, figure)
+        # Samples that were taken side by side share the machine's mood, which their ratio cancels.
+        ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+        return {"a": ours, "b": theirs, "a_over_b": ratios}
+
+    def _cells(self, figure: str) -> Iterator[str]:
+        series = self._series(figure)
+        unit = _unit(figure, statistics.median(series["a"]))
+        for name, values in series.items():
+            size, suffix = (1, "x") if name == "a_over_b" else unit
+            median, low, high = (_rounded(value / size) for value in _summary(values).values())
+            yield f"{median}{suffix} ({low} to {high})"
+
+
+def _summary(values: Sequence[float]) -> dict[str, float]:
+    return {"median": statistics.median(values), "min": min(values), "max": max(values)}
+
+
+def _unit(figure: str, typical: float) -> tuple[float, str]:
+    if figure.endswith("_bytes"):
+        return 2**20, " MiB"
+    return (1, " s") if typical >= 1 else (1e-3, " ms")
+
+
+def _rounded(value: float) -> str:
+    return f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"
