@@ -71,12 +71,15 @@ def drop_saver(model: Model) -> None:
 
 
 def list_variables(model: Model, variables: Iterable[tuple[Node, Node]]) -> None:
-    """Lists resource variables, each with its initializer, so that Python owns and frees them."""
+    """Lists resource variables, so that Python owns them. Each is given as a read and a write."""
     payloads = [
         schema.VariableDef(
-            variable_name=f"{handle.name}:0", initializer_name=initializer.name, is_resource=True
+            variable_name=read.inputs[0].name,
+            snapshot_name=read.outputs[0].name,
+            initializer_name=initializer.name,
+            is_resource=True,
         ).SerializeToString()
-        for handle, initializer in variables
+        for read, initializer in variables
     ]
     if payloads:
         with editing_metadata(model) as meta:

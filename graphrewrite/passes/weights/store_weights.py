@@ -145,6 +145,7 @@ def _store(model: Model, weights: list[Node], ctx: Context) -> None:
     variables: dict[Tensor, Node] = {}
     entries: list[tuple[Node, Entry]] = []
     aliased: set[Node] = set()
+    reads: dict[Node, Node] = {}
     for node in weights:
         tensor = node.attrs["value"]
         if tensor not in variables:
@@ -164,8 +165,9 @@ def _store(model: Model, weights: list[Node], ctx: Context) -> None:
             handle = graph.copy([handle])[handle]
             handle.add_control_inputs(node.control_inputs)
         retyping.become(node, "ReadVariableOp", handle.outputs)
+        reads[handle] = node
     steps = restorer.finish(entries)
     # Python gives a listed variable a new identity, which an alias would not share.
     pairs = zip(variables.values(), steps, strict=True)
-    savers.list_variables(model, [pair for pair in pairs if pair[0] not in aliased])
+    savers.list_variables(model, [(reads[v], step) for v, step in pairs if v not in aliased])
     ctx.count("weights stored", len(entries))
