@@ -102,13 +102,12 @@ def growth(args, folder):
         assert status == 0, words
 
     output = [folder / "out.pb", "--overwrite", "--outputs=y"]
-    works = {
-        name: lambda file, text=f"{name}({OPTIONS.get(name, '')})": command(
-            "rewrite", file, *output, f"--passes={text}"
-        )
-        for name in PassTable()
-        if OPTIONS.get(name, "") is not None
-    }
+
+    def rewrite(name):
+        passes = f"--passes={name}({OPTIONS.get(name, '')})"
+        return lambda file: command("rewrite", file, *output, passes)
+
+    works = {name: rewrite(name) for name in PassTable() if OPTIONS.get(name, "") is not None}
     works["check"] = lambda file: command("check", file)
     works["inspect"] = lambda file: command("inspect", file)
     works["diff"] = lambda file: command("diff", file, file)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from graphrewrite.ir import ops
 from graphrewrite.ir.calls import Call
-from graphrewrite.ir.dtypes import DType
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.library import INTERFACE
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors
+from graphrewrite.ir.value import is_state
 
 
 class Effects:
@@ -76,7 +76,7 @@ def may_write(node: Node, effects: Effects) -> bool:
 
 
 def _takes_state(node: Node) -> bool:
-    return any(value.is_ref or value.dtype is DType.RESOURCE for value in node.inputs)
+    return any(map(is_state, node.inputs))
 
 
 def _only_reads(node: Node) -> bool:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from graphrewrite.ir.devices import Device, parse_device
-from graphrewrite.ir.dtypes import DType
 from graphrewrite.ir.node import Node
+from graphrewrite.ir.value import is_state
 
 
 class Placement:
@@ -15,22 +15,20 @@ class Placement:
 
     def device(self, node: Node) -> Device | None:
         """The device of `node`, unless it has none or is tied to a node with another."""
-        pending = [(node, False)]
+        pending: list[tuple[Node, list[Node]]] = [(node, [])]
         while pending:
-            current, anchors_are_known = pending.pop()
-            if anchors_are_known:
+            current, settled_anchors = pending.pop()
+            if settled_anchors:
                 own = self._devices[current]
-                if any(self._devices[anchor] != own for anchor in anchors(current)):
+                if any(self._devices[anchor] != own for anchor in settled_anchors):
                     self._devices[current] = None
             elif current not in self._devices:
                 self._devices[current] = own = parse_device(current.device) or None
-                if own:
-                    pending.append((current, True))
-                    pending += [(anchor, False) for anchor in anchors(current)]
+                if own is not None and (tied_to := anchors(current)):
+                    pending += [(current, tied_to), *((anchor, []) for anchor in tied_to)]
         return self._devices[node]
 
 
 def anchors(node: Node) -> list[Node]:
     """The nodes whose device TensorFlow's placer makes `node` share."""
-    state = (value for value in node.inputs if value.is_ref or value.dtype is DType.RESOURCE)
-    return [*node.colocated_with, *(value.node for value in state)]
+    return [*node.colocated_with, *[value.node for value in node.inputs if is_state(value)]]

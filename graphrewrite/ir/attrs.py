@@ -55,6 +55,9 @@ class Attrs(MutableMapping[str, Any]):
             return self._owner._read_attr(name, stored[name])
         return decode(self._owner._attr_defaults()[name])
 
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
     def __contains__(self, name: object) -> bool:
         return name in self._owner._attr_map() or name in self._owner._attr_defaults()
 
@@ -186,7 +189,8 @@ def functions_named_in(attrs: Proto) -> list[str]:
     while pending:
         for attr in pending.pop().values():
             which = attr.WhichOneof("value")
-            for ref in attr.list.func if which == "list" else [attr.func] * (which == "func"):
-                names.append(ref.name)
-                pending.append(ref.attr)
+            if which in ("func", "list"):
+                for ref in attr.list.func if which == "list" else [attr.func]:
+                    names.append(ref.name)
+                    pending.append(ref.attr)
     return sorted(names)

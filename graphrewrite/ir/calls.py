@@ -62,21 +62,22 @@ class Call:
         if kind is None:
             return None
         call = Call(node, kind)
-        refs = call.function_refs
-        is_whole = refs and all(isinstance(r, FunctionRef) and r.name in library for r in refs)
+        names = call._function_names()
+        is_whole = names and all(name in library for name in names)
         return call if is_whole and len(node._inputs) >= call.first_operand else None
 
     @property
     def function_refs(self) -> list[FunctionRef]:
         if self.kind is CallKind.DIRECT:
             return [FunctionRef(self.node._op)]
-        refs = [self.node.attrs.get(name) for name in _FUNCTION_ATTRS[self.kind]]
-        return refs[0] if self.kind is CallKind.CASE and isinstance(refs[0], list) else refs  # type: ignore[return-value]
+        refs = [self.node.attrs[name] for name in _FUNCTION_ATTRS[self.kind]]
+        return refs[0] if self.kind is CallKind.CASE else refs
 
     @property
     def functions(self) -> list[Function]:
         """The callee; then and else; the branches in order; or a loop's condition and body."""
-        return [self.node._graph._model._functions[ref.name] for ref in self.function_refs]
+        library = self.node._graph._model._functions
+        return [library[name] for name in self._function_names()]
 
     @property
     def selector(self) -> Value:
@@ -119,12 +120,14 @@ class Call:
         """Swaps each function that anything else uses for a copy, and returns `functions`."""
         self.check_editable()
         library = self.node._graph._model._functions
-        for index, function in enumerate(self.functions):
+        functions = self.functions
+        for index, function in enumerate(functions):
             callers = library._callers_of(function.name)
             is_shared = len(callers) > 1 or callers[self.node] > 1 or function.named_by
             if is_shared or INTERFACE in function._proto.attr:
-                self.retarget(index, library.copy(function))
-        return self.functions
+                functions[index] = library.copy(function)
+                self.retarget(index, functions[index])
+        return functions
 
     def retarget(self, index: int, function: Function) -> None:
         """Runs `function`, which must have the same types, in place of `functions[index]`."""
@@ -227,6 +230,14 @@ class Call:
             function._remove_results(indices)
         self._drop_outputs(indices)
         self._store_types()
+
+    def _function_names(self) -> list[str]:
+        if self.kind is CallKind.DIRECT:
+            return [self.node._op]
+        attrs = self.node._proto.attr
+        if self.kind is CallKind.CASE:
+            return [ref.name for ref in attrs["branches"].list.func] if "branches" in attrs else []
+        return [attrs[n].func.name if n in attrs else "" for n in _FUNCTION_ATTRS[self.kind]]
 
     def _check_outputs_unused(self, indices: Collection[int]) -> None:
         node = self.node

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Literal
 
 from graphrewrite.ir import typing_rules
 from graphrewrite.ir.calls import READ_ONLY_INPUTS, Call
+from graphrewrite.ir.collector import collector_paused
 from graphrewrite.ir.devices import parse_device
 from graphrewrite.ir.edges import NODE_NAME
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.node import MISSING, Node
-from graphrewrite.ir.ordering import producers, sort_nodes
+from graphrewrite.ir.ordering import forward_producers, producers, sort_nodes
 
 if TYPE_CHECKING:
     from graphrewrite.ir.model import Model
@@ -44,6 +45,7 @@ def describe_place(function: str, node: str) -> str:
     return f"{place}: " if place else ""
 
 
+@collector_paused()
 def check_model(model: Model) -> list[Problem]:
     flush(model)
     problems = list(_check_names(model))
@@ -59,18 +61,11 @@ def check_model(model: Model) -> list[Problem]:
 def check_edits(model: Model) -> list[Problem]:
     """The errors in and next to what was edited, at a cost that suits the size of the edits."""
     flush(model)
-    changes = model._journal.total
-    suspects: dict[Graph, dict[Node, None]] = {model.graph: {}}
-    for name in changes.functions_added:
-        suspects[model.functions[name]] = {}
-    for node in (*changes.added, *changes.changed):
-        if not node._is_removed and (not node._graph.name or node._graph.name in model.functions):
-            nodes = suspects.setdefault(node._graph, {})
-            if node._graph._needs_check and not node._is_boundary:
-                nodes[node] = None
     problems = list(_check_names(model))
-    for graph, nodes in suspects.items():
-        problems += _check_graph(graph, nodes, with_cycles=graph._needs_check)
+    for graph in model.graphs:
+        if graph._unchecked or graph._may_have_new_cycle:
+            nodes = [node for node in graph._unchecked if node in graph._nodes]
+            problems += _check_graph(graph, nodes, with_cycles=graph._may_have_new_cycle)
     return [problem for problem in problems if problem.severity == "error"]
 
 
@@ -234,5 +229,5 @@ def _find_cycle(graph: Graph) -> list[Node]:
     node = next(iter(stuck), None)
     while node is not None and node not in path:
         path[node] = len(path)
-        node = next(producer for producer in producers(node) if producer in stuck)
+        node = next(producer for producer in forward_producers(node) if producer in stuck)
     return [] if node is None else list(path)[path[node] :]

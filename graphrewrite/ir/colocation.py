@@ -26,11 +26,12 @@ class Colocation:
 
     def anchors(self, node: Node) -> tuple[Node, ...]:
         # TF1 often ties a node to itself, and a body may be tied to a node outside it.
-        anchors = self._anchors.get(node, ())
-        return tuple(anchor for anchor in anchors if anchor is not node and anchor._op != MISSING)
+        anchors = self._anchors.get(node)
+        return tuple(a for a in anchors if a is not node and a._op != MISSING) if anchors else ()
 
     def followers(self, node: Node) -> tuple[Node, ...]:
-        return tuple(other for other in self._followers.get(node, ()) if other is not node)
+        followers = self._followers.get(node)
+        return tuple(other for other in followers if other is not node) if followers else ()
 
     def is_anchor(self, node: Node) -> bool:
         followers = self._followers.get(node, ())

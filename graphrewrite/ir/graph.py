@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from graphrewrite.errors import EditError, UsageError, suggestion
 from graphrewrite.ir import copying, edges, ops, replacing, typing_rules
 from graphrewrite.ir.attrs import encode
+from graphrewrite.ir.collector import collector_paused
 from graphrewrite.ir.colocation import Colocation
 from graphrewrite.ir.dtypes import DType
 from graphrewrite.ir.holds import Hold, Reference
@@ -41,9 +40,9 @@ class Graph:
         self._unnamed: set[Node] = set()  # Added without a name, so free to inherit one.
         self._next_suffix: dict[str, int] = {}
         self._out_of_order: dict[Node, None] = {}  # Read with a control input before a data input.
-        self._needs_check = (
-            False  # Set by any edit but of a device, which its setter checks in full.
-        )
+        # What the edits could not check in full as they were made, and a write has to.
+        self._unchecked: dict[Node, None] = {}
+        self._may_have_new_cycle = False
         # What `_flush` has to bring up to date in the message.
         self._is_dirty = False
         self._misspelled: dict[Node, None] = {}
@@ -90,6 +89,8 @@ class Graph:
     def find(self, *op_names: str) -> Iterator[Node]:
         """The nodes of some ops, op by op. Those that are removed meanwhile are left out."""
         by_op = self._index()._by_op
+        if by_op.keys().isdisjoint(op_names):
+            return iter(())
         found = [node for op in sorted(set(op_names)) for node in by_op.get(op, ())]
         return (node for node in found if not node._is_removed)
 
@@ -231,7 +232,7 @@ class Graph:
     def _index(self) -> Graph:
         if not self._is_indexed:
             self._is_indexed = True
-            with _collector_paused():
+            with collector_paused():
                 self._read()
         return self
 
@@ -243,6 +244,7 @@ class Graph:
             by_name.setdefault(node._name, node)
             by_op.setdefault(node._op, {})[node] = None
         for node in nodes:
+            inputs = node._inputs
             for text in node._proto.input[:]:
                 if text.startswith("^"):
                     producer = self._resolve_name(text[1:])
@@ -251,8 +253,8 @@ class Graph:
                 if node._control_inputs:
                     self._out_of_order[node] = None
                 for value in self._resolve_input(text):
-                    value._uses[node, len(node._inputs)] = None
-                    node._inputs.append(value)
+                    value._uses[node, len(inputs)] = None
+                    inputs.append(value)
             if COLOCATION in node._proto.attr:
                 self._colocation.read(node)
 
@@ -263,7 +265,9 @@ class Graph:
         return node
 
     def _resolve_input(self, text: str) -> Sequence[Value]:
-        name, index = edges.split_tensor_name(text) if ":" in text else (text, 0)
+        if ":" not in text and (node := self._by_name.get(text)):  # Nearly every edge.
+            return (node._output(0),)
+        name, index = edges.split_tensor_name(text)
         return (self._resolve_name(name)._output(index or 0),)
 
     def _spell(self, value: Value) -> str:
@@ -312,6 +316,7 @@ class Graph:
         self._by_op.setdefault(node._op, {})[node] = None
         if name is None:
             self._unnamed.add(node)
+        self._unchecked[node] = None
         self._journal.node_added(node)
         self._model._functions._acquire(node, node._called_functions())
         node._edges_changed()
@@ -353,6 +358,7 @@ class Graph:
             functions._release(node, [node._op])
             del self._by_op[node._op][node]
             node._op = node._proto.op = op
+            self._unchecked[node] = None
             self._by_op.setdefault(op, {})[node] = None
             functions._acquire(node, [op])
             node._outputs_changed()
@@ -390,20 +396,8 @@ class Graph:
         self._model._functions._release(node, node._called_functions())
         self._release_name(node)
         del self._nodes[node], self._by_op[node._op][node]
-        for table in (self._lazy_values, self._origins, self._misspelled, self._out_of_order):
+        for table in (self._lazy_values, self._origins, self._misspelled, self._unchecked):
             table.pop(node, None)
         self._discarded.append(node._proto)
         node._is_removed = True
         self._journal.node_removed(node)
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    # Indexing makes millions of objects and no garbage; collecting meanwhile doubles its time.
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -9,11 +9,10 @@ from graphrewrite.errors import EditError
 from graphrewrite.ir import ops, typing_rules
 from graphrewrite.ir.attrs import Attrs, decode, encode, functions_named_in
 from graphrewrite.ir.devices import parse_device
-from graphrewrite.ir.dtypes import DType
 from graphrewrite.ir.holds import Hold, Reference
 from graphrewrite.ir.ops import Op, Slot
 from graphrewrite.ir.tensors import Tensor, is_lazy, wrap_tensor
-from graphrewrite.ir.value import Value
+from graphrewrite.ir.value import Value, is_state
 from graphrewrite.runtime.schema import Proto
 
 if TYPE_CHECKING:
@@ -104,7 +103,9 @@ class Node:
         slots = self._output_slots()
         if slots is None:
             return tuple(sorted(self._outputs.values(), key=lambda value: value._index))
-        return tuple(map(self._output, range(len(slots))))
+        return (
+            (self._output(0),) if len(slots) == 1 else tuple(map(self._output, range(len(slots))))
+        )
 
     @property
     def consumers(self) -> tuple[Node, ...]:
@@ -249,8 +250,7 @@ class Node:
         attrs = self._proto.attr
         if any(name in attrs and attrs[name].b for name in ("inplace", "in_place")):
             return True
-        slots = (value._slot() for value in self._inputs)
-        return any(slot and (slot.is_ref or slot.dtype is DType.RESOURCE) for slot in slots)
+        return any(map(is_state, self._inputs))
 
     def _references(self) -> Sequence[Reference]:
         return self._graph._references.get(self, ())
@@ -308,6 +308,7 @@ class Node:
             del old._uses[self, index]
             self._graph._journal.node_released(old._node)
         self._inputs = []
+        self._graph._unchecked[self] = None
         for value in values:
             self._append_input(value)
         self._edges_changed()
@@ -322,7 +323,7 @@ class Node:
 
     def _edges_changed(self) -> None:
         self._graph._misspelled[self] = None
-        self._graph._needs_check = True
+        self._graph._may_have_new_cycle = True
         self._changed()
 
     def _outputs_changed(self) -> None:
@@ -392,7 +393,8 @@ class Node:
             attrs[name].CopyFrom(attr)
             functions._acquire(self, functions_named_in({name: attr}))
         self._slots = None
-        self._graph._needs_check |= name != ASSIGNED_DEVICE
+        if name != ASSIGNED_DEVICE:
+            self._graph._unchecked[self] = None
         self._changed()
         if (definition := self._definition()) and name in definition.output_length_attrs:
             self._outputs_changed()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -111,6 +112,7 @@ def _port(arg: Proto) -> Port:
     return Port(arg.name, arg.type, arg.type_attr, arg.number_attr, arg.type_list_attr, arg.is_ref)
 
 
+@functools.lru_cache(maxsize=2**16)
 def _slot(port: str, offset: int, dtype: int, is_ref: bool) -> Slot:
     base = dtype % REF_OFFSET
     return Slot(port, offset, DType(base) if base else None, is_ref or dtype > REF_OFFSET)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from graphrewrite.ir import ops
@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 def producers(node: Node) -> list[Node]:
     """The far end of every data and control edge into `node`."""
-    return [*(value._node for value in node._inputs), *node._control_inputs]
+    found = [value._node for value in node._inputs]
+    found += node._control_inputs
+    return found
 
 
 def ancestors(
@@ -43,23 +45,29 @@ def topological_order(graph: Graph) -> list[Node]:
 
 def sort_nodes(graph: Graph) -> tuple[list[Node], list[Node]]:
     """The nodes that can be put in order, in order; and those that a cycle holds up."""
-    nodes = graph.nodes
-    position = {node: index for index, node in enumerate(nodes)}
-    waiting = [0] * len(nodes)
-    followers: list[list[int]] = [[] for _ in nodes]
-    for index, node in enumerate(nodes):
-        is_merge = node._op in ops.MERGES
-        for producer in producers(node):
-            if producer in position and not (is_merge and producer._op in ops.NEXT_ITERATIONS):
-                waiting[index] += 1
-                followers[position[producer]].append(index)
-    ready = [index for index, count in enumerate(waiting) if not count]
+    unsorted = dict.fromkeys(graph.nodes)
     ordered = []
-    while ready:
-        index = heapq.heappop(ready)
-        ordered.append(nodes[index])
-        for follower in followers[index]:
-            waiting[follower] -= 1
-            if not waiting[follower]:
-                heapq.heappush(ready, follower)
-    return ordered, [node for node, count in zip(nodes, waiting, strict=True) if count]
+    # Most graphs are stored nearly in order. A node that comes too early is parked behind a
+    # producer, with its position and the producers that it has yet to look at.
+    parked: dict[Node, list[tuple[int, Node, Iterator[Node]]]] = {}
+    for position, node in enumerate(graph.nodes):
+        ready = [(position, node, iter(forward_producers(node)))]
+        while ready:
+            _, current, rest = entry = heapq.heappop(ready)
+            for producer in rest:
+                if producer in unsorted:
+                    parked.setdefault(producer, []).append(entry)
+                    break
+            else:
+                del unsorted[current]
+                ordered.append(current)
+                for follower in parked.pop(current, ()):
+                    heapq.heappush(ready, follower)
+    return ordered, list(unsorted)
+
+
+def forward_producers(node: Node) -> list[Node]:
+    """`producers`, without the back edge of a loop."""
+    if node._op in ops.MERGES:
+        return [producer for producer in producers(node) if producer._op not in ops.NEXT_ITERATIONS]
+    return producers(node)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from graphrewrite.errors import ModelError
 from graphrewrite.ir import check
 from graphrewrite.ir.changes import is_modified
+from graphrewrite.ir.collector import collector_paused
 from graphrewrite.ir.files import Source
 from graphrewrite.ir.tensors import write_tensor
 from graphrewrite.runtime.schema import MAX_MESSAGE_BYTES, Proto
@@ -26,6 +27,7 @@ def mark_failed(model: Model, reason: str) -> None:
     model._failure = reason
 
 
+@collector_paused()
 def new_problems(model: Model) -> list[check.Problem]:
     """The errors that edits brought into the model."""
     problems = check.check_edits(model) if is_modified(model) else []

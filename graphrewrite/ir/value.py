@@ -115,7 +115,7 @@ class Value:
             node._rewire(slot, replacement)
 
     def _slot(self) -> Slot | None:
-        slots = self._node._output_slots()
+        slots = self._node._slots or self._node._output_slots()
         if slots is None or self._port is not None or self._index >= len(slots):
             return None
         return slots[self._index]
@@ -124,3 +124,9 @@ class Value:
         ours, theirs = self.dtype, other.dtype
         if ours is not None and theirs is not None and ours != theirs:
             raise EditError(f"{self.name} is {ours} and cannot stand for the {theirs} {other.name}")
+
+
+def is_state(value: Value) -> bool:
+    """Whether a value gives access to mutable state: a TF1 reference or a resource handle."""
+    slot = value._slot()
+    return slot is not None and (slot.is_ref or slot.dtype is DType.RESOURCE)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import TypeAlias
 
 from graphrewrite.errors import Error, ModelError, PassBug, PassError, UsageError
 from graphrewrite.ir.changes import recording
 from graphrewrite.ir.check import describe_place
+from graphrewrite.ir.collector import collector_paused
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.library import remove_orphaned_functions
 from graphrewrite.ir.model import Model
@@ -21,6 +23,9 @@ from graphrewrite.pipeline.text import format_pipeline
 
 BeforePass: TypeAlias = Callable[[Pass], None]
 AfterPass: TypeAlias = Callable[[Pass, PassReport], None]
+
+# Below this the collector costs little, and frees what TensorFlow leaves behind.
+_MANY_NODES = 20_000
 
 
 def run_pipeline(
@@ -56,7 +61,8 @@ def run_pipeline(
 def run_pass(model: Model, step: Pass) -> PassReport:
     ctx = Context(model)
     start = time.perf_counter()
-    with recording(model) as changes:
+    is_large = _size(model).nodes > _MANY_NODES
+    with recording(model) as changes, collector_paused() if is_large else nullcontext():
         try:
             if isinstance(step, GraphPass):
                 _visit_graphs(model, step, ctx)

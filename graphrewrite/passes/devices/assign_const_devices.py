@@ -8,6 +8,7 @@ from graphrewrite.ir.devices import Device
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.replacing import HOST_ONLY_DTYPES
+from graphrewrite.ir.tensors import Tensor
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.passes import GraphPass
 
@@ -39,21 +40,20 @@ class AssignConstDevices(GraphPass):
     def run(self, graph: Graph, ctx: Context) -> None:
         placement = Placement()
         for const in graph.find("Const"):
-            if const.device or not const.outputs:
+            if const.device:
                 continue
+            value = const.outputs[0]
             readers: dict[Device, Uses] = {}
-            for reader, slot in const.outputs[0].uses:
-                if device := placement.device(reader):
+            for reader, slot in value.uses:
+                if (device := placement.device(reader)) is not None:
                     readers.setdefault(device, []).append((reader, slot))
             if not readers:
                 continue
             if reason := self._why_not(const):
                 ctx.skip(const, reason)
                 continue
-            if const.outputs[0].dtype in HOST_ONLY_DTYPES and any(
-                d.is_accelerator for d in readers
-            ):
-                ctx.skip(const, f"a {const.outputs[0].dtype} constant stays off accelerators")
+            if any(d.is_accelerator for d in readers) and value.dtype in HOST_ONLY_DTYPES:
+                ctx.skip(const, f"a {value.dtype} constant stays off accelerators")
                 readers = {d: uses for d, uses in readers.items() if not d.is_accelerator}
             _distribute(const, readers, ctx)
 
@@ -62,9 +62,9 @@ class AssignConstDevices(GraphPass):
             return "it can be fed"
         if const.colocated_with or const.colocated_nodes:
             return "it is colocated"
-        if const.outputs[0].constant is None:
+        if not isinstance(tensor := const.attrs.get("value"), Tensor):
             return "it has no value"
-        if self.max_bytes is not None and const.attrs["value"].nbytes > self.max_bytes:
+        if self.max_bytes is not None and tensor.nbytes > self.max_bytes:
             return "it is larger than max_bytes"
         return None
 

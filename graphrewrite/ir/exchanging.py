@@ -1,0 +1,42 @@
+"""Hands a model's whole GraphDef to a tool that knows nothing of the graph view."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.library import Functions
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.serializing import finished_message
+from graphrewrite.runtime.schema import Proto
+
+
+def exchange_graph_def(model: Model, rewrite: Callable[[Proto], Proto]) -> None:
+    """Puts `rewrite(graph_def)` in the place of the model's graph and functions.
+
+    All nodes are new afterwards. Names in the metadata are tied to the nodes that now have them,
+    and one that has lost its node stops the write.
+    """
+    finished_message(model)
+    result = rewrite(model._graph_def)
+    if result == model._graph_def:
+        return
+    journal = model._journal
+    for graph in model.graphs:
+        for node in graph.nodes:
+            node._is_removed = True
+            journal.node_removed(node)
+    for name in model.functions:
+        journal.function_removed(name)
+
+    model._graph_def.CopyFrom(result)
+    model._functions = Functions(model)
+    model._graph = Graph(model, model._graph_def.node)._index()
+    model._names.scan()
+    for name in model.functions:
+        journal.function_added(name)
+    for graph in model.graphs:
+        graph._unchecked = dict.fromkeys(graph.nodes)
+        graph._may_have_new_cycle = True
+        for node in graph.nodes:
+            journal.node_added(node)
