@@ -14,7 +14,8 @@ from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors
 from graphrewrite.ir.tensors import Tensor
 from graphrewrite.ir.value import Value
-from graphrewrite.runtime.shape_functions import Operand, ShapeFunctions
+from graphrewrite.runtime import shape_functions
+from graphrewrite.runtime.shape_functions import Operand
 
 MAX_ELEMENTS = 64
 """Integer tensors up to this size may be shapes, so their elements are followed."""
@@ -69,7 +70,7 @@ class ShapeRules:
 
     def __init__(self, *, trust_variables: bool) -> None:
         self._trust_variables = trust_variables
-        self._functions = ShapeFunctions()
+        self._functions = shape_functions.shared()
         self.rejections: dict[Node, str] = {}
 
     def apply(self, node: Node, inputs: Sequence[Fact]) -> Sequence[Fact]:

@@ -10,6 +10,8 @@ from graphrewrite.runtime.schema import Proto
 
 Dims: TypeAlias = tuple[int | None, ...] | None
 
+_MAX_REMEMBERED = 10_000
+
 
 class Operand(NamedTuple):
     """What is known of an input."""
@@ -88,6 +90,17 @@ class ShapeFunctions:
 
     def _add(self, op: str, inputs: list[Any], attrs: dict[str, Proto]) -> Any:
         return self._graph.create_op(op, inputs, attrs=attrs)
+
+
+_shared = ShapeFunctions()
+
+
+def shared() -> ShapeFunctions:
+    """An instance that remembers, up to a limit, what earlier passes have asked."""
+    global _shared
+    if len(_shared._operations) > _MAX_REMEMBERED:
+        _shared = ShapeFunctions()
+    return _shared
 
 
 def _elements(tensor: Any) -> tuple[Any, ...] | None:

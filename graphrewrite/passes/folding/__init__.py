@@ -1,0 +1,1 @@
+"""Passes that do arithmetic ahead of time, or put it in a cheaper form."""

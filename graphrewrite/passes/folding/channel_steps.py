@@ -1,0 +1,93 @@
+"""Reads nodes as a scale and a shift of each channel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphrewrite.errors import EditError
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.tensors import Array
+from graphrewrite.ir.value import Value
+
+FUSED_BATCH_NORMS = frozenset({"FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"})
+BATCH_NORMS = FUSED_BATCH_NORMS | {"BatchNormWithGlobalNormalization"}
+BIAS_ADDS = frozenset({"BiasAdd", "BiasAddV1"})
+SCALES = BATCH_NORMS | {"Mul", "RealDiv", "Div"}
+STEPS = SCALES | BIAS_ADDS | {"Add", "AddV2", "Sub", "Identity"}
+
+
+@dataclass(frozen=True)
+class Channels:
+    """Where a tensor has its channels, and how many."""
+
+    rank: int  # The least that it can be.
+    are_last: bool  # Otherwise they come right after the batch.
+    count: int
+
+
+@dataclass(frozen=True)
+class Step:
+    """`node` computes `x * scale + shift`. A scalar among these has no dimensions."""
+
+    node: Node
+    scale: Array | None = None
+    shift: Array | None = None
+
+
+def read_step(node: Node, x: Value, channels: Channels) -> Step:
+    """What `node`, one of `STEPS`, does to `x`. Refuses what varies within a channel."""
+    if node.op == "Identity":
+        return Step(node)
+    if node.op in BATCH_NORMS | BIAS_ADDS:
+        return _read_layer(node, x, channels)
+    left, right = node.inputs
+    other = _per_channel(right if left is x else left, channels)
+    if node.op == "Mul":
+        return Step(node, scale=other)
+    if node.op in ("Add", "AddV2"):
+        return Step(node, shift=other)
+    if left is not x:
+        raise EditError("it subtracts from a constant, or divides one")
+    return Step(node, shift=-other) if node.op == "Sub" else Step(node, scale=1 / other)
+
+
+def _read_layer(node: Node, x: Value, channels: Channels) -> Step:
+    attrs = node.attrs
+    if node.op in FUSED_BATCH_NORMS and attrs["is_training"]:
+        raise EditError("it is in training mode, and takes its statistics from the batch")
+    is_last = not attrs.get("data_format", "NHWC").startswith("NC")
+    is_matrix = channels.rank == 2 and x.node.op == "MatMul"
+    if node.inputs[0] is not x or (is_last != channels.are_last and not is_matrix):
+        raise EditError("it works along another axis than the channels")
+    vectors = [_constant(value) for value in node.inputs[1:]]
+    if any(vector.shape != (channels.count,) for vector in vectors):
+        raise EditError("its parameters are not one for each channel")
+    if node.op in BIAS_ADDS:
+        return Step(node, shift=vectors[0])
+    if node.op in FUSED_BATCH_NORMS:
+        gamma, beta, mean, variance = vectors
+        scale = gamma / np.sqrt(variance + attrs["epsilon"])
+    else:
+        mean, variance, beta, gamma = vectors
+        factor = gamma if attrs["scale_after_normalization"] else 1
+        scale = factor / np.sqrt(variance + attrs["variance_epsilon"])
+    return Step(node, scale, beta - mean * scale)
+
+
+def _per_channel(value: Value, channels: Channels) -> Array:
+    tensor = value.constant
+    if tensor is not None:
+        shape = (1,) * (channels.rank - len(tensor.shape)) + tensor.shape
+        along = shape[-1 if channels.are_last else 1]
+        if len(shape) > channels.rank or tensor.size != along or along not in (1, channels.count):
+            raise EditError("its constant is not one value for each channel")
+    array = _constant(value)
+    return array.reshape(() if array.size == 1 else -1)
+
+
+def _constant(value: Value) -> Array:
+    if (tensor := value.constant) is None:
+        raise EditError("its parameters are not constant")
+    return tensor.numpy().astype(np.float64)

@@ -1,0 +1,229 @@
+"""Replaces nodes whose inputs are constant with their values, many to one run of TensorFlow."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from graphrewrite.analysis.shape_rules import MAX_ELEMENTS
+from graphrewrite.errors import EditError
+from graphrewrite.ir.dtypes import DType, Shape
+from graphrewrite.ir.exporting import bare_node, export_nodes
+from graphrewrite.ir.files import scratch_of
+from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.tensors import Array, Tensor, stored_bytes
+from graphrewrite.ir.value import Value
+from graphrewrite.passes.folding.constants import is_private, path_to_constant
+from graphrewrite.passes.folding.foldable import RESHAPES, Objections, is_computed
+from graphrewrite.pipeline.context import Context
+from graphrewrite.runtime import evaluation, shape_functions
+from graphrewrite.runtime.shape_functions import Operand
+
+DEFAULT_MAX_GROWTH = 2**20
+
+_BATCH_BYTES = 2**27  # Of inputs and outputs together. A larger node runs by itself.
+_BATCH_NODES = 2000
+# No shape function can size their results, but the size of their inputs bounds it.
+_BOUNDED_OPS = frozenset(
+    {"Where", "Unique", "UniqueV2", "UniqueWithCounts", "ListDiff", "DynamicPartition"}
+    | {"BroadcastGradientArgs", "StringSplit", "StringSplitV2"}
+)
+
+
+class Evaluator:
+    """Takes the nodes of one graph, producers first. The size of a result is judged before it runs.
+
+    `reveals_shapes` tells whether a result may say something that shape analysis did not know.
+    """
+
+    def __init__(self, graph: Graph, ctx: Context, max_growth: int = DEFAULT_MAX_GROWTH) -> None:
+        self._graph, self._ctx, self._max_growth = graph, ctx, max_growth
+        self._objections = Objections(graph)
+        self._batch: dict[Node, int] = {}  # With the bytes that each node's results may take.
+        self._promised: dict[Value, Shape] = {}
+        self._batch_bytes = 0
+        self._folded = 0
+        self.reveals_shapes = False
+
+    def fold(self, nodes: Iterable[Node]) -> None:
+        waiting = list(nodes)
+        while waiting:
+            folded = self._folded
+            declined = {node: why for node in waiting if (why := self._consider(node))}
+            self._flush()
+            # A node that was too large may since have become the last reader of its input.
+            if declined and self._folded > folded:
+                waiting = [node for node in waiting if not node.is_removed]
+                continue
+            for node, reason in declined.items():
+                self._ctx.skip(node, reason)
+            return
+
+    def _consider(self, node: Node) -> str | None:
+        """Folds `node` or takes it into the batch, if it is a candidate, or says why not."""
+        if node.is_removed or not all(v in self._promised or v.constant for v in node.inputs):
+            return None
+        if node.op == "Identity" and not node.can_be_fed and node.inputs:
+            if node.inputs[0] in self._promised:  # It stays, but its readers can join the batch.
+                self._batch[node] = 0
+                self._promised[node.outputs[0]] = self._promised[node.inputs[0]]
+            return None
+        if not is_computed(node):
+            return None
+        if objection := self._objections.to(node):
+            return objection
+        try:
+            return self._take(node)
+        except EditError as refusal:
+            return str(refusal)
+
+    def _take(self, node: Node) -> str | None:
+        shapes = self._output_shapes(node)
+        size = _bytes_of(node.outputs, shapes)
+        if size is None and any(value in self._promised for value in node.inputs):
+            self._flush()
+            return self._consider(node)
+        if size is None and node.op not in _BOUNDED_OPS:
+            return "the size of its result cannot be told before it runs"
+        allowance = self._max_growth + self._freed_bytes(node)
+        if (size or 0) > allowance:
+            return self._too_large()
+        if node.op in RESHAPES and size is not None and (tensor := node.inputs[0].constant):
+            self._replace(node, [_reshaped(tensor, shapes[0])])
+            return None
+        self._batch[node] = allowance
+        self._promised.update(zip(node.outputs, shapes, strict=True))
+        self._batch_bytes += (size or 0) + sum(t.nbytes for v in node.inputs if (t := v.constant))
+        # Nothing may build on a result before its true size has been judged.
+        is_sized = size is not None and all(v.dtype is not DType.STRING for v in node.outputs)
+        if not is_sized or self._batch_bytes > _BATCH_BYTES or len(self._batch) >= _BATCH_NODES:
+            self._flush()
+        return None
+
+    def _output_shapes(self, node: Node) -> list[Shape]:
+        answer = shape_functions.shared().infer(bare_node(node), [*map(self._operand, node.inputs)])
+        if answer.rejection is not None:
+            raise EditError(f"TensorFlow cannot compute it: {answer.rejection}")
+        return [Shape(dims) for dims in answer.dims]
+
+    def _operand(self, value: Value) -> Operand:
+        tensor = value.constant
+        if tensor is None:
+            return Operand(int(value.dtype or DType.INVALID), self._promised[value].dims)
+        # These are the inputs that can decide a size: shapes, and the bounds of a Range.
+        may_size = tensor.dtype.is_integer or (tensor.dtype.is_floating and not tensor.shape)
+        is_shown = may_size and tensor.size <= MAX_ELEMENTS
+        elements = tuple(tensor.numpy().reshape(-1).tolist()) if is_shown else None
+        return Operand(int(tensor.dtype), tensor.shape, elements)
+
+    def _freed_bytes(self, node: Node) -> int:
+        """The size of the inputs that go when `node` goes."""
+        freed = 0
+        for value, edges in Counter(node.inputs).items():
+            is_last = value.node.use_count == edges and not value.node.named_by
+            if is_last and all(map(is_private, path_to_constant(value)[1:])):
+                tensor = value.constant
+                size = (
+                    stored_bytes(tensor) if tensor else _bytes_of([value], [self._promised[value]])
+                )
+                freed += size or 0
+        return freed
+
+    def _too_large(self) -> str:
+        return f"the model would grow by more than max_growth_bytes={self._max_growth}"
+
+    def _flush(self) -> None:
+        allowances, self._batch, self._promised, self._batch_bytes = self._batch, {}, {}, 0
+        pending = [list(allowances)]
+        while pending:
+            nodes = _runnable(pending.pop())
+            try:
+                arrays = _compute(nodes) if nodes else {}
+            except EditError as failure:
+                if len(nodes) == 1:
+                    self._ctx.skip(nodes[0], str(failure))
+                else:  # Halving finds the nodes that fail, and still folds the others.
+                    pending += [nodes[len(nodes) // 2 :], nodes[: len(nodes) // 2]]
+                continue
+            members = {node for node in nodes if node.op != "Identity"}
+            for node in nodes:
+                is_ready = not node.is_removed and all(value.constant for value in node.inputs)
+                if node.op == "Identity" or not is_ready:
+                    continue
+                tensors = [self._hold(value, arrays.pop(value), members) for value in node.outputs]
+                if sum(map(_payload, tensors)) > allowances[node]:
+                    self._ctx.skip(node, self._too_large())
+                else:
+                    self._replace(node, tensors)
+
+    def _hold(self, value: Value, array: Array, batch: set[Node]) -> Tensor:
+        dtype = value.dtype or DType.INVALID
+        if dtype.numpy is not None and dtype.numpy.names:  # Sessions give quantized types plain.
+            array = array.view(dtype.numpy)
+        is_passing = not value.node.named_by and batch.issuperset(value.consumers)
+        if is_passing and dtype is not DType.STRING:
+            return Tensor.lazy(dtype, array.shape, lambda: array)
+        return scratch_of(self._graph.model).hold(array)
+
+    def _replace(self, node: Node, tensors: Sequence[Tensor]) -> None:
+        is_news = node.op in _BOUNDED_OPS or node.op in ("Range", "LinSpace")
+        with self._ctx.attempt(node):
+            replace_with_constants(node, tensors)
+            self._ctx.count("nodes folded")
+            self._folded += 1
+            self.reveals_shapes |= is_news or any(t.dtype.is_integer for t in tensors)
+
+
+def replace_with_constants(
+    node: Node,
+    tensors: Sequence[Tensor],
+    *,
+    ignoring: Sequence[Value] = (),
+    after: Sequence[Node] = (),
+) -> None:
+    graph = node.graph
+    names = [None] if len(tensors) == 1 else [f"{node.name}/{i}" for i in range(len(tensors))]
+    constants = [graph.add_constant(t, name=name) for t, name in zip(tensors, names, strict=True)]
+    for constant in constants:
+        constant.add_control_inputs(after)
+    graph.replace(node, [constant.outputs[0] for constant in constants], ignoring=ignoring)
+    if len(constants) > 1:
+        graph.remove_unused(constants)
+
+
+def _runnable(nodes: list[Node]) -> list[Node]:
+    """`nodes` without those that read from one that has failed."""
+    kept: dict[Node, None] = {}
+    for node in nodes:
+        if not node.is_removed and all(v.node in kept or v.constant for v in node.inputs):
+            kept[node] = None
+    return list(kept)
+
+
+def _compute(nodes: list[Node]) -> dict[Value, Array]:
+    excerpt = export_nodes(nodes)
+    feeds = {name: t.numpy() for value, name in excerpt.inputs.items() if (t := value.constant)}
+    arrays = evaluation.compute(excerpt.graph_def, feeds, list(excerpt.outputs.values()))
+    return dict(zip(excerpt.outputs, arrays, strict=True))
+
+
+def _bytes_of(values: Sequence[Value], shapes: Sequence[Shape]) -> int | None:
+    total = 0
+    for value, shape in zip(values, shapes, strict=True):
+        if shape.size is None or value.dtype is None or value.dtype.numpy is None:
+            return None
+        total += shape.size * (1 if value.dtype is DType.STRING else value.dtype.numpy.itemsize)
+    return total
+
+
+def _payload(tensor: Tensor) -> int:
+    return stored_bytes(tensor) if tensor.dtype is DType.STRING else tensor.nbytes
+
+
+def _reshaped(tensor: Tensor, shape: Shape) -> Tensor:
+    """The same elements under another shape. A large tensor is not read for this."""
+    dims = [size or 0 for size in shape.dims or ()]
+    if tensor.size <= MAX_ELEMENTS or tensor.dtype is DType.STRING:
+        return Tensor(tensor.numpy().reshape(dims))
+    return Tensor.lazy(tensor.dtype, dims, lambda: tensor.numpy().reshape(dims))

@@ -1,0 +1,203 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from graphrewrite.analysis.shapes import Shapes
+from graphrewrite.errors import EditError
+from graphrewrite.ir.dtypes import DType
+from graphrewrite.ir.files import scratch_of
+from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.ordering import ancestors, sort_nodes
+from graphrewrite.ir.tensors import Array
+from graphrewrite.ir.typing_rules import reshape_node
+from graphrewrite.passes.folding.channel_steps import (
+    BIAS_ADDS,
+    FUSED_BATCH_NORMS,
+    SCALES,
+    STEPS,
+    Step,
+    read_step,
+)
+from graphrewrite.passes.folding.constants import path_to_constant, sole_reader, swap_constant
+from graphrewrite.passes.folding.evaluator import Evaluator
+from graphrewrite.passes.folding.linear_layers import (
+    LINEAR_OPS,
+    REARRANGEMENTS,
+    TRANSPOSED,
+    WEIGHTS,
+    Layer,
+)
+from graphrewrite.passes.folding.lower_grouped_convs import group_count
+from graphrewrite.pipeline.context import Context
+from graphrewrite.pipeline.passes import Guarantee, ModelPass
+
+
+@dataclass(frozen=True, kw_only=True)
+class FoldBatchNorms(ModelPass):
+    """Folds a scale and shift of each channel into the weights before it.
+
+    After Conv2D, Conv3D, a depthwise or transposed convolution or a matrix product with constant
+    weights, it takes a FusedBatchNorm in inference mode, or separate Mul, RealDiv, Add, Sub and
+    BiasAdd nodes, in either layout. What remains is new weights and one BiasAdd. It sees through
+    the Squeeze, BatchToSpaceND and ConcatV2 that 1-D, dilated and grouped convolutions end with.
+
+    Rounding may differ. Additions are merged only across a scale, and a scalar such as an epsilon
+    is never merged into a bias. Nothing is folded if another node reads a result on the way, if a
+    weight or bias would not be finite, or in half precision.
+    """
+
+    guarantee: ClassVar[Guarantee] = "inference"
+
+    def run(self, model: Model, ctx: Context) -> None:
+        graphs = [graph for graph in model.graphs if any(graph.find(*LINEAR_OPS))]
+        for graph in graphs:
+            _fold_parameters(graph, ctx)
+        shapes = Shapes(model)
+        with np.errstate(all="ignore"):
+            found = [(layer, _steps(layer, ctx)) for g in graphs for layer in _layers(g, ctx)]
+            found = [pair for pair in found if pair[1] and _can_take_bias(*pair, shapes, ctx)]
+            for layer, steps in found:
+                with ctx.attempt(steps[-1].node):
+                    _fold(layer, steps)
+                    ctx.count("layers")
+
+
+def _readers_in_line(node: Node, ops: frozenset[str]) -> Iterator[Node]:
+    """The nodes of `ops` after `node`, as long as each is the only reader of the last."""
+    seen = set()
+    while (reader := sole_reader(node)) and reader.op in ops and reader not in seen:
+        seen.add(node := reader)
+        yield node
+
+
+def _fold_parameters(graph: Graph, ctx: Context) -> None:
+    """Computes the scales and shifts that a model derives from its statistics."""
+    order, _ = sort_nodes(graph)
+    derived: set[Node] = set()
+    in_line: set[Node] = set()
+    for node in order:
+        sources = [value.node for value in node.inputs]
+        if node.is_pure and not node.can_be_fed and derived.issuperset(sources):
+            derived.add(node)
+        elif node.op in LINEAR_OPS or (
+            node.op in STEPS | REARRANGEMENTS and not in_line.isdisjoint(sources)
+        ):
+            in_line.add(node)
+    wanted = ancestors(in_line, lambda node: (v.node for v in node.inputs if v.node in derived))
+    parameters = [node for node in order if node in derived and node in wanted]
+    if any(node.op not in ("Const", "Identity") for node in parameters):
+        Evaluator(graph, ctx).fold(parameters)
+
+
+def _layers(graph: Graph, ctx: Context) -> list[Layer]:
+    layers: dict[Node, Layer] = {}  # By their last nodes.
+    for node in sort_nodes(graph)[0]:
+        if node.op in LINEAR_OPS and sole_reader(node):
+            try:
+                layers[node] = Layer.of(node)
+            except EditError as refusal:
+                scales = (n for n in _readers_in_line(node, STEPS) if n.op in SCALES)
+                if scale := next(scales, None):
+                    ctx.skip(scale, str(refusal))
+        elif node.op in REARRANGEMENTS and sole_reader(node):
+            sources = node.inputs[:-1] if node.op == "ConcatV2" else node.inputs[:1]
+            parts = [layers[value.node] for value in sources if value.node in layers]
+            if parts and len(parts) == len(sources):
+                is_concat = node.op == "ConcatV2"
+                if layer := Layer.joined(node, parts) if is_concat else parts[0].followed_by(node):
+                    layers[node] = layer
+    return list(layers.values())
+
+
+def _steps(layer: Layer, ctx: Context) -> list[Step]:
+    """The steps after a layer that are to be folded into it."""
+    steps: list[Step] = []
+    length, is_shifted = 0, False
+    takes_a_shift = True  # Only the first addition after the layer or a scale can be the last step.
+    for node in _readers_in_line(layer.last, STEPS):
+        try:
+            step = _read(node, steps[-1].node if steps else layer.last, layer)
+        except EditError as refusal:
+            if node.op in SCALES:
+                ctx.skip(node, str(refusal))
+            break
+        if step.shift is not None and not step.shift.ndim and is_shifted:
+            break
+        steps.append(step)
+        if step.scale is not None or (step.shift is not None and takes_a_shift):
+            length, takes_a_shift = len(steps), step.shift is None
+        is_shifted |= step.shift is not None
+    steps = steps[:length]
+    is_done = all(step.node.op in BIAS_ADDS | {"Identity"} for step in steps)
+    return [] if is_done else steps
+
+
+def _read(node: Node, before: Node, layer: Layer) -> Step:
+    if before.outputs[0].dtype not in (DType.FLOAT32, DType.FLOAT64):
+        raise EditError("only float32 and float64 weights can take a scale with little rounding")
+    step = read_step(node, before.outputs[0], layer.channels)
+    terms = [term for term in (step.scale, step.shift) if term is not None]
+    if not all(np.isfinite(term).all() for term in terms):
+        raise EditError("its scale or shift is not finite")
+    # With groups, the weights of a transposed convolution do not tell how many channels it has.
+    if any(op.op in TRANSPOSED for op in layer.ops) and not all(term.ndim for term in terms):
+        raise EditError("its constant is not one value for each channel")
+    return step
+
+
+def _can_take_bias(layer: Layer, steps: list[Step], shapes: Shapes, ctx: Context) -> bool:
+    """TensorFlow fuses a convolution with a BiasAdd, into a CPU kernel that knows no groups."""
+    is_fused_already = steps[0].node.op in BIAS_ADDS | FUSED_BATCH_NORMS
+    if layer.last.op not in ("Conv2D", "Conv3D") or is_fused_already:
+        return True
+    if (groups := group_count(layer.last, shapes)) != 1:
+        reason = "has groups; run lower_grouped_convs first" if groups else "may have groups"
+        ctx.skip(steps[-1].node, f"the convolution before it {reason}")
+    return groups == 1
+
+
+def _fold(layer: Layer, steps: list[Step]) -> None:
+    last, result = steps[-1].node, layer.last.outputs[0]
+    graph, scratch = last.graph, scratch_of(last.graph.model)
+    scale, shift = _compose(steps)
+    weights = [] if scale is None else layer.scaled_weights(scale)
+    parameters = [value for step in steps for value in step.node.inputs if value.constant]
+    bypassed = [step.node for step in steps] + [n for v in parameters for n in path_to_constant(v)]
+    controls = [control for node in bypassed for control in node.control_inputs]
+    unread = [value.node for value in last.inputs]
+    if shift is None:
+        reshape_node(last, "Identity", [result])
+        last.add_control_inputs(controls)
+    else:
+        bias = graph.add_constant(_bias(shift, layer), name=f"{last.name}/bias")
+        bias.add_control_inputs(controls)
+        reshape_node(last, "BiasAdd", [result, bias.outputs[0]])
+        last.attrs["data_format"] = "NHWC" if layer.channels.are_last else "NCHW"
+    graph.remove_unused(unread)
+    for op, array in zip(layer.ops, weights, strict=False):
+        swap_constant(op, WEIGHTS, scratch.hold(array), "weights")
+
+
+def _bias(shift: Array, layer: Layer) -> Array:
+    dtype = np.float64 if layer.last.outputs[0].dtype is DType.FLOAT64 else np.float32
+    bias = np.broadcast_to(shift, layer.channels.count).astype(dtype)
+    if not np.isfinite(bias).all():
+        raise EditError("the folded bias would not be finite")
+    return bias
+
+
+def _compose(steps: list[Step]) -> tuple[Array | None, Array | None]:
+    scale = shift = None
+    for step in steps:
+        if step.scale is not None:
+            scale = step.scale if scale is None else scale * step.scale
+            shift = None if shift is None else shift * step.scale
+        if step.shift is not None:
+            shift = step.shift if shift is None else shift + step.shift
+    return scale, shift

@@ -1,0 +1,61 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from graphrewrite.errors import UsageError
+from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.ordering import sort_nodes
+from graphrewrite.passes.folding.evaluator import DEFAULT_MAX_GROWTH, Evaluator
+from graphrewrite.passes.folding.static_shapes import fold_static_shapes
+from graphrewrite.pipeline.context import Context
+from graphrewrite.pipeline.passes import Guarantee, ModelPass
+
+
+@dataclass(frozen=True, kw_only=True)
+class FoldConstants(ModelPass):
+    """Computes ahead of time whatever does not depend on an input.
+
+    A node whose inputs are all constant becomes a Const, computed by TensorFlow's own CPU kernel.
+    So does arithmetic on the dimensions that are the same on every run, which are inferred anew
+    and never taken from recorded shapes. A Reshape whose target has one unknown size gets a
+    constant target with -1. A PlaceholderWithDefault that is not an input of the model takes its
+    constant default. The new constants wait for all that the old nodes waited for.
+
+    Ops that have effects, read files, draw random numbers or quantize are never run. A node also
+    stays if its kernel fails, or if the size of its result cannot be told beforehand. Identity
+    nodes are read through, and left to `remove_identities`.
+
+    Options:
+        max_growth_bytes: How much larger than the constants that it frees one node's result may be.
+    """
+
+    guarantee: ClassVar[Guarantee] = "inference"
+
+    max_growth_bytes: int = DEFAULT_MAX_GROWTH
+
+    def __post_init__(self) -> None:
+        if self.max_growth_bytes < 0:
+            raise UsageError("max_growth_bytes cannot be negative.")
+
+    def run(self, model: Model, ctx: Context) -> None:
+        for graph in model.graphs:
+            _take_defaults(graph, ctx)
+        may_go_on = True
+        while may_go_on:
+            fold_static_shapes(model, ctx)
+            may_go_on = False
+            for graph in model.graphs:
+                evaluator = Evaluator(graph, ctx, self.max_growth_bytes)
+                evaluator.fold(sort_nodes(graph)[0])
+                may_go_on |= _take_defaults(graph, ctx) or evaluator.reveals_shapes
+
+
+def _take_defaults(graph: Graph, ctx: Context) -> bool:
+    undeclared = [node for node in graph.find("PlaceholderWithDefault") if not node.named_by]
+    settled = [node for node in undeclared if len(node.inputs) == 1 and node.inputs[0].constant]
+    for node in settled:
+        node.op = "Identity"
+        ctx.count("defaults taken")
+    return bool(settled)

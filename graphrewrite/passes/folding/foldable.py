@@ -1,0 +1,54 @@
+"""Which nodes may be replaced with their values."""
+
+from __future__ import annotations
+
+import re
+
+from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.likeness import special_marks
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.ordering import ancestors
+from graphrewrite.ir.replacing import CLUSTER_ATTRS
+
+RESHAPES = frozenset({"Reshape", "Squeeze", "ExpandDims", "StopGradient", "PreventGradient"})
+"""Ops whose output is their first input's memory under another shape, or the same."""
+
+_ALREADY_CONSTANT = frozenset({"Const", "HostConst", "Identity", "IdentityN"})
+_HARMLESS_MARKS = frozenset({*CLUSTER_ATTRS, "_XlaSeparateCompiledGradients", "_gradient_op_type"})
+_KEPT_OPS = {
+    re.compile(r".*([qQ]uantiz|FakeQuant).*"): "converters look for quantization ops",
+    re.compile(r"Stateless.*"): "its random numbers depend on the device",
+    re.compile(r".*Summary.*"): "a summary may hold its node's name",
+}
+
+
+def is_computed(node: Node) -> bool:
+    """Whether `node` does work of which only the outputs matter, and a Const could hold those."""
+    if node.op in _ALREADY_CONSTANT or not node.is_pure or node.can_be_fed:
+        return False
+    has_arrays = all(value.dtype and value.dtype.numpy is not None for value in node.outputs)
+    return has_arrays and bool(node.outputs) and bool(node.use_count or node.named_by)
+
+
+class Objections:
+    """Reasons to go on computing a node of one graph although its value is known."""
+
+    def __init__(self, graph: Graph) -> None:
+        writers = (node for node in graph if node.inputs and _writes_in_place(node))
+        self._overwritten = ancestors((node.inputs[0].node for node in writers), _aliased)
+
+    def to(self, node: Node) -> str | None:
+        if node in self._overwritten:
+            return "another op overwrites its output"
+        if marks := [mark for mark in special_marks(node) if mark not in _HARMLESS_MARKS]:
+            return f"it has {marks[0]}"
+        return next((why for ops, why in _KEPT_OPS.items() if ops.fullmatch(node.op)), None)
+
+
+def _writes_in_place(node: Node) -> bool:
+    return "Inplace" in node.op or node.op == "_ParallelConcatUpdate"
+
+
+def _aliased(node: Node) -> list[Node]:
+    is_alias = node.op in RESHAPES or node.op in ("Identity", "Enter", "Switch", "Merge")
+    return [value.node for value in node.inputs] if is_alias else []

@@ -1,0 +1,108 @@
+"""Convolutions and matrix products, seen as weights with one slice for each output channel."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphrewrite.errors import EditError
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.tensors import Array, Tensor
+from graphrewrite.passes.folding.channel_steps import Channels
+
+TRANSPOSED = frozenset({"Conv2DBackpropInput", "Conv3DBackpropInputV2"})
+# The rank of each op's weights, which is also the least rank of its result.
+_RANKS = {
+    **dict.fromkeys(("MatMul", "BatchMatMulV2"), 2),
+    **dict.fromkeys(("Conv2D", "DepthwiseConv2dNative", "Conv2DBackpropInput"), 4),
+    **dict.fromkeys(("Conv3D", "Conv3DBackpropInputV2"), 5),
+}
+LINEAR_OPS = frozenset(_RANKS)
+REARRANGEMENTS = frozenset({"Squeeze", "BatchToSpaceND", "ConcatV2"})
+"""What 1-D, dilated and grouped convolutions end with."""
+WEIGHTS = 1  # The position among the inputs.
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Linear ops whose channels, side by side, make up the output of `last`."""
+
+    ops: tuple[Node, ...]
+    last: Node
+    channels: Channels
+
+    @staticmethod
+    def of(node: Node) -> Layer:
+        weights, rank = _weights(node), _RANKS[node.op]
+        if len(weights.shape) != rank or not weights.size:
+            raise EditError("the weights before it have an unusual shape")
+        count = int(np.prod(_channel_shape(node)))
+        are_last = not node.attrs.get("data_format", "NHWC").startswith("NC")
+        return Layer((node,), node, Channels(rank, are_last, count))
+
+    def followed_by(self, node: Node) -> Layer | None:
+        """This layer with a node that moves elements about, if each stays in its channel."""
+        channels, rank = self.channels, self.channels.rank
+        if node.inputs[0].node is not self.last or not channels.are_last or rank < 4:
+            return None
+        if node.op == "Squeeze":
+            axes = {axis % rank for axis in node.attrs["squeeze_dims"]}
+            if len(axes) == 1 and rank - 1 not in axes:
+                return Layer(self.ops, node, dataclasses.replace(channels, rank=rank - 1))
+        elif node.op == "BatchToSpaceND" and (block := node.inputs[1].constant):
+            return Layer(self.ops, node, channels) if block.size <= rank - 2 else None
+        return None
+
+    @staticmethod
+    def joined(concat: Node, parts: list[Layer]) -> Layer | None:
+        """The layers that a ConcatV2 reads as one, if it joins their channels."""
+        first, axis = parts[0].channels, concat.inputs[-1].constant
+        layouts = {(part.channels.rank, part.channels.are_last) for part in parts}
+        if axis is None or axis.size != 1 or len(layouts) > 1 or first.rank < 4:
+            return None
+        if axis.numpy().item() % first.rank != (first.rank - 1 if first.are_last else 1):
+            return None
+        count = sum(part.channels.count for part in parts)
+        ops = tuple(op for part in parts for op in part.ops)
+        return Layer(ops, concat, dataclasses.replace(first, count=count))
+
+    def scaled_weights(self, scale: Array) -> list[Array]:
+        """The weights of each op that multiply the channels by `scale`."""
+        scale = np.broadcast_to(scale, self.channels.count)
+        shapes = [_channel_shape(op) for op in self.ops]
+        parts = np.split(scale, np.cumsum([np.prod(shape) for shape in shapes])[:-1])
+        return [
+            _scaled(_weights(op).numpy(), part.reshape(shape))
+            for op, part, shape in zip(self.ops, parts, shapes, strict=True)
+        ]
+
+
+def _weights(node: Node) -> Tensor:
+    tensor = node.inputs[WEIGHTS].constant if len(node.inputs) > WEIGHTS else None
+    if tensor is None:
+        raise EditError("the weights before it are not constant")
+    return tensor
+
+
+def _channel_shape(node: Node) -> tuple[int, ...]:
+    """The shape in which one value for each channel lines up with the weights."""
+    shape = _weights(node).shape
+    if node.op == "DepthwiseConv2dNative":
+        return shape[-2:]
+    is_swapped = node.op in TRANSPOSED or node.attrs.get("transpose_b") or node.attrs.get("adj_y")
+    return (shape[-2], 1) if is_swapped else shape[-1:]
+
+
+def _scaled(weights: Array, scale: Array) -> Array:
+    scale = scale.astype(weights.dtype)
+    scaled = weights * scale
+    if not np.isfinite(scaled).all():
+        raise EditError("the folded weights would not be finite")
+    # A weight that became zero would turn an infinite input into NaN.
+    tiny = np.finfo(weights.dtype).tiny
+    if (lost := np.abs(scaled) < tiny).any():
+        lost &= (np.abs(weights) >= tiny) & (np.abs(scale) >= tiny)
+        scaled[lost] = np.copysign(tiny, scaled[lost])
+    return scaled

@@ -1,0 +1,94 @@
+"""Replaces arithmetic on shapes with what shape analysis knows of its results."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from graphrewrite.analysis.effects import Effects
+from graphrewrite.analysis.shape_rules import SHAPE_READERS
+from graphrewrite.analysis.shapes import Shapes
+from graphrewrite.analysis.waiting import Waiting
+from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.ordering import topological_order
+from graphrewrite.ir.tensors import Tensor
+from graphrewrite.ir.value import Value
+from graphrewrite.passes.folding.evaluator import replace_with_constants
+from graphrewrite.passes.folding.foldable import Objections, is_computed
+from graphrewrite.pipeline.context import Context
+
+
+def fold_static_shapes(model: Model, ctx: Context) -> None:
+    graphs = [graph for graph in model.graphs if any(graph.find(*SHAPE_READERS))]
+    shapes, waiting = Shapes(model, trust_variables=False), Waiting(Effects(model))
+    # The analysis knows the model as it is now, so every question comes before the first edit.
+    results = {node: found for graph in graphs for node, found in _known(graph, shapes).items()}
+    reshapes = [node for graph in graphs for node in graph.find("Reshape") if node not in results]
+    targets = {node: target for node in reshapes if (target := _open_target(node, shapes))}
+    for node, tensors in results.items():
+        if not node.is_removed:
+            with ctx.attempt(node):
+                _fold(node, tensors, waiting, ctx)
+    for node, target in targets.items():
+        if not node.is_removed:
+            old = node.inputs[1]
+            node.set_input(1, _stand_in(old, target, f"{node.name}/shape", waiting))
+            node.graph.remove_unused([old.node])
+            ctx.count("shapes folded")
+
+
+def _known(graph: Graph, shapes: Shapes) -> dict[Node, list[Tensor | None]]:
+    """The nodes of which some outputs are known, producers first."""
+    objections = Objections(graph)
+    found = {}
+    for node in topological_order(graph):
+        tensors = [_tensor(value, shapes) for value in node.outputs]
+        if any(tensors) and is_computed(node) and not objections.to(node):
+            found[node] = tensors
+    return found
+
+
+def _tensor(value: Value, shapes: Shapes) -> Tensor | None:
+    elements = shapes.elements(value)
+    if elements is None or None in elements:
+        return None
+    dims = [size or 0 for size in shapes.of(value).dims or ()]
+    return Tensor(np.array(elements, np.int64).reshape(dims), value.dtype)
+
+
+def _open_target(reshape: Node, shapes: Shapes) -> Tensor | None:
+    """The target shape with -1 for its one unknown size, which a Reshape can work out itself."""
+    if len(reshape.inputs) != 2 or shapes.of(reshape.inputs[1]).rank != 1:
+        return None
+    sizes = shapes.elements(reshape.inputs[1]) or ()
+    if sizes.count(None) != 1 or any(size is not None and size <= 0 for size in sizes):
+        return None
+    return Tensor([size or -1 for size in sizes], reshape.inputs[1].dtype)
+
+
+def _fold(node: Node, tensors: list[Tensor | None], waiting: Waiting, ctx: Context) -> None:
+    if all(tensors):
+        unread = [value for value in node.inputs if not value.constant]
+        after = _still_to_wait_for(unread, waiting)
+        replace_with_constants(node, [*filter(None, tensors)], ignoring=unread, after=after)
+        ctx.count("shapes folded")
+        return
+    for value, tensor in zip(node.outputs, tensors, strict=True):
+        if tensor and value.use_count:
+            value.redirect(_stand_in(value, tensor, f"{node.name}/{value.index}", waiting))
+            ctx.count("shapes folded")
+    node.graph.remove_unused([node])
+
+
+def _stand_in(value: Value, tensor: Tensor, name: str, waiting: Waiting) -> Value:
+    constant = value.node.graph.add_constant(tensor, name=name)
+    constant.add_control_inputs(_still_to_wait_for([value], waiting))
+    constant.tpu_replicate = value.node.tpu_replicate
+    return constant.outputs[0]
+
+
+def _still_to_wait_for(values: list[Value], waiting: Waiting) -> list[Node]:
+    """What keeps the effects behind `values` running, and a constant in their branch or loop."""
+    ordered = [value for value in values if waiting.on(value.node)]
+    return ordered[0].node.graph.control_edges_for(ordered) if ordered else []

@@ -1,0 +1,44 @@
+"""Computes values with TensorFlow's own CPU kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphrewrite.errors import EditError
+from graphrewrite.runtime import importing
+from graphrewrite.runtime.schema import Proto
+
+
+def compute(graph_def: Proto, feeds: Mapping[str, Any], fetches: Sequence[str]) -> list[Any]:
+    """The arrays of `fetches`. Raises `EditError` if TensorFlow rejects or fails on any node."""
+    tf = importing.tensorflow()
+    try:
+        with tf.Graph().as_default() as graph:
+            tf.import_graph_def(graph_def, name="")
+        with tf.compat.v1.Session(graph=graph, config=_config()) as session:
+            results = session.run(list(fetches), dict(feeds))
+    except (tf.errors.OpError, ValueError, TypeError) as error:
+        raise EditError(f"TensorFlow cannot compute it: {_cause(error)}") from None
+    # NumPy's own string type would drop trailing zero bytes.
+    return [np.asarray(item, object if isinstance(item, bytes) else None) for item in results]
+
+
+def _config() -> Any:
+    v1 = importing.tensorflow().compat.v1
+    config = v1.ConfigProto(device_count={"GPU": 0}, inter_op_parallelism_threads=-1)
+    # Optimizers would reorder the arithmetic, and take longer than the one run that there is.
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
+    return config
+
+
+def _cause(error: Exception) -> str:
+    """The line that says what went wrong, without the stack traces and node dumps around it."""
+    text = (
+        str(getattr(error, "message", error)).partition("\n\t [[")[0].partition("\nRegistered")[0]
+    )
+    line = text.strip().rpartition("\n")[2]
+    return line.partition(" for '{{node")[0].partition(" used by ")[0][:200]
