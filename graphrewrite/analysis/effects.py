@@ -11,6 +11,11 @@ from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors
 from graphrewrite.ir.value import is_state
 
+_READS = frozenset(
+    {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp"}
+    | {"LookupTableFindV2", "LookupTableSizeV2", "RestoreV2", "DeviceIndex"}
+)
+
 
 class Effects:
     """Reading state counts as an effect, and so does anything unknown or recursive.
@@ -81,4 +86,4 @@ def _takes_state(node: Node) -> bool:
 
 def _only_reads(node: Node) -> bool:
     is_plumbing = node.op in ops.PLACEHOLDERS | ops.V1_CONTROL_FLOW | {"Identity", "FakeParam"}
-    return is_plumbing or node.op in ("ReadVariableOp", "ResourceGather", "DeviceIndex")
+    return is_plumbing or node.op in _READS

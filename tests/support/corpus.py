@@ -65,7 +65,8 @@ def results(entry, location):
             meta = tf.compat.v1.saved_model.load(session, entry["tags"], str(location))
         elif entry["kind"] == "meta_graph":
             saver = tf.compat.v1.train.import_meta_graph(str(location))
-            saver.restore(session, str(location).removesuffix(".meta"))
+            if saver is not None:  # A frozen model has nothing to restore.
+                saver.restore(session, str(location).removesuffix(".meta"))
         else:
             tf.import_graph_def(gr.load(location).to_proto(), name="")
         found = {"session": [session.run(*call) for call in recorded.values()]}

@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import graphrewrite as gr
+from tests.support import corpus
+from tests.support.graphs import export, nodes_of, rewritten
+from tests.support.loaders import assert_same_results, assert_same_values, run_saved_model
+
+FILE_NAMES = {"saved_model": "served", "meta_graph": "served.meta", "graph_def": "served.pb"}
+
+
+def served(entry, folder):
+    model = corpus.load(entry)
+    gr.run(model, "serve")
+    gr.save(model, folder / FILE_NAMES[model.kind])
+    return folder / FILE_NAMES[model.kind]
+
+
+def test_a_variable_that_only_a_dead_branch_writes_is_frozen(tmp_path):
+    mean = tf.Variable([1.0, 2.0])
+
+    @tf.function(autograph=False)
+    def layer(x, training):
+        return tf.cond(training, lambda: x - mean.assign(x), lambda: x - mean)
+
+    spec = tf.TensorSpec([2], name="x")
+    source = export(tmp_path / "m", lambda x: layer(x, tf.constant(False)), spec, v=mean)
+    (source / "assets.extra").mkdir()
+    (source / "assets.extra" / "tf_serving_warmup_requests").write_bytes(b"warm")
+
+    target, _ = rewritten(source, "serve")
+
+    model = gr.load(target)
+    assert not model.functions and not nodes_of(model, "VarHandleOp")
+    assert (target / "assets.extra" / "tf_serving_warmup_requests").read_bytes() == b"warm"
+    assert_same_results(source, target, [("serving_default", {"x": [5.0, 7.0]})])
+
+
+def test_a_served_model_can_be_served_again(tmp_path):
+    weight = tf.Variable(np.random.default_rng(0).normal(size=(2, 2**14)).astype(np.float32))
+    spec = tf.TensorSpec([1, 2], name="x")
+    source = export(tmp_path / "m", lambda x: x @ weight, spec, v=weight)
+
+    once, _ = rewritten(source, "serve", "once")
+    twice, report = rewritten(once, "serve", "twice")
+
+    assert report.after == report.before
+    assert (twice / "saved_model.pb").stat().st_size < 10_000
+    assert_same_results(source, twice, [("serving_default", {"x": [[1.0, 2.0]]})])
+
+
+@corpus.each(run="plain")
+def test_a_real_model_answers_as_before_in_every_loader(entry, tmp_path):
+    target = served(entry, tmp_path)
+    expected = corpus.results(entry, corpus.path(entry))
+    close = {"rtol": 1e-4, "atol": 1e-4}
+
+    assert_same_values(expected, corpus.results(entry, target), **close)
+    if entry["kind"] == "saved_model":
+        signatures = gr.load(target).signatures
+        calls = [
+            (key, {name: feeds[t.values[0].name] for name, t in signatures[key].inputs.items()})
+            for key, (_, feeds) in corpus.calls(entry).items()
+        ]
+        loaders = ["cc", "v2"] if entry["name"] in ("basic-pitch", "tfx-taxi-keras") else ["cc"]
+        in_session = run_saved_model(target, calls, "session", tags=entry["tags"])
+        for loader in loaders:
+            actual = run_saved_model(target, calls, loader, tags=entry["tags"])
+            assert_same_values(in_session, actual, **close)
+
+
+@pytest.mark.parametrize("name", ["tfx-taxi-tfma-eval", "tfdf-adult-rf", "tfnet-kmeans-meta"])
+def test_a_real_model_that_cannot_run_here_gains_no_fault(name, tmp_path):
+    entry = corpus.named(name)
+
+    def faults(model):
+        return {problem.kind for problem in model.check() if problem.severity == "error"}
+
+    assert faults(corpus.load(entry, served(entry, tmp_path))) <= faults(corpus.load(entry))
