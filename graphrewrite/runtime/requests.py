@@ -33,7 +33,7 @@ class Load:
     optimize: bool = True
     # Graph files have no loader that initializes them, so these steps follow the import.
     variables: Mapping[str, Array] = field(default_factory=dict)
-    initializers: tuple[str, ...] = ()
+    initializers: tuple[tuple[str, ...], ...] = ()  # Each group of nodes is one run.
     initializer_feeds: Mapping[str, bytes] = field(default_factory=dict)
 
 

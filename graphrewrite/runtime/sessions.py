@@ -68,8 +68,9 @@ class _SessionModel:
             else:
                 _import_graph(load)
                 self._assign(load)
-                for name in load.initializers:
-                    self._session.run(self._operation(name), dict(load.initializer_feeds))
+                for names in load.initializers:
+                    operations = [self._operation(name) for name in names]
+                    self._session.run(operations, dict(load.initializer_feeds))
             # Placement waits for the first run, and its errors belong to the load.
             self._session.run(tf.no_op())
             on_failure.pop_all()

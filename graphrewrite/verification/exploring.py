@@ -95,12 +95,10 @@ class Explorer:
 
     def _is_affordable(self, layout: Layout) -> bool:
         size = self._maker.size
-        return size(layout) <= max(MAX_ELEMENTS, size(Layout()))
+        return size(layout) <= max(MAX_ELEMENTS, size(Layout(self._given_batch() or Layout.batch)))
 
-    def _first_recipes(self) -> Iterator[Recipe]:
+    def _first_recipes(self) -> list[Recipe]:
         usual = Layout(batch=self._given_batch() or Layout.batch)
-        yield Recipe(usual)
-        yield from (Recipe(usual, style) for style in (Style.NEGATIVE, Near(1), Near(0)))
         shapes = [self._maker.open_shape(port) for port in self._maker.entry.inputs.values()]
         encodings = [self._maker.domains[port.name].encoding for port in self._ports]
         ranks = range(5) if None in shapes else [0]
@@ -112,10 +110,12 @@ class Explorer:
         integers: list[range | None] = [None]
         if any(encodings) or any(port.numpy_dtype.kind in "iu" for port in self._ports):
             integers += _INTEGERS
-        for (batch, extent), rank, allowed in itertools.product(sizes, ranks, integers):
-            layout = Layout(batch, extent, rank, allowed)
-            if layout != usual and self._is_affordable(layout):
-                yield Recipe(layout)
+        combinations = itertools.product(sizes, ranks, integers)
+        layouts = (Layout(*size, rank, allowed) for size, rank, allowed in combinations)
+        recipes = [Recipe(layout) for layout in layouts if self._is_affordable(layout)]
+        # Constant inputs hide the most, so they wait until the usual size has failed otherwise.
+        others = [Recipe(usual, style) for style in (Style.NEGATIVE, Near(1), Near(0))]
+        return [*recipes[: len(integers)], *others, *recipes[len(integers) :]]
 
     def _given_batch(self) -> int | None:
         for name, value in self._given.items():
@@ -129,7 +129,8 @@ class Explorer:
         _, inputs = self._found[0]
         rates = [p.name for p in self._ports if p.numpy_dtype.kind == "f"]
         rates = [name for name in rates if inputs[name].ndim == 0]
-        if not rates or self._repeats(inputs):
+        halves = {name: np.full((), 0.5, inputs[name].dtype) for name in rates}
+        if not rates or self._repeats(inputs | halves):
             return
         groups = [[name] for name in rates] + [rates]
         for names, level in itertools.product(groups, (1.0, 0.0)):

@@ -38,9 +38,10 @@ class Stage:
         self.entries = entries
         self.serving = Scope.of(model, entries)
         self._made_up: dict[str, Array] = {}
-        self._initializers = self._restore_op()
+        self._restore = self._restore_op()
+        self._assignments: list[Node] = []
         # A SavedModel's loader sets its variables. In a graph file, only a checkpoint can.
-        restored = Scope(model, self._initializers).nodes
+        restored = Scope(model, self._restore).nodes
         variables = self.serving.find(*VARIABLES) if model.kind != "saved_model" else ()
         unset = [v for v in variables if v not in restored and v.graph is model.graph]
         self.unset_variables = {v.name: self._fixed_initializer(v) for v in unset}
@@ -49,19 +50,25 @@ class Stage:
         """Chooses how to set the unset variables, alike in this model and the other."""
         for name, initializer in self.unset_variables.items():
             if initializer and other.unset_variables.get(name, initializer):
-                self._initializers.append(initializer)
+                self._assignments.append(initializer)
             elif (value := _make_up(self.model.graph[name], seed)) is not None:
                 self._made_up[name] = value
-        self._initializers += self.model.initializers or self._table_initializers()
 
     @property
     def made_up_variables(self) -> Collection[str]:
         return self._made_up.keys()
 
     @functools.cached_property
+    def _setup(self) -> list[list[Node]]:
+        """What follows the import of the graph, step by step."""
+        last = self.model.initializers or self._table_initializers()
+        return [self._restore, self._assignments, *([node] for node in last)]
+
+    @functools.cached_property
     def whole(self) -> Scope:
         """All that any loader runs."""
-        roots = [*self.serving.top_nodes, *self._initializers, *self._local_initializers()]
+        setup = [node for step in self._setup for node in step]
+        roots = [*self.serving.top_nodes, *setup, *self._local_initializers()]
         functions = objects.loaded_functions(self.model)
         return Scope(self.model, roots, functions=functions, fed=self.serving.fed)
 
@@ -71,9 +78,9 @@ class Stage:
 
     def load(self, loader: Loader, *, soft_placement: bool) -> Load:
         model, meta = self.model, meta_graph_of(self.model)
-        initializers = self._initializers if model.kind != "saved_model" else ()
+        setup = self._setup if model.kind != "saved_model" else ()
         feeds = {}
-        if meta is not None and (prefix := checkpoint_of(model).prefix) and self._restore_op():
+        if meta is not None and (prefix := checkpoint_of(model).prefix) and self._restore:
             feeds[meta.saver_def.filename_tensor_name] = _restore_path(prefix)
         return Load(
             loader=loader,
@@ -84,7 +91,7 @@ class Stage:
             # Soft placement looks for another device, but never for another machine.
             clear_devices=soft_placement and any(map(_is_remote, model.graph.nodes)),
             variables=self._made_up,
-            initializers=tuple(node.name for node in initializers),
+            initializers=tuple(tuple(node.name for node in step) for step in setup if step),
             initializer_feeds=feeds,
         )
 
@@ -96,6 +103,10 @@ class Stage:
 
     def _fixed_initializer(self, variable: Node) -> Node | None:
         """An assignment that is no part of a call, and always gives the same value."""
+        # Where the checkpoint is missing, zero biases and unit scales would hide many a fault.
+        is_weight = DType(variable.attrs["dtype"]).is_floating
+        if is_weight and self.model.kind == "meta_graph" and not self._restore:
+            return None
         for node in variable.consumers:
             if (
                 node.op in ASSIGNMENTS
