@@ -40,7 +40,9 @@ def expectations(model, source):
     expected = _first_that_runs(model, source, [Way(soft_placement=soft) for soft in placements])
     (results,) = expected.values()
     if model.recipe.layout != "graph_def":
-        for loader in ("v2", "cc"):
+        # With a TF1 loop, `tf.saved_model.load` loses control edges of the original already.
+        has_cycle = any(node.op == "NextIteration" for node in model.graph_def.node)
+        for loader in ("cc",) if has_cycle else ("v2", "cc"):
             expected |= _first_that_runs(model, source, [Way(loader, soft_placement=True)])
     if "grappler" in model.recipe.traits:
         ways = [Way(soft_placement=soft, grappler=True) for soft in placements]
@@ -65,7 +67,7 @@ def _first_that_runs(model, source, ways):
     for way in ways:
         try:
             return {way: run(model, source, way)}
-        except tf.errors.OpError as error:
+        except (tf.errors.OpError, FileNotFoundError) as error:  # The latter is "v2"'s NotFound.
             failure = error
     raise NotRunnable(f"{model.recipe} fails in {ways}") from failure
 

@@ -23,7 +23,7 @@ def test_every_way_of_running_gives_the_same_results(layout, tmp_path):
 
     expected = oracle.expectations(model, source)
 
-    assert len(expected) == (2 if layout == "graph_def" else 4)
+    assert len(expected) == {"graph_def": 2, "tf1_saved_model": 3, "tf2_saved_model": 4}[layout]
     first = next(iter(expected.values()))
     for way, results in expected.items():
         loaders.assert_same_values(first, results, **(oracle.ROUNDING if way.grappler else {}))
