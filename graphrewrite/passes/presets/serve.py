@@ -8,6 +8,9 @@ from graphrewrite.passes.cleanup.prune import Prune
 from graphrewrite.passes.cleanup.remove_identities import RemoveIdentities
 from graphrewrite.passes.control_flow.fold_branches import FoldBranches
 from graphrewrite.passes.devices.fold_device_index import FoldDeviceIndex
+from graphrewrite.passes.folding.fold_batch_norms import FoldBatchNorms
+from graphrewrite.passes.folding.fold_constants import FoldConstants
+from graphrewrite.passes.folding.lower_grouped_convs import LowerGroupedConvs
 from graphrewrite.passes.functions.inline_functions import InlineFunctions
 from graphrewrite.passes.functions.select_implementations import SelectImplementations
 from graphrewrite.passes.weights.freeze_variables import FreezeVariables
@@ -44,8 +47,10 @@ class Serve(Preset):
             FreezeVariables(),
             *for_device,
             InlineFunctions(),
+            LowerGroupedConvs(),
             RemoveIdentities(),
+            FoldConstants(),
             FoldBranches(),
             Prune(),
         ]
-        return [UntilStable(simplify), MergeDuplicates(), StoreWeights()]
+        return [UntilStable(simplify), FoldBatchNorms(), MergeDuplicates(), StoreWeights()]
