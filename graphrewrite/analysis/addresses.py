@@ -88,12 +88,12 @@ class Addresses:
     """The tensors that the top graph can come to compute, as they were when this was made.
 
     A recursive function is entered once. Where `within` is given, only those nodes of the top
-    graph count, with what they call.
+    graph count, with what they call. `top` is a function that is to stand for the top graph.
     """
 
-    def __init__(self, model: Model) -> None:
-        self._top = model.graph
-        self._down = _hops_without_cycles(model)
+    def __init__(self, model: Model, *, top: Function | None = None) -> None:
+        self._top = top or model.graph
+        self._down = _hops_without_cycles(self._top)
         self._up: dict[Graph, list[Hop]] = {graph: [] for graph in self._down}
         for hop in itertools.chain.from_iterable(self._down.values()):
             self._up[hop.function].append(hop)
@@ -116,20 +116,24 @@ class Addresses:
         `name` is a whole address, or else the end of one from a slash on. Without an index it
         means the first output.
         """
+        if whole := self.find_whole(name):
+            return whole if within is None or whole.top_node in within else None
         stem, index = split_tensor_name(name)
-        places = [(path, node) for path, node in self._whole(stem) if _has(node, index)]
-        places = [place for place in places if _is_within(*place, within)][:1]
-        if not places:
-            endings = (place for place in self._endings(stem, within) if _has(place[1], index))
-            places = list(itertools.islice(endings, _MAX_CANDIDATES + 1))
+        endings = (place for place in self._endings(stem, within) if _has(place[1], index))
         found = [
-            Address(path, node.graph.value(f"{node.name}:{index or 0}")) for path, node in places
+            _address(*place, index) for place in itertools.islice(endings, _MAX_CANDIDATES + 1)
         ]
         if len(found) > 1:
             listed = "".join(f"\n  {address}" for address in found[:_MAX_CANDIDATES])
             more = "\n  and more" if len(found) > _MAX_CANDIDATES else ""
             raise UsageError(f"'{name}' is ambiguous. Give more of one of these:{listed}{more}")
         return found[0] if found else None
+
+    def find_whole(self, name: str) -> Address | None:
+        """The tensor whose whole address is `name`."""
+        stem, index = split_tensor_name(name)
+        places = (place for place in self._whole(stem) if _has(place[1], index))
+        return next((_address(*place, index) for place in places), None)
 
     def _places(self, max_visits: int) -> Iterator[tuple[tuple[Hop, ...], Graph]]:
         visits: Counter[Graph] = Counter()
@@ -187,7 +191,7 @@ class Addresses:
     def _advice(self, name: str, within: Container[Node] | None) -> str:
         stem, _ = split_tensor_name(name)
         for _, node in itertools.islice(self._endings(stem, within), 1):
-            return f" The node '{node.name}' has {len(node.outputs)} outputs."
+            return f" The node '{node.name}' has {len(node.outputs)} output(s)."
         names = (
             "/".join([*(hop.name for hop in path), node.name])
             for path, graph in self._places(1 if within is None else MAX_VISITS)
@@ -198,11 +202,11 @@ class Addresses:
         return " The nearest are:" + "".join(f"\n  {n}" for n in nearest) if nearest else ""
 
 
-def _hops_without_cycles(model: Model) -> dict[Graph, list[Hop]]:
+def _hops_without_cycles(top: Graph) -> dict[Graph, list[Hop]]:
     """The hops out of each graph that the top one reaches, less those that close a recursion."""
-    calls = CallGraph(model)
-    found: dict[Graph, list[Hop]] = {model.graph: []}
-    open_graphs = {model.graph: _hops_in(model.graph, calls)}
+    calls = CallGraph(top.model)
+    found: dict[Graph, list[Hop]] = {top: []}
+    open_graphs = {top: _hops_in(top, calls)}
     while open_graphs:
         graph = next(reversed(open_graphs))
         hop = next(open_graphs[graph], None)
@@ -238,10 +242,14 @@ def _unmatched(wanted: str, name: str) -> str | None:
     return (wanted.removesuffix(f"/{name}") or None) if wanted.endswith(f"/{name}") else None
 
 
+def _address(path: tuple[Hop, ...], node: Node, index: int | None) -> Address:
+    return Address(path, node.graph.value(f"{node.name}:{index or 0}"))
+
+
 def _has(node: Node, index: int | None) -> bool:
     """Whether there is such an output. An unknown op has any, for all we know."""
     try:
-        node.graph.value(f"{node.name}:{index or 0}")
+        _address((), node, index)
     except UsageError:
         return False
     return True

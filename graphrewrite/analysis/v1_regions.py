@@ -20,6 +20,10 @@ class V1Regions:
         for node in topological_order(graph) if graph.has_v1_control_flow else ():
             self._around[node] = self._enclosing(node)
 
+    def encloses(self, node: Node) -> bool:
+        """Whether `node` may not run, or run many times."""
+        return bool(self._around.get(node))
+
     def loop_around(self, value: Value) -> str | None:
         """The frame name of a loop that computes `value` anew in each iteration."""
         return max((region for region in self._of(value) if isinstance(region, str)), default=None)

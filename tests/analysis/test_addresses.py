@@ -67,7 +67,7 @@ def test_an_ambiguous_ending_lists_the_candidates(addresses):
 def test_a_missing_name_gets_the_nearest(addresses):
     with pytest.raises(UsageError, match=r"nearest are:\n  block/first/dense/Relu"):
         addresses.resolve("first/dense/relu6")
-    with pytest.raises(UsageError, match="has 1 outputs"):
+    with pytest.raises(UsageError, match="has 1 output"):
         addresses.resolve("first/dense/Relu:1")
 
 

@@ -1,0 +1,253 @@
+"""Edits to how a model is called, which keep everything that describes a signature in agreement.
+
+The Session and C++ loaders run the top graph as a SignatureDef says. `tf.saved_model.load` runs a
+function of the object graph instead. So a signature has up to two faces, and each gets every edit.
+"""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterable, Mapping
+
+from graphrewrite.errors import UsageError
+from graphrewrite.ir import signature_map
+from graphrewrite.ir.dtypes import write_shape
+from graphrewrite.ir.edges import NODE_NAME, top_spelling
+from graphrewrite.ir.faces import Face, Terminal
+from graphrewrite.ir.holds import Hold
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.references import editing_metadata
+from graphrewrite.ir.signatures import INTERNAL_PREFIX, Signature, SignatureTensor
+from graphrewrite.ir.value import Value
+from graphrewrite.runtime import schema
+from graphrewrite.runtime.schema import Proto
+
+PREDICT = "tensorflow/serving/predict"
+
+
+class Endpoint(abc.ABC):
+    """One way to call a model. Read `top`, edit what `open` returns, and then `write_endpoints`."""
+
+    def __init__(self, top: Face, *, key: str | None = None, method_name: str = "") -> None:
+        self.top = top
+        self.key = key  # A signature's.
+        self.method_name = method_name
+        self._faces: list[Face] = []
+
+    def key_for(self, name: str) -> str:
+        """The key that a user means by `name`."""
+        return name
+
+    def find_wrapper(self) -> signature_map.Wrapper | None:
+        """The function in the object graph, if any. An EditError says why it cannot be edited."""
+        return None
+
+    def open(self) -> list[Face]:
+        """`top`, and after it any face in the object graph, on a function of its own."""
+        self._faces = self._faces or self._make_faces()
+        return self._faces
+
+    def _make_faces(self) -> list[Face]:
+        return [self.top]
+
+    @abc.abstractmethod
+    def _arrange(self) -> None:
+        """Edits the graphs to suit the faces."""
+
+    @abc.abstractmethod
+    def _publish(self) -> None:
+        """Edits the metadata, inside `editing_metadata`."""
+
+
+class SignatureEndpoint(Endpoint):
+    key: str
+
+    def __init__(self, model: Model, key: str, signature: Signature) -> None:
+        self._model = model
+        assert model._meta_graph is not None
+        self._meta_graph: Proto = model._meta_graph
+        stored = schema.SignatureDef()
+        stored.CopyFrom(self._meta_graph.signature_def[key])
+        inputs = _terminals(signature.inputs, stored.inputs)
+        top = Face(model.graph, inputs, _terminals(signature.outputs, stored.outputs))
+        super().__init__(top, key=key, method_name=signature.method_name)
+        self._stored = stored
+        self._wrapper: signature_map.Wrapper | None = None
+
+    def __str__(self) -> str:
+        return f"the signature '{self.key}'"
+
+    def find_wrapper(self) -> signature_map.Wrapper | None:
+        entry = signature_map.signature_entries(self._meta_graph).get(self.key)
+        return None if entry is None else signature_map.Wrapper(self._model, entry, self.top)
+
+    def _make_faces(self) -> list[Face]:
+        self._wrapper = self.find_wrapper()
+        return [self.top, self._wrapper.open()] if self._wrapper else [self.top]
+
+    def _arrange(self) -> None:
+        if self._wrapper:
+            self._wrapper.arrange(self._faces[1])
+
+    def _publish(self) -> None:
+        signature = self._meta_graph.signature_def[self.key]
+        _describe(self.top.inputs, signature.inputs)
+        _describe(self.top.outputs, signature.outputs)
+        defaults = self._stored.defaults
+        signature.defaults.clear()
+        for key, terminal in self.top.inputs.items():
+            if terminal.stored_key is not None and terminal.stored_key in defaults:
+                signature.defaults[key].CopyFrom(defaults[terminal.stored_key])
+        if self._wrapper:
+            self._wrapper.publish(self._faces[1])
+
+
+class DeclaredEndpoint(Endpoint):
+    """The inputs and outputs besides signatures. A key is its tensor's name, also when it is new.
+
+    A node that is run for its effect is among the outputs, with a tensor that does not exist.
+    """
+
+    def __init__(self, model: Model) -> None:
+        outputs = [*model.outputs, *(node._output(0) for node in model.targets)]
+        super().__init__(Face(model.graph, _by_name(model.inputs), _by_name(outputs)))
+        self._model = model
+        self._targets = set(model.targets)
+
+    def __str__(self) -> str:
+        return "the graph"
+
+    def key_for(self, name: str) -> str:
+        return name.removesuffix(":0")
+
+    def _plan_names(self) -> dict[Node, str]:
+        """The nodes to rename. Any other output whose key is new needs an Identity."""
+        graph, inputs, outputs = self.top.graph, self.top.inputs, self.top.outputs
+        renamed = {}
+        for key, value in _misnamed(inputs):
+            if obstacle := self._obstacle_to_renaming(value):
+                raise UsageError(
+                    f"The input '{top_spelling(value)}' cannot be renamed: {obstacle}."
+                )
+            renamed[value.node] = key
+        claimed = {value.node for value in self.top.input_values}
+        claimed.update(
+            t.values[0].node for k, t in outputs.items() if k == top_spelling(t.values[0])
+        )
+        for key, value in _misnamed(outputs):
+            obstacle = self._obstacle_to_renaming(value)
+            if not obstacle and value.node not in claimed:
+                renamed.setdefault(value.node, key)
+            elif value.node in self._targets:
+                raise UsageError(f"'{value.node.name}' cannot be renamed: {obstacle}.")
+        for key, _ in (*_misnamed(inputs), *_misnamed(outputs)):
+            if not NODE_NAME.fullmatch(key):
+                raise UsageError(f"'{key}' is not a legal name for a node.")
+            if key in graph and graph[key] not in renamed:
+                raise UsageError(f"The graph already has a node named '{key}'.")
+        return renamed
+
+    def _obstacle_to_renaming(self, value: Value) -> str | None:
+        node = value.node
+        if len(node.outputs) > 1:
+            return "its node has other outputs too"
+        pins = (ref.role for ref in node._references() if ref.hold is Hold.PIN)
+        return next(
+            (f"{role} names it" for role in pins if not role.startswith("the list of")), None
+        )
+
+    def _arrange(self) -> None:
+        graph, renamed = self.top.graph, self._plan_names()
+        for node in renamed:  # In two steps, so that two nodes can swap names.
+            graph._set_name(node, graph._unique_name(f"{node.name}/renaming"))
+        for node, name in renamed.items():
+            graph._set_name(node, name)
+        for key, value in _misnamed(self.top.outputs):
+            self.top.outputs[key].values = graph.add("Identity", [value], name=key).outputs[:1]
+
+    def _publish(self) -> None:
+        self._model._input_names = [value.name for value in self.top.input_values]
+        self._model._output_names = [
+            value.node.name if value.node in self._targets else value.name
+            for value in self.top.output_values
+        ]
+
+
+def endpoints_of(model: Model) -> list[Endpoint]:
+    """The signatures, and the declared inputs and outputs if there are any or nothing else."""
+    found: list[Endpoint] = [SignatureEndpoint(model, *item) for item in model.signatures.items()]
+    if not found or model._input_names or model._output_names:
+        found.append(DeclaredEndpoint(model))
+    return found
+
+
+def write_endpoints(model: Model, endpoints: Iterable[Endpoint]) -> None:
+    """Makes the edits to opened endpoints part of the model. They are of no use afterwards."""
+    opened = [endpoint for endpoint in endpoints if endpoint._faces]
+    for endpoint in reversed(opened):  # Only the declared one can refuse, so it goes first.
+        endpoint._arrange()
+    if opened:
+        with editing_metadata(model):
+            for endpoint in opened:
+                endpoint._publish()
+
+
+def rekey_signatures(model: Model, keys: Mapping[str, str | None]) -> None:
+    """Renames signatures, all at once; one whose new key is None goes."""
+    with editing_metadata(model) as meta_graph:
+        signatures = meta_graph.signature_def
+        moved = {new: signatures[old].SerializeToString() for old, new in keys.items() if new}
+        for old in keys:
+            del signatures[old]
+        for new, serialized in moved.items():
+            signatures[new].ParseFromString(serialized)
+        signature_map.rekey_signatures(meta_graph, keys)
+
+
+def set_interface(model: Model, face: Face, *, signature: str | None) -> None:
+    """Makes `face` the only way to call a model that has no object graph."""
+    with editing_metadata(model) as meta_graph:
+        model._input_names, model._output_names = [], []
+        if signature is None:
+            model._input_names = [value.name for value in face.input_values]
+            model._output_names = [value.name for value in face.output_values]
+            return
+        for key in list(meta_graph.signature_def):
+            if not key.startswith(INTERNAL_PREFIX):
+                del meta_graph.signature_def[key]
+        stored = meta_graph.signature_def[signature]
+        stored.method_name = PREDICT
+        _describe(face.inputs, stored.inputs)
+        _describe(face.outputs, stored.outputs)
+
+
+def _terminals(tensors: Mapping[str, SignatureTensor], infos: Proto) -> dict[str, Terminal]:
+    return {
+        key: Terminal(t.values, t.shape, t.kind == "dense", stored_key=key, stored=infos[key])
+        for key, t in tensors.items()
+    }
+
+
+def _by_name(values: Iterable[Value]) -> dict[str, Terminal]:
+    return {top_spelling(value): Terminal.of(value) for value in values}
+
+
+def _misnamed(terminals: Mapping[str, Terminal]) -> list[tuple[str, Value]]:
+    pairs = ((key, terminal.values[0]) for key, terminal in terminals.items())
+    return [(key, value) for key, value in pairs if key != top_spelling(value)]
+
+
+def _describe(terminals: Mapping[str, Terminal], infos: Proto) -> None:
+    infos.clear()
+    for key, terminal in terminals.items():
+        info = infos[key]
+        info.CopyFrom(terminal.stored or schema.TensorInfo())
+        if not terminal.is_dense:
+            continue
+        (value,) = terminal.values
+        if info.name != value.node.name or value.index:
+            info.name = value.name
+        info.dtype = info.dtype or value.dtype or 0
+        if info.HasField("tensor_shape") or terminal.shape.dims is not None or not terminal.stored:
+            write_shape(terminal.shape, info.tensor_shape)

@@ -1,0 +1,83 @@
+"""The named inputs and outputs of one graph."""
+
+from __future__ import annotations
+
+import keyword
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from graphrewrite.errors import UsageError
+from graphrewrite.ir.dtypes import Shape
+from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.value import Value
+from graphrewrite.runtime.schema import Proto
+
+
+@dataclass(eq=False)
+class Terminal:
+    """One input or output."""
+
+    values: tuple[Value, ...]
+    """One if dense, else the components."""
+    shape: Shape
+    is_dense: bool = True
+    stored_key: str | None = None
+    stored: Proto | None = None
+    """What described it under `stored_key`, so that all we do not model passes through."""
+
+    @staticmethod
+    def of(value: Value, shape: Shape | None = None) -> Terminal:
+        return Terminal((value,), value.shape if shape is None else shape)
+
+
+@dataclass(eq=False)
+class Face:
+    """How a loader calls a graph. The dicts are edited freely, and written back by their owner."""
+
+    graph: Graph
+    inputs: dict[str, Terminal] = field(default_factory=dict)
+    outputs: dict[str, Terminal] = field(default_factory=dict)
+
+    @property
+    def input_values(self) -> list[Value]:
+        return _values(self.inputs.values())
+
+    @property
+    def output_values(self) -> list[Value]:
+        return _values(self.outputs.values())
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [value.node for value in (*self.input_values, *self.output_values)]
+
+    def follow(self, old: Value, new: Value) -> None:
+        """Has the dense terminals that are `old` be `new`."""
+        for terminal in (*self.inputs.values(), *self.outputs.values()):
+            if terminal.is_dense and terminal.values == (old,):
+                terminal.values = (new,)
+
+
+def parameter_name(key: str) -> str:
+    """The Python parameter that `tf.saved_model.load` makes of an input key."""
+    name = "".join(character if character.isalnum() else "_" for character in key)
+    return name if name[:1].isalpha() else f"arg_{name}"
+
+
+def check_input_keys(keys: Collection[str], new: Collection[str]) -> None:
+    """Refuses new keys with which `tf.saved_model.load` would fail, or swap two inputs."""
+    for key in new:
+        name = parameter_name(key)
+        if keyword.iskeyword(name) or name == "self" or not name.isidentifier():
+            raise UsageError(f"tf.saved_model.load cannot take '{key}' as an input's name.")
+        for other in keys:
+            theirs = parameter_name(other)
+            if other != key and (theirs == name or (theirs < name) != (other < key)):
+                raise UsageError(
+                    f"tf.saved_model.load would mix up the inputs '{key}' and '{other}'. "
+                    "Use only letters, digits and underscores."
+                )
+
+
+def _values(terminals: Iterable[Terminal]) -> list[Value]:
+    return [value for terminal in terminals for value in terminal.values]

@@ -1,0 +1,152 @@
+"""The shapes that a model records for its tensors, which loaders and Grappler take on trust."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from graphrewrite.ir.attrs import encode
+from graphrewrite.ir.calls import Call, CallKind
+from graphrewrite.ir.dtypes import DType, Shape
+from graphrewrite.ir.function import Function
+from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.library import INTERFACE
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.ordering import ancestors
+from graphrewrite.ir.value import Value
+
+_RECORD = "_output_shapes"
+_CALL_RECORD = "output_shapes"  # Of an If, Case or While.
+
+
+def are_compatible(ours: Shape, theirs: Shape) -> bool:
+    if ours.dims is None or theirs.dims is None:
+        return True
+    pairs = zip(ours.dims, theirs.dims, strict=False)
+    return ours.rank == theirs.rank and all(None in pair or pair[0] == pair[1] for pair in pairs)
+
+
+def completed(shape: Shape, by: Shape) -> Shape:
+    """`shape`, with its gaps filled from another that does not contradict it."""
+    if shape.dims is None:
+        return by
+    if by.dims is None or not are_compatible(shape, by):
+        return shape
+    return Shape(b if a is None else a for a, b in zip(shape.dims, by.dims, strict=True))
+
+
+def declare_shape(value: Value, shape: Shape) -> None:
+    """Sets the shape of a placeholder, or of an argument of a function that has no callers."""
+    node = value.node
+    if node in node.graph:
+        _store(node, "shape", shape)
+    if node not in node.graph or _RECORD in node.attrs:
+        _store(node, _RECORD, [shape])
+
+
+@dataclass
+class Region:
+    """The part of one graph that depends on some inputs."""
+
+    origin: str
+    """The name of the function that the graph was before it was copied."""
+    is_conditional: bool
+    arguments: list[Node] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+
+
+class Downstream:
+    """All that depends on some inputs, through calls, with each function there made a copy.
+
+    The graphs of the inputs themselves are edited in place.
+    """
+
+    def __init__(self, inputs: Iterable[Value]) -> None:
+        self.regions: dict[Graph, Region] = {}
+        self._copies: dict[tuple[Function, tuple[int, ...], bool], Function] = {}
+        sources: dict[Graph, list[Node]] = {}
+        for value in inputs:
+            sources.setdefault(value.node.graph, []).append(value.node)
+            self.regions.setdefault(value.node.graph, Region(value.node.graph.name, False))
+        self._pending = list(sources.items())
+        while self._pending:
+            self._spread(*self._pending.pop())
+
+    def record(self, shape_of: Callable[[Region, Value, Shape], Shape]) -> None:
+        """Rewrites every record there. `shape_of` is given a tensor with what was recorded."""
+        updates: list[tuple[Node, str, list[Shape]]] = []
+        for region in self.regions.values():
+            for node in region.arguments:
+                value = node.outputs[0]
+                updates.append((node, _RECORD, [shape_of(region, value, value.shape)]))
+            for node in region.nodes:
+                for name in (_RECORD, _CALL_RECORD) if Call.of(node) else (_RECORD,):
+                    if old := node.attrs.get(name):
+                        pairs = zip(node.outputs, old, strict=False)
+                        updates.append((node, name, [shape_of(region, *pair) for pair in pairs]))
+        for update in updates:
+            _store(*update)
+
+    def forget_list_elements(self) -> None:
+        """Drops what signatures say about the elements of tensor lists."""
+        for graph in self.regions:
+            if isinstance(graph, Function):
+                signature = graph._proto.signature
+                for arg in (*signature.input_arg, *signature.output_arg):
+                    if arg.type == DType.VARIANT:
+                        del arg.handle_data[:]
+
+    def _spread(self, graph: Graph, sources: list[Node]) -> None:
+        reached = ancestors(sources, lambda node: node.consumers)
+        region = self.regions[graph]
+        region.nodes += [node for node in reached if node in graph]
+        for call in filter(None, map(Call.of, region.nodes)):
+            if not call.disagreement():
+                self._enter(call, reached, region)
+
+    def _enter(self, call: Call, reached: dict[Node, None], outer: Region) -> None:
+        # A loop can hand any variable on to any other. A handle is a scalar whatever is fed.
+        indices = tuple(
+            index
+            for index, value in enumerate(call.operands)
+            if value.dtype is not DType.RESOURCE
+            and (value.node in reached or call.kind is CallKind.WHILE)
+        )
+        is_conditional = outer.is_conditional or call.kind in (CallKind.IF, CallKind.CASE)
+        for position, function in enumerate(call.functions):
+            if indices and not function.is_generic:
+                key = function, indices, is_conditional
+                if key not in self._copies:
+                    self._copy(*key)
+                call.retarget(position, self._copies[key])
+
+    def _copy(self, function: Function, indices: tuple[int, ...], is_conditional: bool) -> None:
+        library = function.model.functions
+        siblings = (library[name] for name in library._group_of(function))
+        # Gradients share the name of the interface, but not its signature.
+        group = [f for f in siblings if f is not function and _types(f) == _types(function)]
+        interface = None
+        for member in (function, *group):
+            copy = self._copies[member, indices, is_conditional] = library.copy(member)
+            if INTERFACE in member.attrs:
+                interface = interface or f"{member.attrs[INTERFACE]}_{copy.name}"
+                _join_group(copy, member, interface)
+            arguments = [copy.arguments[i].node for i in indices if i < len(copy.arguments)]
+            self.regions[copy] = Region(member.name, is_conditional, arguments)
+            self._pending.append((copy, arguments))
+
+
+def _types(function: Function) -> list[list[DType | None]]:
+    return [[value.dtype for value in side] for side in (function.arguments, function.results)]
+
+
+def _join_group(copy: Function, original: Function, interface: str) -> None:
+    """The implementations of an interface are copied together, and form a group of their own."""
+    copy.attrs[INTERFACE] = interface
+    if device := original.attrs.get("api_preferred_device"):
+        copy.attrs["api_preferred_device"] = device
+
+
+def _store(node: Node, name: str, value: Shape | list[Shape]) -> None:
+    if node.attrs.get(name) != value:
+        node._store_attr(name, encode(name, value))

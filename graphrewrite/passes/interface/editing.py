@@ -1,0 +1,94 @@
+"""What the passes of this theme share: finding what the user named, and safe ways to edit it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+
+from graphrewrite.errors import EditError, UsageError, suggestion
+from graphrewrite.ir import ops
+from graphrewrite.ir.endpoints import Endpoint
+from graphrewrite.ir.faces import Face
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.ordering import ancestors, producers
+from graphrewrite.ir.signature_map import Wrapper
+from graphrewrite.ir.stripping import OBJECT_GRAPH_DROPPED, drop_object_graph
+from graphrewrite.ir.value import Value
+from graphrewrite.pipeline.context import Context
+
+_NAMES_SHOWN = 10
+
+
+def no_such(what: str, name: str, known: Iterable[str]) -> UsageError:
+    known = sorted(set(known))
+    listed = ", ".join(map(repr, known[:_NAMES_SHOWN])) + ", ..." * (len(known) > _NAMES_SHOWN)
+    hint = suggestion(name, known) or f" The model has {listed or 'none'}."
+    return UsageError(f"There is no {what} '{name}'.{hint}")
+
+
+def find_inputs(model: Model, endpoints: Sequence[Endpoint], name: str) -> list[Value]:
+    """The tensors of the top graph that an input key stands for, or else a tensor's name."""
+    terminals = [e.top.inputs[key] for e in endpoints if (key := e.key_for(name)) in e.top.inputs]
+    found = [value for terminal in terminals for value in terminal.values]
+    if not found:
+        fed = [value for endpoint in endpoints for value in endpoint.top.input_values]
+        fed += [n.outputs[0] for n in model.graph.find(*ops.PLACEHOLDERS) if not n.is_pinned]
+        found = [value for value in fed if value.name in (name, f"{name}:0")]
+        if not found:
+            keys = [key for endpoint in endpoints for key in endpoint.top.inputs]
+            raise no_such("input", name, keys or (value.node.name for value in fed))
+    for endpoint in endpoints:
+        for key, terminal in endpoint.top.inputs.items():
+            if not terminal.is_dense and any(value in found for value in terminal.values):
+                raise UsageError(f"The input '{key}' of {endpoint} is not a dense tensor.")
+    return list(dict.fromkeys(found))
+
+
+def keys_feeding(endpoint: Endpoint, values: Collection[Value]) -> dict[str, Value]:
+    inputs = endpoint.top.inputs.items()
+    return {key: value for key, terminal in inputs for value in terminal.values if value in values}
+
+
+def nodes_run_by(face: Face) -> dict[Node, None]:
+    """The nodes that the outputs need when the inputs are fed, those inputs' own included."""
+    fed = set(face.input_values)
+
+    def needed(node: Node) -> list[Node]:
+        is_replaced = all(value in fed or not value.use_count for value in node.outputs)
+        return [] if is_replaced and not fed.isdisjoint(node.outputs) else producers(node)
+
+    return ancestors((value.node for value in face.output_values), needed)
+
+
+def check_nobody_computes(values: Iterable[Value], endpoints: Sequence[Endpoint]) -> None:
+    """Refuses to cut off the source of an input that another signature leaves to that source."""
+    values = [value for value in values if value.node.inputs]
+    listed = {value for endpoint in endpoints for value in endpoint.top.input_values}
+    for endpoint in endpoints if values else ():
+        run, fed = nodes_run_by(endpoint.top), set(endpoint.top.input_values)
+        for value in values:
+            if value in listed and value not in fed and value.node in run:
+                raise UsageError(
+                    f"{value.name} is no input to {endpoint}, which would change along with it. "
+                    "Drop that one first, with keep_signatures."
+                )
+
+
+def editable_wrapper(endpoint: Endpoint, ctx: Context) -> Wrapper | None:
+    """The endpoint's function in the object graph, which is dropped if it cannot follow edits."""
+    try:
+        return endpoint.find_wrapper()
+    except EditError as problem:
+        give_up_object_graph(ctx, f"Its function for {endpoint} is unusual: {problem}.")
+        return None
+
+
+def open_faces(endpoints: Sequence[Endpoint], ctx: Context) -> dict[Endpoint, list[Face]]:
+    for endpoint in endpoints:
+        editable_wrapper(endpoint, ctx)
+    return {endpoint: endpoint.open() for endpoint in endpoints}
+
+
+def give_up_object_graph(ctx: Context, why: str) -> None:
+    if drop_object_graph(ctx.model):
+        ctx.warn(f"{OBJECT_GRAPH_DROPPED} {why}")

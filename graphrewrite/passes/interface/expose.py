@@ -1,0 +1,161 @@
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from graphrewrite.analysis.addresses import Address, Addresses
+from graphrewrite.errors import UsageError
+from graphrewrite.ir.dtypes import Shape
+from graphrewrite.ir.edges import NODE_NAME, legal_name, top_spelling
+from graphrewrite.ir.endpoints import Endpoint, endpoints_of, write_endpoints
+from graphrewrite.ir.faces import Face, Terminal
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.ordering import ancestors
+from graphrewrite.ir.specializing import Route, Surfacer, loses_gradient
+from graphrewrite.ir.value import Value
+from graphrewrite.passes.interface.editing import (
+    editable_wrapper,
+    give_up_object_graph,
+    nodes_run_by,
+    open_faces,
+)
+from graphrewrite.passes.interface.locating import ShapeFinder, check_usable, route_to
+from graphrewrite.passes.interface.serving import has_fixed_keys, warn_of_fixed_keys
+from graphrewrite.pipeline.context import Context
+from graphrewrite.pipeline.passes import Guarantee, ModelPass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Expose(ModelPass):
+    """Adds inner tensors as outputs.
+
+    A tensor inside calls has the name that inlining gives it, `<call>/<node>`, which
+    `inspect --find` shows. An ending of that name will do, if it fits only one tensor of a
+    signature. A tensor inside a branch or a loop cannot be an output.
+
+    The output is added to each signature that computes the tensor, or else to each that has the
+    inputs for it; to Classify and Regress signatures only if there is no other. In a bare graph it
+    is an Identity named by the key. Old outputs keep their tensor names.
+
+    Options:
+        outputs: The tensor for each new key, as in `{'features': 'avg_pool/Mean'}`.
+    """
+
+    guarantee: ClassVar[Guarantee] = "edit"
+
+    outputs: Mapping[str, str]
+
+    def run(self, model: Model, ctx: Context) -> None:
+        plan = self._plan(model)
+        finder = ShapeFinder(model)
+        shapes = {a: finder.of(a.value) for found in plan.values() for a in found.values()}
+        in_wrappers = {
+            endpoint: _routes_in_wrapper(endpoint, plan[endpoint], ctx) for endpoint in plan
+        }
+        for address in shapes:
+            if any(loses_gradient(hop.function) for hop in address.path):
+                ctx.warn(f"A call around {address} loses its custom gradient in the signature.")
+
+        surfacer = Surfacer()
+        # All at once, because signatures of the top graph may share a call.
+        on_top = dict(
+            zip(shapes, surfacer.surface(model.graph, [*map(route_to, shapes)]), strict=True)
+        )
+        for endpoint, (top, *wrappers) in open_faces(list(plan), ctx).items():
+            found = plan[endpoint]
+            _add_outputs(top, {key: (on_top[a], shapes[a]) for key, a in found.items()})
+            for face in wrappers:
+                routes = in_wrappers[endpoint]
+                values = surfacer.surface(face.graph, [routes[key] for key in found])
+                pairs = zip(found.items(), values, strict=True)
+                _add_outputs(face, {key: (value, shapes[a]) for (key, a), value in pairs})
+        write_endpoints(model, plan)
+        warn_of_fixed_keys(ctx, plan)
+
+    def _plan(self, model: Model) -> dict[Endpoint, dict[str, Address]]:
+        endpoints, addresses = endpoints_of(model), Addresses(model)
+        scopes = [{e: find(e.top) for e in endpoints} for find in (nodes_run_by, _computable)]
+        plan: dict[Endpoint, dict[str, Address]] = {endpoint: {} for endpoint in endpoints}
+        for key, name in self.outputs.items():
+            for endpoint, address in _takers(name, addresses, scopes).items():
+                check_usable(address, "output")
+                _check_key(key, endpoint, address)
+                plan[endpoint][key] = address
+        return {endpoint: found for endpoint, found in plan.items() if found}
+
+
+def _computable(face: Face) -> set[Node]:
+    """The nodes that need no placeholder besides the inputs."""
+    fed = {value.node for value in face.input_values}
+
+    def readers(node: Node) -> Iterable[Node]:
+        return (other for other in (*node.consumers, *node.control_consumers) if other not in fed)
+
+    unfed = (node for node in face.graph.find("Placeholder", "PlaceholderV2") if node not in fed)
+    return set(face.graph.nodes).difference(ancestors(unfed, readers))
+
+
+def _takers(
+    name: str, addresses: Addresses, scopes: Sequence[Mapping[Endpoint, Container[Node]]]
+) -> dict[Endpoint, Address]:
+    for scope in scopes:
+        found = {
+            e: address for e, nodes in scope.items() if (address := addresses.find(name, nodes))
+        }
+        if found:
+            return {e: address for e, address in found.items() if not has_fixed_keys(e)} or found
+    address = addresses.resolve(name)
+    raise UsageError(f"{address} cannot be computed from the inputs of any one signature or graph.")
+
+
+def _check_key(key: str, endpoint: Endpoint, address: Address) -> None:
+    if not key:
+        raise UsageError(f"The key for {address} is empty.")
+    if key in endpoint.top.outputs:
+        raise UsageError(f"There is already an output '{key}' in {endpoint}.")
+    if endpoint.key is None and not _is_named(address.value, key, endpoint.top):
+        if not NODE_NAME.fullmatch(key):
+            raise UsageError(f"'{key}' is not a legal name for a node.")
+        if key in endpoint.top.graph:
+            raise UsageError(f"The graph already has a node named '{key}'.")
+
+
+def _is_named(value: Value, key: str, face: Face) -> bool:
+    return value.node.graph is face.graph and top_spelling(value) == key
+
+
+def _routes_in_wrapper(
+    endpoint: Endpoint, found: Mapping[str, Address], ctx: Context
+) -> dict[str, Route]:
+    """Where the tensors are in the function that the object graph has for the signature.
+
+    The top graph calls such a function, or once did, so the names differ by that one call.
+    """
+    wrapper = editable_wrapper(endpoint, ctx)
+    if wrapper is None:
+        return {}
+    inside = Addresses(ctx.model, top=wrapper.function)
+    routes: dict[str, Route] = {}
+    twins = wrapper.twins_of(endpoint.top)
+    for key, address in found.items():
+        twin = inside.find_whole(address.name.partition("/")[2])
+        if address.value in twins:
+            routes[key] = (), twins[address.value].name
+        elif twin and _kind(twin.value) == _kind(address.value) and not twin.why_not_an_output():
+            routes[key] = route_to(twin)
+        else:
+            give_up_object_graph(ctx, f"Its function for {endpoint} does not compute {address}.")
+    return routes
+
+
+def _kind(value: Value) -> object:
+    return value.node.op, value.dtype
+
+
+def _add_outputs(face: Face, outputs: Mapping[str, tuple[Value, Shape]]) -> None:
+    for key, (value, shape) in outputs.items():
+        if not _is_named(value, key, face):
+            value = face.graph.add("Identity", [value], name=legal_name(key)).outputs[0]
+        face.outputs[key] = Terminal.of(value, shape)

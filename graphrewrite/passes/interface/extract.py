@@ -1,0 +1,179 @@
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from graphrewrite.analysis.addresses import Address, Addresses
+from graphrewrite.analysis.effects import Effects
+from graphrewrite.analysis.v1_regions import V1Regions
+from graphrewrite.errors import UsageError
+from graphrewrite.ir import ops
+from graphrewrite.ir.edges import top_spelling
+from graphrewrite.ir.endpoints import Endpoint, endpoints_of, set_interface
+from graphrewrite.ir.faces import Face, Terminal, check_input_keys, parameter_name
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.ordering import ancestors
+from graphrewrite.ir.savers import saver_of
+from graphrewrite.ir.specializing import cut_to_placeholder
+from graphrewrite.ir.stripping import drop_bookkeeping, upkeep_of
+from graphrewrite.ir.value import Value
+from graphrewrite.passes.cleanup.prune import remove_dead_code
+from graphrewrite.passes.interface.editing import give_up_object_graph, nodes_run_by
+from graphrewrite.passes.interface.hoisting import hoist
+from graphrewrite.passes.interface.locating import ShapeFinder, check_usable
+from graphrewrite.passes.interface.serving import DEFAULT_SIGNATURE, warn_of_warm_up
+from graphrewrite.pipeline.context import Context
+from graphrewrite.pipeline.passes import Guarantee, ModelPass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Extract(ModelPass):
+    """Cuts out the part of a model between some tensors.
+
+    A tensor is named as for `expose`, or by its key in a signature. The default signature is
+    searched first. Each new input is a placeholder with the dtype and shape of the tensor that it
+    replaces, and with its name. The calls around the tensors are inlined.
+
+    A model with signatures is left with one, `serving_default`. Its keys are the names as given,
+    with underscores for what cannot be in a Python name. The object graph is dropped. The
+    checkpoint stays whole; `serve` sheds the weights that are no longer needed.
+
+    Options:
+        outputs: The tensors that the part computes.
+        inputs: All the tensors that it is fed. By default, the old inputs that it needs.
+    """
+
+    guarantee: ClassVar[Guarantee] = "edit"
+
+    outputs: Sequence[str]
+    inputs: Sequence[str] = ()
+
+    def run(self, model: Model, ctx: Context) -> None:
+        if not self.outputs:
+            raise UsageError("Name at least one output.")
+        old, inputs, outputs = self._locate(model)
+        has_signature = old.key is not None or model.kind == "saved_model"
+        _check_cuts(model, inputs.values())
+        if has_signature:
+            check_input_keys(inputs, set(inputs) - set(old.top.inputs))
+        finder = ShapeFinder(model)
+        addresses = [a for a in (*inputs.values(), *outputs.values()) if isinstance(a, Address)]
+        shapes = {address: finder.of(address.value) for address in addresses}
+
+        old_keys = list(model.signatures)
+        give_up_object_graph(ctx, "Its methods belong to the whole model.")
+        drop_bookkeeping(model, keeping=upkeep_of(model))
+        values = hoist(list(shapes), ctx, fed=[a for a in addresses if a in inputs.values()])
+        face = Face(model.graph)
+        for side, found in ((face.inputs, inputs), (face.outputs, outputs)):
+            for key, at in found.items():
+                side[key] = Terminal.of(values[at], shapes[at]) if isinstance(at, Address) else at
+        if not self.inputs:
+            run = nodes_run_by(Face(model.graph, old.top.inputs, face.outputs))
+            face.inputs = {k: t for k, t in old.top.inputs.items() if _is_among(t, run)}
+        _cut_at_inputs(face)
+        _stop_waiting_for_the_rest(face, ctx)
+        _check_complete(face, old, ctx)
+        set_interface(model, face, signature=DEFAULT_SIGNATURE if has_signature else None)
+        remove_dead_code(model, Effects(model))
+        warn_of_warm_up(ctx, old_keys)
+
+    def _locate(self, model: Model) -> tuple[Endpoint, _Located, _Located]:
+        """The first endpoint that has all the tensors, or else the first of all, and those."""
+        endpoints = sorted(endpoints_of(model), key=lambda e: e.key != DEFAULT_SIGNATURE)
+        addresses = Addresses(model)
+        sides = {"input": self.inputs, "output": self.outputs}
+        for endpoint in endpoints:
+            run = nodes_run_by(endpoint.top)
+            if all(
+                _terminal(endpoint, role, name) or addresses.find(name, run)
+                for role, names in sides.items()
+                for name in names
+            ):
+                break
+        else:
+            endpoint = endpoints[0]
+            run = nodes_run_by(endpoint.top)
+
+        located: dict[str, _Located] = {role: {} for role in sides}
+        for role, names in sides.items():
+            for name in names:
+                found: Terminal | Address | None = _terminal(endpoint, role, name)
+                key = endpoint.key_for(name)
+                if found is None:
+                    found = addresses.find(name, run) or addresses.resolve(name)
+                    check_usable(found, role)
+                    key = parameter_name(name.removesuffix(":0")) if endpoint.key else found.name
+                if located[role].setdefault(key, found) is not found:
+                    raise UsageError(f"Two {role}s would be named '{key}'.")
+        return endpoint, located["input"], located["output"]
+
+
+_Located = dict[str, Terminal | Address]
+"""By key: an old input or output, or a new one."""
+
+
+def _terminal(endpoint: Endpoint, role: str, name: str) -> Terminal | None:
+    terminals = endpoint.top.inputs if role == "input" else endpoint.top.outputs
+    return terminals.get(endpoint.key_for(name))
+
+
+def _is_among(terminal: Terminal, nodes: Mapping[Node, None]) -> bool:
+    return any(value.node in nodes for value in terminal.values)
+
+
+def _check_cuts(model: Model, inputs: Iterable[Terminal | Address]) -> None:
+    saver = saver_of(model)
+    loading = ancestors([*model.initializers, *([saver.restore] if saver else [])])
+    seen = set()
+    for address in (found for found in inputs if isinstance(found, Address)):
+        if address.value.is_ref:
+            raise UsageError(f"{address} is a variable itself. Cut at a node that reads it.")
+        if address.top_node in loading:
+            raise UsageError(f"{address} cannot be an input: loading the model needs it.")
+        if address in seen:
+            raise UsageError(f"{address} is given twice as an input.")
+        seen.add(address)
+
+
+def _cut_at_inputs(face: Face) -> None:
+    for terminal in face.inputs.values():
+        value = terminal.values[0]
+        if terminal.is_dense and value.node.op not in ops.PLACEHOLDERS:
+            face.follow(value, cut_to_placeholder(value, terminal.shape))
+
+
+def _unfed(face: Face) -> list[Node]:
+    fed = {value.node for value in face.input_values}
+    return [node for node in face.graph.find("Placeholder", "PlaceholderV2") if node not in fed]
+
+
+def _stop_waiting_for_the_rest(face: Face, ctx: Context) -> None:
+    """Drops the control edges from what can no longer run, unless they decide a TF1 branch."""
+    fed = {value.node for value in face.input_values}
+    starved = ancestors(_unfed(face), lambda node: (n for n in node.consumers if n not in fed))
+    regions, before = V1Regions(face.graph), nodes_run_by(face)
+    for node in before:
+        lost = [c for c in node.control_inputs if c in starved and not regions.encloses(c)]
+        node.remove_control_inputs(lost if node not in starved else ())
+    after, effects = nodes_run_by(face), Effects(face.graph.model)
+    for node in before:
+        is_idle = node.op in ("ReadVariableOp", "ResourceGather", "VarHandleOp", *ops.PLACEHOLDERS)
+        if node not in after and not is_idle and not effects.is_free_of_effects(node):
+            ctx.skip(node, "it is outside the part, which no longer waits for its effects")
+
+
+def _check_complete(face: Face, old: Endpoint, ctx: Context) -> None:
+    run = nodes_run_by(face)
+    keys: dict[Value, str] = {v: key for key, t in old.top.inputs.items() for v in t.values}
+    missing = [node.outputs[0] for node in _unfed(face) if node in run]
+    if names := dict.fromkeys(keys.get(value) or top_spelling(value) for value in missing):
+        raise UsageError(
+            f"The outputs also depend on {', '.join(map(repr, names))}. Add that to the inputs, or "
+            "a tensor on every way from it to the outputs."
+        )
+    for key, terminal in face.inputs.items():
+        if not _is_among(terminal, run):
+            ctx.warn(f"No output depends on the input '{key}'.")

@@ -1,0 +1,56 @@
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from graphrewrite.errors import UsageError
+from graphrewrite.ir.endpoints import endpoints_of, rekey_signatures
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.ordering import ancestors
+from graphrewrite.passes.interface.editing import no_such
+from graphrewrite.passes.interface.serving import warn_of_lost_signatures
+from graphrewrite.pipeline.context import Context
+from graphrewrite.pipeline.passes import Guarantee, ModelPass
+
+_CONTEXTS = {"the collection 'cond_context'", "the collection 'while_context'"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeepSignatures(ModelPass):
+    """Drops all signatures but those named.
+
+    The nodes and functions that only the dropped ones needed go with them. The checkpoint and the
+    object graph stay, so methods of the loaded object still work; `serve` sheds those too.
+
+    Options:
+        names: The keys of the signatures to keep.
+    """
+
+    guarantee: ClassVar[Guarantee] = "edit"
+
+    names: Sequence[str]
+
+    def run(self, model: Model, ctx: Context) -> None:
+        signatures = model.signatures
+        if not self.names:
+            raise UsageError("Name at least one signature to keep.")
+        for name in self.names:
+            if name not in signatures:
+                raise no_such("signature", name, signatures)
+        dropped = {e.key: e.top for e in endpoints_of(model) if e.key and e.key not in self.names}
+        if dropped:
+            rekey_signatures(model, dict.fromkeys(dropped))
+            _remove_released(model, (node for face in dropped.values() for node in face.nodes))
+            warn_of_lost_signatures(ctx, dropped)
+            ctx.count("signatures dropped", len(dropped))
+
+
+def _remove_released(model: Model, released: Iterable[Node]) -> None:
+    """Removes what `released` needed and nothing named needs, with whatever hangs on that."""
+    graph = model.graph
+    needed = ancestors(node for node in graph if set(node.named_by) - _CONTEXTS)
+    unneeded = (node for node in ancestors(released) if node not in needed and node in graph)
+    doomed = ancestors(unneeded, lambda node: (*node.consumers, *node.control_consumers))
+    graph.remove(*doomed, drop_bookkeeping=True)

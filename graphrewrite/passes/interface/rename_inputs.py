@@ -1,0 +1,30 @@
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from graphrewrite.ir.model import Model
+from graphrewrite.passes.interface.renaming import rename_keys
+from graphrewrite.pipeline.context import Context
+from graphrewrite.pipeline.passes import Guarantee, ModelPass
+
+
+@dataclass(frozen=True, kw_only=True)
+class RenameInputs(ModelPass):
+    """Renames inputs: keys in signatures, and nodes in a bare graph.
+
+    A key is renamed in every signature that has it, and its tensor keeps its name. All are renamed
+    at once, so two can swap. The loaded object's methods keep their parameters. Warns when the
+    warm-up requests use an old key.
+
+    Options:
+        mapping: The new name for each old one, as in `{'keras_tensor': 'image'}`.
+    """
+
+    guarantee: ClassVar[Guarantee] = "edit"
+
+    mapping: Mapping[str, str]
+
+    def run(self, model: Model, ctx: Context) -> None:
+        rename_keys(model, "inputs", self.mapping, ctx)

@@ -1,0 +1,42 @@
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from graphrewrite.errors import UsageError
+from graphrewrite.ir.endpoints import rekey_signatures
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.signatures import INTERNAL_PREFIX
+from graphrewrite.passes.interface.editing import no_such
+from graphrewrite.passes.interface.renaming import renamed
+from graphrewrite.passes.interface.serving import warn_of_lost_signatures
+from graphrewrite.pipeline.context import Context
+from graphrewrite.pipeline.passes import Guarantee, ModelPass
+
+
+@dataclass(frozen=True, kw_only=True)
+class RenameSignatures(ModelPass):
+    """Gives signatures other keys.
+
+    All are renamed at once, so two can swap. Tensor names and the loaded object's methods stay.
+
+    Options:
+        mapping: The new key for each old one, as in `{'predict': 'serving_default'}`.
+    """
+
+    guarantee: ClassVar[Guarantee] = "edit"
+
+    mapping: Mapping[str, str]
+
+    def run(self, model: Model, ctx: Context) -> None:
+        signatures = model.signatures
+        for old, new in self.mapping.items():
+            if old not in signatures:
+                raise no_such("signature", old, signatures)
+            if new.startswith(INTERNAL_PREFIX):
+                raise UsageError(f"Keys that start with '{INTERNAL_PREFIX}' are TensorFlow's own.")
+        renamed(signatures, self.mapping, "signatures")
+        if changed := {old: new for old, new in self.mapping.items() if old != new}:
+            rekey_signatures(model, changed)
+            warn_of_lost_signatures(ctx, changed)

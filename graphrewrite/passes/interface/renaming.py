@@ -1,0 +1,57 @@
+"""Renames the keys on one side of every endpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Literal, TypeVar
+
+from graphrewrite.errors import UsageError
+from graphrewrite.ir.endpoints import Endpoint, endpoints_of, write_endpoints
+from graphrewrite.ir.faces import check_input_keys
+from graphrewrite.ir.model import Model
+from graphrewrite.passes.interface.editing import no_such, open_faces
+from graphrewrite.passes.interface.serving import warn_of_fixed_keys, warn_of_warm_up
+from graphrewrite.pipeline.context import Context
+
+T = TypeVar("T")
+
+
+def renamed(items: Mapping[str, T], mapping: Mapping[str, str], what: str) -> dict[str, T]:
+    """`items` under their new keys. Refuses a key that is empty or taken."""
+    result: dict[str, T] = {}
+    for old, item in items.items():
+        new = mapping.get(old, old)
+        if old in mapping and not new:
+            raise UsageError(f"The new name of '{old}' is empty.")
+        if new in result:
+            raise UsageError(f"Two {what} would be named '{new}'.")
+        result[new] = item
+    return result
+
+
+def rename_keys(
+    model: Model, side: Literal["inputs", "outputs"], mapping: Mapping[str, str], ctx: Context
+) -> None:
+    endpoints = endpoints_of(model)
+    for name in mapping:
+        if not any(e.key_for(name) in getattr(e.top, side) for e in endpoints):
+            known = (key for endpoint in endpoints for key in getattr(endpoint.top, side))
+            raise no_such(side.removesuffix("s"), name, known)
+    changes: dict[Endpoint, dict[str, str]] = {}
+    for endpoint in endpoints:
+        terminals = getattr(endpoint.top, side)
+        pairs = ((endpoint.key_for(old), endpoint.key_for(new)) for old, new in mapping.items())
+        if own := {old: new for old, new in pairs if old in terminals and old != new}:
+            changes[endpoint] = own
+            keys = renamed(terminals, own, f"{side} of {endpoint}")
+            if side == "inputs" and endpoint.key is not None:
+                check_input_keys(keys, own.values())
+
+    # Nodes first: only their new names can still be refused, and then nothing has changed yet.
+    for group in ([e for e in changes if e.key is None], [e for e in changes if e.key is not None]):
+        for endpoint, faces in open_faces(group, ctx).items():
+            for face in faces:
+                setattr(face, side, renamed(getattr(face, side), changes[endpoint], side))
+        write_endpoints(model, group)
+    warn_of_warm_up(ctx, (old for own in changes.values() for old in own))
+    warn_of_fixed_keys(ctx, changes)

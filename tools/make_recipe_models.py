@@ -1,0 +1,78 @@
+"""Writes the small models that docs/recipes.md edits.
+
+python tools/make_recipe_models.py FOLDER
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+v1 = tf.compat.v1
+
+HIDDEN = np.linspace(-1, 1, 12, dtype="float32").reshape(4, 3)
+HEAD = np.linspace(1, -0.5, 6, dtype="float32").reshape(3, 2)
+
+
+class Classifier(tf.Module):
+    """Exported with a fixed batch size, a training flag and a check of its input."""
+
+    def __init__(self):
+        self.hidden = tf.Variable(HIDDEN, name="hidden")
+        self.head = tf.Variable(HEAD, name="head")
+
+    @tf.function(input_signature=[tf.TensorSpec([8, 4], name="x")], autograph=False)
+    def embed(self, x):
+        x = tf.debugging.check_numerics(x, "x is not finite")
+        return tf.nn.relu(tf.matmul(x, self.hidden), name="hidden/Relu")
+
+    @tf.function(
+        input_signature=[tf.TensorSpec([8, 4], name="x"), tf.TensorSpec([], tf.bool, "training")],
+        autograph=False,
+    )
+    def predict(self, x, training):
+        features = self.embed(x)
+        features = tf.cond(training, lambda: tf.nn.dropout(features, 0.5), lambda: features)
+        return tf.nn.softmax(tf.matmul(features, self.head, name="head/logits"))
+
+
+class Accelerated(tf.Module):
+    """Exported on a GPU host, with a part that XLA compiles."""
+
+    def __init__(self):
+        self.hidden = tf.Variable(HIDDEN, name="hidden")
+
+    @tf.function(jit_compile=True, autograph=False)
+    def gelu(self, x):
+        return 0.5 * x * tf.math.erfc(-x * 2**-0.5)
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 4], name="x")], autograph=False)
+    def predict(self, x):
+        with tf.device("/GPU:0"):
+            hidden = tf.matmul(x, self.hidden, transpose_b=False)
+        return self.gelu(hidden)
+
+
+def frozen_graph():
+    with tf.Graph().as_default() as graph:
+        x = v1.placeholder(tf.float32, [None, 4], name="Placeholder")
+        features = tf.nn.relu(tf.matmul(x, HIDDEN), name="hidden/Relu")
+        tf.nn.softmax(tf.matmul(features, HEAD, name="head/logits"))
+    return graph.as_graph_def()
+
+
+def write_models(folder):
+    folder = Path(folder)
+    model = Classifier()
+    signatures = {"predict": model.predict, "embed": model.embed}
+    tf.saved_model.save(model, str(folder / "classifier"), signatures=signatures)
+    model = Accelerated()
+    tf.saved_model.save(model, str(folder / "accelerated"), signatures=model.predict)
+    (folder / "frozen.pb").write_bytes(frozen_graph().SerializeToString())
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    write_models(sys.argv[1])
