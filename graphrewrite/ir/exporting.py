@@ -55,6 +55,12 @@ def registered_op(node: Node) -> Op | None:
     return definition if definition and definition.is_registered else None
 
 
+def input_dtypes(node: Node) -> list[DType] | None:
+    """The types that a node's op takes, which are known even behind an unknown op."""
+    dtypes = [slot.dtype for slot in node._input_slots() or () if slot.dtype]
+    return dtypes if len(dtypes) == len(node._inputs) else None
+
+
 def recorded_variable(handle: Value) -> tuple[DType, Shape] | None:
     """The dtype and shape that a VarHandleOp or an argument declares for its variable."""
     data = _handle_data(handle)
