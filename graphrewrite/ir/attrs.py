@@ -30,9 +30,16 @@ class AttrVariable:
     name: str
 
 
+class _MissingAttr(EditError, KeyError):
+    """A damaged node lacks an attribute that its op requires."""
+
+    __str__ = EditError.__str__
+
+
 class AttrOwner(Protocol):
     def _attr_map(self) -> Proto: ...
     def _attr_defaults(self) -> Mapping[str, Proto]: ...
+    def _attr_kind(self, name: str) -> str | None: ...
     def _read_attr(self, name: str, stored: Proto) -> Any: ...
     def _write_attr(self, name: str, value: Any) -> None: ...
 
@@ -51,8 +58,14 @@ class Attrs(MutableMapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         stored = self._owner._attr_map()
+        kind = self._owner._attr_kind(name)
         if name in stored:  # Subscripting a message map would insert.
-            return self._owner._read_attr(name, stored[name])
+            if kind and not is_of_kind(stored[name], kind):
+                raise EditError(f"the attribute '{name}' is not of type {kind}")
+            value = self._owner._read_attr(name, stored[name])
+            return [] if kind and value is None else value
+        if kind and name not in self._owner._attr_defaults():
+            raise _MissingAttr(f"the attribute '{name}' is missing")
         return decode(self._owner._attr_defaults()[name])
 
     def get(self, name: str, default: Any = None) -> Any:
@@ -82,7 +95,8 @@ class Attrs(MutableMapping[str, Any]):
 
     def stored(self) -> dict[str, Any]:
         """The attributes that the model itself spells out."""
-        return {name: self[name] for name in sorted(self._owner._attr_map())}
+        stored = self._owner._attr_map()
+        return {name: self._owner._read_attr(name, stored[name]) for name in sorted(stored)}
 
 
 _DECODERS: dict[str, Any] = {
@@ -117,6 +131,19 @@ def decode(attr: Proto) -> Any:
     if which == "list":
         return [_DECODERS[f.name](item) for f, items in attr.list.ListFields() for item in items]
     return _DECODERS[which](getattr(attr, which)) if which else None
+
+
+def is_of_kind(attr: Proto, kind: str) -> bool:
+    """Whether an AttrValue has the type that an op declares, such as "list(int)"."""
+    which = attr.WhichOneof("value")
+    if which == "placeholder":
+        return True
+    if not kind.startswith("list("):
+        return which == _FIELD_OF_KIND.get(kind, kind)
+    if which != "list":
+        return which is None  # Old writers left an empty list unset.
+    item = kind[len("list(") : -1]
+    return all(field.name == _FIELD_OF_KIND.get(item, item) for field, _ in attr.list.ListFields())
 
 
 def encode(name: str, value: Any, kind: str | None = None) -> Proto:

@@ -69,6 +69,11 @@ def check_edits(model: Model) -> list[Problem]:
     return [problem for problem in problems if problem.severity == "error"]
 
 
+def first_error(node: Node) -> str | None:
+    """What TensorFlow would reject about one node, if anything."""
+    return next((text for severity, _, text in _node_faults(node) if severity == "error"), None)
+
+
 def flush(model: Model) -> None:
     """Brings the model's message up to date, but for the elements of lazy constants."""
     if model._graph._is_dirty:

@@ -212,6 +212,9 @@ class Function(Graph):
     def _attr_defaults(self) -> Mapping[str, Proto]:
         return {}
 
+    def _attr_kind(self, name: str) -> str | None:
+        return None
+
     def _read_attr(self, name: str, stored: Proto) -> Any:
         return decode(stored)
 

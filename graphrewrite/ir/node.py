@@ -336,6 +336,11 @@ class Node:
         names = functions_named_in(self._proto.attr)
         return [self._op, *names] if self._op in self._graph._model._functions else names
 
+    def _constant(self) -> Tensor | None:
+        attrs = self._proto.attr
+        value = self._read_attr("value", attrs["value"]) if "value" in attrs else None
+        return value if isinstance(value, Tensor) else None
+
     def _text_attr(self, name: str) -> str:
         attrs = self._proto.attr
         return attrs[name].s.decode("utf-8", "surrogateescape") if name in attrs else ""
@@ -346,6 +351,10 @@ class Node:
     def _attr_defaults(self) -> Mapping[str, Proto]:
         definition = self._definition()
         return definition.defaults if definition else {}
+
+    def _attr_kind(self, name: str) -> str | None:
+        definition = self._definition()
+        return definition.attr_kinds.get(name) if definition else None
 
     def _read_attr(self, name: str, stored: Proto) -> Any:
         if name == "value" and self in self._graph._lazy_values:
@@ -359,9 +368,7 @@ class Node:
         if name == "value" and self._op == "Const" and value is not None:
             self._write_constant(value if isinstance(value, Tensor) else Tensor(value))
             return
-        definition = self._definition()
-        kind = definition.attr_kinds.get(name) if definition else None
-        attr = None if value is None else encode(name, value, kind)
+        attr = None if value is None else encode(name, value, self._attr_kind(name))
         attrs = self._proto.attr
         if attr != attrs.get(name):
             typing_rules.check_attr(self, name, attr)
@@ -370,7 +377,7 @@ class Node:
     def _write_constant(self, tensor: Tensor) -> None:
         if tensor.dtype != self.attrs.get("dtype", tensor.dtype) and self.use_count:
             raise EditError(f"the readers of '{self._name}' do not take {tensor.dtype}")
-        if Tensor is type(old := self.attrs.get("value")) and old.shape != tensor.shape:
+        if (old := self._constant()) and old.shape != tensor.shape:
             self._store_attr("_output_shapes", None)
         # A lazy tensor leaves its dtype and shape here; the elements follow when written.
         self._store_attr("value", encode("value", wrap_tensor(tensor._proto)))

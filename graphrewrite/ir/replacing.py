@@ -145,6 +145,8 @@ class _Replacement:
             raise EditError(f"'{node._name}' belongs to the function's signature")
         if node.can_be_fed:
             raise EditError(f"'{node._name}' can be fed, so it cannot be replaced")
+        if self.graph._by_name.get(node._name) is not node:
+            raise EditError(f"another node is named '{node._name}' too")
         if node._output_slots() is None:
             raise EditError(f"the outputs of the op '{node._op}' are not known")
         outputs = node.outputs
@@ -206,9 +208,11 @@ class _Replacement:
         self._move_references()
 
         producers = [*(value._node for value in node._inputs), *node._control_inputs]
+        origin = graph._origin(node)
         graph.remove(node)
         if self.heir and takes_name:
             graph._set_name(self.heir, node._name)
+            graph._origins[self.heir] = origin
             if "_output_shapes" in node._proto.attr and "_output_shapes" not in self.heir.attrs:
                 self.heir._store_attr("_output_shapes", node._proto.attr["_output_shapes"])
         graph.remove_unused(producer for producer in producers if producer not in self.roots)

@@ -27,16 +27,19 @@ def mark_failed(model: Model, reason: str) -> None:
     model._failure = reason
 
 
+def original_problems(model: Model) -> list[check.Problem]:
+    """What the check finds in the model as it was before any edit."""
+    index = model._meta_graph_index
+    reread = model._reread
+    return type(model)(reread(), reread=reread, source=Source(), meta_graph_index=index).check()
+
+
 @collector_paused()
 def new_problems(model: Model) -> list[check.Problem]:
     """The errors that edits brought into the model."""
     problems = check.check_edits(model) if is_modified(model) else []
     if problems:
-        index = model._meta_graph_index
-        original = type(model)(
-            model._reread(), reread=model._reread, source=Source(), meta_graph_index=index
-        )
-        known = {(problem.kind, problem._origin) for problem in original.check()}
+        known = {(problem.kind, problem._origin) for problem in original_problems(model)}
         problems = [problem for problem in problems if (problem.kind, problem._origin) not in known]
     return problems
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from graphrewrite.errors import EditError
-from graphrewrite.ir.attrs import encode, functions_named_in
+from graphrewrite.ir.attrs import encode, functions_named_in, is_of_kind
 from graphrewrite.ir.holds import Hold
 from graphrewrite.ir.ops import Op, Slot
 from graphrewrite.runtime.schema import Proto
@@ -55,8 +55,11 @@ def mismatches(
     op: Op, inputs: Sequence[Value], attrs: Mapping[str, Proto]
 ) -> Iterator[tuple[str, str]]:
     """The kind and description of each way in which a node would not fit its op."""
-    for name in op.attr_kinds:
-        if name not in attrs and name not in op.defaults:
+    for name, kind in op.attr_kinds.items():
+        if name in attrs:
+            if not is_of_kind(attrs[name], kind):
+                yield "attr_type", f"the attribute '{name}' is not of type {kind}"
+        elif name not in op.defaults:
             yield "missing_attr", f"{op.name} needs the attribute '{name}'"
     slots = op.slots(op.inputs, attrs)
     if slots is None:

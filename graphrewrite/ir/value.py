@@ -60,7 +60,7 @@ class Value:
     def shape(self) -> Shape:
         """The shape that the model records for this tensor; nothing is inferred."""
         node = self._node
-        if node._op == "Const" and isinstance(tensor := node.attrs.get("value"), Tensor):
+        if node._op == "Const" and (tensor := node._constant()):
             return Shape(tensor.shape)
         attrs = node._proto.attr
         if node._op.startswith("Placeholder") and "shape" in attrs:
@@ -84,10 +84,7 @@ class Value:
                 return None
             seen.add(node)
             node = node._inputs[0]._node
-        if node._op != "Const" or node.can_be_fed:
-            return None
-        tensor = node.attrs.get("value")
-        return tensor if isinstance(tensor, Tensor) else None
+        return node._constant() if node._op == "Const" and not node.can_be_fed else None
 
     @property
     def uses(self) -> tuple[tuple[Node, int], ...]:

@@ -14,7 +14,7 @@ from graphrewrite.ir.collector import collector_paused
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.library import remove_orphaned_functions
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.serializing import mark_failed
+from graphrewrite.ir.serializing import mark_failed, original_problems
 from graphrewrite.pipeline.context import Context, names_of
 from graphrewrite.pipeline.passes import GraphPass, ModelPass, Pass, Preset, Step, UntilStable
 from graphrewrite.pipeline.report import PassReport, Report, Size, merge_rounds
@@ -140,7 +140,12 @@ def _failure(step: Pass, ctx: Context, error: BaseException) -> BaseException:
         return PassError(f"{message}{error}")
     is_ours = type(step).__module__.startswith("graphrewrite.") and not isinstance(step, Rules)
     is_bug = is_ours and not isinstance(error, MemoryError | OSError)
-    return (PassBug if is_bug else PassError)(f"{message}{type(error).__name__}: {error}")
+    message += f"{type(error).__name__}: {error}"
+    if is_bug:
+        errors = (p for p in original_problems(ctx.model) if p.severity == "error")
+        if damage := next((p for p in errors if p.kind != "unregistered_op"), None):
+            return PassError(f"{message}\nThe input is damaged, and that may be why: {damage}")
+    return PassBug(message) if is_bug else PassError(message)
 
 
 def _size(model: Model) -> Size:

@@ -41,6 +41,7 @@ FAULTS = {
     "input_dtype": lambda m: assign(node(m, "y").input, ["p"]),
     "input_order": lambda m: assign(node(m, "y").input, ["^x", "x"]),
     "missing_attr": lambda m: node(m, "y").attr.pop("T"),
+    "attr_type": lambda m: setattr(node(m, "x").attr["shape"], "i", 3),
     "call_mismatch": lambda m: branch(m).signature.input_arg.add(name="extra", type=1),
     "missing_function": lambda m: setattr(branch(m).signature, "name", "other"),
     "dangling_result": lambda m: branch(m).ret.clear(),

@@ -124,6 +124,17 @@ def test_wrong_attrs_are_refused(name, value, message):
     assert model.to_proto() == before
 
 
+def test_a_damaged_attr_is_an_error_of_ours_but_still_prints():
+    message = model_of(lambda: placeholder("x")).to_proto()
+    message.node[0].attr["shape"].i = 3
+    del message.node[0].attr["dtype"]
+    model = gr.from_proto(message)
+    for name, error in (("shape", "not of type shape"), ("dtype", "is missing")):
+        with pytest.raises(gr.EditError, match=error):
+            model.graph["x"].attrs[name]
+    assert "shape=3" in str(model)
+
+
 def test_a_lazy_constant_is_read_only_when_written():
     reads = []
 

@@ -6,6 +6,7 @@ from graphrewrite.analysis.calls import CallGraph
 from graphrewrite.analysis.effects import Effects, loose_effects
 from graphrewrite.ir import ops
 from graphrewrite.ir.calls import READ_ONLY_INPUTS, Call, CallKind
+from graphrewrite.ir.check import first_error
 from graphrewrite.ir.dtypes import DType
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import COLOCATION, Node
@@ -57,8 +58,8 @@ def _fold(call: Call, selector: Tensor, effects: Effects, ctx: Context) -> None:
     if index is None:
         return ctx.skip(node, "TensorFlow rejects its selector")
     branch = call.functions[index]
-    if disagreement := call.disagreement():
-        return ctx.skip(node, disagreement)
+    if error := first_error(node):
+        return ctx.skip(node, error)
     if "_gradient_op_type" in node.attrs:
         return ctx.skip(node, "it has a custom gradient")
     if loose_effects(branch, effects):
@@ -66,7 +67,19 @@ def _fold(call: Call, selector: Tensor, effects: Effects, ctx: Context) -> None:
     is_stateless = node.op.startswith("Stateless") and not branch.is_stateful
     attrs = {"f": call.function_refs[index], "Tout": node.attrs["Tout"], **_carried_attrs(node)}
     op = "PartitionedCall" if is_stateless else "StatefulPartitionedCall"
-    return node.graph.replace(node, node.graph.add(op, call.operands, attrs=attrs))
+    folded = node.graph.add(op, call.operands, attrs=attrs)
+    node.graph.replace(node, folded)
+    if not branch.control_outputs:
+        _keep_order_across(folded)
+    return None
+
+
+def _keep_order_across(call: Node) -> None:
+    """TensorFlow cuts a chain of control edges where it inlines a call without control outputs."""
+    graph = call.graph
+    for waiter in call.control_consumers:
+        # A function's exit can wait for its nodes, but not for its arguments.
+        waiter.add_control_inputs(c for c in call.control_inputs if waiter in graph or c in graph)
 
 
 def _chosen_branch(call: Call, selector: Tensor) -> int | None:

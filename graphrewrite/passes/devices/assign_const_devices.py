@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from graphrewrite.analysis.placement import Placement
 from graphrewrite.errors import UsageError
+from graphrewrite.ir.check import first_error
 from graphrewrite.ir.devices import Device
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.replacing import HOST_ONLY_DTYPES
-from graphrewrite.ir.tensors import Tensor
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.passes import GraphPass
 
@@ -62,8 +62,10 @@ class AssignConstDevices(GraphPass):
             return "it can be fed"
         if const.colocated_with or const.colocated_nodes:
             return "it is colocated"
-        if not isinstance(tensor := const.attrs.get("value"), Tensor):
+        if (tensor := const.outputs[0].constant) is None:
             return "it has no value"
+        if const.control_inputs and (error := first_error(const)):
+            return error
         if self.max_bytes is not None and tensor.nbytes > self.max_bytes:
             return "it is larger than max_bytes"
         return None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from graphrewrite.analysis.calls import MUST_COMPILE
 from graphrewrite.ir import ops
 from graphrewrite.ir.calls import Call
+from graphrewrite.ir.check import first_error
 from graphrewrite.ir.function import CLUSTER, Function
 from graphrewrite.ir.graph import Graph
 from graphrewrite.pipeline.context import Context
@@ -30,10 +31,8 @@ class FormXlaClusters(GraphPass):
             if node.attrs.get(MUST_COMPILE) is not True or (stays_whole and CLUSTER in node.attrs):
                 continue
             call = Call.of(node)
-            if call is None:
-                ctx.skip(node, "its function does not exist")
-            elif disagreement := call.disagreement():
-                ctx.skip(node, disagreement)
+            if (error := first_error(node)) or call is None:
+                ctx.skip(node, error or "it calls no function of the library")
             elif call.functions[0].is_generic:
                 ctx.skip(node, "its function is generic")
             else:
@@ -49,7 +48,11 @@ def _wrap(call: Call) -> None:
         cluster.attrs[CLUSTER] = True
     cluster.is_stateful = node.op == "StatefulPartitionedCall" or callee.is_stateful
     arguments = [cluster.add_argument(argument) for argument in callee.arguments]
-    attrs = {name: value for name, value in node.attrs.stored().items() if name != "_class"}
+    attrs = {
+        name: value
+        for name, value in node.attrs.stored().items()
+        if name != "_class" and value is not None
+    }
     inner = cluster.add(node.op, arguments, name="compiled", attrs=attrs)
     inner.attrs[CLUSTER] = True
     inner.requested_device = node.requested_device
