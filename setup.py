@@ -29,7 +29,7 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.10",
     packages=find_packages(include=["graphrewrite", "graphrewrite.*"]),
-    package_data={"graphrewrite": ["py.typed"]},
+    package_data={"graphrewrite": ["py.typed", "views/report.css"]},
     install_requires=[
         "absl-py>=1.0",
         "graphviz>=0.20",

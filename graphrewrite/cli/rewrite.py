@@ -7,17 +7,19 @@ from pathlib import Path
 from typing import get_args
 
 from graphrewrite.api import resolve_pipeline
-from graphrewrite.cli import common, verify
+from graphrewrite.cli import common, recording, terminal, verify
 from graphrewrite.cli.common import Exit
 from graphrewrite.errors import UsageError
 from graphrewrite.ir.converting import converted_message
-from graphrewrite.ir.model import Kind
+from graphrewrite.ir.model import Kind, Model
 from graphrewrite.pipeline.config import read_config
+from graphrewrite.pipeline.passes import Step
+from graphrewrite.pipeline.report import Report
 from graphrewrite.pipeline.runner import run_pipeline
 from graphrewrite.verification.options import Options
+from graphrewrite.verification.results import Verification
 from graphrewrite.views.report_text import format_report
-from graphrewrite.writers import atomic
-from graphrewrite.writers.saving import check_destination, check_outside_input, save
+from graphrewrite.writers.saving import check_destination, save
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output_format", choices=get_args(Kind), help="default: the kind of the input"
     )
-    parser.add_argument("--report", metavar="FILE", help="also write the report, as JSON")
+    recording.add_arguments(parser)
     parser.add_argument("--dry_run", action="store_true", help="report, but write no model")
     parser.add_argument("--overwrite", action="store_true", help="replace an existing output")
     parser.add_argument(
@@ -48,36 +50,50 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Exit:
     verifying = _verify_options(args)
     steps = resolve_pipeline(_pipeline_text(args), plugins=args.plugin)
-    model = common.load_model(args.input, args)
-    check_destination(model, args.output, format=args.output_format, overwrite=args.overwrite)
-    if args.report:
-        check_outside_input(model, args.report)
+    with terminal.progress("Reading the model") as say:
+        model = common.load_model(args.input, args)
+        check_destination(model, args.output, format=args.output_format, overwrite=args.overwrite)
+        recorder = recording.Recorder(model, args, say)
+        report, verification = _run_passes(model, steps, recorder, verifying, args.output_format)
+        status = Exit.OK if verification is None else verify.EXITS[verification.outcome]
 
-    if verifying:
-        from graphrewrite.verification.pipelines import run_verified
-
-        report, verification = run_verified(model, steps, verifying, format=args.output_format)
-        status = verify.EXITS[verification.outcome]
-        summary = report.to_dict() | {"verification": verification.to_dict()}
-    else:
-        report, verification, status = run_pipeline(model, steps), None, Exit.OK
+        is_written = status is Exit.OK and not args.dry_run
+        if is_written:
+            say(f"Writing {args.output}")
+            save(model, args.output, format=args.output_format, overwrite=args.overwrite)
+        elif args.dry_run:
+            converted_message(model, args.output_format or model.kind)  # Refuses what `save` would.
+        outcome = f"Wrote {args.output}" if is_written else "Nothing was written."
         summary = report.to_dict()
+        if verification is not None:
+            summary["verification"] = verification.to_dict()
+        recorder.write_report(report, summary, outcome)
 
-    is_written = status is Exit.OK and not args.dry_run
-    if args.dry_run:
-        converted_message(model, args.output_format or model.kind)  # Refuses what `save` would.
-    elif is_written:
-        save(model, args.output, format=args.output_format, overwrite=args.overwrite)
-    if args.report:
-        atomic.write_file(args.report, common.format_json(summary).encode())
     if args.json:
         common.print_json(summary)
     else:
         common.print_text(format_report(report))
         if verification is not None:
             common.print_text(f"\n{verification}")
-        common.print_text(f"Wrote {args.output}" if is_written else "Nothing was written.")
+        common.print_text(outcome)
     return status
+
+
+def _run_passes(
+    model: Model,
+    steps: list[Step],
+    recorder: recording.Recorder,
+    verifying: Options | None,
+    format: Kind | None,
+) -> tuple[Report, Verification | None]:
+    before, after = recorder.before_pass, recorder.after_pass
+    if verifying is None:
+        return run_pipeline(model, steps, before_pass=before, after_pass=after), None
+    from graphrewrite.verification.pipelines import run_verified
+
+    return run_verified(
+        model, steps, verifying, format=format, before_pass=before, after_pass=after
+    )
 
 
 def _verify_options(args: argparse.Namespace) -> Options | None:

@@ -311,7 +311,8 @@ def _config_form(text: str) -> Hashable:
         message = empty_pb2.Empty.FromString(text.encode("utf-8", "surrogateescape"))
     except DecodeError:
         return text
-    fields = [(field.field_number, repr(field.data)) for field in UnknownFieldSet(message)]
+    unknown: Any = UnknownFieldSet(message)
+    fields = [(field.field_number, repr(field.data)) for field in unknown]
     return tuple(sorted(fields, key=lambda field: field if field[0] == 1 else field[:1]))
 
 

@@ -163,7 +163,7 @@ def _file_changes(before: Model, after: Model) -> Iterator[Change]:
     for name in {**old, **new}:
         one, other = old.get(name), new.get(name)
         if not (one and other and _same_bytes(one, other)):
-            sizes = [file and format_bytes(file.stat().st_size) for file in (one, other)]
+            sizes = [format_bytes(file.stat().st_size) if file else None for file in (one, other)]
             yield Change(what=name, before=sizes[0], after=sizes[1])
 
 

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from graphrewrite.errors import ModelError
+from graphrewrite.errors import ModelError, UsageError
 
 _CURRENT_FOLDER = -100  # AT_FDCWD
 _EXCHANGE = 2  # RENAME_EXCHANGE on Linux, RENAME_SWAP on macOS
@@ -51,6 +51,21 @@ def exclusive(folder: Path) -> Iterator[None]:
 def write_pieces(path: Path, pieces: Iterable[bytes]) -> None:
     with path.open("wb") as file:
         file.writelines(pieces)
+
+
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Refuses, by trying, a place where `write_file` would fail. Nothing is left behind."""
+    try:
+        target = Path(path).resolve()
+        if target.is_dir():
+            raise UsageError(f"Cannot write {path}: it is a folder.")
+        if target.is_file() or not Path(path).exists():
+            with workshop(target) as folder:
+                (folder / target.name).touch()
+    except ModelError as error:
+        raise UsageError(str(error)) from None
+    except (OSError, RuntimeError, ValueError) as error:
+        raise UsageError(f"Cannot write {path}: {error}.") from None
 
 
 def write_file(path: str | os.PathLike[str], data: bytes) -> None:
