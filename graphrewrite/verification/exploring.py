@@ -1,7 +1,6 @@
 """Searches for inputs on which a model runs, and which take it through its branches."""
 
 import collections
-import contextlib
 import itertools
 import math
 import re
@@ -10,10 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from graphrewrite.runtime.requests import Array, Rejected
-from graphrewrite.verification.comparing import Tolerance, compare
 from graphrewrite.verification.domains import Example
 from graphrewrite.verification.inputs import MAX_ELEMENTS, InputMaker, Inputs, Layout, Recipe
 from graphrewrite.verification.interface import Port
@@ -21,7 +17,7 @@ from graphrewrite.verification.sampling import Near, Style
 from graphrewrite.verification.trials import Trials
 
 _EXTENTS = (1, 8, 16, 28, 32, 64, 128, 224, 299, 512, 16000)
-_INTEGERS = (range(2), range(1, 2), range(1))
+_INTEGERS = (range(1, 3), range(2), range(1, 2), range(1))
 _LEVELS = (Near(0), Near(1), Near(10, 1), Near(-10, -1), Near(1000, 1), Near(-1000, -1))
 _MAX_FIRST_TRIES = 150
 _MAX_HINTS = 24
@@ -42,13 +38,10 @@ class Explorer:
         self._maker = maker
         self._given = dict(given)
         self._found: list[tuple[Recipe, Inputs]] = []
-        self.pinned: dict[str, float] = {}  # Inputs held at the value that stops randomness.
 
     def explore(self) -> list[Inputs]:
         """Raises the first error if the model runs on nothing that was tried."""
         base = self._first_success()
-        if self._trials.is_random:
-            self._stop_randomness(base)
         if self._ports:
             self._vary(base)
             self._search_branches()
@@ -123,32 +116,6 @@ class Explorer:
             if shape and shape[0] is None:
                 return len(value)
         return None
-
-    def _stop_randomness(self, base: Recipe) -> None:
-        """Dropout whose rate is an input is deterministic at one end of the range."""
-        _, inputs = self._found[0]
-        rates = [p.name for p in self._ports if p.numpy_dtype.kind == "f"]
-        rates = [name for name in rates if inputs[name].ndim == 0]
-        halves = {name: np.full((), 0.5, inputs[name].dtype) for name in rates}
-        if not rates or self._repeats(inputs | halves):
-            return
-        groups = [[name] for name in rates] + [rates]
-        for names, level in itertools.product(groups, (1.0, 0.0)):
-            pins = {name: np.full((), level, inputs[name].dtype) for name in names}
-            if self._repeats(inputs | pins):
-                self._given |= pins
-                self.pinned = dict.fromkeys(names, level)
-                self._found = [(base, inputs | pins)]
-                return
-
-    def _repeats(self, inputs: Inputs) -> bool:
-        """Whether the outputs are the same each time, and not merely because they are zero."""
-        with contextlib.suppress(Rejected):
-            first, *others = (self._trials.run(inputs) for _ in range(3))
-            pairs = [pair for other in others for pair in zip(first, other, strict=True)]
-            agree = not any(compare([a], [b], Tolerance()).mismatch for a, b in pairs)
-            return agree and any(array.dtype == object or array.any() for array in first)
-        return False
 
     def _vary(self, base: Recipe) -> None:
         layout = base.layout

@@ -19,6 +19,7 @@ from graphrewrite.verification.branches import Fork
 from graphrewrite.verification.composites import find_composites
 from graphrewrite.verification.copies import reopened
 from graphrewrite.verification.domains import Domain
+from graphrewrite.verification.dropout import steadying_values
 from graphrewrite.verification.exploring import Explorer
 from graphrewrite.verification.inputs import InputMaker, Inputs
 from graphrewrite.verification.interface import Entry
@@ -141,13 +142,11 @@ class Planner:
     def _run_explorer(
         self, trials: Trials, entry: Entry, maker: InputMaker, given: Inputs
     ) -> list[Inputs]:
-        explorer = Explorer(trials, replace(maker, entry=entry), given)
-        calls = explorer.explore()
-        for name, level in explorer.pinned.items():
-            self._note(
-                f"The input {name!r} was held at {level:g}, where the outputs are not random"
-            )
-        return calls
+        calls = Explorer(trials, replace(maker, entry=entry), given).explore()
+        held = steadying_values(trials, calls, given) if trials.is_random else {}
+        for name, value in held.items():
+            self._note(f"The input {name!r} was held at {value:g}, where no output is random")
+        return [call | held for call in calls]
 
     def _note(self, note: str) -> None:
         if note not in self._plan.notes:

@@ -190,11 +190,15 @@ def test_words_come_from_a_vocabulary_asset(tmp_path):
     assert gr.verify(a, model("b", "wombat")).outcome == "different"
 
 
-def test_a_dropout_rate_is_held_where_nothing_is_dropped():
-    model = graph(lambda: tf.nn.dropout(placeholder(), 1 - placeholder(shape=[], name="keep")))
+@pytest.mark.parametrize("level", [0, 1])
+def test_a_dropout_rate_is_held_where_nothing_is_dropped(level):
+    def build():
+        return tf.nn.dropout(placeholder(), abs(level - placeholder(shape=[], name="p"))) + 1
+
+    model = graph(build)
     result = gr.verify(model, model)
     assert result
-    assert any("'keep:0' was held at 1" in note for note in result.notes)
+    assert result.notes[0].startswith(f"The input 'p:0' was held at {level}")
 
 
 def test_the_seed_decides_the_inputs():
