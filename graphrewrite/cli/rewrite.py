@@ -19,6 +19,7 @@ from graphrewrite.pipeline.runner import run_pipeline
 from graphrewrite.verification.options import Options
 from graphrewrite.verification.results import Verification
 from graphrewrite.views.report_text import format_report
+from graphrewrite.views.tensor_names import format_tensor_names, tensor_names
 from graphrewrite.writers.saving import check_destination, save
 
 
@@ -67,6 +68,8 @@ def run(args: argparse.Namespace) -> Exit:
         summary = report.to_dict()
         if verification is not None:
             summary["verification"] = verification.to_dict()
+        if args.output_format == "graph_def":
+            summary["tensor_names"] = tensor_names(model)
         recorder.write_report(report, summary, outcome)
 
     if args.json:
@@ -75,6 +78,8 @@ def run(args: argparse.Namespace) -> Exit:
         common.print_text(format_report(report))
         if verification is not None:
             common.print_text(f"\n{verification}")
+        if "tensor_names" in summary:
+            common.print_text(format_tensor_names(summary["tensor_names"]))
         common.print_text(outcome)
     return status
 
