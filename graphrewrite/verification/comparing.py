@@ -20,6 +20,9 @@ _RELATIVE_TOLERANCES = {
 # the scale of the other calls, up to this multiple of its own.
 _FEW_VALUES = 16
 _MOST_BORROWED = 100
+_LARGEST_DENORMAL = float(np.finfo(np.float32).tiny)
+_NOISE_MARGIN = 8
+_MOST_WIDENED = 200
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,16 @@ class Agreement:
     call: int = 0  # Where that one is in the series.
 
 
-def compare(expected: Sequence[Array], actual: Sequence[Array], tolerance: Tolerance) -> Agreement:
-    """Compares the values that one output took in a series of calls."""
+def compare(
+    expected: Sequence[Array],
+    actual: Sequence[Array],
+    tolerance: Tolerance,
+    nudged: Sequence[Array] = (),
+) -> Agreement:
+    """Compares the values that one output took in a series of calls.
+
+    `nudged` is what was expected with inputs that were off in their last bits.
+    """
     magnitudes = [_magnitudes(array) for array in expected]
     overall_scale = _median(np.sort([_median(each) for each in magnitudes if each.size]))
     absolute, relative, mismatches = [], [], []
@@ -57,7 +68,10 @@ def compare(expected: Sequence[Array], actual: Sequence[Array], tolerance: Toler
             scale = _median(own)
             if own.size < _FEW_VALUES:
                 scale = min(max(scale, overall_scale), scale * _MOST_BORROWED)
-            wrong = error > _allowed(a, size, scale, tolerance) if _is_inexact(a) else a != b
+            allowed = _allowed(a, size, scale, tolerance)
+            if nudged:
+                allowed = allowed * _sensitivity(a, nudged[call], allowed)
+            wrong = error > allowed if _is_inexact(a) else a != b
         if wrong.any():
             mismatches.append((_first_of(wrong, a, b), call))
     mismatch, call = mismatches[0] if mismatches else (None, 0)
@@ -74,6 +88,15 @@ def emptiness(series: Sequence[Array]) -> str | None:
     return None
 
 
+def nudge(array: Array) -> Array:
+    """Moves floats by about their last bit. Whole numbers stay, since they may count or select."""
+    if array.dtype.kind != "f":
+        return array
+    directions = np.random.default_rng(0).choice([-np.inf, np.inf], array.shape)
+    moved = np.nextafter(array, directions.astype(array.dtype))
+    return np.where(array == np.round(array), array, moved)
+
+
 def describe(array: Array) -> str:
     """The value of a scalar, or else the dtype and shape."""
     dtype = "string" if array.dtype == object else array.dtype.name
@@ -83,8 +106,20 @@ def describe(array: Array) -> str:
 def _allowed(array: Array, size: Array, scale: float, tolerance: Tolerance) -> Array:
     usual = _RELATIVE_TOLERANCES.get(array.dtype.name, 0.0)
     rtol = usual if tolerance.rtol is None else tolerance.rtol
-    atol = rtol * scale if tolerance.atol is None else tolerance.atol
+    # Kernels differ in whether they flush denormal numbers to zero.
+    denormal = _LARGEST_DENORMAL if rtol and array.dtype == np.float32 else 0.0
+    atol = max(rtol * scale, denormal) if tolerance.atol is None else tolerance.atol
     return atol + rtol * size
+
+
+def _sensitivity(a: Array, nudged: Array, allowed: Array) -> float:
+    """By what factor the tolerance falls short of the noise in A's own arithmetic."""
+    if nudged.shape != a.shape:
+        return 1.0
+    noise = _size_and_error(a, nudged)[1][allowed > 0] / allowed[allowed > 0]
+    factor = _NOISE_MARGIN * float(noise.max(initial=0))
+    # Beyond the limit it is no noise but a jump, such as that into another branch.
+    return factor if 1 < factor <= _MOST_WIDENED else 1.0
 
 
 def _size_and_error(a: Array, b: Array) -> tuple[Array, Array]:

@@ -1,6 +1,7 @@
 """Searches for inputs on which a model runs, and which take it through its branches."""
 
 import collections
+import contextlib
 import itertools
 import math
 import re
@@ -8,6 +9,8 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from graphrewrite.runtime.requests import Array, Rejected
 from graphrewrite.verification.domains import Example
@@ -139,6 +142,10 @@ class Explorer:
         for port in self._ports:
             for near in self._edges(port):
                 self._keep_first([replace(base, exceptions={port.name: near})])
+        first = self._found[0][1]
+        images = [p.name for p in self._ports if p.dtype.is_floating and first[p.name].ndim > 2]
+        if images:
+            self._keep_if_finite(replace(base, exceptions=dict.fromkeys(images, Style.PIXELS)))
         if batch := self._sweeping_batch(layout):
             self._keep_first([Recipe(replace(layout, batch=batch), Style.SWEEP)])
 
@@ -203,6 +210,14 @@ class Explorer:
                 if self._trials.hangs > hangs:
                     break
         return False
+
+    def _keep_if_finite(self, recipe: Recipe) -> None:
+        """Where values overflow, any change of rounding decides between infinity and NaN."""
+        inputs = self._maker.make(recipe, self._given)
+        with contextlib.suppress(Rejected):
+            outputs = self._trials.run(inputs)
+            if all(array.dtype == object or np.isfinite(array).all() for array in outputs):
+                self._found.append((recipe, inputs))
 
     def _runs(self, inputs: Inputs) -> bool:
         if self._trials.hangs >= _MAX_HANGS:

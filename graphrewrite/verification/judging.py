@@ -11,7 +11,7 @@ from typing import NamedTuple
 from graphrewrite.runtime.requests import Array, Crashed, Load, Loader, Rejected
 from graphrewrite.runtime.sessions import Host
 from graphrewrite.runtime.worker import Worker
-from graphrewrite.verification.comparing import Tolerance, compare, describe, emptiness
+from graphrewrite.verification.comparing import Tolerance, compare, describe, emptiness, nudge
 from graphrewrite.verification.planning import Step
 from graphrewrite.verification.results import Comparison, Outcome
 from graphrewrite.verification.scope import VARIABLES
@@ -86,9 +86,18 @@ class Judge:
             for i in sorted(failed.values())
         ]
         verdicts = list(self._verdicts(first, again, theirs, through))
-        if has_state and any(each.outcome is Outcome.DIFFERENT for each in verdicts):
+        if has_state and _any_differs(verdicts):
             again += [self._run(self.a, load_a) for _ in range(_EXTRA_RUNS)]
             verdicts = list(self._verdicts(first, again, theirs, through))
+        if self.tolerance == Tolerance() and _any_differs(verdicts):
+            nudged = self._run(self.a, load_a, nudged=True)
+            lenient = list(self._verdicts(first, again, theirs, through, nudged))
+            findings.notes += [
+                f"{old.name} exceeds the usual tolerance, but not the rounding noise of A itself"
+                for old, new in zip(verdicts, lenient, strict=True)
+                if old.outcome != new.outcome
+            ]
+            verdicts = lenient
         findings.comparisons += verdicts
         for each in verdicts:
             if each.outcome is Outcome.DIFFERENT:
@@ -127,7 +136,9 @@ class Judge:
         entry = self.a.entries[self.steps[step].entry]
         return loader is not Loader.OBJECTS or entry.signature is not None
 
-    def _run(self, stage: Stage, load: Load, *, reload: bool = True) -> _Record:
+    def _run(
+        self, stage: Stage, load: Load, *, reload: bool = True, nudged: bool = False
+    ) -> _Record:
         record = _Record()
         watched = self._updated_variables if load.loader is not Loader.OBJECTS else {}
         self.worker.activity = f"loading {stage.name} through {load.loader.value}"
@@ -138,8 +149,9 @@ class Judge:
                 continue
             entry = stage.entries[index]
             self.worker.activity = f"running {entry.name} of {stage.name}"
+            fed = {name: nudge(value) for name, value in inputs.items()} if nudged else inputs
             try:
-                outputs = self.worker.ask(Host.run, entry.request(inputs))
+                outputs = self.worker.ask(Host.run, entry.request(fed))
             except Rejected as error:
                 record.errors[step] = error
                 continue
@@ -165,14 +177,21 @@ class Judge:
         return dict(sorted(found.items()))
 
     def _verdicts(
-        self, first: _Record, again: Sequence[_Record], theirs: _Record, through: str
+        self,
+        first: _Record,
+        again: Sequence[_Record],
+        theirs: _Record,
+        through: str,
+        nudged: _Record | None = None,
     ) -> Iterator[Comparison]:
         for quantity, expected in first.values.items():
             steps = [step for step in expected if step in theirs.values[quantity]]
             if not steps:
                 continue
             series = [expected[step] for step in steps]
-            result = compare(series, [theirs.values[quantity][i] for i in steps], self.tolerance)
+            actual = [theirs.values[quantity][step] for step in steps]
+            noisy = [nudged.values[quantity].get(i, expected[i]) for i in steps] if nudged else ()
+            result = compare(series, actual, self.tolerance, noisy)
             outcome, reason = Outcome.EQUAL, ""
             if not all(self._repeats(expected, each.values[quantity]) for each in again):
                 outcome, reason = Outcome.UNVERIFIED, "differs between two runs of A"
@@ -208,3 +227,7 @@ class Judge:
         return f"call {step + 1}, of {self.a.entries[index].name}" + (
             f" with {listed}" if shown else ""
         )
+
+
+def _any_differs(verdicts: Sequence[Comparison]) -> bool:
+    return any(each.outcome is Outcome.DIFFERENT for each in verdicts)

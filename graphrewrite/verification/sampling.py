@@ -27,6 +27,7 @@ class Style(enum.Enum):
     POSITIVE = enum.auto()  # Floats up to 1, and False: what the most models accept.
     NEGATIVE = enum.auto()  # And True.
     MIXED = enum.auto()  # Both signs; unknown words and missing features now and then.
+    PIXELS = enum.auto()  # Floats of the size that a model for unscaled images expects.
     SWEEP = enum.auto()  # Every index or word in turn.
 
 
@@ -72,6 +73,8 @@ class Sampler:
         match self.style:
             case Style.MIXED:
                 return self.rng.standard_normal(count)
+            case Style.PIXELS:
+                return self.rng.uniform(-128, 255, count)
             case Near(int() | float() as level, side):
                 return level + side * (abs(level) or 1) * self.rng.uniform(0.002, 0.05, count)
         return self.rng.uniform(0.05, 1, count) * (-1 if self.style is Style.NEGATIVE else 1)

@@ -176,6 +176,18 @@ def test_what_never_counts_as_equal(build, reason):
     assert reason in result.obstacles[0]
 
 
+def test_rounding_is_no_difference_even_where_the_model_amplifies_it():
+    def build(scale):
+        return tf.sin(placeholder(shape=[None, 50]) * np.float32(scale))
+
+    a, last_bit = graph(build, 900), np.nextafter(np.float32(900), np.float32(1000))
+    result = gr.verify(a, graph(build, last_bit))
+    assert result
+    assert "rounding noise of A itself" in result.notes[0]
+    assert gr.verify(a, graph(build, last_bit), rtol=1e-4).outcome == "different"
+    assert gr.verify(a, graph(build, 900.01)).outcome == "different"
+
+
 def test_seeded_randomness_repeats_from_a_fresh_load():
     a, b = (graph(lambda s=s: tf.random.uniform([4], seed=s)) for s in (1, 2))
     assert gr.verify(a, a)

@@ -53,6 +53,10 @@ def threshold(k):
     return tf.where(x > 500, k * x, x)
 
 
+def unscaled_pixels(k):
+    return k * tf.nn.relu(placeholder(shape=[None, 4, 4, 3]) - 117)
+
+
 def unknown_rank(k):
     return tf.matmul(placeholder(shape=None), tf.fill([7, 2], k) + np.ones((7, 2), np.float32))
 
@@ -133,7 +137,7 @@ CASES = {
         embedding, embedding_in_a_function, bound_known_only_at_run_time, one_hot, vocabulary,
         words, only_a_larger_batch, only_negative_values, threshold, unknown_rank,
         unknown_image_size, example, default_of_a_feature, single_example, sequence_example,
-        image_in_an_example, sparse_placeholders,
+        image_in_an_example, sparse_placeholders, unscaled_pixels,
     )
 }  # fmt: skip
 CASES |= {name: decoder(decode) for name, decode in DECODERS.items()}
