@@ -340,6 +340,17 @@ def test_control_order_holds_and_a_shared_branch_is_copied():
         assert session.run(twin.outputs[0].name, {"x:0": 5, "p:0": True}) == 5
 
 
+def test_a_device_index_gains_no_second_case_reader():
+    def build():
+        index = device_index("")
+        work = tf.cast(index, tf.float32)
+        tf.identity(tf.switch_case(index, [lambda: 0.0, lambda: work]), "y")
+
+    model = model_of(build)
+    assert not gr.run(model, "sink_into_branches").changed
+    assert run_graph(model.to_proto(), "y:0") == 1
+
+
 def test_recursive_branches_do_not_hang():
     model = model_of(lambda: conditional(placeholder("p", tf.bool), tf.exp(placeholder("x"))))
     branch = gr.Call.of(model.graph["if"]).functions[0]
