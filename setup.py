@@ -41,6 +41,7 @@ setup(
     ],
     extras_require={
         "test": ["hypothesis", "pytest", "pytest-xdist"],
+        "converters": ["onnx", "onnxruntime", "tf2onnx>=1.16"],
         "dev": ["grpcio-tools", "import-linter", "mypy", "ruff", "types-protobuf"],
     },
     entry_points={"console_scripts": ["graphrewrite = graphrewrite.cli.main:main"]},

@@ -5,6 +5,7 @@ from __future__ import annotations
 from graphrewrite.ir import ops
 from graphrewrite.ir.calls import Call
 from graphrewrite.ir.function import Function
+from graphrewrite.ir.introspection import is_pure_op
 from graphrewrite.ir.library import INTERFACE
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
@@ -77,6 +78,7 @@ def may_write(node: Node, effects: Effects) -> bool:
     """Whether it can be noticed that `node` did not run, other than by its outputs."""
     is_state = node.op in ("Variable", "VariableV2", "VarHandleOp", "HashTable", "HashTableV2")
     only_reads = _only_reads(node) or node.op in ("RefIdentity", "ControlTrigger")
+    only_reads |= is_pure_op(node) and not (node.attrs.get("inplace") or node.attrs.get("in_place"))
     return not (is_state or only_reads or effects.is_free_of_effects(node))
 
 

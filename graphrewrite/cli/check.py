@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 
 from graphrewrite.cli import common
 from graphrewrite.cli.common import Exit
@@ -11,14 +12,29 @@ from graphrewrite.views.problems import format_problems, problems_to_dict
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL")
+    parser.add_argument(
+        "--target",
+        choices=("cpu", "gpu", "onnx", "tflite"),
+        help="also list what would stop the model on such a host or in that converter",
+    )
     common.add_json_flag(parser)
     common.add_model_flags(parser)
 
 
 def run(args: argparse.Namespace) -> Exit:
-    problems = common.load_model(args.model, args).check()
+    model = common.load_model(args.model, args)
+    problems = model.check()
+    summary, texts = problems_to_dict(problems), [format_problems(problems)]
+    severities = [problem.severity for problem in problems]
+    if args.target:
+        from graphrewrite.targets.report import find_obstacles, format_obstacles
+
+        obstacles = find_obstacles(model, args.target, args.op_library)
+        summary |= {"target": args.target, "obstacles": list(map(dataclasses.asdict, obstacles))}
+        texts = [*(texts if problems else ()), format_obstacles(args.target, obstacles)]
+        severities += [obstacle.severity for obstacle in obstacles]
     if args.json:
-        common.print_json(problems_to_dict(problems))
+        common.print_json(summary)
     else:
-        common.print_text(format_problems(problems))
-    return Exit.DIFFERENT if any(p.severity == "error" for p in problems) else Exit.OK
+        common.print_text("\n\n".join(texts))
+    return Exit.DIFFERENT if "error" in severities else Exit.OK

@@ -1,0 +1,75 @@
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from graphrewrite.errors import PassError, UsageError, suggestion
+from graphrewrite.ir import stripping
+from graphrewrite.ir.exchanging import exchange_graph_def
+from graphrewrite.ir.library import remove_orphaned_functions
+from graphrewrite.ir.model import Model
+from graphrewrite.pipeline.context import Context
+from graphrewrite.pipeline.passes import Guarantee, ModelPass
+from graphrewrite.runtime import grappler
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grappler(ModelPass):
+    """Runs TensorFlow's own optimizers, and stores their result.
+
+    Inputs are never folded, and every tensor and node that the model names keeps its name and
+    type: signatures, variables, the saver, initializers and assets work as before. The object
+    graph and the records of TF1 control flow are dropped, since Grappler does not keep them up.
+
+    Grappler promises less than the other passes do. `arithmetic` and `constfold` reorder
+    arithmetic, which can turn a finite result into infinity. `remap`, `layout` and mixed precision
+    choose for the devices of this host, and `remap` brings in private ops. Verify the result.
+
+    Options:
+        optimizers: In order, out of arithmetic, auto_mixed_precision, auto_mixed_precision_cpu,
+            auto_mixed_precision_onednn_bfloat16, common_subgraph_elimination, constfold,
+            debug_stripper, dependency, function, layout, loop, memory, pin_to_host, pruning, remap
+            and shape.
+    """
+
+    optimizers: Sequence[str] = ("function", "constfold", "arithmetic", "dependency")
+
+    guarantee: ClassVar[Guarantee] = "edit"
+
+    def __post_init__(self) -> None:
+        if isinstance(self.optimizers, str) or not self.optimizers:
+            raise UsageError("grappler needs a list of optimizers, such as ['constfold'].")
+        for name in self.optimizers:
+            if name not in grappler.OPTIMIZERS:
+                hint = suggestion(name, grappler.OPTIMIZERS)
+                hint = hint or f" It has: {', '.join(grappler.OPTIMIZERS)}."
+                raise UsageError(f"Grappler has no optimizer '{name}'.{hint}")
+
+    def run(self, model: Model, ctx: Context) -> None:
+        if stripping.drop_object_graph(model):
+            ctx.warn(stripping.OBJECT_GRAPH_DROPPED)
+        stripping.drop_bookkeeping(model, keeping=set(stripping.upkeep_of(model)))
+        remove_orphaned_functions(model)
+
+        named = {
+            node.name: [v.dtype for v in node.outputs] for node in model.graph if node.named_by
+        }
+        ties = {n.name: [a.name for a in n.colocated_with] for n in model.graph if n.colocated_with}
+        fed = (value for node in model.graph if node.can_be_fed for value in node.outputs)
+        feeds = {value.name: int(value.dtype or 0) for value in fed}
+        exchange_graph_def(
+            model,
+            functools.partial(
+                grappler.optimize, optimizers=self.optimizers, feeds=feeds, keep=named
+            ),
+        )
+
+        graph = model.graph
+        for name, dtypes in named.items():
+            if name not in graph or [value.dtype for value in graph[name].outputs] != dtypes:
+                raise PassError(f"Grappler did not keep '{name}', which the model names")
+        for name, anchors in ties.items():  # Grappler drops all colocation as it reads a graph.
+            if name in graph:
+                graph[name].colocated_with = tuple(graph[a] for a in anchors if a in graph)

@@ -1,0 +1,187 @@
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import ClassVar
+
+from graphrewrite.analysis.calls import CallGraph
+from graphrewrite.analysis.effects import Effects, may_write
+from graphrewrite.ir import conditionals, ops, splicing
+from graphrewrite.ir.calls import Call
+from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.ordering import ancestors, producers
+from graphrewrite.ir.value import Value
+from graphrewrite.pipeline.context import Context
+from graphrewrite.pipeline.passes import Guarantee, ModelPass
+
+DEBUG_OPS = frozenset(
+    {"Assert", "Print", "PrintV2", "CheckNumerics", "CheckNumericsV2"}
+    | {"DebugIdentity", "DebugIdentityV2", "DebugIdentityV3"}
+)
+_SIGNALS = frozenset({"Identity", "NoOp", "Const"})
+
+
+@dataclass(frozen=True, kw_only=True)
+class StripDebugOps(ModelPass):
+    """Removes assertions, prints and numeric checks.
+
+    Assert, Print, PrintV2, CheckNumerics and DebugIdentity go from the top graph and from all
+    functions, with what only they needed: conditions, messages, and the conditional that guards an
+    assertion. An op that hands a tensor on becomes an Identity of the same name. Effects that ran
+    because such an op read their result still run.
+
+    The model no longer rejects the inputs that its assertions did.
+    """
+
+    guarantee: ClassVar[Guarantee] = "edit"
+
+    def run(self, model: Model, ctx: Context) -> None:
+        stripped = {graph: list(graph.find(*DEBUG_OPS)) for graph in model.graphs}
+        if not any(stripped.values()):
+            return
+        for node in (node for nodes in stripped.values() for node in nodes):
+            ctx.count(node.op)
+            _disarm(node)
+        calls, effects = CallGraph(model), Effects(model)
+        for graph in dict.fromkeys([*calls.callees_first(), *model.graphs]):
+            stripped[graph] += [node for node, f in calls.calls_in(graph) if stripped[f]]
+            if stripped[graph]:
+                _Sweeper(graph, effects).sweep(stripped[graph])
+
+
+def _disarm(node: Node) -> None:
+    """Makes the node an Identity or NoOp, which for now waits for all that it read."""
+    handed_on = node.inputs[: len(node.outputs)]
+    node.add_control_inputs(node.graph.control_edges_for(node.inputs[len(handed_on) :]))
+    splicing.forward(node, handed_on)
+
+
+class _Sweeper:
+    """Removes what is left around disarmed nodes, and around the calls that lead to one."""
+
+    def __init__(self, graph: Graph, effects: Effects) -> None:
+        self._graph, self._effects = graph, effects
+        roots = [n for n in graph if n.op in ops.V1_CONTROL_FLOW or may_write(n, effects)]
+        self._worth_waiting_for = ancestors(roots, _users)
+
+    def sweep(self, stripped: list[Node]) -> None:
+        guards = {merge: edges for merge in self._merges(stripped) if (edges := _guarded(merge))}
+        pivots = [node for merge in guards for node in _branches(merge)]
+        conditionals.dissolve_contexts(self._graph, pivots)
+        for merge, edges in guards.items():
+            self._retire([merge], edges)
+        for node in stripped:
+            if node.is_removed:
+                continue
+            if (call := Call.of(node)) is None:
+                self._loosen(node)
+            elif all(map(self._effects.is_pure_function, call.functions)) and (
+                copies := _unread(node)
+            ):
+                self._retire(copies, node.inputs)
+
+    def _merges(self, stripped: list[Node]) -> Iterable[Node]:
+        below = ancestors(stripped, lambda n: _users(n) if n.op in _SIGNALS else ())
+        return (node for node in below if node.op in ops.MERGES and _unread(node) == [node])
+
+    def _retire(self, nodes: list[Node], needs: Iterable[Value]) -> None:
+        """Puts one NoOp in the place of nodes that are only waited for."""
+        graph = self._graph
+        waits = [c for node in nodes for c in node.control_inputs if c not in nodes]
+        waits += graph.control_edges_for(needs)
+        signal = graph.add("NoOp", name=f"{nodes[0].name}/done", control_inputs=waits)
+        self._worth_waiting_for.update({n: None for n in waits if self._matters(n)})
+        for node in nodes:
+            for user in node.control_consumers:
+                if user not in nodes:
+                    user.add_control_inputs([signal])
+                    user.remove_control_inputs([node])
+        above = [producer for node in nodes for producer in producers(node)]
+        graph.remove(*nodes)
+        self._remove_unused(above)
+        if self._matters(signal):
+            self._worth_waiting_for[signal] = None
+        self._loosen(signal)
+
+    def _loosen(self, node: Node) -> None:
+        """Has `node` wait only for effects and for TF1 control flow, not for values."""
+        pending = list(node.control_inputs)
+        while pending:
+            control = pending.pop()
+            if control.is_removed:
+                continue
+            if not self._matters(control):
+                node.remove_control_inputs([control])
+                self._remove_unused([control])
+            elif control.use_count == 1 and self._is_expendable(control):
+                if control.op in ops.V1_CONTROL_FLOW or _stands_for_a_port(control):
+                    continue
+                waits = [*control.control_inputs, *self._graph.control_edges_for(control.inputs)]
+                node.add_control_inputs(waits)
+                node.remove_control_inputs([control])
+                self._graph.remove(control)
+                pending += waits
+        if node.op == "NoOp" and not node.control_inputs and self._is_expendable(node):
+            for user in node.control_consumers:
+                user.remove_control_inputs([node])
+            self._graph.remove(node)
+
+    def _matters(self, node: Node) -> bool:
+        known = self._worth_waiting_for
+        return node in known or any(producer in known for producer in producers(node))
+
+    def _is_expendable(self, node: Node) -> bool:
+        if node not in self._graph or node.named_by or node.colocated_nodes or node.can_be_fed:
+            return False
+        return not may_write(node, self._effects)
+
+    def _remove_unused(self, nodes: list[Node]) -> None:
+        while nodes:
+            node = nodes.pop()
+            if not node.use_count and self._is_expendable(node):
+                nodes += producers(node)
+                self._graph.remove(node)
+
+
+def _users(node: Node) -> list[Node]:
+    return [*node.consumers, *node.control_consumers]
+
+
+def _stands_for_a_port(node: Node) -> bool:
+    sources = (value.node for value in node.inputs)
+    return node.op == "Identity" and any(n.op in ops.SWITCHES or n.can_be_fed for n in sources)
+
+
+def _unread(node: Node) -> list[Node]:
+    """`node` and the Identity nodes behind it, if nothing reads or names any of their values."""
+    found = list(
+        ancestors([node], lambda n: n.consumers if n is node or n.op == "Identity" else ())
+    )
+    is_read = any(other.op != "Identity" for other in found[1:])
+    return [] if is_read or any(n.named_by or n.colocated_nodes for n in found) else found
+
+
+def _branches(merge: Node) -> list[Node]:
+    """The nodes above `merge` that compute nothing, and the first others."""
+    sources = (value.node for value in merge.inputs)
+    return list(ancestors(sources, lambda node: producers(node) if node.op in _SIGNALS else ()))
+
+
+def _behind_identities(value: Value) -> Value:
+    chain = ancestors([value.node], lambda n: [v.node for v in n.inputs] * (n.op == "Identity"))
+    return next((n.inputs[0] for n in reversed(chain) if n.op == "Identity" and n.inputs), value)
+
+
+def _guarded(merge: Node) -> list[Value]:
+    """The inputs of the TF1 conditional that `merge` ends, if both its branches do nothing."""
+    nodes = _branches(merge)
+    switches = [node for node in nodes if node.op not in _SIGNALS]
+    if any(node.op not in ("Switch", "RefSwitch") or node.control_consumers for node in switches):
+        return []
+    ports = {v.index for n in (merge, *nodes) for v in n.inputs if v.node in switches}
+    predicates = {_behind_identities(switch.inputs[1]) for switch in switches}
+    if ports != {0, 1} or len(predicates) != 1:
+        return []
+    return list(dict.fromkeys(value for switch in switches for value in switch.inputs))

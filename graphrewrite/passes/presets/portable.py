@@ -1,0 +1,104 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from graphrewrite.analysis.calls import MUST_COMPILE
+from graphrewrite.errors import ModelError
+from graphrewrite.ir.introspection import stored_bytes
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.tensors import Tensor, is_lazy
+from graphrewrite.passes.cleanup.merge_duplicates import MergeDuplicates
+from graphrewrite.passes.cleanup.prune import Prune
+from graphrewrite.passes.cleanup.remove_identities import RemoveIdentities
+from graphrewrite.passes.cleanup.strip_debug_ops import StripDebugOps
+from graphrewrite.passes.compatibility.lower_uncommon_ops import LowerUncommonOps
+from graphrewrite.passes.control_flow.fold_branches import FoldBranches
+from graphrewrite.passes.devices.clear_devices import ClearDevices
+from graphrewrite.passes.devices.fold_device_index import FoldDeviceIndex
+from graphrewrite.passes.folding.fold_constants import FoldConstants
+from graphrewrite.passes.folding.lower_grouped_convs import LowerGroupedConvs
+from graphrewrite.passes.functions.inline_functions import InlineFunctions
+from graphrewrite.passes.functions.select_implementations import SelectImplementations
+from graphrewrite.passes.weights.freeze_variables import FreezeVariables
+from graphrewrite.passes.xla.strip_xla import StripXla
+from graphrewrite.pipeline.context import Context
+from graphrewrite.pipeline.passes import Guarantee, ModelPass, Pass, Preset, Step, UntilStable
+from graphrewrite.runtime.schema import MAX_MESSAGE_BYTES
+
+
+@dataclass(frozen=True, kw_only=True)
+class Portable(Preset):
+    """One plain graph with its weights inside, for converters.
+
+    It removes devices, XLA marks and debug ops, chooses the CPU implementations, turns the weights
+    into constants, inlines calls, and rewrites grouped convolutions and the ops that converters
+    lack. Signatures and tensor names stay, and only signatures remain callable. With
+    `--output_format=graph_def` the result is a classic frozen graph.
+
+    Functions marked `_implements` stay for the TFLite converter, and variables that a signature
+    writes stay variables. A model whose weights pass 2 GiB is refused before they are read.
+    """
+
+    guarantee: ClassVar[Guarantee] = "edit"
+
+    def steps(self) -> list[Step]:
+        simplify: list[Pass] = [
+            FreezeVariables(),
+            _CheckSize(),
+            StripXla(),
+            _AllowInlining(),
+            InlineFunctions(),
+            RemoveIdentities(),
+            FoldBranches(),
+            Prune(),
+            FoldConstants(),
+            LowerGroupedConvs(),
+            LowerUncommonOps(),
+            MergeDuplicates(),
+        ]
+        return [
+            ClearDevices(),
+            StripDebugOps(),
+            SelectImplementations(device="CPU"),
+            FoldDeviceIndex(device="CPU"),
+            UntilStable(simplify),
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _CheckSize(ModelPass):
+    """Refuses constants that no protobuf can hold, while they are still in the checkpoint."""
+
+    name: ClassVar[str] = "check_size"
+
+    def run(self, model: Model, ctx: Context) -> None:
+        size = sum(
+            _bytes_when_written(node) for graph in model.graphs for node in graph.find("Const")
+        )
+        if size > MAX_MESSAGE_BYTES:
+            raise ModelError(
+                f"The weights take {size / 2**30:.1f} GiB, and a graph that holds them cannot pass "
+                "2 GiB. Keep them in the checkpoint with --passes=clear_devices,strip_debug_ops,"
+                "strip_xla,lower_uncommon_ops,serve (tf2onnx then needs --large_model), or cut the "
+                "model into parts with extract."
+            )
+
+
+def _bytes_when_written(const: Node) -> int:
+    value = const.attrs.get("value")
+    return value.nbytes if isinstance(value, Tensor) and is_lazy(value) else stored_bytes(const)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _AllowInlining(ModelPass):
+    """Drops `_noinline`, which would leave a converter with a call that it cannot translate."""
+
+    name: ClassVar[str] = "allow_inlining"
+
+    def run(self, model: Model, ctx: Context) -> None:
+        for function in model.functions.values():
+            if not function.attrs.get(MUST_COMPILE):
+                for attrs in (function.attrs, *(node.attrs for node in function.callers)):
+                    attrs.pop("_noinline", None)

@@ -1,0 +1,40 @@
+"""Runs TensorFlow's own graph optimizers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from graphrewrite.errors import PassError
+from graphrewrite.runtime import importing, schema
+from graphrewrite.runtime.schema import Proto
+
+# Grappler has no list to ask for, and passes over a name that it does not know in silence.
+OPTIMIZERS = (
+    *("arithmetic", "auto_mixed_precision", "auto_mixed_precision_cpu"),
+    *("auto_mixed_precision_onednn_bfloat16", "common_subgraph_elimination", "constfold"),
+    *("debug_stripper", "dependency", "function", "layout", "loop", "memory", "pin_to_host"),
+    *("pruning", "remap", "shape"),
+)
+
+
+def optimize(
+    graph_def: Proto, optimizers: Sequence[str], *, feeds: Mapping[str, int], keep: Iterable[str]
+) -> Proto:
+    """An optimized GraphDef. `feeds` has the dtype of each tensor that a caller may supply."""
+    tf = importing.tensorflow()
+    from tensorflow.python.grappler import tf_optimizer
+
+    meta_graph = schema.MetaGraphDef(graph_def=graph_def)
+    meta_graph.collection_def["train_op"].node_list.value.extend(keep)  # Its word for fetches.
+    for name, dtype in feeds.items():
+        info = meta_graph.signature_def["feeds"].inputs[name]
+        info.name, info.dtype, info.tensor_shape.unknown_rank = name, dtype, True
+    config = tf.compat.v1.ConfigProto()
+    options = config.graph_options.rewrite_options
+    options.optimizers.extend(optimizers)
+    options.min_graph_nodes = -1
+    options.fail_on_optimizer_errors = True
+    try:
+        return tf_optimizer.OptimizeGraph(config, meta_graph)
+    except (tf.errors.OpError, ValueError, RuntimeError) as error:
+        raise PassError(f"Grappler failed: {getattr(error, 'message', error)}") from None

@@ -1,0 +1,1 @@
+"""What would stop a model on a device or in a converter."""

@@ -1,0 +1,85 @@
+"""What stops a model on one host with a CPU, or with a CPU and a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from graphrewrite.analysis.calls import CallGraph
+from graphrewrite.analysis.kernels import missing_kernel
+from graphrewrite.analysis.shapes import Shapes
+from graphrewrite.errors import UsageError
+from graphrewrite.ir.devices import Device, parse_device
+from graphrewrite.ir.introspection import is_registered
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.ordering import ancestors
+from graphrewrite.passes.xla.cpu_kernels import is_grouped, needs_channels_last
+from graphrewrite.runtime import kernels
+from graphrewrite.targets.obstacles import CallPaths, Obstacle
+
+_LOCAL = Device(job="localhost", replica=0, task=0)
+
+
+def obstacles_on_host(model: Model, device_type: str) -> list[Obstacle]:
+    if not kernels.has_kernels_for(device_type):
+        raise UsageError(
+            f"The installed TensorFlow was built without {device_type} kernels, so it cannot tell "
+            "which ops have one."
+        )
+    return list(_Host(model, device_type).obstacles())
+
+
+class _Host:
+    def __init__(self, model: Model, device_type: str) -> None:
+        self._model, self._type = model, device_type
+        self._shapes = Shapes(model)
+        self._compiled = CallGraph(model).compiled_by_xla()
+        # A session places the whole top graph, needed or not.
+        self._paths = CallPaths(model, model.graph, device_type=device_type)
+        signatures = model.signatures.values()
+        outputs = [v for s in signatures for t in s.outputs.values() for v in t.values]
+        needed = ancestors(value.node for value in (*outputs, *model.outputs))
+        self._serving = set(CallPaths(model, needed, device_type=device_type).nodes)
+
+    def obstacles(self) -> Iterator[Obstacle]:
+        for node in self._paths.nodes:
+            yield from self._of_device(node)
+            if node.graph not in self._compiled or not is_registered(node):
+                yield from self._of_kernel(node)
+
+    def _of_device(self, node: Node) -> Iterator[Obstacle]:
+        device, report = parse_device(node.requested_device), self._paths.obstacle
+        if not device:
+            return
+        address = Device(device.job, device.replica, device.task).completed_by(_LOCAL)
+        if address != _LOCAL:
+            yield report(node, f"it asks for {device}, which is another host", "clear_devices")
+        elif device.type not in (None, "CPU", self._type):
+            message = f"it asks for {device}, and so needs soft placement"
+            yield report(node, message, "clear_devices")
+        elif device.index:
+            message = f"it asks for {device}, which a host may not have"
+            yield report(node, message, "clear_devices", "warning")
+
+    def _of_kernel(self, node: Node) -> Iterator[Obstacle]:
+        report = self._paths.obstacle
+        on_cpu = missing_kernel(node, "CPU")
+        if self._type != "CPU":
+            if not (lack := missing_kernel(node, self._type)):
+                return
+            requested = parse_device(node.requested_device) or Device()
+            if on_cpu:
+                pass
+            elif requested.type == self._type:
+                fix = f"clear_devices,set_device(device='{self._type}:0')"
+                yield report(node, f"it asks for {requested}, but {lack}", fix)
+            elif node in self._serving and not requested.type:
+                yield report(node, f"it runs on the CPU, since {lack}", severity="warning")
+        if on_cpu:
+            yield report(node, on_cpu)
+        elif is_grouped(node, self._shapes):
+            message = "without XLA, a grouped convolution fails on CPU once its bias is fused in"
+            yield report(node, message, "lower_grouped_convs")
+        elif needs_channels_last(node):
+            message = f"{node.op} has its channels first, which on CPU needs oneDNN"
+            yield report(node, message, severity="warning")

@@ -1,0 +1,70 @@
+import pytest
+import tensorflow as tf
+
+import graphrewrite as gr
+from graphrewrite.passes import Grappler
+from graphrewrite.runtime.grappler import OPTIMIZERS
+from tests.support.graphs import export, model_of, nodes_of, placeholder, rewritten
+from tests.support.loaders import assert_same_results, run_graph
+from tests.support.tf1 import export_v1, switch_and_merge
+
+v1 = tf.compat.v1
+
+
+def compute(x, weight):
+    scaled = x * weight * tf.exp(tf.constant(0.0))
+    return tf.while_loop(lambda i, _: i < 2, lambda i, y: (i + 1, y + y), (0, scaled))[1]
+
+
+def tf1_model(folder):
+    with switch_and_merge():
+        return export_v1(folder, lambda x: {"serving_default": compute(x, v1.Variable([2.0, 3]))})
+
+
+def tf2_model(folder):
+    weight, vocabulary = tf.Variable([2.0, 3]), folder.with_name("vocabulary.txt")
+    vocabulary.write_text("a\nb\n")
+    lines = tf.lookup.TextFileInitializer(str(vocabulary), tf.string, -2, tf.int64, -1)
+    table = tf.lookup.StaticHashTable(lines, -1)
+
+    def function(x):
+        return compute(x, weight) + tf.cast(table.lookup(tf.constant("b")), tf.float32)
+
+    return export(folder, function, tf.TensorSpec([2]), weight=weight, table=table)
+
+
+@pytest.mark.parametrize("make", [tf1_model, tf2_model])
+def test_a_saved_model_works_in_every_loader(make, tmp_path):
+    source = make(tmp_path / "in")
+    result, _ = rewritten(source, "grappler")
+    assert not nodes_of(gr.load(result), "Exp")
+    assert_same_results(source, result, [("serving_default", {"x": [1, 2]})], soft_placement=False)
+
+
+def test_inputs_outputs_and_colocation_are_protected():
+    def build():
+        scale = tf.constant(2.0, name="scale")
+        offset = v1.placeholder_with_default(1.0, [], name="offset")
+        product = tf.multiply(placeholder("x"), tf.exp(scale), name="product")
+        with v1.colocate_with(product):
+            tf.add(product, tf.exp(offset), name="y")
+        tf.identity(tf.exp(0.0), name="z")
+
+    model = model_of(build, inputs="x,scale", outputs="y,z")
+    gr.run(model, "grappler(optimizers=['constfold', 'dependency'])")
+    assert len(nodes_of(model, "Exp")) == 2
+    assert model.graph["y"].colocated_with == (model.graph["product"],)
+    feeds = {"x:0": 3, "scale:0": 0, "offset:0": 0}
+    assert run_graph(model.to_proto(), ["y:0", "z:0"], feeds) == [4, 1]
+
+
+def test_every_optimizer_that_is_offered_runs():
+    for name in OPTIMIZERS:
+        model = model_of(lambda: tf.negative(placeholder("x"), name="y"))
+        gr.run(model, [Grappler(optimizers=[name])])
+        assert run_graph(model.to_proto(), "y:0", {"x:0": 1}) == -1, name
+
+
+def test_a_misspelled_optimizer_is_refused():
+    with pytest.raises(gr.UsageError, match="Did you mean 'constfold'"):
+        Grappler(optimizers=["constant_fold"])

@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import graphrewrite as gr
+from tests.support.graphs import export, model_of, nodes_of, placeholder, rewritten
+from tests.support.loaders import PYTHON_LOADERS, assert_same_results, run_graph
+from tests.support.tf1 import export_v1
+
+CALLS = [("serving_default", {"x": [1, 2]})]
+
+
+def compiled(function):
+    return tf.function(function, jit_compile=True, autograph=False)
+
+
+def mentions_xla(folder):
+    data = (folder / "saved_model.pb").read_bytes()
+    return any(word in data for word in (b"_Xla", b"_noinline", b"xla_cluster"))
+
+
+@pytest.mark.parametrize("first", ["", "form_xla_clusters"])
+def test_marks_and_clusters_go_from_a_tf2_model(first, tmp_path):
+    weight = tf.Variable([3.0, 4.0])
+    inner = compiled(lambda x: x * weight)
+    source = export(tmp_path / "in", lambda x: inner(x) + 1, tf.TensorSpec([2]), g=inner, w=weight)
+    result, _ = rewritten(source, [first, "strip_xla"])
+    assert mentions_xla(source) and not mentions_xla(result)
+    assert gr.load(result).functions.keys() == gr.load(source).functions.keys()
+    assert_same_results(source, result, CALLS, loaders=PYTHON_LOADERS)
+    assert tf.saved_model.load(source).g._jit_compile
+    assert not tf.saved_model.load(result).g._jit_compile
+
+
+def test_jit_scopes_go_from_a_tf1_model(tmp_path):
+    def build(x):
+        with tf.xla.experimental.jit_scope():
+            return {"serving_default": x * tf.compat.v1.Variable([3.0, 4.0]) + 1}
+
+    source = export_v1(tmp_path / "in", build)
+    result, _ = rewritten(source, "strip_xla")
+    assert mentions_xla(source) and not mentions_xla(result)
+    assert_same_results(source, result, CALLS, loaders=PYTHON_LOADERS)
+
+
+def test_a_function_that_only_xla_can_run_keeps_its_marks():
+    pool = compiled(lambda x: tf.nn.avg_pool2d(x, 2, 2, "VALID", data_format="NCHW"))
+    outer = compiled(lambda x: pool(x) * 2)
+    model = model_of(lambda: tf.identity(outer(placeholder("x", shape=[1, 1, 2, 2])), name="y"))
+    (entry,) = gr.run(model, "strip_xla").passes
+    (skip,) = entry.skips
+    assert "channels first" in skip.reason and entry.warnings
+    marked = [f for f in model.functions.values() if f.attrs.get("_XlaMustCompile")]
+    assert [function.name for function in marked] == [skip.function]
+    assert run_graph(model.to_proto(), "y:0", {"x:0": np.ones([1, 1, 2, 2])}) == 2
+
+
+def test_an_xla_call_module_is_said_to_stay():
+    def build():
+        from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+
+        gen_xla_ops.xla_call_module([placeholder("x")], 5, b"", [[]], [tf.float32])
+
+    model = model_of(build)
+    (entry,) = gr.run(model, "strip_xla").passes
+    assert "XlaCallModule cannot be removed" in entry.warnings[0]
+    assert nodes_of(model, "XlaCallModule")
