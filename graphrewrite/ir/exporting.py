@@ -9,6 +9,7 @@ from graphrewrite.ir.dtypes import DType, Shape, read_shape
 from graphrewrite.ir.function import _handle_data
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ops import Op
+from graphrewrite.ir.typing_rules import mismatches
 from graphrewrite.ir.value import Value
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
@@ -53,6 +54,12 @@ def registered_op(node: Node) -> Op | None:
     """The node's op, if the installed TensorFlow has it."""
     definition = node._definition()
     return definition if definition and definition.is_registered else None
+
+
+def is_well_formed(node: Node) -> bool:
+    """Whether a node has the inputs and attributes that its op needs."""
+    op = node._definition()
+    return op is not None and not any(mismatches(op, node._inputs, node._proto.attr))
 
 
 def input_dtypes(node: Node) -> list[DType] | None:

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+
+from graphrewrite.errors import EditError
+from graphrewrite.ir.exporting import is_well_formed
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.tensors import Tensor
 from graphrewrite.ir.value import Value
@@ -25,7 +29,17 @@ def sole_reader(node: Node) -> Node | None:
     if not is_private(node) or not node.outputs or not node.outputs[0].use_count:
         return None
     (reader,) = node.consumers
-    return reader if reader in node.graph and not reader.can_be_fed else None
+    is_usable = reader in node.graph and not reader.can_be_fed and is_well_formed(reader)
+    return reader if is_usable else None
+
+
+def scalar_of(value: Value) -> object:
+    """The number that `value` always is, if it is one."""
+    tensor = value.constant
+    if tensor is not None and not tensor.shape:
+        with contextlib.suppress(EditError):
+            return tensor.numpy().item()
+    return None
 
 
 def swap_constant(node: Node, slot: int, tensor: Tensor, role: str) -> None:

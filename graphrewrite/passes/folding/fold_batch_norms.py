@@ -9,7 +9,7 @@ import numpy as np
 from graphrewrite.analysis.shapes import Shapes
 from graphrewrite.errors import EditError
 from graphrewrite.ir.dtypes import DType
-from graphrewrite.ir.files import scratch_of
+from graphrewrite.ir.exporting import is_well_formed
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
@@ -32,6 +32,7 @@ from graphrewrite.passes.folding.linear_layers import (
     TRANSPOSED,
     WEIGHTS,
     Layer,
+    ScaledWeights,
 )
 from graphrewrite.passes.folding.lower_grouped_convs import group_count
 from graphrewrite.pipeline.context import Context
@@ -59,12 +60,13 @@ class FoldBatchNorms(ModelPass):
         for graph in graphs:
             _fold_parameters(graph, ctx)
         shapes = Shapes(model)
+        made: ScaledWeights = {}
         with np.errstate(all="ignore"):
             found = [(layer, _steps(layer, ctx)) for g in graphs for layer in _layers(g, ctx)]
             found = [pair for pair in found if pair[1] and _can_take_bias(*pair, shapes, ctx)]
             for layer, steps in found:
                 with ctx.attempt(steps[-1].node):
-                    _fold(layer, steps)
+                    _fold(layer, steps, made)
                     ctx.count("layers")
 
 
@@ -98,7 +100,7 @@ def _fold_parameters(graph: Graph, ctx: Context) -> None:
 def _layers(graph: Graph, ctx: Context) -> list[Layer]:
     layers: dict[Node, Layer] = {}  # By their last nodes.
     for node in sort_nodes(graph)[0]:
-        if node.op in LINEAR_OPS and sole_reader(node):
+        if node.op in LINEAR_OPS and sole_reader(node) and is_well_formed(node):
             try:
                 layers[node] = Layer.of(node)
             except EditError as refusal:
@@ -162,11 +164,11 @@ def _can_take_bias(layer: Layer, steps: list[Step], shapes: Shapes, ctx: Context
     return groups == 1
 
 
-def _fold(layer: Layer, steps: list[Step]) -> None:
+def _fold(layer: Layer, steps: list[Step], made: ScaledWeights) -> None:
     last, result = steps[-1].node, layer.last.outputs[0]
-    graph, scratch = last.graph, scratch_of(last.graph.model)
+    graph = last.graph
     scale, shift = _compose(steps)
-    weights = [] if scale is None else layer.scaled_weights(scale)
+    weights = [] if scale is None else layer.scaled_weights(scale, made)
     parameters = [value for step in steps for value in step.node.inputs if value.constant]
     bypassed = [step.node for step in steps] + [n for v in parameters for n in path_to_constant(v)]
     controls = [control for node in bypassed for control in node.control_inputs]
@@ -180,8 +182,8 @@ def _fold(layer: Layer, steps: list[Step]) -> None:
         reshape_node(last, "BiasAdd", [result, bias.outputs[0]])
         last.attrs["data_format"] = "NHWC" if layer.channels.are_last else "NCHW"
     graph.remove_unused(unread)
-    for op, array in zip(layer.ops, weights, strict=False):
-        swap_constant(op, WEIGHTS, scratch.hold(array), "weights")
+    for op, tensor in zip(layer.ops, weights, strict=False):
+        swap_constant(op, WEIGHTS, tensor, "weights")
 
 
 def _bias(shift: Array, layer: Layer) -> Array:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
 from graphrewrite.errors import EditError
+from graphrewrite.ir.files import scratch_of
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.tensors import Array, Tensor
 from graphrewrite.passes.folding.channel_steps import Channels
+from graphrewrite.passes.folding.constants import path_to_constant, scalar_of
 
 TRANSPOSED = frozenset({"Conv2DBackpropInput", "Conv3DBackpropInputV2"})
 # The rank of each op's weights, which is also the least rank of its result.
@@ -23,6 +26,9 @@ LINEAR_OPS = frozenset(_RANKS)
 REARRANGEMENTS = frozenset({"Squeeze", "BatchToSpaceND", "ConcatV2"})
 """What 1-D, dilated and grouped convolutions end with."""
 WEIGHTS = 1  # The position among the inputs.
+
+ScaledWeights: TypeAlias = dict[tuple[Node, tuple[int, ...], bytes], Tensor]
+"""Results by Const and scale, since each signature of a model has its own copy of a layer."""
 
 
 @dataclass(frozen=True)
@@ -58,29 +64,33 @@ class Layer:
     @staticmethod
     def joined(concat: Node, parts: list[Layer]) -> Layer | None:
         """The layers that a ConcatV2 reads as one, if it joins their channels."""
-        first, axis = parts[0].channels, concat.inputs[-1].constant
+        first, axis = parts[0].channels, scalar_of(concat.inputs[-1])
         layouts = {(part.channels.rank, part.channels.are_last) for part in parts}
-        if axis is None or axis.size != 1 or len(layouts) > 1 or first.rank < 4:
+        if not isinstance(axis, int) or len(layouts) > 1 or first.rank < 4:
             return None
-        if axis.numpy().item() % first.rank != (first.rank - 1 if first.are_last else 1):
+        if axis % first.rank != (first.rank - 1 if first.are_last else 1):
             return None
         count = sum(part.channels.count for part in parts)
         ops = tuple(op for part in parts for op in part.ops)
         return Layer(ops, concat, dataclasses.replace(first, count=count))
 
-    def scaled_weights(self, scale: Array) -> list[Array]:
+    def scaled_weights(self, scale: Array, made: ScaledWeights) -> list[Tensor]:
         """The weights of each op that multiply the channels by `scale`."""
         scale = np.broadcast_to(scale, self.channels.count)
         shapes = [_channel_shape(op) for op in self.ops]
         parts = np.split(scale, np.cumsum([np.prod(shape) for shape in shapes])[:-1])
-        return [
-            _scaled(_weights(op).numpy(), part.reshape(shape))
-            for op, part, shape in zip(self.ops, parts, shapes, strict=True)
-        ]
+        tensors = []
+        for op, part, shape in zip(self.ops, parts, shapes, strict=True):
+            key = (path_to_constant(op.inputs[WEIGHTS])[-1], shape, part.tobytes())
+            if key not in made:
+                array = _scaled(_weights(op).numpy(), part.reshape(shape))
+                made[key] = scratch_of(op.graph.model).hold(array)
+            tensors.append(made[key])
+        return tensors
 
 
 def _weights(node: Node) -> Tensor:
-    tensor = node.inputs[WEIGHTS].constant if len(node.inputs) > WEIGHTS else None
+    tensor = node.inputs[WEIGHTS].constant
     if tensor is None:
         raise EditError("the weights before it are not constant")
     return tensor

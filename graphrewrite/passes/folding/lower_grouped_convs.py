@@ -7,6 +7,7 @@ from graphrewrite.analysis.calls import MUST_COMPILE
 from graphrewrite.analysis.shapes import Shapes
 from graphrewrite.errors import EditError
 from graphrewrite.ir.dtypes import DType
+from graphrewrite.ir.exporting import is_well_formed
 from graphrewrite.ir.function import CLUSTER, Function
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.model import Model
@@ -69,7 +70,7 @@ def lower_convolutions(model: Model, ctx: Context) -> set[Graph]:
 
 def group_count(conv: Node, shapes: Shapes) -> int | None:
     """The number of groups of a Conv2D or Conv3D, if its inputs' shapes tell."""
-    if len(conv.inputs) != 2:
+    if not is_well_formed(conv):
         return None
     image, weights = (shapes.of(value).dims or () for value in conv.inputs)
     if not len(image) == len(weights) == _RANKS[conv.op]:
