@@ -10,6 +10,11 @@ from graphrewrite.ir.ordering import ancestors
 from graphrewrite.ir.value import Value
 
 VARIABLE_OPS = ("VarHandleOp", "Variable", "VariableV2")
+_TABLE_OPS = frozenset(
+    f"{op}{version}"
+    for op in ("HashTable", "MutableHashTable", "MutableHashTableOfTensors")
+    for version in ("", "V2")
+)
 ASSIGNMENTS = ("Assign", "AssignVariableOp")
 
 
@@ -28,6 +33,11 @@ def identity_of(node: Node) -> Hashable:
 
 def makes_handle(node: Node) -> bool:
     return any(map(is_handle, node.outputs)) and not any(map(is_handle, node.inputs))
+
+
+def only_names_state(node: Node) -> bool:
+    """Whether `node` just gives a handle to a variable or a table, the same in every run."""
+    return not node.inputs and (node.op in VARIABLE_OPS or node.op in _TABLE_OPS)
 
 
 def state_touched_by(node: Node) -> list[Node]:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import enum
 
 from graphrewrite.analysis.effects import Effects
+from graphrewrite.analysis.state import only_names_state
 from graphrewrite.ir import ops
 from graphrewrite.ir.node import ARGUMENT, Node
 from graphrewrite.ir.ordering import producers
 
-# These hand on or name a resource without touching it.
-_INERT = ops.PLACEHOLDERS | {ARGUMENT, "Identity", "IdentityN", "VarHandleOp", "HashTableV2"}
+# These may hand on a resource, without touching it.
+_INERT = ops.PLACEHOLDERS | {ARGUMENT, "Identity", "IdentityN"}
 
 
 class Wait(enum.IntEnum):
@@ -45,5 +46,7 @@ class Waiting:
         return known[node]
 
     def _own(self, node: Node) -> Wait:
+        if only_names_state(node):  # Any op that is given a TF1 reference may read through it.
+            return Wait.EFFECT if any(value.is_ref for value in node.outputs) else Wait.NOTHING
         is_inert = node.op in _INERT and not any(value.is_ref for value in node.inputs)
         return Wait.NOTHING if is_inert or self._effects.is_free_of_effects(node) else Wait.EFFECT

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from google.protobuf.message import DecodeError
 
+from graphrewrite.errors import ModelError
 from graphrewrite.ir import bookkeeping
 from graphrewrite.ir.edges import split_tensor_name
 from graphrewrite.ir.holds import Hold
@@ -29,6 +30,10 @@ _TRAIN_SIGNATURE = "__saved_model_train_op"
 _KERAS_METADATA = Path("keras_metadata.pb")
 _NEEDED_TO_LOAD = (*INIT_COLLECTIONS, "asset_filepaths")
 _QUEUE_RUNNERS = "queue_runners"
+_ANONYMOUS_TABLES = (
+    *("AnonymousHashTable", "AnonymousMutableHashTable"),
+    *("AnonymousMutableHashTableOfTensors", "AnonymousMutableDenseHashTable"),
+)
 
 
 def has_object_graph(model: Model) -> bool:
@@ -44,6 +49,7 @@ def drop_object_graph(model: Model) -> bool:
     """
     if not has_object_graph(model):
         return False
+    _check_top_graph_suffices(model)
     with editing_metadata(model) as meta:
         meta.ClearField("object_graph_def")
         # Without an object graph that loader would take the init op for an ordinary signature.
@@ -54,6 +60,21 @@ def drop_object_graph(model: Model) -> bool:
     files = tuple(name for name in model._source.side_files if name != _KERAS_METADATA)
     model._source = dataclasses.replace(model._source, side_files=files)
     return True
+
+
+def _check_top_graph_suffices(model: Model) -> None:
+    """Some exports work only through their objects. Without them they would fail in silence."""
+    for key, signature in model.signatures.items():
+        if not signature.outputs:
+            raise ModelError(
+                f"The signature '{key}' has no outputs, so only the object graph, which would be "
+                "dropped, can run it. Give it an output, or leave it out with keep_signatures."
+            )
+    for node in model._graph.find(*_ANONYMOUS_TABLES):
+        raise ModelError(
+            f"The table '{node.name}' is anonymous, so only the object graph, which would be "
+            "dropped, can keep it. Export it without experimental_is_anonymous."
+        )
 
 
 def drop_gradients(model: Model) -> None:

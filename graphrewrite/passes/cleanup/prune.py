@@ -29,21 +29,21 @@ class Prune(ModelPass):
     """
 
     def run(self, model: Model, ctx: Context) -> None:
-        effects = Effects(model)
-        remove_dead_code(model, effects)
-        while _narrow_calls(model, effects, ctx):
-            remove_dead_code(model, effects)
+        remove_dead_code(model)
+        while _narrow_calls(model, ctx):
+            remove_dead_code(model)
 
 
-def remove_dead_code(model: Model, effects: Effects) -> None:
+def remove_dead_code(model: Model) -> None:
     """Removes the nodes and functions that nothing needs, and leaves signatures as they are."""
+    effects = Effects(model)
     _remove_dead_nodes(model.graph, effects)
     _remove_dead_functions(model)
-    if any([_remove_dead_nodes(function, effects) for function in model.functions.values()]):  # noqa: C419
+    if sum(_remove_dead_nodes(function, effects) for function in model.functions.values()):
         _remove_dead_functions(model)
 
 
-def _remove_dead_nodes(graph: Graph, effects: Effects) -> bool:
+def _remove_dead_nodes(graph: Graph, effects: Effects) -> int:
     live = live_nodes(graph, effects)
     dead = [node for node in graph.nodes if node not in live]
     for node in dead:
@@ -51,7 +51,7 @@ def _remove_dead_nodes(graph: Graph, effects: Effects) -> bool:
             if group in live:
                 group.remove_control_inputs([node])
     graph.remove(*dead, drop_bookkeeping=True)
-    return bool(dead)
+    return len(dead)
 
 
 def _remove_dead_functions(model: Model) -> None:
@@ -59,10 +59,11 @@ def _remove_dead_functions(model: Model) -> None:
     model.functions.remove(*(f for f in model.functions.values() if f not in reachable))
 
 
-def _narrow_calls(model: Model, effects: Effects, ctx: Context) -> bool:
+def _narrow_calls(model: Model, ctx: Context) -> bool:
     """Unread results are found from the top down, and unread arguments from the bottom up."""
     if not model.functions:
         return False
+    effects = Effects(model)
     calls, waiting = CallGraph(model), Waiting(effects)
     ordered = calls.callees_first()
     ordered += [graph for graph in [model.graph] if graph not in ordered]

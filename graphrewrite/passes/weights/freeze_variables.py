@@ -4,9 +4,8 @@ from collections.abc import Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.handles import Web, find_webs
-from graphrewrite.analysis.state import identity_of, makes_handle, state_touched_by
+from graphrewrite.analysis.state import identity_of, is_handle, makes_handle, state_touched_by
 from graphrewrite.ir import savers, stripping
 from graphrewrite.ir.files import Checkpoint, checkpoint_of
 from graphrewrite.ir.model import Model
@@ -48,12 +47,15 @@ class FreezeVariables(ModelPass):
         upkeep = _needed_upkeep(model, is_restored=is_restored)
         stripping.drop_bookkeeping(model, keeping=upkeep)
         restorer = Restorer(model) if has_saver else None
-        remove_dead_code(model, Effects(model))
+        remove_dead_code(model)
         if restorer is None:
             _freeze(model, {}, ctx)
             return
         live = ancestors(_roots(model, upkeep))
-        state = _state_in(model, live)
+        if restorer.steps and all(step in live for step in restorer.steps):
+            ctx.warn("The restore op counts as an output, so training stays. Declare the outputs.")
+        restored = (v.node for step in restorer.steps for v in step.inputs if not is_handle(v))
+        state = _state_in(model, live | ancestors(restored, lambda n: (v.node for v in n.inputs)))
         own_steps = [step for step in restorer.steps if step not in live and not step.consumers]
         restorer.drop(step for step in own_steps if _is_in_vain(step, state))
         sources = {s: restorer.source_of(s) for s in own_steps if not s.is_removed}
@@ -61,7 +63,7 @@ class FreezeVariables(ModelPass):
         restorer.finish()
         if not restorer.steps and not any(entry.collection == "variables" for entry in upkeep):
             savers.drop_saver(model)
-        remove_dead_code(model, Effects(model))
+        remove_dead_code(model)
 
 
 def _roots(model: Model, upkeep: Iterable[Upkeep]) -> list[Node]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from graphrewrite.analysis.effects import Effects, may_write
-from graphrewrite.analysis.state import ASSIGNMENTS, VARIABLE_OPS
+from graphrewrite.analysis.state import ASSIGNMENTS, VARIABLE_OPS, makes_handle
 from graphrewrite.errors import EditError
 from graphrewrite.ir import savers
 from graphrewrite.ir.dtypes import DType, Shape
@@ -78,7 +78,9 @@ class Restorer:
         self._entries: dict[Value, Entry] = {}
         self._readers = {node: None for node in self.nodes if self._parse(node)}
         others = (node for node in self.nodes if node not in self._readers)
-        self.steps = {node: None for node in others if may_write(node, effects)}
+        self.steps = {
+            node: None for node in others if may_write(node, effects) and not makes_handle(node)
+        }
 
     def source_of(self, step: Node) -> tuple[Node, Entry] | None:
         """The variable and the entry, if `step` plainly assigns one to the other."""

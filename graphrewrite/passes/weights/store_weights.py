@@ -11,6 +11,7 @@ from graphrewrite.analysis.waiting import Wait, Waiting
 from graphrewrite.errors import EditError
 from graphrewrite.ir import retyping, savers, stripping
 from graphrewrite.ir.calls import Call
+from graphrewrite.ir.devices import parse_device
 from graphrewrite.ir.dtypes import DType, Shape
 from graphrewrite.ir.files import checkpoint_of
 from graphrewrite.ir.function import Function
@@ -47,12 +48,15 @@ class StoreWeights(ModelPass):
     A GraphDef, and a MetaGraph that came without a checkpoint, keep their constants. Run this
     last: other passes cannot fold what is no longer constant.
 
+    With oneDNN, TensorFlow keeps its reordered copy of a convolution's filter only for a Const.
+    Set TF_ONEDNN_ASSUME_FROZEN_WEIGHTS=1 where the model runs to have that for these weights too.
+
     Options:
         min_bytes: Smaller constants stay in the graph.
     """
 
     guarantee: ClassVar[Guarantee] = "inference"
-    min_bytes: int = 2**14
+    min_bytes: int = 2**16
 
     def run(self, model: Model, ctx: Context) -> None:
         if model.kind == "graph_def" or not any(any(self._weights(g)) for g in model.graphs):
@@ -63,25 +67,34 @@ class StoreWeights(ModelPass):
         if stripping.drop_object_graph(model):
             ctx.warn(stripping.OBJECT_GRAPH_DROPPED)
         stripping.drop_gradients(model)
-        remove_dead_code(model, Effects(model))
-        for graph in CallGraph(model).callees_first():
-            if isinstance(graph, Function) and (weights := list(self._weights(graph))):
-                _pass_in(graph, weights, ctx)
-        remove_orphaned_functions(model)
+        remove_dead_code(model)
+        while self._empty_functions(model, ctx):  # A call's edits may copy its other functions.
+            remove_orphaned_functions(model)
         if weights := list(self._weights(model.graph)):
             _store(model, weights, ctx)
-            remove_dead_code(model, Effects(model))
+            remove_dead_code(model)
+
+    def _empty_functions(self, model: Model, ctx: Context) -> bool:
+        has_moved = False
+        for graph in CallGraph(model).callees_first():
+            if isinstance(graph, Function) and (weights := list(self._weights(graph))):
+                has_moved |= _pass_in(graph, weights, ctx)
+        return has_moved
 
     def _weights(self, graph: Graph) -> Iterator[Node]:
-        large = [node for node in graph.find("Const") if self._is_weight(node.outputs[0].constant)]
+        large = [node for node in graph.find("Const") if self._is_weight(node)]
         saver = savers.saver_of(graph.model) if large else None
         # The restore op cannot wait for what it is to restore.
         early = ancestors([saver.restore]) if saver else {}
         return (node for node in large if node not in early)
 
-    def _is_weight(self, tensor: Tensor | None) -> bool:
-        if tensor is None or tensor.dtype not in _STORABLE:
+    def _is_weight(self, node: Node) -> bool:
+        tensor = node.outputs[0].constant
+        if tensor is None or tensor.dtype not in _STORABLE or node.tpu_replicate:
             return False
+        devices = (parse_device(other.device) for other in (node, *node.colocated_with))
+        if not tensor.dtype.is_floating and any(d and d.is_accelerator for d in devices):
+            return False  # An accelerator has no variables of some of these types.
         may_be_shape = tensor.dtype in (DType.INT32, DType.INT64) and tensor.size <= _MAX_SHAPE_SIZE
         return not may_be_shape and stored_bytes(tensor) >= self.min_bytes
 
@@ -98,8 +111,8 @@ def _why_no_checkpoint(model: Model) -> str | None:
     return None
 
 
-def _pass_in(function: Function, weights: list[Node], ctx: Context) -> None:
-    """Moves constants into every caller, and leaves an Identity of a new argument for each."""
+def _pass_in(function: Function, weights: list[Node], ctx: Context) -> bool:
+    """Moves constants into every caller, leaving Identities of new arguments. Says if any moved."""
     calls = [Call.of(caller) for caller in function.callers]
     try:
         if None in calls or function.named_by or INTERFACE in function.attrs:
@@ -109,7 +122,7 @@ def _pass_in(function: Function, weights: list[Node], ctx: Context) -> None:
     except EditError as refusal:
         for node in weights:
             ctx.skip(node, str(refusal))
-        return
+        return False
     names: dict[Tensor, list[str]] = {}
     for node in weights:
         if node.control_inputs and function.has_v1_control_flow:
@@ -132,6 +145,7 @@ def _pass_in(function: Function, weights: list[Node], ctx: Context) -> None:
             for argument, each in zip(arguments[position], names.values(), strict=True):
                 for name in each:
                     retyping.become(call.functions[position][name], "Identity", [argument])
+    return bool(names and calls)
 
 
 def _store(model: Model, weights: list[Node], ctx: Context) -> None:

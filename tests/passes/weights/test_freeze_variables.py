@@ -241,3 +241,44 @@ def test_a_read_that_follows_its_variable_does_not_come_to_need_a_gpu(tmp_path):
     model, _ = frozen(export_v1(tmp_path / "m", build), loaders=["session"], soft_placement=False)
 
     assert not variables(model)
+
+
+def test_a_checkpoint_without_declared_outputs_keeps_everything_and_says_so(tmp_path):
+    with tf.Graph().as_default(), v1.Session() as session:
+        tf.multiply(placeholder("x"), v1.get_variable("weight", initializer=2.0), name="y")
+        session.run(v1.global_variables_initializer())
+        v1.train.Saver().save(session, str(tmp_path / "model"))
+    model = gr.load(tmp_path / "model.meta")
+
+    report = gr.run(model, "freeze_variables")
+
+    assert variables(model) == ["weight"]
+    assert "Declare the outputs" in report.passes[0].warnings[0]
+
+
+def test_a_signature_that_only_the_object_graph_can_run_is_refused(tmp_path):
+    count = tf.Variable(1.0)
+
+    def reset(x):
+        count.assign(x[0])
+        return {}
+
+    model = gr.load(export(tmp_path / "m", reset, X, v=count))
+
+    with pytest.raises(gr.ModelError, match="'serving_default' has no outputs"):
+        gr.run(model, "freeze_variables")
+
+
+def test_a_table_that_only_the_object_graph_can_keep_is_refused(tmp_path):
+    filler = tf.lookup.KeyValueTensorInitializer(["a"], [1.0])
+    table = tf.lookup.StaticHashTable(filler, 0.0, experimental_is_anonymous=True)
+    source = export(tmp_path / "m", lambda x: x + table[tf.constant("a")], X, table=table)
+
+    with pytest.raises(gr.ModelError, match="anonymous"):
+        gr.run(gr.load(source), "freeze_variables")
+
+
+def test_a_model_without_variables_loses_its_saver(tmp_path):
+    model, _ = frozen(export(tmp_path / "m", lambda x: x + 1, X))
+
+    assert not nodes_of(model, "RestoreV2") and checkpoint_of(model).is_empty

@@ -56,8 +56,8 @@ def test_a_constant_inside_a_tf1_loop_is_stored(tmp_path):
 
 def test_a_vocabulary_is_restored_before_its_table_is_filled(tmp_path):
     def build(x):
-        words = [f"word{number}" for number in range(10_000)]
-        filler = tf.lookup.KeyValueTensorInitializer(words, LARGE[:10_000, 0])
+        words = [f"word{number}" for number in range(len(LARGE))]
+        filler = tf.lookup.KeyValueTensorInitializer(words, LARGE[:, 0])
         return {"serving_default": x + v1.lookup.StaticHashTable(filler, 0.0)[tf.constant("word7")]}
 
     source = export_v1(tmp_path / "m", build)
