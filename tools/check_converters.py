@@ -38,10 +38,7 @@ def main() -> int:
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, shared_worker():
         folder = flags.folder or Path(scratch)
-        exports = [folder / name for name in flags.models]
-        for export in exports:
-            if not export.exists():
-                keras_models.export(export.name, folder)
+        exports = [keras_models.export(name, folder) for name in flags.models]
         passed = [converts(export, Path(scratch, f"{export.name}_portable")) for export in exports]
     return 0 if all(passed) else 1
 

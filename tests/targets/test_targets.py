@@ -69,7 +69,7 @@ def test_an_op_without_a_gpu_kernel_blocks_only_if_it_is_pinned(check):
 
 
 def test_tflite_names_the_ops_that_are_not_built_in(cli, tmp_path):
-    inner = tf.function(lambda x: tf.math.bessel_i0e(tf.sinh(x, name="sinh"), name="bessel"))
+    inner = tf.function(lambda x: tf.raw_ops.BesselI0e(x=tf.sinh(x, name="sinh"), name="bessel"))
     source = export(tmp_path / "in", lambda x: inner(x), tf.TensorSpec([2]))
     status, out, _ = cli("check", source, "--target=tflite", "--json")
     found = {(o["op"], o["path"].split("/", 2)[2], o["fix"]) for o in json.loads(out)["obstacles"]}
@@ -85,7 +85,7 @@ def test_a_frozen_graph_is_converted_as_one(check, target):
     if target == "onnx":
         pytest.importorskip("tf2onnx")
     status, out, _ = check(
-        lambda: tf.math.bessel_i0e(placeholder("x", shape=[2]), name="y"), target
+        lambda: tf.raw_ops.BesselI0e(x=placeholder("x", shape=[2]), name="y"), target
     )
     assert status == 1 and "BesselI0e\n  at y\n" in out
 
