@@ -6,22 +6,20 @@ as it is. So only what is cleared by name can be overlooked.
 
 from __future__ import annotations
 
-import functools
-import hashlib
 import re
 from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-import numpy as np
-from google.protobuf import empty_pb2, text_format
-from google.protobuf.message import DecodeError, Message
+from google.protobuf import text_format
+from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from graphrewrite.errors import EditError
 from graphrewrite.ir import check, printer, tensors
 from graphrewrite.ir.attrs import decode
-from graphrewrite.ir.dtypes import DType, read_shape
+from graphrewrite.ir.dtypes import DType
+from graphrewrite.ir.forms import config_form, sort_keras_variables, tensor_form
 from graphrewrite.ir.function import Function
+from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.node import ARGUMENT, Node
 from graphrewrite.ir.signatures import INTERNAL_PREFIX
 from graphrewrite.ir.tensors import Tensor
@@ -39,6 +37,8 @@ _FUNCTION_NUMBER = re.compile(r"_[0-9]+(?=$|_[0-9]+(_|$)|_grad_|_rewritten)")
 _LABEL_NUMBER = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9]+$")
 _DIGITS = re.compile(r"[0-9]+")
 _FUNCTION_NAME_ATTRS = ("forward_function_name", "backward_function_name")
+_TABLE_SCOPE = re.compile(r"^(key_value_init|text_file_init)[0-9]+(?=/)")
+_SMALL_ATTR_BYTES = 200
 _GRADIENT = "_gradient_op_type"
 
 
@@ -63,7 +63,7 @@ class Trait(NamedTuple):
         if isinstance(self.source, dict):
             return ", ".join(f"{name} {part}".lstrip() for name, part in self.source.items())
         if isinstance(self.source, list):
-            return f"({', '.join(map(_name_of, self.source))})"
+            return f"({', '.join(map(_spelling, self.source))})"
         return printer.format_attr(self.source) if type(self.source) is Tensor else str(self.source)
 
 
@@ -87,13 +87,21 @@ class ModelTraits:
             e.registered_op_type: e.gradient_func for e in self._library.registered_gradients
         }
         self._registered_functions = set(self._registered.values())
+        self._small_attrs: dict[tuple[str, bytes, bool], Trait] = {}
+        self._steady_names: dict[Node, str] = {}
+        for function in model.functions.values():
+            self._steady_names |= _without_table_numbers(function)
+
+    def name_of(self, node: Node) -> str:
+        """A node's name, but for a number that changes with each export."""
+        return self._steady_names.get(node, node._name)
 
     def of_node(self, node: Node, *, arguments_by_name: bool = False) -> Traits:
         def end(producer: Node) -> str:
             is_argument = producer._op == ARGUMENT and producer._is_boundary
             if is_argument and not arguments_by_name:
                 return f"argument {producer._proto.attr['index'].i}"
-            return f"node {producer._name}"
+            return f"node {self.name_of(producer)}"
 
         proto = node._proto
         is_call = node._op in self.model._functions
@@ -133,8 +141,8 @@ class ModelTraits:
             name_trait = Trait(_DIGITS.sub("", node.name), node.name)
             port = _port(proto.signature.output_arg[index], {"named": name_trait})
             traits[f"type of result {index}"] = port
-        effects = sorted(function.control_outputs, key=_name_of)
-        traits["control outputs"] = Trait(tuple(map(_name_of, effects)), effects)
+        effects = sorted(function.control_outputs, key=self.name_of)
+        traits["control outputs"] = Trait(tuple(map(self.name_of, effects)), effects)
         traits |= self._attrs(proto.attr)
         known = ("name", "input_arg", "output_arg", "control_output")
         traits |= _rest(proto.signature, *known, title="signature")
@@ -174,8 +182,11 @@ class ModelTraits:
     def of_objects(self) -> Traits:
         """The objects that `tf.saved_model.load` builds."""
         traits = {}
-        for index, stored in enumerate(self._meta.object_graph_def.nodes):
-            item, names = _without(stored), []
+        originals = self._meta.object_graph_def.nodes
+        copies = [_without(stored) for stored in originals]
+        sort_keras_variables(copies)
+        for index, (stored, item) in enumerate(zip(originals, copies, strict=True)):
+            names = []
             if item.HasField("function"):
                 names = item.function.concrete_functions[:]
                 item.function.concrete_functions[:] = map(function_stem, names)
@@ -248,6 +259,15 @@ class ModelTraits:
         return {f"attr {name}": self._attr(name, attrs[name], is_table) for name in sorted(attrs)}
 
     def _attr(self, name: str, attr: Proto, is_table: bool) -> Trait:
+        data = attr.SerializeToString()
+        if len(data) > _SMALL_ATTR_BYTES:
+            return self._read_attr(name, attr, is_table)
+        key = (name, data, is_table)
+        if key not in self._small_attrs:  # Most come up again and again.
+            self._small_attrs[key] = self._read_attr(name, attr, is_table)
+        return self._small_attrs[key]
+
+    def _read_attr(self, name: str, attr: Proto, is_table: bool) -> Trait:
         which = attr.WhichOneof("value")
         if which == "tensor":
             return Trait(tensor_form(tensors.wrap_tensor(attr.tensor)), attr)
@@ -272,51 +292,17 @@ class ModelTraits:
             return Trait(("label", _LABEL_NUMBER.sub("#", text)), text, (Mention(name, text),))
         if name == "_user_specified_name" and text.isdigit():  # A captured tensor's id.
             return Trait(("id",), text)
-        return Trait(_config_form(text) if name == "config_proto" else text, text)
+        return Trait(config_form(text) if name == "config_proto" else text, text)
 
 
-def tensor_form(tensor: Tensor) -> Hashable:
-    """Equal when two tensors have the same bits, in whichever way they are stored."""
-    proto, dtype = tensor._proto, tensor.dtype
-    try:
-        if tensors.is_lazy(tensor) or proto.tensor_content or dtype.numpy is None:
-            elements = tensor.numpy().reshape(-1)
-        else:  # Not expanded, since a few bytes can stand for gigabytes.
-            elements = tensors._stored_elements(proto, dtype, dtype.numpy)
-    except (EditError, ValueError, OverflowError):
-        return _bytes(proto)
-    if len(elements) > tensor.size:
-        return _bytes(proto)
-    if tensor.size and not len(elements):
-        elements = np.array([b""], object) if dtype is DType.STRING else np.zeros(1, dtype.numpy)
-    digest = hashlib.sha256(_without_repeated_end(elements)).digest() if len(elements) else b""
-    return int(dtype), str(read_shape(proto.tensor_shape)), digest
+def _without_table_numbers(graph: Graph) -> dict[Node, str]:
+    """The initializer of a lookup table has the table's id in its scope."""
+    new = {n: _TABLE_SCOPE.sub(r"\1#", n._name) for n in graph.nodes if _TABLE_SCOPE.match(n._name)}
+    is_distinct = len(set(new.values())) == len(new) and not any(n in graph for n in new.values())
+    return new if is_distinct else {}
 
 
-def _without_repeated_end(elements: tensors.Array) -> Any:
-    """The bytes of the elements up to where the last one merely repeats."""
-    is_text = elements.dtype.hasobject
-    rows = elements if is_text else np.ascontiguousarray(elements).view(np.uint8)
-    rows = rows.reshape(len(elements), -1)
-    if len(rows) > 1 and (rows[-1] == rows[-2]).all():
-        others = np.flatnonzero((rows != rows[-1]).any(axis=1))
-        rows = rows[: others[-1] + 2 if len(others) else 1]
-    return repr(rows.tolist()).encode() if is_text else rows
-
-
-@functools.lru_cache(maxsize=64)
-def _config_form(text: str) -> Hashable:
-    """A serialized ConfigProto, whose map of device counts comes in any order."""
-    try:
-        message = empty_pb2.Empty.FromString(text.encode("utf-8", "surrogateescape"))
-    except DecodeError:
-        return text
-    unknown: Any = UnknownFieldSet(message)
-    fields = [(field.field_number, repr(field.data)) for field in unknown]
-    return tuple(sorted(fields, key=lambda field: field if field[0] == 1 else field[:1]))
-
-
-def _name_of(item: Node | Value) -> str:
+def _spelling(item: Node | Value) -> str:
     return item.name if isinstance(item, Node) else printer._format_input(item)
 
 

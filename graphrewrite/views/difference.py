@@ -13,13 +13,14 @@ from typing import Any, Literal
 from graphrewrite.errors import ModelError
 from graphrewrite.ir.dtypes import DType, Shape
 from graphrewrite.ir.files import MESSAGE_FILES, Checkpoint, checkpoint_of, source_of
+from graphrewrite.ir.forms import tensor_form
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.printer import format_node
-from graphrewrite.ir.traits import ARGUMENTS, FUNCTION, Mention, ModelTraits, Trait, tensor_form
+from graphrewrite.ir.traits import ARGUMENTS, FUNCTION, Mention, ModelTraits, Trait
 from graphrewrite.runtime import checkpoints
-from graphrewrite.views.matching import Side, nodes_by_name, pair_up
+from graphrewrite.views.matching import Side, pair_up
 from graphrewrite.views.words import counted, format_bytes
 
 _UNSET = "(none)"
@@ -135,7 +136,7 @@ def _graph_changes(a: Side, b: Side, one: Graph, other: Graph) -> Iterator[Chang
             # The list of arguments already shows which of them came and went.
             if change.kind == "changed" or not change.what.startswith("argument "):
                 yield _as_edit(change)
-    old, new = nodes_by_name(one), nodes_by_name(other)
+    old, new = a.nodes_by_name(one), b.nodes_by_name(other)
     for name, node in old.items():
         if name not in new:
             yield Change(node=name, before=format_node(node), after=None)
@@ -146,9 +147,8 @@ def _graph_changes(a: Side, b: Side, one: Graph, other: Graph) -> Iterator[Chang
         was = a.traits.of_node(old[name], arguments_by_name=by_name)
         now = b.traits.of_node(node, arguments_by_name=by_name)
         if was["op"].form != now["op"].form:  # Its attributes are then another op's.
-            before, after = format_node(old[name]), format_node(node)
-            start = len(f"{node.name} = ")
-            yield Change(node=name, what="op", before=before[start:], after=after[start:])
+            before, after = (format_node(n).partition(" = ")[2] for n in (old[name], node))
+            yield Change(node=name, what="op", before=before, after=after)
         else:
             yield from map(_as_edit, _changes(a, was, now, name))
 

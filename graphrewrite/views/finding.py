@@ -29,10 +29,11 @@ class Found:
 
 
 def find_function(model: Model, name: str) -> Function:
-    """The function with that name, or the only one with that name and a number."""
+    """The function with that name, or the only one with it but for its prefix or number."""
     if name in model.functions:
         return model.functions[name]
-    fits = sorted(full for full in model.functions if function_stem(full) == name)
+    wanted = {name, f"__inference_{name}"}
+    fits = sorted(full for full in model.functions if wanted & {full, function_stem(full)})
     if len(fits) > 1:
         more = ", ..." * (len(fits) > _CANDIDATES_SHOWN)
         raise UsageError(f"'{name}' is ambiguous: {', '.join(fits[:_CANDIDATES_SHOWN])}{more}")

@@ -41,6 +41,14 @@ class Side:
     def unpaired(self) -> list[str]:
         return [n for n in self.model.functions if Mention(FUNCTION, n) not in self.partners]
 
+    def nodes_by_name(self, graph: Graph) -> dict[str, Node]:
+        """All nodes, even in a broken graph where two have one name."""
+        nodes: dict[str, Node] = {}
+        for position, node in enumerate(graph.nodes):
+            name = self.traits.name_of(node)
+            nodes[f"{name} (node {position})" if name in nodes else name] = node
+        return nodes
+
     def _outline(self, graph: Graph) -> Outline:
         digest, sites = hashlib.sha256(), {}
         for name, traits in self._parts(graph):
@@ -51,16 +59,8 @@ class Side:
     def _parts(self, graph: Graph) -> Iterator[tuple[str, Traits]]:
         if isinstance(graph, Function):
             yield "", self.traits.of_function(graph)
-        for name, node in sorted(nodes_by_name(graph).items()):
+        for name, node in sorted(self.nodes_by_name(graph).items()):
             yield name, self.traits.of_node(node)
-
-
-def nodes_by_name(graph: Graph) -> dict[str, Node]:
-    """All nodes, even in a broken graph where two have one name."""
-    nodes: dict[str, Node] = {}
-    for position, node in enumerate(graph.nodes):
-        nodes[f"{node.name} (node {position})" if node.name in nodes else node.name] = node
-    return nodes
 
 
 def pair_up(a: Side, b: Side) -> None:

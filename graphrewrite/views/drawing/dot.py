@@ -218,15 +218,14 @@ def _text(
 ) -> str:
     if not text.strip():
         return ""
-    escaped = _escaped(shortened(printable(text), width))
+    # Graphviz reads both entities and backslashes.
+    escaped = html.escape(shortened(printable(text), width)).replace("\\", "\\\\")
     styled = f"<b>{escaped}</b>" if is_bold else escaped
     return f'<font point-size="{size}" color="{color}">{styled}</font>'
 
 
 def _tooltip(text: str) -> str:
-    return _escaped(shortened(printable(text), 1000))
-
-
-def _escaped(text: str) -> str:
-    """Graphviz reads both entities and backslashes, in labels and tooltips alike."""
-    return html.escape(text).replace("\\", "\\\\")
+    # Versions of Graphviz differ in how often they unescape a tooltip, so it gets a look-alike.
+    return html.escape(shortened(printable(text), 1000)).replace(
+        "\\", "\N{REVERSE SOLIDUS OPERATOR}"
+    )

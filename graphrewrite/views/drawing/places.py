@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
@@ -186,10 +186,11 @@ def _sketch(
 ) -> Sketch:
     present = [node for node in nodes if node in cards]
     vertices = {node: replace(cards[node].vertex, mark=marks.get(node, "")) for node in present}
-    edges: Iterable[Edge] = (
+    edges = dict.fromkeys(
         Edge(vertices[source], vertices[node], kind, label)
         for node in present
         for source, kind, label in cards[node].inputs
         if source in vertices
     )
-    return Sketch(vertices=list(vertices.values()), edges=list(dict.fromkeys(edges)))
+    joined = {end for edge in edges for end in (edge.source, edge.target)}
+    return Sketch(vertices=[v for v in vertices.values() if v.mark or v in joined], edges=[*edges])

@@ -90,6 +90,10 @@ def vertex_of(node: Node, *, box: Box | None = None, prefix: str = "") -> Vertex
     )
 
 
+def short_name(function: str) -> str:
+    return function.removeprefix("__inference_")
+
+
 def edge_label(value: Value) -> str:
     if value.node.op in ("Switch", "RefSwitch") and value.index < 2:
         return ("false", "true")[value.index]
@@ -116,7 +120,7 @@ def _role_and_detail(node: Node) -> tuple[Role, str]:
         return "port", "".join(map(type_of, node.outputs[:1]))
     if node.op in _PLUMBING:
         return "plumbing", ""
-    callees = ", ".join(name for name in called_functions(node) if name != node.op)
+    callees = ", ".join(short_name(name) for name in called_functions(node) if name != node.op)
     return "control" if node.op in _CONTROL else "op", callees
 
 

@@ -27,6 +27,7 @@ from graphrewrite.views.drawing.sketch import (
     boxes_around,
     edge_kind,
     edge_label,
+    short_name,
     vertex_of,
 )
 from graphrewrite.views.summary import device_name, output_nodes, type_of
@@ -139,8 +140,14 @@ class _Sketcher:
             edges += self._control_edges(vertex, node.control_inputs)
         for vertex, values in self._outputs:
             edges += self._edges_into(vertex, values)
-        vertices = [*self.vertices.values(), *(vertex for vertex, _ in self._outputs)]
+        joined = {end for edge in edges for end in (edge.source, edge.target)}
+        vertices = [v for n, v in self.vertices.items() if v in joined or not self._is_filled(n)]
+        vertices += [vertex for vertex, _ in self._outputs]
         return Sketch(vertices=vertices, edges=list(dict.fromkeys(edges)), caption=caption)
+
+    def _is_filled(self, node: Node) -> bool:
+        """Whether a node is a call whose box has something to show without it."""
+        return node in self._opened and any(f.node_count for f in self._opened[node].functions)
 
     def _add_nodes(self, nodes: list[Node], box: Box | None, prefix: str, depth: int) -> None:
         loops = _v1_loops(nodes, box)
@@ -174,16 +181,15 @@ class _Sketcher:
         self._shown.update(functions)
         for function in functions:
             self._stands_for.update(zip(function.arguments, call.operands, strict=False))
-        where = f" on {device_name(node)}" if node.device else ""
+        where = f" on {device_name(node).removeprefix('/device:')}" if node.device else ""
         if call.kind in (CallKind.DIRECT, CallKind.PARTITIONED):
             [function] = functions
             box = _function_box(node, function, "", parent)
             box = replace(box, name=node.name, title=box.title + where, detail=prefix + node.name)
             self._add_nodes(topological_order(function), box, f"{prefix}{node.name}/", depth)
             self._stands_for.update(zip(node.outputs, function.results, strict=False))
-            if node.control_inputs or node.control_consumers or not function.node_count:
-                vertex = vertex_of(node, box=box, prefix=prefix)
-                self.vertices[node] = replace(vertex, role="plumbing", title="call", detail="")
+            vertex = vertex_of(node, box=box, prefix=prefix)  # For control edges to end on.
+            self.vertices[node] = replace(vertex, role="plumbing", title="call", detail="")
             return
         box = Box(kind="control", title=node.name, name=node.name, parent=parent)
         if call.kind is CallKind.WHILE:
@@ -270,6 +276,6 @@ def _v1_loops(nodes: list[Node], outside: Box | None) -> dict[Node, Box]:
 
 def _function_box(caller: Node, function: Function, part: str, parent: Box | None) -> Box:
     is_compiled = caller.attrs.get(MUST_COMPILE) or function.attrs.get(MUST_COMPILE)
-    name = function.name.removeprefix("__inference_")
+    name = short_name(function.name)
     title = f"XLA: {part or name}" if is_compiled else part or name
     return Box(kind="xla" if is_compiled else "function", title=title, detail=name, parent=parent)
