@@ -113,6 +113,8 @@ class ModelTraits:
         if node._control_inputs:
             waits_for = sorted(node._control_inputs, key=end)
             traits["control inputs"] = Trait(tuple(map(end, waits_for)), waits_for)
+        if _has_unportable_edges(node):
+            traits["spelling"] = Trait(tuple(proto.input), ", ".join(proto.input))
         if proto.device:
             traits["device"] = Trait(proto.device, proto.device)
         if proto.HasField("experimental_type") or len(UnknownFieldSet(proto)):
@@ -293,6 +295,13 @@ class ModelTraits:
         if name == "_user_specified_name" and text.isdigit():  # A captured tensor's id.
             return Trait(("id",), text)
         return Trait(config_form(text) if name == "config_proto" else text, text)
+
+
+def _has_unportable_edges(node: Node) -> bool:
+    """Whether the edges are written in a way that only some loaders accept."""
+    graph = node._graph
+    in_short = isinstance(graph, Function) and any(e.count(":") == 1 for e in node._proto.input)
+    return in_short or node in graph._out_of_order
 
 
 def _without_table_numbers(graph: Graph) -> dict[Node, str]:

@@ -222,6 +222,12 @@ def test_numbers_in_node_names_count():
     assert not difference(chain(["dense_1"]), chain(["dense_2"])).is_same
 
 
+def test_a_spelling_that_a_loader_rejects_counts():
+    a, b = tangle(1), tangle(1)
+    b.library.function[0].node_def[0].input[0] = "x:0"
+    assert [change[1:3] for change in changes(difference(a, b))] == [("leak", "spelling")]
+
+
 def test_unknown_fields_count():
     a, b = chain("a"), chain("a")
     b.node[1].MergeFromString(b"\xf8\x07\x01")
