@@ -63,6 +63,8 @@ class Downstream:
 
     def __init__(self, inputs: Iterable[Value]) -> None:
         self.regions: dict[Graph, Region] = {}
+        self.unentered: list[Node] = []
+        """The nodes there that run functions in some way of their own, such as BatchFunction."""
         self._copies: dict[tuple[Function, tuple[int, ...], bool], Function] = {}
         sources: dict[Graph, list[Node]] = {}
         for value in inputs:
@@ -100,9 +102,11 @@ class Downstream:
         reached = ancestors(sources, lambda node: node.consumers)
         region = self.regions[graph]
         region.nodes += [node for node in reached if node in graph]
-        for call in filter(None, map(Call.of, region.nodes)):
-            if not call.disagreement():
+        for node in region.nodes:
+            if (call := Call.of(node)) and not call.disagreement():
                 self._enter(call, reached, region)
+            elif node._called_functions():
+                self.unentered.append(node)
 
     def _enter(self, call: Call, reached: dict[Node, None], outer: Region) -> None:
         # A loop can hand any variable on to any other. A handle is a scalar whatever is fed.

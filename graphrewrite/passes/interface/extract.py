@@ -34,7 +34,8 @@ class Extract(ModelPass):
 
     A tensor is named as for `expose`, or by its key in a signature. The default signature is
     searched first. Each new input is a placeholder with the dtype and shape of the tensor that it
-    replaces, and with its name. The calls around the tensors are inlined.
+    replaces. It has that node's name, or `<node>/<index>` for one output of several. The calls
+    around the tensors are inlined.
 
     A model with signatures is left with one, `serving_default`. Its keys are the names as given,
     with underscores for what cannot be in a Python name. The object graph is dropped. The
@@ -64,7 +65,7 @@ class Extract(ModelPass):
 
         old_keys = list(model.signatures)
         give_up_object_graph(ctx, "Its methods belong to the whole model.")
-        drop_bookkeeping(model, keeping=upkeep_of(model))
+        drop_bookkeeping(model, keeping=set(upkeep_of(model)))
         values = hoist(list(shapes), ctx, fed=[a for a in addresses if a in inputs.values()])
         face = Face(model.graph)
         for side, found in ((face.inputs, inputs), (face.outputs, outputs)):
@@ -77,7 +78,7 @@ class Extract(ModelPass):
         _stop_waiting_for_the_rest(face, ctx)
         _check_complete(face, old, ctx)
         set_interface(model, face, signature=DEFAULT_SIGNATURE if has_signature else None)
-        remove_dead_code(model, Effects(model))
+        remove_dead_code(model)
         warn_of_warm_up(ctx, old_keys)
 
     def _locate(self, model: Model) -> tuple[Endpoint, _Located, _Located]:

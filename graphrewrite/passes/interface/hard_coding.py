@@ -23,6 +23,8 @@ _SIZE_INPUTS = {
     **dict.fromkeys(("EnsureShape", "TensorArrayGatherV3", "XlaCallModule"), slice(0)),
     "Slice": slice(2, 3),
 }
+_BROADCASTING = ("Add", "AddV2", "Sub", "Mul", "RealDiv", "Maximum", "Minimum", "SelectV2")
+_SHAPE_ATTRS = ("shape", "element_shape", "Sout")
 _NODES_NAMED = 3
 
 
@@ -35,7 +37,7 @@ class HardCoding:
         self._old_inputs = {
             (graph.name, node.name): [shapes.of(value) for value in node.inputs]
             for graph in (model.graph, *model.functions.reachable([model.graph]))
-            for node in graph.find("Reshape", *_SIZE_INPUTS)
+            for node in graph.find("Reshape", *_BROADCASTING, *_SIZE_INPUTS)
         }
 
     def warn(self, downstream: Downstream, shapes: Shapes, ctx: Context) -> None:
@@ -49,17 +51,22 @@ class HardCoding:
             listed = ", ".join(map(repr, list(names)[:_NODES_NAMED]))
             more = f" and {len(names) - _NODES_NAMED} more" if len(names) > _NODES_NAMED else ""
             ctx.warn(
-                f"The {op} {listed}{more} seems to hard-code an old size. With any other, the "
-                "model may fail or give wrong results."
+                f"An old size seems to be hard-coded in the {op} {listed}{more}. With any other "
+                "size, the model may fail or give wrong results."
             )
 
     def _is_hard_coded(self, node: Node, old_inputs: list[Shape], shapes: Shapes) -> bool:
+        if node.op == "Less" and not any(reader.op == "LoopCond" for reader in node.consumers):
+            return False
+        if node.op in _BROADCASTING:
+            return _is_held_back(old_inputs, [shapes.of(value) for value in node.inputs])
         splits = [_split(old, shapes.of(v)) for old, v in zip(old_inputs, node.inputs, strict=True)]
         lost = {size for _, sizes in splits for size in sizes}
         if node.op == "Reshape":
             return bool(lost) and _fixes(shapes.elements(node.inputs[1]) or (), *splits[0])
         told = [shapes.elements(value) for value in node.inputs[_SIZE_INPUTS[node.op]]]
-        for attr in node.attrs.stored().values() if node.op not in ops.WHILES else ():
+        for name in _SHAPE_ATTRS:
+            attr = node.attrs.get(name, [])
             told += [
                 s.dims for s in (attr if isinstance(attr, list) else [attr]) if isinstance(s, Shape)
             ]
@@ -75,6 +82,17 @@ def _split(old: Shape, new: Shape) -> tuple[list[int], list[int]]:
     news = new.dims if new.dims is not None and new.rank == old.rank else (None,) * len(olds)
     known = [(a, b) for a, b in zip(olds, news, strict=True) if a is not None]
     return [a for a, b in known if a == b], [a for a, b in known if a != b]
+
+
+def _is_held_back(old: list[Shape], new: list[Shape]) -> bool:
+    """Whether one operand still has a size that another has lost, as a position table does."""
+
+    def sizes(shape: Shape) -> set[tuple[int, int]]:
+        from_the_end = enumerate(reversed(shape.dims or ()))
+        return {(axis, size) for axis, size in from_the_end if size is not None and size > 1}
+
+    lost = set().union(*(sizes(a) - sizes(b) for a, b in zip(old, new, strict=True) if b.dims))
+    return any(sizes(shape) & lost for shape in new)
 
 
 def _fixes(target: Iterable[int | None], kept: list[int], lost: list[int]) -> bool:

@@ -17,7 +17,7 @@ from graphrewrite.ir.recorded_shapes import (
     completed,
     declare_shape,
 )
-from graphrewrite.ir.specializing import cut_to_placeholder
+from graphrewrite.ir.specializing import cut_to_placeholder, loses_gradient
 from graphrewrite.ir.value import Value
 from graphrewrite.passes.interface.editing import (
     check_nobody_computes,
@@ -68,6 +68,7 @@ class SetInputShapes(ModelPass):
         downstream = Downstream(_declare(wanted, fed, ctx))
         if not only_pins:
             downstream.forget_list_elements()
+        _warn_of_functions(downstream, ctx, only_pins=only_pins)
         write_endpoints(model, fed)
         shapes = Shapes(model)
         branches_fit = _check_accepted(downstream, shapes, ctx)
@@ -125,12 +126,22 @@ def _declare(
     return inputs
 
 
+def _warn_of_functions(downstream: Downstream, ctx: Context, *, only_pins: bool) -> None:
+    functions = ctx.model.functions
+    for region in downstream.regions.values():
+        if region.origin in functions and loses_gradient(functions[region.origin]):
+            ctx.warn(f"In the signatures, '{region.origin}' loses its custom gradient.")
+    for node in () if only_pins else downstream.unentered:
+        ctx.warn(f"The function of the {node.op} '{node.name}' still records the old shapes.")
+
+
 def _check_accepted(downstream: Downstream, shapes: Shapes, ctx: Context) -> bool:
     """Refuses shapes with which the model would not load. Says if all branches take them too."""
     branches_fit = True
     for region in downstream.regions.values():
         for node in region.nodes:
-            if reason := shapes.rejection(node):
+            # A shape function is asked without references, and so rejects any op that takes one.
+            if not any(v.is_ref for v in node.inputs) and (reason := shapes.rejection(node)):
                 problem = f"The {node.op} '{node.name}' does not fit the new shapes: {reason}"
                 if not region.is_conditional:
                     is_reshape = node.op == "Reshape"

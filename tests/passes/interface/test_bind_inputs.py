@@ -24,7 +24,8 @@ def test_a_bound_flag_lets_the_branch_fold(source, out, flag):
     model, warnings = edit(source, f"bind_inputs(values={{'flag': {flag}}}),fold_branches", out)
     running = (model.graph, *model.functions.reachable([model.graph]))
     assert not [node for graph in running for node in graph.find("If", "StatelessIf")]
-    assert "cond/Switch" not in model.graph and not warnings
+    assert all(node.name.startswith("while/") for node in model.graph.find("Switch"))
+    assert not warnings
     assert_answers(out, {"a": A, "b": B}, results(flag=flag), loaders=LOADERS)
 
 

@@ -132,3 +132,16 @@ def test_the_part_does_not_wait_for_a_check_of_the_old_input(tmp_path, out):
     source = export(tmp_path / "in", f, tf.TensorSpec([], name="x"))
     edit(source, "extract(inputs=['middle'], outputs=['y'])", out)
     assert_answers(out, {"middle": -3}, {"y": np.float32(-2)})
+
+
+def test_a_table_from_an_asset_works_in_the_part(tmp_path, out):
+    (tmp_path / "words.txt").write_text("one\ntwo\n")
+    file = tf.lookup.TextFileInitializer(str(tmp_path / "words.txt"), tf.string, -2, tf.int64, -1)
+    table = tf.lookup.StaticHashTable(file, -1)
+
+    def f(x):
+        return {"y": table.lookup(tf.identity(tf.strings.lower(x), name="word"))}
+
+    source = export(tmp_path / "in", f, tf.TensorSpec([], tf.string, "x"), table=table)
+    edit(source, "expose(outputs={'w': 'word'}),extract(inputs=['word'], outputs=['y'])", out)
+    assert_answers(out, {"word": b"two"}, {"y": np.int64(1)})

@@ -9,6 +9,7 @@ from tests.support.interface_models import (
     FEEDS,
     A,
     B,
+    W,
     assert_answers,
     assert_object_intact,
     edit,
@@ -90,7 +91,7 @@ def test_a_loop_that_hard_codes_the_old_length_is_reported(tmp_path, out):
 
     source = export(tmp_path / "in", f, tf.TensorSpec([5], name="x"))
     assert (
-        "While 'while' seems to hard-code"
+        "hard-coded in the StatelessWhile 'while'"
         in edit(source, "set_input_shapes(shapes={'x': [None]})", out)[1]
     )
 
@@ -107,3 +108,21 @@ def test_a_branch_that_rejects_the_shape_only_warns(tmp_path, out):
     source = export(tmp_path / "in", f, tf.TensorSpec([None], name="x"))
     assert "takes that branch" in edit(source, "set_input_shapes(shapes={'x': [1]})", out)[1]
     assert_answers(out, {"x": [7]}, {"y": np.float32(7)})
+
+
+def test_a_training_graph_is_no_obstacle():
+    def build():
+        x, w = placeholder("x", shape=[2, 4]), v1.Variable(W, use_resource=False)
+        loss = tf.reduce_sum(tf.matmul(x, w, name="y"))
+        v1.train.GradientDescentOptimizer(0.1).minimize(loss)
+
+    model = model_of(build)
+    gr.run(model, "set_input_shapes(shapes={'x': [None, 4]})")
+    assert model.inputs[0].shape.dims == (None, 4)
+
+
+@pytest.mark.parametrize(("table", "is_hard_coded"), [([5, 6], True), ([6], False)])
+def test_an_operand_of_the_old_size_is_reported(table, is_hard_coded):
+    model = model_of(lambda: placeholder("x", shape=[2, 5, 6]) + tf.ones(table))
+    (entry,) = gr.run(model, "set_input_shapes(shapes={'x': [None, None, 6]})").passes
+    assert any("hard-coded in the AddV2" in text for text in entry.warnings) == is_hard_coded

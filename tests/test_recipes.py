@@ -1,0 +1,125 @@
+"""Runs the commands of each section of docs/recipes.md, and checks what the section promises."""
+
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import graphrewrite as gr
+from tests.support.graphs import nodes_of
+from tests.support.loaders import PYTHON_LOADERS, assert_same_values, run_graph, run_saved_model
+from tools.make_recipe_models import HEAD, HIDDEN, Accelerated, write_models
+
+PAGE = Path(__file__).parents[1] / "docs" / "recipes.md"
+SECTIONS = dict(re.findall(r"^## (.*?)\n(.*?)(?=^## |\Z)", PAGE.read_text(), re.M | re.S))
+
+X = np.linspace(-2, 2, 32, dtype="float32").reshape(8, 4)
+FEATURES = np.maximum(X @ HIDDEN, 0)
+LOGITS = FEATURES @ HEAD
+SCORES = np.exp(LOGITS) / np.exp(LOGITS).sum(axis=1, keepdims=True)
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("recipes")
+    write_models(folder)
+    return folder
+
+
+@pytest.mark.parametrize("title", SECTIONS)
+def test_recipe(title, models, cli, monkeypatch):
+    if "--target=onnx" in SECTIONS[title]:
+        pytest.importorskip("tf2onnx")
+    monkeypatch.chdir(models)
+    script = "".join(re.findall(r"```sh\n(.*?)```", SECTIONS[title], re.S))
+    printed = []
+    for line in script.replace("\\\n", "").splitlines():
+        program, *arguments = shlex.split(line, comments=True)
+        status, out, err = cli(*arguments)
+        assert (program, status) == ("graphrewrite", int("# Exits with 1" in line)), out + err
+        printed.append(out)
+    getattr(Promises, re.sub(r"\W+", "_", title.lower()))(*printed)
+
+
+def answers(folder, key, feeds, expected, **settings):
+    for loader in PYTHON_LOADERS:
+        (actual,) = run_saved_model(folder, [(key, feeds)], loader, **settings)
+        assert_same_values(expected, actual, rtol=1e-5, atol=1e-5, where=loader)
+
+
+def computes(file, fetch, feeds, expected):
+    assert_same_values(expected, run_graph(gr.load(file).to_proto(), fetch, feeds), atol=1e-5)
+
+
+def gelu():
+    return Accelerated().gelu.python_function(X @ HIDDEN).numpy()
+
+
+def nodes(path):
+    return [node for graph in gr.load(path).graphs for node in graph]
+
+
+class Promises:
+    """One function for each section, which is given what each of its commands printed."""
+
+    def keep_one_signature_and_make_it_the_default(_):
+        assert list(gr.load("one_signature").signatures) == ["serving_default"]
+        answers("one_signature", "serving_default", {"x": X}, {"output_0": FEATURES})
+
+    def rename_inputs_and_outputs(*_):
+        answers("renamed", "predict", {"measurements": X, "training": False}, {"scores": SCORES})
+        computes("renamed.pb", "scores:0", {"measurements:0": X}, SCORES)
+
+    def fix_a_training_flag(_):
+        model = gr.load("inference")
+        served = model.functions.reachable([model.graph])
+        assert not any(node for graph in served for node in graph.find("RandomUniform"))
+        answers("inference", "predict", {"x": X}, {"output_0": SCORES})
+
+    def free_or_pin_the_batch_size(*_):
+        answers("any_batch", "predict", {"x": X[:3]}, {"output_0": SCORES[:3]})
+        assert gr.load("batch_of_one.pb").inputs[0].shape.dims == (1, 4)
+
+    def get_an_inner_tensor_as_an_output(found, _):
+        assert "hidden/Relu" in found
+        expected = {"output_0": SCORES, "features": FEATURES}
+        answers("with_features", "predict", {"x": X, "training": False}, expected)
+
+    def cut_out_a_part(*_):
+        assert [value.name for value in gr.load("body.pb").outputs] == ["hidden/Relu:0"]
+        feeds = {"hidden_Relu": FEATURES, "training": False}
+        answers("head", "serving_default", feeds, {"head_logits": LOGITS})
+
+    def run_a_gpu_model_on_a_cpu_host(*_):
+        assert not any(node.device for node in nodes("anywhere"))
+        answers("anywhere", "serving_default", {"x": X}, {"output_0": gelu()}, soft_placement=False)
+
+    def move_a_model_to_other_devices(*_):
+        for path in ("remapped", "placed.pb"):
+            assert {n.device for n in nodes_of(gr.load(path), "MatMul")} == {"/device:CPU:1"}
+
+    def do_without_xla(_):
+        assert any(node.attrs.get("_XlaMustCompile") for node in nodes("accelerated"))
+        assert not any(node.attrs.get("_XlaMustCompile") for node in nodes("no_xla"))
+
+    def remove_assertions_and_numeric_checks(_):
+        (result,) = run_saved_model("unchecked", [("embed", {"x": X + np.inf})])
+        assert not np.isfinite(result["output_0"]).all()
+
+    def suit_an_older_runtime_or_a_foreign_parser(*_):
+        def spelled_out(path):
+            return {"transpose_a" in n.attrs.stored() for n in nodes_of(gr.load(path), "MatMul")}
+
+        assert spelled_out("frozen.pb") == spelled_out("for_parser") == {True}
+        assert spelled_out("classifier") == spelled_out("for_old_runtime.pb") == {False}
+
+    def get_a_model_through_a_converter(before, _, after):
+        assert "Erfc" in before and "Erfc" not in after
+
+    def make_a_frozen_graph(printed):
+        model = gr.load("accelerated.pb")
+        (x,), (y,) = model.inputs, model.outputs
+        assert x.name in printed and y.name in printed
+        computes("accelerated.pb", y.name, {x.name: X}, gelu())
