@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from graphrewrite.runtime.requests import Array, Rejected
+from graphrewrite.verification.comparing import Tolerance, compare, nudge
 from graphrewrite.verification.domains import Example
 from graphrewrite.verification.inputs import MAX_ELEMENTS, InputMaker, Inputs, Layout, Recipe
 from graphrewrite.verification.interface import Port
@@ -145,7 +146,7 @@ class Explorer:
         first = self._found[0][1]
         images = [p.name for p in self._ports if p.dtype.is_floating and first[p.name].ndim > 2]
         if images:
-            self._keep_if_finite(replace(base, exceptions=dict.fromkeys(images, Style.PIXELS)))
+            self._keep_if_stable(replace(base, exceptions=dict.fromkeys(images, Style.PIXELS)))
         if batch := self._sweeping_batch(layout):
             self._keep_first([Recipe(replace(layout, batch=batch), Style.SWEEP)])
 
@@ -211,12 +212,17 @@ class Explorer:
                     break
         return False
 
-    def _keep_if_finite(self, recipe: Recipe) -> None:
-        """Where values overflow, any change of rounding decides between infinity and NaN."""
+    def _keep_if_stable(self, recipe: Recipe) -> None:
+        """Far from the inputs that it was made for, a model may overflow or turn chaotic."""
         inputs = self._maker.make(recipe, self._given)
         with contextlib.suppress(Rejected):
             outputs = self._trials.run(inputs)
-            if all(array.dtype == object or np.isfinite(array).all() for array in outputs):
+            nudged = self._trials.run({name: nudge(value) for name, value in inputs.items()})
+            if all(
+                (a.dtype == object or np.isfinite(a).all())
+                and not compare([a], [b], Tolerance()).mismatch
+                for a, b in zip(outputs, nudged, strict=True)
+            ):
                 self._found.append((recipe, inputs))
 
     def _runs(self, inputs: Inputs) -> bool:
