@@ -9,7 +9,7 @@ from typing import NamedTuple
 from graphrewrite.errors import EditError
 from graphrewrite.ir import ops
 from graphrewrite.ir.dtypes import DType, Shape
-from graphrewrite.ir.exporting import bare_node, input_dtypes, recorded_variable, registered_op
+from graphrewrite.ir.exporting import bare_node, input_slots, recorded_variable, registered_op
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors
 from graphrewrite.ir.tensors import Tensor
@@ -94,7 +94,7 @@ class ShapeRules:
         return recorded_variable(handle) if self._trust_variables else None
 
     def _ask_tensorflow(self, node: Node, inputs: Sequence[Fact]) -> list[Fact]:
-        operands = list(map(_operand, input_dtypes(node) or (), inputs))
+        operands = list(map(_operand, input_slots(node) or (), inputs))
         answer = self._functions.infer(bare_node(node), operands)
         self.rejections.pop(node, None)
         if answer.rejection is not None:
@@ -172,16 +172,18 @@ def _has_sound_shape_function(node: Node) -> bool:
     op = registered_op(node)
     if op is None or op.takes_functions or node.op in _UNCHECKED or not node.outputs:
         return False
-    if input_dtypes(node) is None:
+    if input_slots(node) is None:
         return False
     # Queues, iterators and the like repeat the shapes in their attributes, true or not.
     return op.is_pure or not any("shape" in kind for kind in op.attr_kinds.values())
 
 
-def _operand(dtype: DType, fact: Fact) -> Operand:
+def _operand(slot: ops.Slot, fact: Fact) -> Operand:
     if fact.variable:
-        return Operand(int(fact.variable[0]), fact.variable[1].dims, is_variable=True)
-    return Operand(int(dtype), fact.shape.dims, fact.elements)
+        return Operand(int(fact.variable[0]), fact.variable[1].dims, source="VarHandleOp")
+    if slot.is_ref:
+        return Operand(int(slot.dtype or 0), fact.shape.dims, source="VariableV2")
+    return Operand(int(slot.dtype or 0), fact.shape.dims, fact.elements)
 
 
 def _is_followed(value: Value, fact: Fact) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from graphrewrite.ir.dtypes import DType, Shape, read_shape
 from graphrewrite.ir.function import _handle_data
 from graphrewrite.ir.node import Node
-from graphrewrite.ir.ops import Op
+from graphrewrite.ir.ops import Op, Slot
 from graphrewrite.ir.typing_rules import mismatches
 from graphrewrite.ir.value import Value
 from graphrewrite.runtime import schema
@@ -62,10 +62,10 @@ def is_well_formed(node: Node) -> bool:
     return op is not None and not any(mismatches(op, node._inputs, node._proto.attr))
 
 
-def input_dtypes(node: Node) -> list[DType] | None:
+def input_slots(node: Node) -> list[Slot] | None:
     """The types that a node's op takes, which are known even behind an unknown op."""
-    dtypes = [slot.dtype for slot in node._input_slots() or () if slot.dtype]
-    return dtypes if len(dtypes) == len(node._inputs) else None
+    slots = [slot for slot in node._input_slots() or () if slot.dtype]
+    return slots if len(slots) == len(node._inputs) else None
 
 
 def recorded_variable(handle: Value) -> tuple[DType, Shape] | None:

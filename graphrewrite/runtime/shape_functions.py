@@ -19,7 +19,7 @@ class Operand(NamedTuple):
     dtype: int
     dims: Dims
     elements: tuple[Any, ...] | None = None  # Flat, with None for those that are not known.
-    is_variable: bool = False  # The input is a handle, and the rest describes its variable.
+    source: str = "Placeholder"  # VariableV2 for a reference; VarHandleOp for a variable's handle.
 
 
 class Answer(NamedTuple):
@@ -75,7 +75,7 @@ class ShapeFunctions:
 
     def _source(self, operand: Operand) -> Any:
         tf = importing.tensorflow()
-        dtype, dims, elements, is_variable = operand
+        dtype, dims, elements, source = operand
         attr = schema.AttrValue
         if elements is not None and None not in elements:
             tensor = tf.make_tensor_proto(list(elements), tf.as_dtype(dtype), dims)
@@ -86,7 +86,7 @@ class ShapeFunctions:
             attrs = {"T": attr(type=dtype), "N": attr(i=len(parts))}
             return self._add("Pack", [self._operand(part) for part in parts], attrs)
         attrs = {"dtype": attr(type=dtype), "shape": attr(shape=tf.TensorShape(dims).as_proto())}
-        return self._add("VarHandleOp" if is_variable else "Placeholder", [], attrs)
+        return self._add(source, [], attrs)
 
     def _add(self, op: str, inputs: list[Any], attrs: dict[str, Proto]) -> Any:
         return self._graph.create_op(op, inputs, attrs=attrs)

@@ -106,6 +106,15 @@ def test_a_variable_that_is_assigned_any_shape_has_none():
     assert (shape_of(graph(build, True)), shape_of(graph(build, False))) == ("[2]", "[...]")
 
 
+def test_an_op_that_takes_a_reference_is_not_rejected():
+    def build():
+        variable = tf.raw_ops.VariableV2(shape=[2], dtype=tf.float32)
+        return tf.raw_ops.AssignAdd(ref=variable, value=placeholder("x", shape=None), name="add")
+
+    model = graph(build)
+    assert shape_of(model) == "[2]" and Shapes(model).rejection(model.graph["add"]) is None
+
+
 def test_unknown_ops_and_rejected_nodes_lose_only_their_own_shapes():
     def build():
         x = placeholder("x", shape=[2, 3])

@@ -23,7 +23,7 @@ from graphrewrite.runtime.shape_functions import Operand
 DEFAULT_MAX_GROWTH = 2**20
 
 _BATCH_BYTES = 2**27  # Of inputs and outputs together. A larger node runs by itself.
-_BATCH_NODES = 2000
+_BATCH_NODES = 500
 # No shape function can size their results, but the size of their inputs bounds it.
 _BOUNDED_OPS = frozenset(
     {"Where", "Unique", "UniqueV2", "UniqueWithCounts", "ListDiff", "DynamicPartition"}
@@ -42,6 +42,7 @@ class Evaluator:
         self._objections = Objections(graph)
         self._batch: dict[Node, int] = {}  # With the bytes that each node's results may take.
         self._promised: dict[Value, Shape] = {}
+        self._originals: dict[Tensor, Tensor] = {}
         self._batch_bytes = 0
         self._folded = 0
         self.reveals_shapes = False
@@ -62,14 +63,14 @@ class Evaluator:
 
     def _consider(self, node: Node) -> str | None:
         """Folds `node` or takes it into the batch, if it is a candidate, or says why not."""
-        if node.is_removed or not all(v in self._promised or v.constant for v in node.inputs):
+        if node.is_removed or node.can_be_fed:
             return None
-        if node.op == "Identity" and not node.can_be_fed and node.inputs:
-            if node.inputs[0] in self._promised:  # It stays, but its readers can join the batch.
-                self._batch[node] = 0
+        if node.op == "Identity":
+            if node.inputs and node.inputs[0] in self._promised:
+                self._batch[node] = 0  # It stays, but its readers can join the batch.
                 self._promised[node.outputs[0]] = self._promised[node.inputs[0]]
             return None
-        if not is_computed(node):
+        if not all(v in self._promised or v.constant for v in node.inputs) or not is_computed(node):
             return None
         if objection := self._objections.to(node):
             return objection
@@ -90,7 +91,9 @@ class Evaluator:
         if (size or 0) > allowance:
             return self._too_large()
         if node.op in RESHAPES and size is not None and (tensor := node.inputs[0].constant):
-            self._replace(node, [_reshaped(tensor, shapes[0])])
+            original = self._originals.get(tensor, tensor)  # Views of views would nest deeply.
+            self._originals[view := _reshaped(original, shapes[0])] = original
+            self._replace(node, [view])
             return None
         self._batch[node] = allowance
         self._promised.update(zip(node.outputs, shapes, strict=True))
@@ -135,6 +138,7 @@ class Evaluator:
 
     def _flush(self) -> None:
         allowances, self._batch, self._promised, self._batch_bytes = self._batch, {}, {}, 0
+        self._originals.clear()
         pending = [list(allowances)]
         while pending:
             nodes = _runnable(pending.pop())

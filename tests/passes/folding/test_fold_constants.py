@@ -215,6 +215,14 @@ def test_a_weight_that_is_only_passed_on_is_not_read():
     np.testing.assert_array_equal(run_graph(model.to_proto(), "y:0"), weights.reshape(-1))
 
 
+def test_a_long_chain_of_reshapes_does_not_nest():
+    message = graph_def(lambda: tf.constant(random(100), name="n0"))
+    for index in range(1200):
+        node = message.node.add(name=f"n{index + 1}", op="StopGradient", input=[f"n{index}"])
+        node.attr["T"].type = 1
+    np.testing.assert_array_equal(run_graph(gr.rewrite(message, PASS), "n1200:0"), random(100))
+
+
 def test_nodes_run_in_batches_of_bounded_size(monkeypatch):
     def build():
         value = tf.constant(random(200, 200))
