@@ -7,6 +7,7 @@ from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.liveness import live_nodes
 from graphrewrite.analysis.waiting import Waiting
 from graphrewrite.ir.calls import Call
+from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.model import Model
 from graphrewrite.passes.cleanup import unused_operands
@@ -67,15 +68,16 @@ def _narrow_calls(model: Model, ctx: Context) -> bool:
     calls, waiting = CallGraph(model), Waiting(effects)
     ordered = calls.callees_first()
     ordered += [graph for graph in [model.graph] if graph not in ordered]
+    private = set(filter(unused_operands.is_private, model.functions.values()))
     dropped = 0
     for graph in reversed(ordered):
-        if found := _calls_in(graph, calls):
+        if found := _calls_in(graph, calls, private):
             _remove_dead_nodes(graph, effects)
         for call in found:
             if not call.node.is_removed:
                 dropped += unused_operands.drop_unused_results(call, effects)
     for graph in ordered:
-        for call in _calls_in(graph, calls):
+        for call in _calls_in(graph, calls, private):
             dropped += unused_operands.drop_unused_arguments(call, waiting)
             dropped += unused_operands.drop_unused_loop_variables(call, effects, waiting)
         if dropped:
@@ -85,6 +87,8 @@ def _narrow_calls(model: Model, ctx: Context) -> bool:
     return bool(dropped)
 
 
-def _calls_in(graph: Graph, calls: CallGraph) -> list[Call]:
+def _calls_in(graph: Graph, calls: CallGraph, private: set[Function]) -> list[Call]:
     nodes = dict.fromkeys(node for node, _ in calls.calls_in(graph) if not node.is_removed)
-    return [call for call in map(Call.of, nodes) if call and unused_operands.can_narrow(call)]
+    return [
+        call for call in map(Call.of, nodes) if call and unused_operands.can_narrow(call, private)
+    ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 
 from graphrewrite.analysis.effects import Effects, loose_effects, may_write
 from graphrewrite.analysis.waiting import Waiting
@@ -18,17 +18,20 @@ from graphrewrite.ir.ordering import ancestors, producers
 _FIXED_LOOP_VARIABLES = 2
 
 
-def can_narrow(call: Call) -> bool:
-    """Whether the functions serve this call alone. Copying one would make the model larger."""
+def is_private(function: Function) -> bool:
+    """Whether one call alone runs it. Copying any other to narrow it would grow the model."""
+    return len(function.callers) == 1 and not function.named_by and INTERFACE not in function.attrs
+
+
+def can_narrow(call: Call, private: Set[Function]) -> bool:
+    functions = call.functions
+    if len(private & set(functions)) < len(functions):
+        return False
     try:
         call.check_editable()
     except EditError:
         return False
-    functions = call.functions
-    is_private = len(set(functions)) == len(functions) and not any(
-        f.named_by or INTERFACE in f.attrs or len(f.callers) > 1 for f in functions
-    )
-    return is_private and not splicing.has_custom_gradient(call)
+    return not splicing.has_custom_gradient(call)
 
 
 def drop_unused_results(call: Call, effects: Effects) -> int:

@@ -7,6 +7,7 @@ from graphrewrite.analysis.calls import CallGraph
 from graphrewrite.ir.calls import Call
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.library import INTERFACE, remove_orphaned_functions
 from graphrewrite.ir.model import Model
 from graphrewrite.passes.functions.inliner import Inliner, plain_call, protection
 from graphrewrite.pipeline.context import Context
@@ -35,8 +36,17 @@ class InlineFunctions(ModelPass):
     max_nodes: int = 200_000
 
     def run(self, model: Model, ctx: Context) -> None:
-        if not model.functions:
-            return
+        # Once a call by op name is gone, the calls below it may keep their devices when inlined.
+        while model.functions:
+            by_name = [
+                node for f in model.functions.values() for node in f.callers if node.op == f.name
+            ]
+            self._inline_everywhere(model, ctx)
+            remove_orphaned_functions(model)
+            if all(not node.is_removed and node.op in model.functions for node in by_name):
+                break
+
+    def _inline_everywhere(self, model: Model, ctx: Context) -> None:
         calls, inliner = CallGraph(model), Inliner(model)
         ordered = calls.callees_first()
         sizes: dict[Graph, int] = {}
@@ -74,5 +84,5 @@ class InlineFunctions(ModelPass):
 
 
 def _is_orphan(function: Function, going: set[Graph]) -> bool:
-    is_held = function.named_by or "api_implements" in function.attrs
+    is_held = function.named_by or INTERFACE in function.attrs
     return not is_held and all(caller.graph in going for caller in function.callers)

@@ -12,6 +12,7 @@ from graphrewrite.ir import ops, splicing
 from graphrewrite.ir.calls import Call, CallKind
 from graphrewrite.ir.devices import Device, parse_device
 from graphrewrite.ir.dtypes import DType
+from graphrewrite.ir.function import Function
 from graphrewrite.ir.library import INTERFACE
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import TPU_REPLICATE, Node
@@ -132,7 +133,9 @@ class Inliner:
         if any(member.attrs.get("shared_name") == "" for member in body):
             raise EditError("its function owns a resource that is known by its node's name")
         if call.kind is CallKind.PARTITIONED:
-            self._check_devices(node, body)
+            self._check_devices(node, [*body, *_in_control_flow(body)])
+        elif any(member.device for member in _in_control_flow(body)):
+            raise EditError("its branches or loops name devices, which a call by op name ignores")
 
     def _check_devices(self, node: Node, body: list[Node]) -> None:
         caller = parse_device(node.device)
@@ -153,6 +156,19 @@ class Inliner:
     def _add(call: Node, op: str, inputs: list[Value], name: str, after: Iterable[Node]) -> Node:
         name = f"{call.name}/{name}"
         return call.graph.add(op, inputs, name=name, control_inputs=after)
+
+
+def _in_control_flow(body: list[Node]) -> list[Node]:
+    """The nodes in the branches and loops of a body. TensorFlow places them as if they were in it."""
+    nodes = list(body)
+    seen: set[Function] = set()
+    for node in nodes:
+        call = Call.of(node)
+        for function in call.functions if call and not plain_call(node) else ():
+            if function not in seen:
+                seen.add(function)
+                nodes += function.nodes
+    return nodes[len(body) :]
 
 
 def _is_merged(argument: Value) -> bool:

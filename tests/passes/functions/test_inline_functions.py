@@ -133,14 +133,19 @@ def test_unplaced_nodes_inherit_the_device_and_placed_ones_keep_theirs():
     assert model.graph["PartitionedCall/Cos"].device == "/job:localhost/device:CPU:1"
 
 
-def test_a_gpu_that_a_call_can_do_without_is_not_brought_to_the_top():
-    def body(x):
+@pytest.mark.parametrize("in_branch", [False, True])
+def test_a_gpu_that_a_call_can_do_without_is_not_brought_to_the_top(in_branch):
+    def double(x):
         with tf.device("/gpu:0"):
             return x * 2
 
-    model = calling(function(body))
+    def branching(x):
+        return tf.cond(x > 0, lambda: double(x), lambda: x)
+
+    model = calling(function(branching if in_branch else double))
 
     assert "clear_devices" in reasons(gr.run(model, "inline_functions"))["PartitionedCall"]
+    assert run_graph(model.to_proto(), "y:0", {"x:0": 4}, soft_placement=False) == 8
 
 
 def test_a_recursive_function_stays():
