@@ -1,22 +1,33 @@
 """Rewrites generated models with random pipelines, and lets TensorFlow judge the results.
 
-    python tools/fuzz_passes.py --models=5000 --seed=1
+    python tools/fuzz_passes.py --models=5000 --seed=1 --keep_going
     python tools/fuzz_passes.py --passes="fold_branches,serve(device='CPU')"
     python tools/fuzz_passes.py --replay=/tmp/fuzz_passes_xyz/case.json
 
-A failure is shrunk and saved: its recipe and pipeline, and the model before and after.
+The first failure is shrunk and saved: its recipe and pipeline, and the model before and after.
+With --keep_going the models run in child processes, so not even a crash ends the run. It goes on
+until that many distinct models have passed, and lists the failures by kind, as they were drawn.
 """
 
 import argparse
+import collections
+import contextlib
 import dataclasses
 import faulthandler
+import hashlib
 import json
+import math
+import multiprocessing
 import os
+import random
+import re
 import shutil
 import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Iterator
+from concurrent import futures
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -29,80 +40,188 @@ from graphrewrite.api import resolve_pipeline
 from tests.generated import models, properties
 
 SECONDS_UNTIL_A_HANG = 120
+MODELS_PER_CHILD = 1000  # TensorFlow never frees all that a model took.
+
+Case = tuple[models.Recipe, list[str]]
 
 
 def main() -> int:
     flags = parse_flags()
-    tf.get_logger().setLevel("ERROR")
-    cpus = [tf.config.LogicalDeviceConfiguration()] * 4
-    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], cpus)
+    set_up_tensorflow()
     if flags.replay:
-        properties.check(*read_case(flags.replay))
-        print("The case passes.")
+        is_judged = properties.check(*read_case(flags.replay))
+        print("The case passes." if is_judged else "There is nothing to judge.")
         return 0
 
     folder = Path(tempfile.mkdtemp(prefix="fuzz_passes_"))
-    print(f"Should TensorFlow crash or hang, the case is in {folder}", flush=True)
-    tally, start = properties.Tally(), time.process_time()
-    failure = fuzz(flags, tally, folder)
-    print_tally(tally, time.process_time() - start)
-    if failure is None:
+    print(f"Cases that fail, crash or hang go to {folder}", flush=True)
+    tally = properties.Tally()
+    all_passed = (keep_going if flags.keep_going else stop_and_shrink)(flags, tally, folder)
+    print_tally(tally, sum(os.times()[:4]))
+    if all_passed:
         shutil.rmtree(folder)
-        return 0
-    save_failure(*failure, folder)
-    return 1
+    return 0 if all_passed else 1
 
 
 def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--models", type=int, default=1000, help="how many to try")
+    parser.add_argument("--models", type=int, default=1000, help="how many should pass")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--passes", help="pipeline text with the passes to draw from (default: all)"
     )
     parser.add_argument("--layout", choices=models.LAYOUTS, help="only this kind of model")
     parser.add_argument("--replay", type=Path, help="runs a saved case again")
+    parser.add_argument("--keep_going", action="store_true", help="lists failures, unshrunk")
+    parser.add_argument("--jobs", type=int, default=1, help="child processes of --keep_going")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="ends --keep_going early")
     return parser.parse_args()
 
 
-def fuzz(flags: argparse.Namespace, tally: properties.Tally, folder: Path) -> tuple | None:
-    """The smallest failing recipe and pipeline with their traceback, if any fails."""
+def set_up_tensorflow() -> None:
+    tf.get_logger().setLevel("ERROR")
+    cpus = [tf.config.LogicalDeviceConfiguration()] * 4
+    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], cpus)
+
+
+def draw_case(rng: random.Random, flags: argparse.Namespace) -> Case:
+    recipe = models.draw_recipe(rng, {flags.layout: 1} if flags.layout else models.LAYOUTS)
     if flags.passes:
-        pipelines = properties.pipelines([str(step) for step in resolve_pipeline(flags.passes)])
-    else:
-        pipelines = hypothesis.strategies.one_of(*properties.pipelines_by_guarantee().values())
+        steps = [str(step) for step in resolve_pipeline(flags.passes)]
+        return recipe, properties.draw_pipeline(rng, steps)
+    return recipe, properties.draw_pipeline_with(rng, rng.choice(properties.GUARANTEES))
+
+
+@contextlib.contextmanager
+def ending_a_hang() -> Iterator[None]:
+    faulthandler.dump_traceback_later(SECONDS_UNTIL_A_HANG, exit=True)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+@dataclasses.dataclass
+class Verdict:
+    tally: properties.Tally = dataclasses.field(default_factory=properties.Tally)
+    digest: bytes = b""  # Of the model, if it passed.
+    failure: str = ""  # Its kind.
+    trace: str = ""
+
+
+class Child:
+    """A process that judges one case at a time, and is started anew when it has died."""
+
+    def __init__(self) -> None:
+        self._pool: futures.Executor | None = None
+        self._judged = 0
+
+    def submit(self, case: Case) -> futures.Future:
+        if self._judged == MODELS_PER_CHILD:
+            self.stop()
+        self._pool = self._pool or futures.ProcessPoolExecutor(
+            1, multiprocessing.get_context("spawn"), set_up_tensorflow
+        )
+        self._judged += 1
+        return self._pool.submit(judge, *case)
+
+    def verdict(self, future: futures.Future) -> Verdict:
+        try:
+            return future.result()
+        except futures.BrokenExecutor:
+            self.stop()
+            return Verdict(failure="the process crashed or hung")
+
+    def stop(self) -> None:
+        if self._pool:
+            self._pool.shutdown()
+        self._pool, self._judged = None, 0
+
+
+def judge(recipe: models.Recipe, pipeline: list[str]) -> Verdict:
+    verdict = Verdict()
+    try:
+        with ending_a_hang():
+            if properties.check(recipe, pipeline, verdict.tally):
+                graph = models.build(recipe).graph_def.SerializeToString(deterministic=True)
+                verdict.digest = hashlib.sha256(graph).digest()
+    except Exception as error:
+        verdict.failure, verdict.trace = kind_of(error), traceback.format_exc()
+    return verdict
+
+
+def kind_of(error: Exception) -> str:
+    """The start of the message, without the names and numbers that differ from model to model."""
+    message = re.sub(r"'.*?'|\{\{.*?\}\}|\S*[\d/]\S*", "_", " ".join(str(error).split()))
+    return f"{type(error).__name__}: {message[:70]}"
+
+
+def keep_going(flags: argparse.Namespace, tally: properties.Tally, folder: Path) -> bool:
+    rng, deadline = random.Random(flags.seed), time.monotonic() + 60 * flags.minutes
+    idle, busy = [Child() for _ in range(flags.jobs)], {}
+    passed, failures, drawn = set(), collections.defaultdict(list), 0
+    while True:
+        # The limit on draws ends a run in which hardly any model passes.
+        is_over = time.monotonic() > deadline or drawn >= 10 * flags.models
+        while idle and len(passed) + len(busy) < flags.models and not is_over:
+            child, case, drawn = idle.pop(), draw_case(rng, flags), drawn + 1
+            busy[child.submit(case)] = child, case, folder / f"{drawn}.json"
+            if drawn % 250 == 0:
+                print(f"{len(passed)} of {drawn} have passed", flush=True)
+        if not busy:
+            break
+        for future in futures.wait(busy, return_when=futures.FIRST_COMPLETED).done:
+            child, case, path = busy.pop(future)
+            verdict = child.verdict(future)
+            idle.append(child)
+            tally.add(verdict.tally)
+            if verdict.digest:
+                passed.add(verdict.digest)
+            if verdict.failure:
+                write_case(*case, path)
+                path.with_suffix(".txt").write_text(verdict.trace)
+                failures[verdict.failure].append(f"--replay={path}  {','.join(case[1])}")
+                print(f"{path.name}: {verdict.failure}", flush=True)
+    for child in idle:
+        child.stop()
+
+    for kind, cases in sorted(failures.items()):
+        print(f"\n{len(cases)} of {kind}", *cases, sep="\n    ")
+    failed = sum(map(len, failures.values()))
+    print(f"\nOf {drawn} models drawn, {len(passed)} distinct ones passed and {failed} failed.")
+    return not failures and len(passed) == flags.models
+
+
+def stop_and_shrink(flags: argparse.Namespace, tally: properties.Tally, folder: Path) -> bool:
     failures = []
 
     @hypothesis.seed(flags.seed)
     @hypothesis.settings(properties.SETTINGS, max_examples=flags.models)
-    @hypothesis.given(
-        models.recipes({flags.layout: 1} if flags.layout else models.LAYOUTS), pipelines
-    )
-    def holds(recipe: models.Recipe, pipeline: list[str]) -> None:
-        write_case(recipe, pipeline, folder)
-        faulthandler.dump_traceback_later(SECONDS_UNTIL_A_HANG, exit=True)
+    @hypothesis.given(hypothesis.strategies.randoms(use_true_random=False))
+    def holds(rng: random.Random) -> None:
+        recipe, pipeline = draw_case(rng, flags)
+        write_case(recipe, pipeline, folder / "case.json")
         try:
-            properties.check(recipe, pipeline, None if failures else tally)
-        except hypothesis.errors.UnsatisfiedAssumption:
-            raise
+            with ending_a_hang():
+                is_judged = properties.check(recipe, pipeline, None if failures else tally)
         except Exception:
             failures.append((recipe, pipeline, traceback.format_exc()))
             raise
-        finally:
-            faulthandler.cancel_dump_traceback_later()
+        hypothesis.assume(is_judged)
 
     try:
         holds()
     except Exception:
         if not failures:
             raise
-    return failures[-1] if failures else None
+        save_failure(*failures[-1], folder)
+    return not failures
 
 
 def save_failure(recipe: models.Recipe, pipeline: list[str], trace: str, folder: Path) -> None:
-    write_case(recipe, pipeline, folder)
+    write_case(recipe, pipeline, folder / "case.json")
     try:
         properties.check(recipe, pipeline, folder=folder)
         print("It passed when run again, which suggests a race.")
@@ -111,12 +230,12 @@ def save_failure(recipe: models.Recipe, pipeline: list[str], trace: str, folder:
     print(f"{trace}\n{recipe}\nPipeline: {','.join(pipeline)}\nSaved in {folder}")
 
 
-def write_case(recipe: models.Recipe, pipeline: list[str], folder: Path) -> None:
+def write_case(recipe: models.Recipe, pipeline: list[str], path: Path) -> None:
     case = {"recipe": dataclasses.asdict(recipe), "pipeline": pipeline}
-    (folder / "case.json").write_text(json.dumps(case))
+    path.write_text(json.dumps(case))
 
 
-def read_case(path: Path) -> tuple[models.Recipe, list[str]]:
+def read_case(path: Path) -> Case:
     case = json.loads(path.read_text())
     return models.Recipe(**case["recipe"]), case["pipeline"]
 

@@ -1,7 +1,7 @@
-"""Valid, runnable, deterministic models for Hypothesis.
+"""Valid, runnable, deterministic models.
 
-Hypothesis draws and shrinks a short `Recipe`, and `build` turns it into protos. A recipe
-prints as Python, so a failure can be rebuilt from its report.
+A short `Recipe` is drawn at random, and `build` turns it into protos. A recipe prints as
+Python, so a failure can be rebuilt from its report.
 """
 
 import dataclasses
@@ -72,7 +72,6 @@ TRAITS = {  # How many models in ten have each.
 _INPUTS = {"flag": BOOL, "n": INT, "rows": ROWS, "x": MATRIX}
 _VARIABLES = {"state": MUTABLE, "total": MUTABLE, "weights": READ_ONLY}
 _ROUNDS = 3
-_TENTHS = st.sampled_from(range(10))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,21 +108,26 @@ def _weighted(table):
     return [item for item, weight in table.items() for _ in range(weight)]
 
 
-@st.composite
-def recipes(draw, layouts=LAYOUTS):
-    seeds = st.integers(0, 2**16)
-    names = st.sampled_from([statement.__name__ for statement in _weighted(STATEMENTS)])
-    steps = draw(st.lists(st.tuples(names, seeds), min_size=1, max_size=8))
-    traits = [trait for trait, share in TRAITS.items() if draw(_TENTHS) >= 10 - share]
+def recipes(layouts=LAYOUTS):
+    """A strategy, for Hypothesis to draw from and shrink."""
+    return st.builds(draw_recipe, st.randoms(use_true_random=False), st.just(layouts))
+
+
+def draw_recipe(rng, layouts=LAYOUTS):
+    names = [statement.__name__ for statement in _weighted(STATEMENTS)]
+    steps = []
+    while not steps or (len(steps) < 8 and rng.randrange(6)):
+        steps.append((rng.choice(names), rng.randrange(2**16)))
+    traits = [trait for trait, share in TRAITS.items() if rng.randrange(10) >= 10 - share]
     if "xla" in traits:  # It is rare, because compiling is slow, so make it count.
         steps.append(("xla_call", 0))
     return Recipe(
         steps=tuple(steps),
-        layout=draw(st.sampled_from(_weighted(layouts))),
+        layout=rng.choice(_weighted(layouts)),
         traits=tuple(traits),
-        depth=draw(st.sampled_from([1, 2, 2, 3])),
-        body_size=draw(st.sampled_from([1, 2, 3, 4])),
-        seed=draw(seeds),
+        depth=rng.choice([1, 2, 2, 3]),
+        body_size=rng.choice([1, 2, 3, 4]),
+        seed=rng.randrange(2**16),
     )
 
 

@@ -2,7 +2,7 @@
 
     exact      the same values and side effects, and a second run of a pass changes nothing
     inference  the same results up to rounding
-    edit       the model still runs
+    edit       the same again with soft placement, to a caller who follows the new interface
 
 The check finds no error in any case. Passes come from the name table, so a new one joins by
 being there; EXAMPLE_OPTIONS only adds variety, or the options that a pass cannot do without.
@@ -10,26 +10,31 @@ being there; EXAMPLE_OPTIONS only adds variety, or the options that a pass canno
 
 import collections
 import dataclasses
+import functools
 import tempfile
 from pathlib import Path
 
 import hypothesis
-from hypothesis import strategies as st
 
 import graphrewrite as gr
 from graphrewrite.api import resolve_pipeline
 from graphrewrite.passes.table import PassTable
 from graphrewrite.pipeline.passes import default_of, options_of, passes_in
-from tests.generated import models, oracle, saved_models
+from tests.generated import interface_edits, models, oracle, saved_models
+from tests.support import loaders
 
 GUARANTEES = ("exact", "inference", "edit")  # Strongest first.
 
 EXAMPLE_OPTIONS = {
     "assign_const_devices": ["max_bytes=4"],
     "fold_device_index": ["device='CPU'"],
+    "inline_functions": ["protected=True"],
     "prepare": ["device='CPU'"],
+    "remap_devices": ["mapping={'CPU:1': 'CPU:2', 'CPU:2': 'CPU:1'}", "mapping={'GPU': ''}"],
     "select_implementations": ["device='CPU'"],
     "serve": ["device='CPU'"],
+    "set_device": ["device='CPU:1'"],
+    "store_weights": ["min_bytes=4"],
 }
 
 SETTINGS = hypothesis.settings(
@@ -48,6 +53,11 @@ class Tally:
     changes: collections.Counter = dataclasses.field(default_factory=collections.Counter)
     outcomes: collections.Counter = dataclasses.field(default_factory=collections.Counter)
 
+    def add(self, other):
+        self.runs += other.runs
+        self.changes += other.changes
+        self.outcomes += other.outcomes
+
 
 def known_steps():
     """Every pass and preset as pipeline text: plain if it can be, and with its example options."""
@@ -56,7 +66,7 @@ def known_steps():
         if all(default_of(option) is not dataclasses.MISSING for option in options_of(step)):
             texts.append(name)
         texts += [f"{name}({options})" for options in EXAMPLE_OPTIONS.get(name, ())]
-    return texts
+    return texts + interface_edits.STEPS
 
 
 def guarantee_of(pipeline):
@@ -64,53 +74,64 @@ def guarantee_of(pipeline):
     return max((step.guarantee for step in [*steps, *passes_in(steps)]), key=GUARANTEES.index)
 
 
+@functools.cache
 def steps_with(*guarantees):
     return [text for text in known_steps() if guarantee_of(text) in guarantees]
 
 
-def pipelines(required, others=None):
-    """Lists of up to four steps: one of `required`, and any of `others` around it."""
-    around = st.sampled_from(others or required)
-    parts = st.lists(around, max_size=2), st.sampled_from(required), st.lists(around, max_size=1)
-    return st.builds(lambda before, step, after: [*before, step, *after], *parts)
+def draw_pipeline(rng, required, others=None):
+    """Up to four steps: one of `required`, and any of `others` around it."""
+    steps = [rng.choice(others or required) for _ in range(rng.randrange(4))]
+    steps.insert(rng.randint(0, len(steps)), rng.choice(required))
+    return steps
 
 
-def pipelines_by_guarantee():
-    """For each guarantee that some pass gives, the pipelines in which it is the weakest."""
-    return {
-        guarantee: pipelines(steps_with(guarantee), steps_with(*GUARANTEES[: rank + 1]))
-        for rank, guarantee in enumerate(GUARANTEES)
-        if steps_with(guarantee)
-    }
+def draw_pipeline_with(rng, guarantee):
+    """A pipeline in which that guarantee is the weakest."""
+    allowed = GUARANTEES[: GUARANTEES.index(guarantee) + 1]
+    return draw_pipeline(rng, steps_with(guarantee), steps_with(*allowed))
 
 
 def check(recipe, pipeline, tally=None, folder=None):
-    """Asserts the pipeline's guarantee on one model. A `folder` receives it, before and after."""
+    """Asserts the pipeline's guarantee on one model. A `folder` receives it, before and after.
+
+    Returns False if there is nothing to judge: TensorFlow fails on the original, or a pass refuses.
+    """
     tally = tally or Tally()
-    generated = models.build(recipe)
+    pipeline = interface_edits.applicable(pipeline, recipe.layout)
+    if not pipeline:
+        tally.outcomes["a pass refused"] += 1
+        return False
+    generated = interface_edits.narrowed(models.build(recipe), pipeline)
     guarantee = guarantee_of(pipeline)
     with tempfile.TemporaryDirectory() as scratch:
         before, after = (Path(folder or scratch, name) for name in ("before", "after"))
         original, model = _store_and_load(generated, before)
+        _assert_no_errors(model, "as generated")
+        if not all(_run_step(model, step, tally) for step in pipeline):
+            tally.outcomes["a pass refused"] += 1
+            return False
+        rewritten = _store(model, after)
+
         try:
             expected = oracle.expectations(generated, original)
         except oracle.NotRunnable:
             tally.outcomes["TensorFlow fails on the original"] += 1
-            hypothesis.reject()
-
-        _assert_no_errors(model, "as generated")
-        for step in pipeline:
-            if not _run_step(model, step, tally):
-                tally.outcomes["a pass refused"] += 1
-                return
-        rewritten = _store(model, after)
-
+            return False
         if guarantee == "edit":
-            for way in expected:
-                oracle.run(generated, rewritten, dataclasses.replace(way, soft_placement=True))
+            _assert_same_answers(generated, pipeline, expected, rewritten)
         else:
             oracle.assert_same_results(generated, expected, rewritten, exact=guarantee == "exact")
     tally.outcomes[f"{recipe.layout} passed"] += 1
+    return True
+
+
+def _assert_same_answers(generated, pipeline, expected, rewritten):
+    caller = interface_edits.followed(generated, pipeline, rewritten)
+    for way, results in expected.items():
+        actual = oracle.run(caller, rewritten, dataclasses.replace(way, soft_placement=True))
+        old, new = (interface_edits.comparable(each, pipeline) for each in (results, actual))
+        loaders.assert_same_values(old, new, where=f"{way}, call", **oracle.ROUNDING)
 
 
 def _store_and_load(generated, path):

@@ -1,29 +1,25 @@
 """Every pass keeps its guarantee on generated models. `tools/fuzz_passes.py` tries many more."""
 
 import dataclasses
+import random
 
-import hypothesis
 import pytest
 
 import graphrewrite as gr
 from tests.generated import models, properties
 
-PIPELINES = properties.pipelines_by_guarantee()
-MODELS = {"exact": 70, "inference": 35, "edit": 10}
-PHASES = [hypothesis.Phase.generate]  # Shrinking takes minutes, so that is left to the tool.
+MODELS = {"exact": 40, "inference": 30, "edit": 30}
 
 
-@pytest.mark.parametrize("guarantee", PIPELINES)
+@pytest.mark.parametrize("guarantee", properties.GUARANTEES)
 def test_pipelines_keep_their_guarantee(guarantee):
-    tally = properties.Tally()
-
-    @hypothesis.seed(0)
-    @hypothesis.settings(properties.SETTINGS, max_examples=MODELS[guarantee], phases=PHASES)
-    @hypothesis.given(models.recipes(), PIPELINES[guarantee])
-    def holds(recipe, pipeline):
+    # Plain dice: what Hypothesis draws from a seed depends on the modules that are imported.
+    rng, tally = random.Random(guarantee), properties.Tally()
+    for _ in range(MODELS[guarantee]):
+        recipe, pipeline = models.draw_recipe(rng), properties.draw_pipeline_with(rng, guarantee)
+        print(recipe, pipeline)  # Shown on a failure.
         properties.check(recipe, pipeline, tally)
 
-    holds()
     assert tally.changes.total(), "no pass changed anything"
 
 
