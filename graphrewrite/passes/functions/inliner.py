@@ -159,7 +159,7 @@ class Inliner:
 
 
 def _in_control_flow(body: list[Node]) -> list[Node]:
-    """The nodes in the branches and loops of a body. TensorFlow places them as if they were in it."""
+    """The nodes in a body's branches and loops, which TensorFlow places along with the body."""
     nodes = list(body)
     seen: set[Function] = set()
     for node in nodes:

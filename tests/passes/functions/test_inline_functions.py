@@ -134,18 +134,20 @@ def test_unplaced_nodes_inherit_the_device_and_placed_ones_keep_theirs():
 
 
 @pytest.mark.parametrize("in_branch", [False, True])
-def test_a_gpu_that_a_call_can_do_without_is_not_brought_to_the_top(in_branch):
+def test_a_gpu_that_a_call_can_do_without_is_not_brought_to_the_top(tmp_path, in_branch):
     def double(x):
         with tf.device("/gpu:0"):
             return x * 2
 
     def branching(x):
-        return tf.cond(x > 0, lambda: double(x), lambda: x)
+        return tf.cond(x[0] > 0, lambda: double(x), lambda: x)
 
-    model = calling(function(branching if in_branch else double))
+    source = export(tmp_path / "m", branching if in_branch else double, X)
+    target, report = rewritten(source, "inline_functions")
 
-    assert "clear_devices" in reasons(gr.run(model, "inline_functions"))["PartitionedCall"]
-    assert run_graph(model.to_proto(), "y:0", {"x:0": 4}, soft_placement=False) == 8
+    assert any("clear_devices" in reason for reason in reasons(report).values())
+    calls = [("serving_default", {"x": [1.0, 2.0]})]
+    assert_same_results(source, target, calls, loaders=["session", "cc"], soft_placement=False)
 
 
 def test_a_recursive_function_stays():
