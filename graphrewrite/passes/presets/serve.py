@@ -11,6 +11,7 @@ from graphrewrite.passes.devices.fold_device_index import FoldDeviceIndex
 from graphrewrite.passes.folding.fold_batch_norms import FoldBatchNorms
 from graphrewrite.passes.folding.fold_constants import FoldConstants
 from graphrewrite.passes.folding.lower_grouped_convs import LowerGroupedConvs
+from graphrewrite.passes.folding.simplify_ops import SimplifyOps
 from graphrewrite.passes.functions.inline_functions import InlineFunctions
 from graphrewrite.passes.functions.select_implementations import SelectImplementations
 from graphrewrite.passes.weights.freeze_variables import FreezeVariables
@@ -53,4 +54,13 @@ class Serve(Preset):
             FoldBranches(),
             Prune(),
         ]
-        return [UntilStable(simplify), FoldBatchNorms(), MergeDuplicates(), StoreWeights()]
+        # A weight that two signatures read can be folded once their nodes are merged. Merging reads
+        # every weight, so it stays out of the first group, which may take several rounds.
+        tighten: list[Pass] = [
+            FoldBatchNorms(),
+            SimplifyOps(),
+            RemoveIdentities(),
+            MergeDuplicates(),
+            FoldConstants(),
+        ]
+        return [UntilStable(simplify), UntilStable(tighten), StoreWeights()]
