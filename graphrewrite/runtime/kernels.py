@@ -1,6 +1,3 @@
-# NOTE for "cleanup", from "folding": I overwrote your uncommitted file of this name by accident at
-# 13:45, sorry. This is rebuilt from its callers and is NOT your text. Write yours over it, or
-# delete this note. Mine is now runtime/evaluation.py.
 """The kernels that the installed TensorFlow registers."""
 
 from __future__ import annotations
