@@ -23,10 +23,10 @@ MAX_GROWTH = 15
 GRAPHREWRITE = [sys.executable, "-m", "graphrewrite"]
 
 
-def measure(command: list) -> tuple[float, float]:
+def measure(command: list, env: dict[str, str] | None = None) -> tuple[float, float]:
     """The seconds on the clock, and of CPU time."""
     start, before = time.perf_counter(), os.times()
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True, env=env)
     if done.returncode not in (0, "diff" in command):
         sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stderr}")
     return time.perf_counter() - start, sum(os.times()[2:4]) - sum(before[2:4])
@@ -39,7 +39,11 @@ def speed(model: Path, runs: int) -> bool:
         "graphrewrite inspect": [*GRAPHREWRITE, "inspect", model],
     }
     # In turns, so that both meet the same load. The first round warms the caches.
-    rounds = [[measure(command) for command in commands.values()] for _ in range(runs + 1)][1:]
+    theirs, ours = commands.values()
+    with tempfile.TemporaryDirectory() as bytecode:
+        # An installed package has its bytecode, as TensorFlow does here; a checkout may not.
+        env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": bytecode}
+        rounds = [(measure(theirs), measure(ours, env)) for _ in range(runs + 1)][1:]
     clock, cpu = ([statistics.median(r[i][k] for r in rounds) for i in (0, 1)] for k in (0, 1))
     for name, seconds, cpu_seconds in zip(commands, clock, cpu, strict=True):
         print(f"{name:28} {seconds:6.2f} s, {cpu_seconds:6.2f} s of CPU")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from graphrewrite.api import resolve_pipeline
 from graphrewrite.cli import common, recording, terminal, verify
@@ -38,7 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     recording.add_arguments(parser)
     parser.add_argument("--dry_run", action="store_true", help="report, but write no model")
-    parser.add_argument("--overwrite", action="store_true", help="replace an existing output")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace an existing output, or dumps"
+    )
     parser.add_argument(
         "--verify", action="store_true", help="run input and result, and write only if they agree"
     )
@@ -65,11 +67,7 @@ def run(args: argparse.Namespace) -> Exit:
         elif args.dry_run:
             converted_message(model, args.output_format or model.kind)  # Refuses what `save` would.
         outcome = f"Wrote {args.output}" if is_written else "Nothing was written."
-        summary = report.to_dict()
-        if verification is not None:
-            summary["verification"] = verification.to_dict()
-        if args.output_format == "graph_def":
-            summary["tensor_names"] = tensor_names(model)
+        summary = _summary(report, verification, model, args.output_format)
         recorder.write_report(report, summary, outcome)
 
     if args.json:
@@ -82,6 +80,17 @@ def run(args: argparse.Namespace) -> Exit:
             common.print_text(format_tensor_names(summary["tensor_names"]))
         common.print_text(outcome)
     return status
+
+
+def _summary(
+    report: Report, verification: Verification | None, model: Model, format: Kind | None
+) -> dict[str, Any]:
+    summary = report.to_dict()
+    if verification is not None:
+        summary["verification"] = verification.to_dict()
+    if format == "graph_def":  # It has no signatures to tell its callers these.
+        summary["tensor_names"] = tensor_names(model)
+    return summary
 
 
 def _run_passes(

@@ -11,7 +11,8 @@ import signal
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 
 from graphrewrite.errors import Error
 from graphrewrite.ir.model import Model
@@ -22,12 +23,10 @@ from graphrewrite.runtime import importing
 
 
 class Forecast(enum.IntEnum):
-    """The values are the exit codes of a trial's process."""
-
-    NO_CHANGE = 10
-    CHANGE = 11
-    NEEDS_TENSORFLOW = 12
-    FAILS = 13
+    NO_CHANGE = enum.auto()
+    CHANGE = enum.auto()
+    NEEDS_TENSORFLOW = enum.auto()
+    FAILS = enum.auto()
 
 
 def passes_without_options(steps: Iterable[type[Step]]) -> list[Pass]:
@@ -45,23 +44,25 @@ def forecast(
     model: Model, passes: Iterable[Pass], reload: Callable[[], Model]
 ) -> dict[str, Forecast]:
     """What each pass would do, if it alone ran on the model as it is. `model` is left intact."""
-    # A fork is a free copy, but is safe neither on other systems nor with TensorFlow's threads.
-    if sys.platform == "linux" and not importing.is_imported():
-        with contextlib.suppress(OSError), tempfile.TemporaryDirectory() as scratch:
-            passes = list(passes)
-            return {step.name: _try_in_fork(model, step, scratch) for step in passes}
-    forecasts, copy = {}, None
+    passes = list(passes)
+    results: list[Forecast] = []
+    while pending := passes[len(results) :]:
+        results += _try_in_fork(model, pending) or _try_until_spoiled(reload(), pending)
+    return {step.name: result for step, result in zip(passes, results, strict=True)}
+
+
+def _try_until_spoiled(model: Model, passes: Sequence[Pass]) -> Iterator[Forecast]:
     for step in passes:
-        copy = copy or reload()
-        forecasts[step.name] = _try(copy, step)
-        if forecasts[step.name] is not Forecast.NO_CHANGE:
-            copy = None
-    return forecasts
+        yield (result := _try(model, step))
+        if result is not Forecast.NO_CHANGE:
+            return
 
 
 def _try(model: Model, step: Pass) -> Forecast:
+    # An edit pass runs to its end, since it may clear the way first and only then give up.
+    watch = contextlib.nullcontext() if step.guarantee == "edit" else tripwire(model)
     try:
-        with importing.withheld(), tripwire(model), contextlib.redirect_stdout(io.StringIO()):
+        with importing.withheld(), watch, contextlib.redirect_stdout(io.StringIO()):
             return Forecast.CHANGE if run_pass(model, step).changed else Forecast.NO_CHANGE
     except Tripped:
         return Forecast.CHANGE
@@ -71,20 +72,25 @@ def _try(model: Model, step: Pass) -> Forecast:
         return Forecast.FAILS
 
 
-def _try_in_fork(model: Model, step: Pass, scratch: str) -> Forecast:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # About threads that it never needs.
-        child = os.fork()
-    if not child:
-        result = Forecast.FAILS
+def _try_in_fork(model: Model, passes: Sequence[Pass]) -> list[Forecast] | None:
+    """A fork is a free copy, but is safe neither on other systems nor with TensorFlow's threads."""
+    if sys.platform != "linux" or importing.is_imported():
+        return None
+    with contextlib.suppress(OSError), tempfile.TemporaryDirectory() as scratch:
+        answers = Path(scratch, "answers")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # About threads it never needs.
+            child = os.fork()
+        if not child:
+            try:
+                tempfile.tempdir = scratch  # The child ends without cleaning up.
+                answers.write_bytes(bytes(_try_until_spoiled(model, passes)))
+            finally:
+                os._exit(0)
         try:
-            tempfile.tempdir = scratch  # The child ends without cleaning up.
-            result = _try(model, step)
-        finally:
-            os._exit(result)
-    try:
-        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    except KeyboardInterrupt:
-        os.kill(child, signal.SIGKILL)
-        raise
-    return Forecast(code) if code in tuple(Forecast) else Forecast.FAILS
+            os.waitpid(child, 0)
+        except KeyboardInterrupt:
+            os.kill(child, signal.SIGKILL)
+            raise
+        return list(map(Forecast, answers.read_bytes()))
+    return None

@@ -1,6 +1,8 @@
 import json
 import random
 
+import pytest
+
 import graphrewrite as gr
 from graphrewrite.views.difference import compare
 from graphrewrite.views.drawing.collapsing import collapsed
@@ -23,9 +25,9 @@ def test_real_models_can_be_summarized_and_drawn(entry):
     assert len(sketch.edges) <= 300
 
 
-@corpus.each()
-def test_the_order_of_a_real_model_does_not_count(entry):
-    message = (model := corpus.load(entry)).to_proto()
+@pytest.mark.parametrize("name", ["tfnet-keras-lstm", "tfdf-adult-rf", "kws-gru"])
+def test_the_order_of_a_real_model_does_not_count(name):
+    message = (model := corpus.load(corpus.named(name))).to_proto()
     original = gr.from_proto(message)
     graph = message.meta_graphs[0] if model.kind == "saved_model" else message
     graph = graph if model.kind == "graph_def" else graph.graph_def

@@ -65,7 +65,10 @@ def test_a_pass_that_backs_out_fails_or_needs_tensorflow_is_no_change():
             raise ValueError
 
     class Computes(gr.GraphPass):
+        guarantee = "edit"
+
         def run(self, graph, ctx):
+            graph["a"].device = "/device:CPU:0"
             importing.tensorflow()
 
     def load():

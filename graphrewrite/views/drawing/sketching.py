@@ -140,14 +140,8 @@ class _Sketcher:
             edges += self._control_edges(vertex, node.control_inputs)
         for vertex, values in self._outputs:
             edges += self._edges_into(vertex, values)
-        joined = {end for edge in edges for end in (edge.source, edge.target)}
-        vertices = [v for n, v in self.vertices.items() if v in joined or not self._is_filled(n)]
-        vertices += [vertex for vertex, _ in self._outputs]
+        vertices = [*self.vertices.values(), *(vertex for vertex, _ in self._outputs)]
         return Sketch(vertices=vertices, edges=list(dict.fromkeys(edges)), caption=caption)
-
-    def _is_filled(self, node: Node) -> bool:
-        """Whether a node is a call whose box has something to show without it."""
-        return node in self._opened and any(f.node_count for f in self._opened[node].functions)
 
     def _add_nodes(self, nodes: list[Node], box: Box | None, prefix: str, depth: int) -> None:
         loops = _v1_loops(nodes, box)
@@ -188,8 +182,10 @@ class _Sketcher:
             box = replace(box, name=node.name, title=box.title + where, detail=prefix + node.name)
             self._add_nodes(topological_order(function), box, f"{prefix}{node.name}/", depth)
             self._stands_for.update(zip(node.outputs, function.results, strict=False))
-            vertex = vertex_of(node, box=box, prefix=prefix)  # For control edges to end on.
-            self.vertices[node] = replace(vertex, role="plumbing", title="call", detail="")
+            is_awaited = any(other in node.graph for other in node.control_consumers)
+            if is_awaited or node.control_inputs or not function.node_count:
+                vertex = vertex_of(node, box=box, prefix=prefix)
+                self.vertices[node] = replace(vertex, role="plumbing", title="call", detail="")
             return
         box = Box(kind="control", title=node.name, name=node.name, parent=parent)
         if call.kind is CallKind.WHILE:
@@ -244,10 +240,17 @@ class _Sketcher:
         return [Edge(self.vertices[v.node], vertex, edge_kind(v), edge_label(v)) for v in drawn]
 
     def _control_edges(self, vertex: Vertex, nodes: Iterable[Node]) -> list[Edge]:
-        origins = (
-            self._origin(n.outputs[0]).node if n.op == ARGUMENT and n.outputs else n for n in nodes
-        )
-        return [Edge(self.vertices[n], vertex, "control") for n in origins if n in self.vertices]
+        edges = []
+        for node in nodes:
+            if node.op == ARGUMENT and node.outputs:
+                source = self.vertices.get(self._origin(node.outputs[0]).node)
+            else:
+                source = self.vertices.get(node)
+            if source:
+                edges.append(Edge(source, vertex, "control"))
+            elif call := self._opened.get(node):  # Only a box, so its own effects stand for it.
+                edges += self._control_edges(vertex, call.functions[0].control_outputs)
+        return edges
 
     def _origin(self, value: Value) -> Value:
         passed: dict[Value, None] = {}
