@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from graphrewrite.errors import ModelError
 from graphrewrite.ir.dtypes import write_shape
+from graphrewrite.ir.files import checkpoint_beside
 from graphrewrite.ir.function import CLUSTER
 from graphrewrite.ir.model import Kind, Model
 from graphrewrite.ir.references import assets
@@ -15,6 +16,7 @@ from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
 
 _VARIABLE_OPS = ("Variable", "VariableV2", "VarHandleOp")
+_RESTORE_OPS = ("Restore", "RestoreSlice", "RestoreV2")
 
 
 def converted_message(model: Model, kind: Kind) -> Proto:
@@ -48,11 +50,18 @@ def converted_message(model: Model, kind: Kind) -> Proto:
 
 
 def _check_nothing_is_lost(model: Model, kind: Kind) -> None:
-    has_variables = any(node for graph in model.graphs for node in graph.find(*_VARIABLE_OPS))
-    if kind == "graph_def" and has_variables and not model._checkpoint.is_empty:
+    graphs, has_weights = model.graphs, not model._checkpoint.is_empty
+    has_variables = any(any(graph.find(*_VARIABLE_OPS)) for graph in graphs)
+    # Mutable tables and the like are restored too.
+    restores = any(node.consumers for graph in graphs for node in graph.find(*_RESTORE_OPS))
+    if kind == "saved_model" and model.kind == "meta_graph" and restores and not has_weights:
+        file = model._source.file
+        hint = f" Give it the prefix {checkpoint_beside(file)}." if file else ""
+        raise ModelError(f"A SavedModel needs the MetaGraph's checkpoint, which is absent.{hint}")
+    if kind == "graph_def" and has_weights and (has_variables or restores):
         raise ModelError(
-            "A GraphDef cannot hold the weights in the checkpoint. Freeze them first, with the "
-            "preset `portable` or the pass `freeze_variables`."
+            "A GraphDef cannot hold the weights in the checkpoint. Write a SavedModel, or freeze "
+            "variables first, with the preset `portable` or the pass `freeze_variables`."
         )
     if model.kind == "saved_model" and assets(model._meta_graph):
         raise ModelError(f"A {kind} cannot hold the model's asset files. Write a SavedModel.")

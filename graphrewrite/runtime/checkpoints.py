@@ -48,7 +48,10 @@ def files(prefix: Path) -> list[Path]:
     """The files of the checkpoint at `prefix`, the index first; empty when there is none."""
     if _index_path(prefix).is_file():
         return [_index_path(prefix), *_matching(prefix, f".data{_SHARD_PATTERN}")]
-    return [prefix] if _is_table(prefix) else _matching(prefix, _SHARD_PATTERN)
+    if _is_table(prefix):
+        return [prefix]
+    shards = _matching(prefix, _SHARD_PATTERN)  # The shards of a data set are named alike.
+    return shards if any(map(_is_table, shards)) else []
 
 
 def _is_table(path: Path) -> bool:

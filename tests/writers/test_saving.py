@@ -13,7 +13,7 @@ import tensorflow as tf
 import graphrewrite as gr
 from graphrewrite.writers import atomic, encoding
 from tests.support import corpus
-from tests.support.graphs import model_of, placeholder
+from tests.support.graphs import export, model_of, placeholder
 from tests.support.loaders import assert_same_results, run_saved_model
 
 DEMO = Path(__file__).parents[2] / "testdata" / "demo"
@@ -77,6 +77,23 @@ def test_a_conversion_that_would_lose_weights_is_refused(demo, tmp_path):
     assert not (tmp_path / "new").exists()
 
 
+def test_the_entries_of_a_mutable_table_are_weights_too(tmp_path):
+    table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, -1.0)
+    keys = tf.TensorSpec([1], tf.int64)
+    stateful = export(tmp_path / "table", lambda x: table.lookup(x), keys, table=table)
+    with pytest.raises(gr.ModelError, match="cannot hold the weights"):
+        gr.save(gr.load(stateful), tmp_path / "out.pb", format="graph_def")
+    stateless = export(tmp_path / "plain", lambda x: -x, keys)
+    gr.save(gr.load(stateless), tmp_path / "out.pb", format="graph_def")
+
+
+def test_a_meta_graph_without_its_checkpoint_makes_no_saved_model(demo, tmp_path):
+    gr.save(gr.load(demo), tmp_path / "m-100.meta", format="meta_graph")
+    model = gr.load((tmp_path / "m-100.meta").rename(tmp_path / "m.meta"))
+    with pytest.raises(gr.ModelError, match="checkpoint, which is absent"):
+        gr.save(model, tmp_path / "out", format="saved_model")
+
+
 @pytest.mark.parametrize("loader", ["session", "v2", "cc"])
 def test_a_bare_graph_becomes_a_saved_model(tmp_path, loader):
     gr.save(
@@ -138,6 +155,13 @@ def test_a_meta_graph_leaves_its_input_and_its_neighbours_alone(demo, tmp_path):
     assert (tmp_path / "m").read_text() == "not a checkpoint"
     with pytest.raises(gr.UsageError, match="would change the input"):
         gr.save(gr.load(tmp_path / "m.meta"), tmp_path / "m.pbtxt", overwrite=True)
+
+
+def test_the_shards_of_a_data_set_are_not_taken_for_an_old_checkpoint(demo, tmp_path):
+    shard = tmp_path / "train-00000-of-00001"
+    shard.write_text("some training records")
+    gr.save(gr.load(demo), tmp_path / "train.meta", format="meta_graph", overwrite=True)
+    assert shard.read_text() == "some training records"
 
 
 def test_an_asset_name_cannot_reach_outside(demo, tmp_path):
