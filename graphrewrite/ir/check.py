@@ -11,6 +11,7 @@ from graphrewrite.ir.calls import READ_ONLY_INPUTS, Call
 from graphrewrite.ir.collector import collector_paused
 from graphrewrite.ir.devices import parse_device
 from graphrewrite.ir.edges import NODE_NAME
+from graphrewrite.ir.frames import straddling
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.node import MISSING, Node
@@ -128,6 +129,10 @@ def _check_graph(graph: Graph, nodes: Iterable[Node], *, with_cycles: bool) -> I
         names = ", ".join(f"'{node._name}'" for node in cycle[:5])
         found = problem(None, "error", "cycle", f"a cycle that is no loop runs through {names}")
         yield replace(found, node=cycle[0]._name)
+    elif with_cycles and graph._has_v1_loops():
+        for node, one, other in straddling(graph._nodes):
+            message = f"its inputs '{one._name}' and '{other._name}' are not in the same TF1 loop"
+            yield problem(node, "error", "frame_mismatch", message)
 
 
 Fault = tuple[Severity, str, str]

@@ -11,6 +11,7 @@ from graphrewrite.ir.attrs import encode
 from graphrewrite.ir.collector import collector_paused
 from graphrewrite.ir.colocation import Colocation
 from graphrewrite.ir.dtypes import DType
+from graphrewrite.ir.frames import Frames
 from graphrewrite.ir.holds import Hold, Reference
 from graphrewrite.ir.node import COLOCATION, MISSING, Node
 from graphrewrite.ir.tensors import Tensor
@@ -34,6 +35,7 @@ class Graph:
         self._by_name: dict[str, Node] = {}  # Also arguments, and names that dangle.
         self._by_op: dict[str, dict[Node, None]] = {}
         self._colocation = Colocation(self)
+        self._frames = Frames()
         self._references: dict[Node, list[Reference]] = {}
         self._lazy_values: dict[Node, Tensor] = {}
         self._origins: dict[Node, tuple[str, str]] = {}  # Where renamed nodes and copies began.
@@ -138,6 +140,7 @@ class Graph:
             given = {k: encode(k, value, kinds.get(k)) for k, value in (attrs or {}).items()}
             given |= typing_rules.infer_attrs(definition, inputs, given)
             typing_rules.check_node(self, definition, inputs, given)
+            typing_rules.check_new_attrs(definition, given)
             node = self._create(schema.NodeDef(op=op, attr=given), name)
             node._connect(inputs)
         node.add_control_inputs(control_inputs)
@@ -148,6 +151,8 @@ class Graph:
     ) -> Node:
         """Adds a Const that holds a `Tensor`, an array or a Python value."""
         tensor = value if isinstance(value, Tensor) else Tensor(value, dtype)
+        if dtype not in (None, tensor.dtype):
+            raise EditError(f"{tensor!r} is not of type {dtype}")
         node = self._index()._create(schema.NodeDef(op="Const"), name)
         node._write_constant(tensor)
         return node
@@ -295,6 +300,9 @@ class Graph:
                 raise EditError(f"'{node._name}' belongs to another graph")
             if node._is_removed:
                 raise EditError(f"'{node._name}' has been removed")
+
+    def _has_v1_loops(self) -> bool:
+        return any(self._by_op.get(op) for op in ops.ENTERS)
 
     def _unique_name(self, wanted: str) -> str:
         name = wanted

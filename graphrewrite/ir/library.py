@@ -74,10 +74,13 @@ class Functions(Mapping[str, Function]):
             proto.attr.pop(name, None)
         copy = Function(self._model, proto)
         copy._copied_from = function._copied_from
+        copy._may_have_new_cycle = function._may_have_new_cycle
         self._register(copy)
         for old, new in zip(function.nodes, copy.nodes, strict=True):
             if old in function._origins:
                 copy._origins[new] = function._origins[old]
+            if old in function._unchecked:
+                copy._unchecked[new] = None
             if old in function._lazy_values:
                 copy._lazy_values[new] = function._lazy_values[old]
             self._acquire(new, new._called_functions())

@@ -377,7 +377,8 @@ class Node:
             self._store_attr(name, attr)
 
     def _write_constant(self, tensor: Tensor) -> None:
-        if tensor.dtype != self.attrs.get("dtype", tensor.dtype) and self.use_count:
+        is_needed = self.use_count or self.named_by
+        if is_needed and tensor.dtype != self.attrs.get("dtype", tensor.dtype):
             raise EditError(f"the readers of '{self._name}' do not take {tensor.dtype}")
         if (old := self._constant()) and old.shape != tensor.shape:
             self._store_attr("_output_shapes", None)

@@ -69,6 +69,11 @@ class Op:
             for attr in definition.attr
             if attr.HasField("default_value")
         }
+        self.limited_attrs: dict[str, Proto] = {
+            attr.name: attr
+            for attr in definition.attr
+            if attr.has_minimum or attr.HasField("allowed_values")
+        }
         self.output_length_attrs = frozenset(
             port.number_attr or port.type_list_attr for port in self.outputs
         ) - {""}

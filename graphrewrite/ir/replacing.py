@@ -31,6 +31,11 @@ def replace(
     plan.commit()
 
 
+def _waits_for_its_edges(node: Node) -> bool:
+    """A Merge waits for just one input, and a node that is fed does not run at all."""
+    return node._op not in ops.MERGES and not node.can_be_fed
+
+
 class _Replacement:
     """One replacement, worked out in full before anything is changed.
 
@@ -81,10 +86,9 @@ class _Replacement:
         """Walks up from the old node until it meets what the replacement still depends on."""
         kept_values, kept_nodes = set(self.values), set(self.roots)
         for node in (*self.roots, *self.fresh):
-            kept_values.update(node._inputs)
-            kept_nodes.update(node._control_inputs)
-            if node._op in ops.MERGES:  # It waits for just one of its inputs.
-                kept_values.difference_update(set(node._inputs) - set(self.values))
+            if _waits_for_its_edges(node):
+                kept_values.update(node._inputs)
+                kept_nodes.update(node._control_inputs)
         if self.node in kept_nodes or any(value._node is self.node for value in kept_values):
             raise EditError(f"the replacement depends on '{self.node._name}'; use `redirect`")
         kept_nodes.update(value._node for value in kept_values)
@@ -110,7 +114,7 @@ class _Replacement:
                 self.gates[value] = None
         for root in self.roots:
             self.controls.pop(root, None)
-        if len(self.roots) == 1 and self.roots[0]._op not in ops.MERGES:
+        if len(self.roots) == 1 and _waits_for_its_edges(self.roots[0]):
             for control in self.roots[0]._control_inputs:
                 self.controls.pop(control, None)
 
@@ -183,6 +187,8 @@ class _Replacement:
         entries = [n for n in self.fresh if not any(v._node in self.fresh for v in n._inputs)]
         for entry in entries:
             entry.add_control_inputs(waits)
+        if graph._has_v1_loops():
+            self._tie_into_loop([n for n in entries if not (n._inputs or n._control_inputs)])
         if self.carrier_reason:
             dtypes = [value.dtype for value in node.outputs]
             attrs = {"T": dtypes if len(dtypes) > 1 else dtypes[0]} if dtypes else {}
@@ -216,6 +222,16 @@ class _Replacement:
             if "_output_shapes" in node._proto.attr and "_output_shapes" not in self.heir.attrs:
                 self.heir._store_attr("_output_shapes", node._proto.attr["_output_shapes"])
         graph.remove_unused(producer for producer in producers if producer not in self.roots)
+
+    def _tie_into_loop(self, sources: list[Node]) -> None:
+        """Only an edge puts a new node without inputs, such as a Const, into a TF1 loop."""
+        graph, node = self.graph, self.node
+        if not sources or any(n._op in ops.V1_CONTROL_FLOW for n in (node, *self.fresh)):
+            return
+        if graph._frames.of(node):
+            waits = [*graph.control_edges_for(node._inputs), *node._control_inputs]
+            for source in sources:
+                source.add_control_inputs(waits)
 
     def _move_references(self) -> None:
         for reference in self.graph._references.pop(self.node, ()):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -116,6 +118,8 @@ def write_tensor(tensor: Tensor, proto: Proto) -> None:
 def _as_array(value: Any, dtype: DType | None) -> Array:
     if dtype is not None and dtype.numpy is None:
         raise EditError(f"a {dtype} constant cannot be made from an array")
+    if dtype is not None and (dtype.is_integer or dtype is DType.BOOL):
+        return _converted_exactly(value, dtype)
     array = np.asarray(value, dtype=None if dtype is None else dtype.numpy)
     if dtype is None and not isinstance(value, np.ndarray | np.generic):
         # Python's own numbers and strings get the types that TensorFlow gives them.
@@ -126,6 +130,18 @@ def _as_array(value: Any, dtype: DType | None) -> Array:
         if array.dtype == np.int64 and np.array_equal(array, array.astype(np.int32)):
             return array.astype(np.int32)
     return array
+
+
+def _converted_exactly(value: Any, dtype: DType) -> Array:
+    """NumPy by itself would round and wrap around without a word."""
+    if isinstance(value, np.ndarray) and value.dtype == dtype.numpy:
+        return value
+    given = np.asarray(value, dtype=object)  # Python's own numbers compare exactly.
+    with contextlib.suppress(OverflowError, TypeError, ValueError):
+        array = given.astype(dtype.numpy)
+        if np.array_equal(array.astype(object), given):
+            return array
+    raise EditError(f"{dtype} cannot hold {reprlib.repr(value)}")
 
 
 def _encode(array: Array, proto: Proto) -> None:

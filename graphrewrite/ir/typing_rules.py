@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from graphrewrite.errors import EditError
-from graphrewrite.ir.attrs import encode, functions_named_in, is_of_kind
+from graphrewrite.errors import EditError, suggestion
+from graphrewrite.ir.attrs import decode, encode, functions_named_in, is_of_kind
 from graphrewrite.ir.holds import Hold
 from graphrewrite.ir.ops import Op, Slot
 from graphrewrite.runtime.schema import Proto
@@ -86,11 +86,32 @@ def check_node(graph: Graph, op: Op, inputs: Sequence[Value], attrs: Mapping[str
     _check_functions_exist(graph, attrs)
 
 
+def check_new_attrs(op: Op, attrs: Mapping[str, Proto]) -> None:
+    """Refuses values that an op rules out, and names that it lacks, which TensorFlow ignores."""
+    for name, attr in attrs.items() if op.is_registered else ():
+        if name not in op.attr_kinds and not name.startswith("_"):
+            hint = suggestion(name, op.attr_kinds)
+            raise EditError(f"{op.name} has no attribute '{name}'{hint and '.'}{hint}")
+        limits = op.limited_attrs.get(name)
+        if limits is None or attr.placeholder or not is_of_kind(attr, limits.type):
+            continue
+        value = decode(attr)
+        items = value if isinstance(value, list) else [value]
+        if limits.has_minimum and (value if limits.type == "int" else len(items)) < limits.minimum:
+            raise EditError(f"the attribute '{name}' of {op.name} needs at least {limits.minimum}")
+        allowed = decode(limits.allowed_values)
+        if allowed and any(item not in allowed for item in items):
+            choices = ", ".join(map(str, allowed))
+            raise EditError(f"the attribute '{name}' of {op.name} must be one of {choices}")
+
+
 def check_attr(node: Node, name: str, attr: Proto | None) -> None:
     """Refuses to set or delete an attribute where that would break the node or its consumers."""
     if attr is not None:
         _check_functions_exist(node._graph, {name: attr})
     op = node._definition()
+    if op is not None and attr is not None:
+        check_new_attrs(op, {name: attr})
     if op is None or name not in op.attr_kinds:
         return
     attrs = {key: stored for key, stored in node._proto.attr.items() if key != name}
@@ -126,6 +147,8 @@ def reshape_node(node: Node, op_name: str, inputs: list[Value]) -> None:
     kept = {n: a for n, a in stored.items() if n.startswith("_") or n in op.attr_kinds}
     attrs = kept | infer_attrs(op, inputs, {n: a for n, a in kept.items() if n not in implied})
     check_node(graph, op, inputs, attrs)
+    is_same_op = op_name == node._op
+    check_new_attrs(op, {n: a for n, a in attrs.items() if not is_same_op or a != stored.get(n)})
     outputs = op.slots(op.outputs, attrs)
     _check_outputs_survive(node, outputs)
     if outputs is None or len(outputs) != len(node.outputs):

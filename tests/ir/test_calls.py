@@ -126,3 +126,18 @@ def test_a_tensor_that_a_custom_gradient_captures_is_pinned(tmp_path):
     (inner,) = nodes_of(model, "Exp")
     with pytest.raises(gr.EditError, match="a custom gradient"):
         inner.name = "other"
+
+
+def test_a_fault_that_is_copied_with_its_function_still_stops_the_write():
+    def build():
+        x = placeholder("x")
+        tf.cond(placeholder("p", tf.bool), lambda: tf.exp(-x), lambda: x, name="if")
+
+    model = model_of(build)
+    call = gr.Call.of(model.graph["if"])
+    broken = call.functions[0]
+    next(broken.find("Neg")).add_control_inputs(broken.find("Exp"))
+    call.retarget(0, model.functions.copy(broken))
+    model.functions.remove(broken)
+    with pytest.raises(gr.ModelError, match="a cycle"):
+        model.to_proto()

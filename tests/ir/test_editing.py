@@ -197,6 +197,40 @@ def test_a_loop_survives_the_replacement_of_an_outer_constant():
     assert run_graph(model.to_proto(), "y:0", {"x:0": 1}) == 15
 
 
+def negating_loop():
+    _, y = tf.while_loop(lambda i, _: i < 3, lambda i, y: (i + 1, -y), [0, placeholder("x")])
+    tf.negative(y, "y")
+
+
+def test_a_new_constant_joins_the_loop_of_the_node_that_it_helps_replace():
+    with tf1_control_flow():
+        model = model_of(negating_loop, outputs=["y"])
+    graph = model.graph
+    for node in graph.find("Neg"):
+        graph.replace(node, graph.add("Mul", [*node.inputs, *graph.add_constant(-1.0).outputs]))
+    assert run_graph(model.to_proto(), "y:0", {"x:0": 2}) == 2
+    assert not graph["y"].inputs[1].node.control_inputs
+
+
+def test_an_edge_across_the_border_of_a_loop_stops_the_write():
+    with tf1_control_flow():
+        model = model_of(negating_loop, outputs=["y"])
+    assert not model.check()
+    model.graph["while/Less"].set_input(1, model.graph.add_constant(5).outputs[0])
+    with pytest.raises(gr.ModelError, match=r"'while/Less'.* not in the same TF1 loop"):
+        model.to_proto()
+
+
+def test_a_replacement_that_can_be_fed_does_not_stand_for_its_own_control_inputs():
+    def build():
+        with tf.control_dependencies([tf.Assert(placeholder("ok", tf.bool), ["not ok"])]):
+            tf.exp(tf.negative(tf.negative(tf.abs(placeholder("x"), "fed")), "outer"), "y")
+
+    model = model_of(build, inputs=["fed", "ok"])
+    model.graph.replace(model.graph["outer"], model.graph["fed"].outputs)
+    assert model.graph["y"].inputs[0].node.control_inputs == model.graph["fed"].control_inputs
+
+
 def test_a_copied_loop_has_its_own_frame():
     with tf1_control_flow():
         model = model_of(summing_loop, outputs=["y"])

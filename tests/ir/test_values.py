@@ -111,6 +111,7 @@ def test_attrs_come_back_as_they_were_set(value):
     ("name", "value", "message"),
     [
         ("transpose_a", "yes", "does not suit"),
+        ("transpose_A", True, "no attribute 'transpose_A'. Did you mean .*'transpose_a'"),
         ("T", gr.DType.INT32, "must be int32"),
         ("_class", ["loc:@x"], "colocated_with"),
         ("_f", gr.FunctionRef("absent"), "no function"),
@@ -164,3 +165,36 @@ def test_devices_are_three_fields():
         node.device = "CPU:0"
     node.device = ""
     assert (node.requested_device, node.assigned_device) == ("", "")
+
+
+def test_a_node_gets_only_attrs_that_its_op_allows():
+    model = model_of(lambda: tf.concat([placeholder("x", shape=[1, 1, 1, 1])] * 2, 0, name="y"))
+    graph, before = model.graph, model.to_proto()
+    x, _, axis = graph["y"].inputs
+    with pytest.raises(gr.EditError, match="no attribute 'keepdims'"):
+        graph.add("Sum", [x, axis], attrs={"keepdims": True})
+    with pytest.raises(gr.EditError, match="must be one of SAME, VALID"):
+        graph.add("Conv2D", [x, x], attrs={"strides": [1] * 4, "padding": "same"})
+    with pytest.raises(gr.EditError, match="'T' of Sqrt must be one of"):
+        graph.add("Sqrt", [axis])
+    with pytest.raises(gr.EditError, match="'N' of ConcatV2 needs at least 2"):
+        graph["y"].inputs = [x, axis]
+    assert model.to_proto() == before
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [(0.5, "INT32"), (np.array([2**31]), "INT32"), (-1, "UINT8"), (np.nan, "INT64"), (2, "BOOL")],
+)
+def test_a_constant_is_never_rounded_or_wrapped_to_fit_an_integer_type(value, dtype):
+    with pytest.raises(gr.EditError, match="cannot hold"):
+        gr.Tensor(value, gr.DType[dtype])
+    assert gr.Tensor([1.0, 0], gr.DType[dtype]).numpy().tolist() == [1, 0]
+
+
+def test_a_constant_keeps_the_type_that_is_asked_of_it():
+    graph = model_of(lambda: tf.constant(1.0, name="y")).graph
+    with pytest.raises(gr.EditError, match="do not take int32"):
+        graph["y"].attrs["value"] = 2
+    with pytest.raises(gr.EditError, match="not of type float64"):
+        graph.add_constant(graph["y"].attrs["value"], dtype=gr.DType.FLOAT64)

@@ -8,6 +8,8 @@ from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.shape_rules import SHAPE_READERS
 from graphrewrite.analysis.shapes import Shapes
 from graphrewrite.analysis.waiting import Waiting
+from graphrewrite.errors import EditError
+from graphrewrite.ir.dtypes import DType
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
@@ -54,7 +56,7 @@ def _tensor(value: Value, shapes: Shapes) -> Tensor | None:
     if elements is None or None in elements:
         return None
     dims = [size or 0 for size in shapes.of(value).dims or ()]
-    return Tensor(np.array(elements, np.int64).reshape(dims), value.dtype)
+    return _if_it_fits(np.array(elements, np.int64).reshape(dims), value.dtype)
 
 
 def _open_target(reshape: Node, shapes: Shapes) -> Tensor | None:
@@ -64,7 +66,14 @@ def _open_target(reshape: Node, shapes: Shapes) -> Tensor | None:
     sizes = shapes.elements(reshape.inputs[1]) or ()
     if sizes.count(None) != 1 or any(size is not None and size <= 0 for size in sizes):
         return None
-    return Tensor([size or -1 for size in sizes], reshape.inputs[1].dtype)
+    return _if_it_fits([size or -1 for size in sizes], reshape.inputs[1].dtype)
+
+
+def _if_it_fits(sizes: object, dtype: DType | None) -> Tensor | None:
+    try:
+        return Tensor(sizes, dtype)
+    except EditError:
+        return None
 
 
 def _fold(node: Node, tensors: list[Tensor | None], waiting: Waiting, ctx: Context) -> None:

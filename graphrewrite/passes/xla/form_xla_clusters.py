@@ -48,14 +48,15 @@ def _wrap(call: Call) -> None:
         cluster.attrs[CLUSTER] = True
     cluster.is_stateful = node.op == "StatefulPartitionedCall" or callee.is_stateful
     arguments = [cluster.add_argument(argument) for argument in callee.arguments]
-    attrs = {
-        name: value
-        for name, value in node.attrs.stored().items()
-        if name != "_class" and value is not None
-    }
-    inner = cluster.add(node.op, arguments, name="compiled", attrs=attrs)
+    inner = cluster.copy(
+        [node],
+        rename=lambda _: "compiled",
+        values=dict(zip(call.operands, arguments, strict=True)),
+        controls=dict.fromkeys(node.control_inputs, ()),
+    )[node]
+    inner.inputs = arguments  # One value may be passed twice.
+    inner.colocated_with = ()
     inner.attrs[CLUSTER] = True
-    inner.requested_device = node.requested_device
     cluster.control_outputs = (inner,)
     for value in inner.outputs:
         cluster.add_result(value)

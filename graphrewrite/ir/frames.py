@@ -1,0 +1,46 @@
+"""The TF1 loops that a node lies in. All that a node reads or waits for must lie in the same."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
+
+from graphrewrite.ir import ops
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.ordering import forward_producers
+
+Frame: TypeAlias = tuple[str, ...]
+"""The names of the loops around a tensor, outermost first."""
+
+
+class Frames:
+    """Finds the frame of a node's outputs along one path, and remembers it: no edit may move it."""
+
+    def __init__(self) -> None:
+        self._known: dict[Node, Frame] = {}
+
+    def of(self, node: Node) -> Frame:
+        path: dict[Node, None] = {}
+        current: Node | None = node
+        while current is not None and current not in self._known and current not in path:
+            path[current] = None
+            current = next(iter(forward_producers(current)), None)
+        frame = self._known.get(current, ()) if current else ()
+        for current in reversed(path):
+            if current._op in ops.ENTERS:
+                frame = (*frame, current._text_attr("frame_name"))
+            elif current._op in ops.EXITS:
+                frame = frame[:-1]
+            self._known[current] = frame
+        return frame
+
+
+def straddling(nodes: Iterable[Node]) -> Iterator[tuple[Node, Node, Node]]:
+    """Each node that has producers in different frames, with two such."""
+    frames = Frames()
+    for node in nodes:
+        sources = forward_producers(node)
+        for other in sources[1:]:
+            if frames.of(other) != frames.of(sources[0]):
+                yield node, sources[0], other
+                break
