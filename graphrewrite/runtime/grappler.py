@@ -30,9 +30,13 @@ def optimize(
         info = meta_graph.signature_def["feeds"].inputs[name]
         info.name, info.dtype, info.tensor_shape.unknown_rank = name, dtype, True
     config = tf.compat.v1.ConfigProto()
+    # For this executor Grappler does not lower If, Case and While to TF1 control flow, which would
+    # lose their names, and which is for the loader to decide.
+    config.experimental.executor_type = "SINGLE_THREADED_EXECUTOR"
     options = config.graph_options.rewrite_options
     options.optimizers.extend(optimizers)
     options.min_graph_nodes = -1
+    options.disable_tfg_optimizer = True  # It would run although it is not in the list.
     options.fail_on_optimizer_errors = True
     try:
         return tf_optimizer.OptimizeGraph(config, meta_graph)

@@ -116,6 +116,13 @@ def test_a_frozen_graph_comes_with_its_names(cli, tmp_path):
     assert_same_results(source, result, calls, loaders=PYTHON_LOADERS, **CLOSE)
 
 
+def test_arithmetic_keeps_its_order():
+    model = model_of(lambda: tf.negative(tf.math.log((1 - placeholder("x")) + 1e-9), name="y"))
+    gr.run(model, "portable")
+    result = run_graph(model.to_proto(), "y:0", {"x:0": 1}, grappler=False)
+    assert result == pytest.approx(20.7233, abs=1e-4)
+
+
 def test_weights_past_two_gib_are_refused_before_they_are_read():
     model = model_of(lambda: tf.negative(placeholder("x", shape=None), name="y"))
     huge = gr.Tensor.lazy(gr.DType.FLOAT32, [3, 2**28], lambda: pytest.fail("it was read"))

@@ -10,6 +10,7 @@ from graphrewrite.ir import stripping
 from graphrewrite.ir.exchanging import exchange_graph_def
 from graphrewrite.ir.library import remove_orphaned_functions
 from graphrewrite.ir.model import Model
+from graphrewrite.ir.node import Node
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.passes import Guarantee, ModelPass
 from graphrewrite.runtime import grappler
@@ -52,10 +53,17 @@ class Grappler(ModelPass):
             ctx.warn(stripping.OBJECT_GRAPH_DROPPED)
         stripping.drop_bookkeeping(model, keeping=set(stripping.upkeep_of(model)))
         remove_orphaned_functions(model)
+        if "arithmetic" in self.optimizers and any(map(_is_read_update, model.graph)):
+            ctx.warn(
+                "The model reads what it assigns to a TF1 variable. `arithmetic` can move such a "
+                "read past a later assignment, which changes the result."
+            )
 
         named = {
             node.name: [v.dtype for v in node.outputs] for node in model.graph if node.named_by
         }
+        for name in named:  # Lowered to Switch and Merge, a conditional or loop may lose its name.
+            model.graph[name].attrs.pop("_lower_using_switch_merge", None)
         ties = {n.name: [a.name for a in n.colocated_with] for n in model.graph if n.colocated_with}
         fed = (value for node in model.graph if node.can_be_fed for value in node.outputs)
         feeds = {value.name: int(value.dtype or 0) for value in fed}
@@ -73,3 +81,8 @@ class Grappler(ModelPass):
         for name, anchors in ties.items():  # Grappler drops all colocation as it reads a graph.
             if name in graph:
                 graph[name].colocated_with = tuple(graph[a] for a in anchors if a in graph)
+
+
+def _is_read_update(node: Node) -> bool:
+    is_update = node.op.startswith(("Assign", "Scatter"))
+    return is_update and any(value.is_ref and value.use_count for value in node.outputs)

@@ -68,3 +68,26 @@ def test_every_optimizer_that_is_offered_runs():
 def test_a_misspelled_optimizer_is_refused():
     with pytest.raises(gr.UsageError, match="Did you mean 'constfold'"):
         Grappler(optimizers=["constant_fold"])
+
+
+def test_a_named_loop_and_an_integer_predicate_survive():
+    def build():
+        x = placeholder("x")
+        tf.while_loop(lambda y: y < 9, lambda y: [y * 2], [x], name="loop")
+        branch = tf.function(lambda y: -y, autograph=False).get_concrete_function(x)
+        branch.add_to_graph()
+        tf.raw_ops.If(
+            cond=x, input=[x], Tout=[x.dtype], then_branch=branch, else_branch=branch, name="choice"
+        )
+
+    model = model_of(build, outputs="loop:2,choice")
+    gr.run(model, "grappler")
+    assert run_graph(model.to_proto(), ["loop:2", "choice:0"], {"x:0": 3}) == [12, -3]
+
+
+def test_arithmetic_on_updated_v1_variables_is_warned_of():
+    def build():
+        variable = tf.raw_ops.VariableV2(shape=[], dtype=tf.float32)
+        tf.negative(v1.assign_add(variable, placeholder("x")), name="y")
+
+    assert "TF1 variable" in gr.run(model_of(build), "grappler").passes[0].warnings[0]
