@@ -29,10 +29,11 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.10",
     packages=find_packages(include=["graphrewrite", "graphrewrite.*"]),
-    package_data={"graphrewrite": ["py.typed", "views/report.css"]},
+    package_data={"graphrewrite": ["py.typed", "**/*.pyi", "views/report.css"]},
     install_requires=[
         "absl-py>=1.0",
         "graphviz>=0.20",
+        "lazy_loader>=0.4",
         "numpy>=1.23",
         "platformdirs>=3",
         "protobuf>=4.22",

@@ -8,9 +8,8 @@ import json
 import sys
 from typing import Any
 
-from graphrewrite.ir.model import Model
-from graphrewrite.ir.printer import printable
-from graphrewrite.loaders.loading import load
+import graphrewrite as gr
+from graphrewrite.escaping import printable
 from graphrewrite.runtime import importing
 
 
@@ -51,10 +50,10 @@ def add_plugin_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def load_model(path: str, args: argparse.Namespace) -> Model:
+def load_model(path: str, args: argparse.Namespace) -> gr.Model:
     for library in args.op_library:
         importing.load_op_library(library)
-    return load(path, tags=args.tags, inputs=args.inputs, outputs=args.outputs)
+    return gr.load(path, tags=args.tags, inputs=args.inputs, outputs=args.outputs)
 
 
 def format_json(result: Any) -> str:

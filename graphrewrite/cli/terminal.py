@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 
 from graphrewrite.cli.common import print_text
-from graphrewrite.ir.printer import printable
+from graphrewrite.escaping import printable
 
 _QUIET_SECONDS = 0.5  # Work that ends sooner shows nothing, and does not pay for importing rich.
 

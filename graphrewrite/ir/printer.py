@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from graphrewrite.errors import EditError
+from graphrewrite.escaping import printable
 from graphrewrite.ir.attrs import AttrVariable, FunctionRef, decode
 from graphrewrite.ir.dtypes import Shape
 from graphrewrite.ir.edges import top_spelling
@@ -23,13 +24,6 @@ if TYPE_CHECKING:
 _NOISE = ("_output_shapes", INPUT_SHAPES, "config_proto", "_construction_context")
 _MAX_ELEMENTS = 8
 _MAX_CHARACTERS = 80
-
-
-def printable(text: str) -> str:
-    """`text` with line breaks, terminal escapes and the like spelled out."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def format_model(model: Model) -> str:

@@ -1,15 +1,5 @@
-"""The built-in passes and presets."""
+"""The built-in passes and presets. `__init__.pyi` lists them, and each is imported on first use."""
 
-from typing import Any
+import lazy_loader
 
-
-def __getattr__(name: str) -> Any:
-    from graphrewrite.passes.table import BuiltInPasses
-
-    table = BuiltInPasses()
-    if name == "__all__":
-        return [step.__name__ for step in table.values()]
-    for key in table:
-        if key.title().replace("_", "") == name:
-            return table[key]
-    raise AttributeError(name)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

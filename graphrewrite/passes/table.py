@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-import importlib
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from graphrewrite import passes
 from graphrewrite.errors import UsageError
 from graphrewrite.passes.plugins import (
     describe_entry_point,
@@ -15,7 +14,7 @@ from graphrewrite.passes.plugins import (
     load_entry_point,
     load_plugin,
 )
-from graphrewrite.pipeline.passes import Step
+from graphrewrite.pipeline.passes import Step, snake_case
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -84,22 +83,13 @@ def _clash(name: str, first: str, second: str) -> UsageError:
 
 class BuiltInPasses(Mapping[str, type[Step]]):
     def __init__(self) -> None:
-        files = sorted(Path(__file__).parent.glob("*/[a-z]*.py"), key=lambda file: file.name)
-        self._modules = {
-            file.stem: f"graphrewrite.passes.{file.parent.name}.{file.stem}"
-            for file in files
-            if f"\nclass {_class_name(file.stem)}(" in file.read_text(encoding="utf-8")
-        }
+        self._class_names = {snake_case(name): name for name in passes.__all__}
 
     def __getitem__(self, name: str) -> type[Step]:
-        return getattr(importlib.import_module(self._modules[name]), _class_name(name))
+        return getattr(passes, self._class_names[name])
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._modules)
+        return iter(sorted(self._class_names))
 
     def __len__(self) -> int:
-        return len(self._modules)
-
-
-def _class_name(name: str) -> str:
-    return name.title().replace("_", "")
+        return len(self._class_names)

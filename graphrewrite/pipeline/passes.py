@@ -19,6 +19,10 @@ from graphrewrite.pipeline.context import Context
 Guarantee: TypeAlias = Literal["exact", "inference", "edit"]
 
 
+def snake_case(class_name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", class_name).lower()
+
+
 class Step:
     """Anything that can stand in a pipeline."""
 
@@ -30,7 +34,7 @@ class Step:
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if "name" not in cls.__dict__:
-            cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
+            cls.name = snake_case(cls.__name__)
 
     def __str__(self) -> str:
         """The step as pipeline text, without the options that have their defaults."""

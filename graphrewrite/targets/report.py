@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
+from graphrewrite.escaping import printable
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.printer import printable
 from graphrewrite.targets.converters import obstacles_to_onnx, obstacles_to_tflite
 from graphrewrite.targets.hosts import obstacles_on_host
 from graphrewrite.targets.obstacles import Obstacle

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from graphrewrite.ir.printer import printable
+from graphrewrite.escaping import printable
 
 _LISTED = 20
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from graphrewrite.ir.printer import printable
+from graphrewrite.escaping import printable
 from graphrewrite.views.difference import Change, Difference, GraphChanges
 from graphrewrite.views.words import counted
 

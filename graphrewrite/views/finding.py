@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from graphrewrite.analysis.addresses import Addresses
 from graphrewrite.analysis.shapes import Shapes
 from graphrewrite.errors import UsageError, suggestion
+from graphrewrite.escaping import printable
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.printer import printable
 from graphrewrite.ir.traits import function_stem
 from graphrewrite.views.words import aligned, counted
 

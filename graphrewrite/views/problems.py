@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from graphrewrite.escaping import printable
 from graphrewrite.ir.check import Problem
-from graphrewrite.ir.printer import printable
 from graphrewrite.views.words import counted
 
 _SHOWN_OF_A_KIND = 10

@@ -15,8 +15,8 @@ from typing import Any, TypeAlias
 from xml.etree.ElementTree import Element, tostring
 
 from graphrewrite.errors import UsageError
+from graphrewrite.escaping import printable
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.printer import printable
 from graphrewrite.pipeline.passes import Pass
 from graphrewrite.pipeline.report import PassReport, Report, Skip
 from graphrewrite.views.drawing import dot

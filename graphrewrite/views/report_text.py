@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from graphrewrite.ir.printer import printable
+from graphrewrite.escaping import printable
 from graphrewrite.pipeline.report import PassReport, Report, Skip
 from graphrewrite.views.words import counted
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from graphrewrite.ir.printer import printable
+from graphrewrite.escaping import printable
 from graphrewrite.ir.traits import function_stem
 from graphrewrite.pipeline.forecast import Forecast
 from graphrewrite.pipeline.passes import Pass

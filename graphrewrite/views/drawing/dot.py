@@ -12,8 +12,8 @@ from collections.abc import Iterable, Iterator
 import graphviz
 
 from graphrewrite.errors import UsageError
+from graphrewrite.escaping import printable
 from graphrewrite.ir.devices import parse_device
-from graphrewrite.ir.printer import printable
 from graphrewrite.views.drawing.sketch import Box, Sketch, Vertex, boxes_around
 from graphrewrite.views.words import counted, shortened
 

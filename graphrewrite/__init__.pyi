@@ -1,0 +1,56 @@
+from . import passes
+from .api import rewrite, run
+from .errors import EditError, Error, ModelError, PassError, UsageError
+from .ir.attrs import FunctionRef
+from .ir.calls import Call
+from .ir.check import Problem
+from .ir.dtypes import DType, Shape
+from .ir.function import Function
+from .ir.graph import Graph
+from .ir.model import Model
+from .ir.node import Node
+from .ir.tensors import Tensor
+from .ir.value import Value
+from .loaders.loading import from_proto, load
+from .pipeline.context import Context
+from .pipeline.passes import GraphPass, ModelPass
+from .pipeline.report import Report
+from .pipeline.rules import Rules, rule
+from .verification.results import Verification
+from .verification.verifier import verify
+from .writers.saving import save
+
+__version__: str
+
+__all__ = [
+    "Call",
+    "Context",
+    "DType",
+    "EditError",
+    "Error",
+    "Function",
+    "FunctionRef",
+    "Graph",
+    "GraphPass",
+    "Model",
+    "ModelError",
+    "ModelPass",
+    "Node",
+    "PassError",
+    "Problem",
+    "Report",
+    "Rules",
+    "Shape",
+    "Tensor",
+    "UsageError",
+    "Value",
+    "Verification",
+    "from_proto",
+    "load",
+    "passes",
+    "rewrite",
+    "rule",
+    "run",
+    "save",
+    "verify",
+]

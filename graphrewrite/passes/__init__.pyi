@@ -1,0 +1,75 @@
+from .cleanup.grappler import Grappler
+from .cleanup.merge_duplicates import MergeDuplicates
+from .cleanup.prune import Prune
+from .cleanup.remove_identities import RemoveIdentities
+from .cleanup.strip_debug_ops import StripDebugOps
+from .compatibility.add_default_attrs import AddDefaultAttrs
+from .compatibility.lower_uncommon_ops import LowerUncommonOps
+from .compatibility.strip_default_attrs import StripDefaultAttrs
+from .control_flow.fold_branches import FoldBranches
+from .control_flow.sink_into_branches import SinkIntoBranches
+from .devices.assign_const_devices import AssignConstDevices
+from .devices.clear_devices import ClearDevices
+from .devices.fold_device_index import FoldDeviceIndex
+from .devices.remap_devices import RemapDevices
+from .devices.set_device import SetDevice
+from .folding.fold_batch_norms import FoldBatchNorms
+from .folding.fold_constants import FoldConstants
+from .folding.lower_grouped_convs import LowerGroupedConvs
+from .folding.simplify_ops import SimplifyOps
+from .functions.inline_functions import InlineFunctions
+from .functions.select_implementations import SelectImplementations
+from .interface.bind_inputs import BindInputs
+from .interface.expose import Expose
+from .interface.extract import Extract
+from .interface.keep_signatures import KeepSignatures
+from .interface.rename_inputs import RenameInputs
+from .interface.rename_outputs import RenameOutputs
+from .interface.rename_signatures import RenameSignatures
+from .interface.set_input_shapes import SetInputShapes
+from .presets.portable import Portable
+from .presets.prepare import Prepare
+from .presets.serve import Serve
+from .weights.freeze_variables import FreezeVariables
+from .weights.store_weights import StoreWeights
+from .xla.form_xla_clusters import FormXlaClusters
+from .xla.strip_xla import StripXla
+
+__all__ = [
+    "AddDefaultAttrs",
+    "AssignConstDevices",
+    "BindInputs",
+    "ClearDevices",
+    "Expose",
+    "Extract",
+    "FoldBatchNorms",
+    "FoldBranches",
+    "FoldConstants",
+    "FoldDeviceIndex",
+    "FormXlaClusters",
+    "FreezeVariables",
+    "Grappler",
+    "InlineFunctions",
+    "KeepSignatures",
+    "LowerGroupedConvs",
+    "LowerUncommonOps",
+    "MergeDuplicates",
+    "Portable",
+    "Prepare",
+    "Prune",
+    "RemapDevices",
+    "RemoveIdentities",
+    "RenameInputs",
+    "RenameOutputs",
+    "RenameSignatures",
+    "SelectImplementations",
+    "Serve",
+    "SetDevice",
+    "SetInputShapes",
+    "SimplifyOps",
+    "SinkIntoBranches",
+    "StoreWeights",
+    "StripDebugOps",
+    "StripDefaultAttrs",
+    "StripXla",
+]
