@@ -11,8 +11,9 @@ from graphrewrite.ir.dtypes import DType
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.likeness import attrs_key, elements_digest
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.node import RESULT, Node
 from graphrewrite.ir.ordering import ancestors, sort_nodes
+from graphrewrite.ir.results import needs_distinct_results
 from graphrewrite.ir.tensors import Tensor
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.passes import ModelPass
@@ -54,6 +55,8 @@ def _can_be_shared(node: Node, effects: Effects) -> bool:
 def _merge(node: Node, original: Node, ctx: Context) -> None:
     if node.colocated_nodes:
         return ctx.skip(node, "other nodes are colocated with it")
+    if _is_returned(node) and needs_distinct_results(node.graph) and _is_returned(original):
+        return ctx.skip(node, "it gives a function's result a tensor of its own")
     for old, new in zip(node.outputs, original.outputs, strict=True):
         old.redirect(new)
     is_only_a_name = node.op in ("Identity", "IdentityN", "NoOp") and node.named_by
@@ -61,6 +64,10 @@ def _merge(node: Node, original: Node, ctx: Context) -> None:
         with ctx.attempt(node):
             node.graph.replace(node, original)
     return None
+
+
+def _is_returned(node: Node) -> bool:
+    return any(consumer.op == RESULT for consumer in node.consumers)
 
 
 class _Originals:
