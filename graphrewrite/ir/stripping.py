@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING
 from google.protobuf.message import DecodeError
 
 from graphrewrite.errors import ModelError
-from graphrewrite.ir import bookkeeping
+from graphrewrite.ir import bookkeeping, savers
 from graphrewrite.ir.edges import split_tensor_name
 from graphrewrite.ir.holds import Hold
 from graphrewrite.ir.node import Node
@@ -40,12 +41,12 @@ def has_object_graph(model: Model) -> bool:
     return model._meta_graph is not None and model._meta_graph.HasField("object_graph_def")
 
 
-def drop_object_graph(model: Model) -> bool:
+def drop_object_graph(model: Model, *, listing_variables: bool = True) -> bool:
     """Makes `tf.saved_model.load` run the top graph, as the other loaders do.
 
     Says whether there was an object graph; tell the user so with `OBJECT_GRAPH_DROPPED`. Variables,
     the saver and the checkpoint stay. Functions that only the object graph needed go when the
-    pass ends.
+    pass ends. A caller that turns `listing_variables` off calls `list_unlisted_variables` later.
     """
     if not has_object_graph(model):
         return False
@@ -59,7 +60,34 @@ def drop_object_graph(model: Model) -> bool:
             del meta.signature_def[INIT_SIGNATURE]
     files = tuple(name for name in model._source.side_files if name != _KERAS_METADATA)
     model._source = dataclasses.replace(model._source, side_files=files)
+    if listing_variables:
+        list_unlisted_variables(model)
     return True
+
+
+def list_unlisted_variables(model: Model) -> None:
+    """Has `tf.saved_model.load` make each resource variable once, for all that uses it.
+
+    It would otherwise place the variable anew for the restore op and for each signature, and on
+    another device find none. An alias stays unlisted, since Python renames what it makes.
+    """
+    if savers.saver_of(model) is None:  # Python would make one up.
+        return
+    handles = (node for graph in model.graphs for node in graph.find("VarHandleOp"))
+    names = {node: node.attrs.get("shared_name") or node.name for node in handles}
+    counts = Counter(names.values())
+    listed = {entry.state for entry in upkeep_of(model)}
+    reads = [
+        node.graph.add(
+            "ReadVariableOp",
+            node.outputs,
+            name=f"{node.name}/snapshot",
+            attrs={"dtype": node.attrs["dtype"]},
+        )
+        for node in list(model._graph.find("VarHandleOp"))
+        if counts[names[node]] == 1 and not (node in listed or node.control_inputs)
+    ]
+    savers.list_variables(model, [(read, read) for read in reads])
 
 
 def _check_top_graph_suffices(model: Model) -> None:
@@ -101,6 +129,11 @@ class Upkeep:
     collection: str
     state: Node
     nodes: tuple[Node, ...]
+
+    @property
+    def only_lists(self) -> bool:
+        """Whether it is one of `list_unlisted_variables`, whose initializer is the snapshot."""
+        return self.collection == "variables" and len(set(self.nodes)) == 2 < len(self.nodes)
 
 
 def upkeep_of(model: Model) -> list[Upkeep]:

@@ -39,13 +39,14 @@ class FreezeVariables(ModelPass):
     guarantee: ClassVar[Guarantee] = "inference"
 
     def run(self, model: Model, ctx: Context) -> None:
-        if stripping.drop_object_graph(model):
+        if stripping.drop_object_graph(model, listing_variables=False):
             ctx.warn(stripping.OBJECT_GRAPH_DROPPED)
         stripping.drop_gradients(model)
         has_saver = savers.saver_of(model) is not None
         is_restored = has_saver and not checkpoint_of(model).is_empty
         upkeep = _needed_upkeep(model, is_restored=is_restored)
-        stripping.drop_bookkeeping(model, keeping=upkeep)
+        listings = [entry for entry in stripping.upkeep_of(model) if entry.only_lists]
+        stripping.drop_bookkeeping(model, keeping={*upkeep, *listings})
         restorer = Restorer(model) if has_saver else None
         remove_dead_code(model)
         if restorer is None:
@@ -61,9 +62,14 @@ class FreezeVariables(ModelPass):
         sources = {s: restorer.source_of(s) for s in own_steps if not s.is_removed}
         restorer.drop(_freeze(model, {s: found for s, found in sources.items() if found}, ctx))
         restorer.finish()
+        staying = [e for e in listings if e.state.op == "VarHandleOp" and restorer.steps]
+        staying = [entry for entry in staying if identity_of(entry.state) in state]
+        stripping.drop_bookkeeping(model, keeping={*upkeep, *staying})
         if not restorer.steps and not any(entry.collection == "variables" for entry in upkeep):
             savers.drop_saver(model)
         remove_dead_code(model)
+        if is_restored:
+            stripping.list_unlisted_variables(model)
 
 
 def _roots(model: Model, upkeep: Iterable[Upkeep]) -> list[Node]:
