@@ -160,6 +160,10 @@ def _run_step(model, step, tally):
         if is_exact:
             raise
         return False
+    except gr.PassError as error:
+        if "Grappler failed" not in str(error):  # TensorFlow's own refusal, passed on.
+            raise
+        return False
     for entry in report.passes:
         tally.runs[entry.name] += 1
         tally.changes[entry.name] += entry.changed

@@ -1,11 +1,12 @@
 """Faults that generated models brought to light, each reduced to a small model."""
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import graphrewrite as gr
-from tests.generated import functions, models
-from tests.generated.scopes import FLOAT, Body, Program, Scope
+from tests.generated import functions, models, saved_models
+from tests.generated.scopes import BOOL, FLOAT, Body, Program, Scope
 from tests.support import loaders
 
 
@@ -72,3 +73,92 @@ def test_order_survives_a_folded_branch_that_has_no_control_outputs():
     # Losing this order is a race, which no run shows dependably.
     assert model.graph[first.node] in model.graph["last"].control_inputs
     assert loaders.run_graph(model.to_proto(), "last:0", inlining=True) == 2
+
+
+def placeholder(top, name="x"):
+    return top.op("Placeholder", type=FLOAT, name=name, dtype=tf.float32, shape=())
+
+
+def rewritten(before, passes):
+    model = gr.load(before)
+    gr.run(model, passes)
+    gr.save(model, before.with_name("after"))
+    return before.with_name("after")
+
+
+def export(folder, module):
+    tf.saved_model.save(module, str(folder / "before"), signatures={"f": module.f})
+    return folder / "before"
+
+
+@pytest.mark.parametrize("passes", ["merge_duplicates", "inline_functions,remove_identities"])
+def test_a_function_that_is_called_by_name_never_returns_a_tensor_twice(passes, tmp_path):
+    top = empty_graph()
+    inner, arguments = functions.open_function(top, [FLOAT])
+    twice = functions.close_function(inner, arguments, arguments * 2, "twice")
+
+    inner, (x,) = functions.open_function(top, [FLOAT])
+    results = [inner.op("Neg", x), inner.op("Neg", x)]
+    results += functions.partitioned_call(inner, twice, [inner.op("Square", x)])
+    callee = functions.close_function(inner, [x], results, "callee")
+    callee.proto.attr["_noinline"].b = True
+
+    inner, (x,) = functions.open_function(top, [FLOAT])
+    total = inner.op("AddN", inner.ops(callee.proto.signature, x, types=callee.results), type=FLOAT)
+    caller = functions.close_function(inner, [x], [total], "caller")
+    caller.proto.attr["_noinline"].b = True
+
+    x = placeholder(top)
+    (y,) = functions.partitioned_call(top, caller, [x])
+    signatures = {"f": saved_models.Signature({"x": x}, {"y": y})}
+    proto, _ = saved_models.saved_model(models.graph_def_of(top), None, signatures, [])
+    (before := tmp_path / "before").mkdir()
+    (before / "saved_model.pb").write_bytes(proto.SerializeToString())
+
+    after = rewritten(before, passes)
+
+    assert loaders.run_saved_model(after, [("f", {"x": 3})], "v2") == [{"y": 12}]
+    assert not gr.run(gr.load(after), passes).changed
+
+
+@pytest.mark.parametrize("passes", ["serve", "freeze_variables", "grappler"])
+def test_restore_and_signature_find_a_variable_on_the_same_device(passes, tmp_path):
+    module = tf.Module()
+    module.total, module.step = tf.Variable(10.0), tf.Variable(2.0)
+
+    @tf.function(input_signature=[tf.TensorSpec([])])
+    def add(x):
+        with tf.device("/cpu:2"):
+            return {"y": module.total.assign_add(x * module.step)}
+
+    module.f = add
+    after = rewritten(export(tmp_path, module), passes)
+
+    for loader in loaders.LOADERS:
+        assert loaders.run_saved_model(after, [("f", {"x": 1})] * 2, loader)[1] == {"y": 14}
+    assert passes == "grappler" or not gr.run(gr.load(after), passes).changed
+
+
+def test_a_compiled_call_stays_with_its_variable(tmp_path):
+    module = tf.Module()
+    module.scale = tf.Variable(2.0)
+    scaled = tf.function(lambda x: x * module.scale, jit_compile=True)
+    module.f = tf.function(lambda x: {"y": scaled(x)}, input_signature=[tf.TensorSpec([])])
+    before = export(tmp_path, module)
+
+    after = rewritten(before, "set_device(device='CPU:1')")
+
+    loaders.assert_same_results(before, after, [("f", {"x": 3})])
+
+
+def test_grappler_keeps_a_conditional_that_is_an_output():
+    top = empty_graph()
+    flag = top.op("Placeholder", type=BOOL, name="flag", dtype=tf.bool, shape=())
+    options = {"then_branch": function(top, one), "else_branch": function(top, one)}
+    options |= {"Tout": [tf.float32], "_lower_using_switch_merge": True}
+    top.op("If", flag, [], type=FLOAT, name="y", **options)
+
+    after = gr.rewrite(models.graph_def_of(top), "grappler", outputs=["y:0"])
+
+    assert "Switch" not in {node.op for node in after.node}
+    assert loaders.run_graph(after, "y:0", {"flag:0": True}) == 1

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.analysis.calls import CallGraph
+from graphrewrite.analysis.calls import MUST_COMPILE, CallGraph
 from graphrewrite.analysis.kernels import missing_kernel
 from graphrewrite.errors import UsageError
 from graphrewrite.ir.calls import Call, CallKind
@@ -34,7 +34,8 @@ class SetDevice(ModelPass):
 
     Calls, conditionals and loops stay unplaced, since every unplaced node in them would inherit
     their device; their bodies are placed instead. Functions are left alone if their caller has a
-    device, or if XLA or a dataset runs them. To move placed nodes, run `clear_devices` first.
+    device, or if XLA or a dataset runs them. So are the variables that XLA uses.
+    To move placed nodes, run `clear_devices` first.
 
     Options:
         device: Such as 'GPU:0' or '/job:worker/device:CPU:0'.
@@ -95,8 +96,11 @@ def _why_not(
             continue
         # The saver's functions pin to the CPU what TensorFlow then moves to the variable.
         is_moved = node.graph in following and any(v.dtype is DType.RESOURCE for v in node.inputs)
-        if node.device and not is_moved:
+        if node.device and (not is_moved or _needs_its_handles_at_hand(node)):
             reason = None if parse_device(node.device) == device else f"is on {node.device}"
+        elif _needs_its_handles_at_hand(node):
+            # Placing both would not do: `tf.saved_model.load` ignores a variable's device.
+            reason = "XLA compiles, so that it cannot follow"
         elif node.graph in spoken_for and node.attrs.get("shared_name"):
             reason = "runs where its caller says"
         else:
@@ -131,8 +135,9 @@ def _ties(model: Model) -> Iterator[tuple[Node, Node]]:
             # On two devices, one name would mean two resources.
             yield node, owners.setdefault((str(node.attrs.get("container")), name), node)
         call = Call.of(node)
-        if call is None:
+        if call is None or _needs_its_handles_at_hand(node):
             yield from ((node, value.node) for value in node.inputs if _is_handle(value))
+        if call is None:
             continue
         for index, function in enumerate(call.functions):
             pairs = list(zip(call.operands, function.arguments, strict=False))
@@ -141,6 +146,15 @@ def _ties(model: Model) -> Iterator[tuple[Node, Node]]:
             for outer, inner in pairs:
                 if _is_handle(outer):
                     yield outer.node, inner.node
+
+
+def _needs_its_handles_at_hand(node: Node) -> bool:
+    """Whether it is a call that XLA compiles, whose code reaches only its device's resources."""
+    call = Call.of(node)
+    if call is None or call.kind not in (CallKind.DIRECT, CallKind.PARTITIONED):
+        return False
+    is_compiled = node.attrs.get(MUST_COMPILE) or call.functions[0].attrs.get(MUST_COMPILE)
+    return bool(is_compiled) and any(value.dtype is DType.RESOURCE for value in node.inputs)
 
 
 def _is_handle(value: Value) -> bool:
