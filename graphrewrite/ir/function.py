@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from graphrewrite.errors import EditError
-from graphrewrite.ir import edges
+from graphrewrite.ir import edges, statefulness
 from graphrewrite.ir.attrs import Attrs, decode, encode, functions_named_in
 from graphrewrite.ir.dtypes import DType, Shape, read_shape, write_shape
 from graphrewrite.ir.graph import Graph
@@ -64,14 +64,20 @@ class Function(Graph):
 
     @property
     def control_outputs(self) -> tuple[Node, ...]:
-        """The nodes that run for their effects, whether or not a result needs them."""
+        """The nodes that run for their effects, whether or not a result needs them.
+
+        Adding a stateful one makes the function stateful, and its calls control outputs in turn.
+        """
         self._index()
         return self._exit.control_inputs
 
     @control_outputs.setter
     def control_outputs(self, nodes: Sequence[Node]) -> None:
         self._index()
+        old = set(self._exit._control_inputs)
         self._exit.control_inputs = tuple(nodes)
+        if statefulness.any_is_stateful(n for n in self._exit._control_inputs if n not in old):
+            statefulness.announce_effect(self)
 
     @property
     def is_stateful(self) -> bool:

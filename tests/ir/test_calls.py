@@ -5,7 +5,7 @@ import tensorflow as tf
 
 import graphrewrite as gr
 from tests.support.graphs import export, graph_def, model_of, nodes_of, placeholder
-from tests.support.loaders import assert_same_results, run_graph
+from tests.support.loaders import assert_same_results, run_graph, run_saved_model
 
 
 @tf.function(autograph=False)
@@ -141,3 +141,19 @@ def test_a_fault_that_is_copied_with_its_function_still_stops_the_write():
     model.functions.remove(broken)
     with pytest.raises(gr.ModelError, match="a cycle"):
         model.to_proto()
+
+
+@pytest.mark.parametrize("loader", ["session", "v2"])
+def test_an_effect_that_is_added_to_a_pure_function_runs(tmp_path, loader):
+    inner = tf.function(lambda x: -x, autograph=False)
+    source = export(
+        tmp_path / "in", lambda x: tf.cond(x > 0, lambda: inner(x), lambda: x), tf.TensorSpec([])
+    )
+    model = gr.load(source)
+    (node,) = nodes_of(model, "Neg")
+    failing = node.graph.add("Assert", [*node.graph.add_constant(False).outputs, *node.outputs])
+    node.graph.control_outputs = [failing]
+    gr.save(model, tmp_path / "out")
+    run_saved_model(tmp_path / "out", [("serving_default", {"x": -1.0})], loader)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="assertion failed"):
+        run_saved_model(tmp_path / "out", [("serving_default", {"x": 1.0})], loader)
