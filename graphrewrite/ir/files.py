@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from graphrewrite.errors import ModelError
 from graphrewrite.ir.changes import Journal
 from graphrewrite.ir.dtypes import DType
 from graphrewrite.ir.tensors import Array, Tensor
@@ -51,6 +52,7 @@ class Checkpoint:
         self.dropped: set[str] = set()
         self._journal = journal
         self._is_shared = is_shared
+        self._stamps = self._current_stamps()
 
     @functools.cached_property
     def reader(self) -> checkpoints.Reader | None:
@@ -99,6 +101,18 @@ class Checkpoint:
             else:
                 continue
             self._journal.other_changed()
+
+    def check_unreplaced(self) -> None:
+        """Refuses weights that were written after the graph was read, and may not be its own."""
+        if self._current_stamps() != self._stamps:
+            raise ModelError(
+                f"The checkpoint {self.prefix} has changed since the model was loaded. "
+                "Load the model again."
+            )
+
+    def _current_stamps(self) -> list[tuple[int, int]]:
+        files = checkpoints.files(self.prefix) if self.prefix else []
+        return [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, files)]
 
     def _is_stored(self, key: str) -> bool:
         return self.reader is not None and key in self.reader.entries

@@ -59,6 +59,7 @@ def save(
             atomic.write_pieces(draft, pieces)
         if kind == "meta_graph":
             _write_checkpoint(checkpoint_of(model), checkpoint_beside(draft))
+        checkpoint_of(model).check_unreplaced()
         with atomic.exclusive(target.parent):
             # Another writer may have come first.
             check_destination(model, path, format=kind, overwrite=overwrite)

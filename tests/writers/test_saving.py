@@ -164,6 +164,14 @@ def test_the_shards_of_a_data_set_are_not_taken_for_an_old_checkpoint(demo, tmp_
     assert shard.read_text() == "some training records"
 
 
+def test_weights_that_were_exported_after_the_load_are_not_mixed_in(demo, tmp_path):
+    model = gr.load(demo)
+    export(demo, lambda x: -x, tf.TensorSpec([]), weight=tf.Variable(1.0))
+    with pytest.raises(gr.ModelError, match="has changed since the model was loaded"):
+        gr.save(model, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
 def test_an_asset_name_cannot_reach_outside(demo, tmp_path):
     (tmp_path / "secret").write_text("secret")
     message = gr.load(demo).to_proto()
