@@ -41,6 +41,17 @@ class CallGraph:
                     pending.append(callee)
         return found
 
+    def leading_to(self, functions: Iterable[Function]) -> set[Graph]:
+        """`functions`, and all the graphs that can come to run one of them."""
+        pending = list(functions)
+        found: set[Graph] = set(pending)
+        while pending:
+            for graph in {caller.graph for caller in pending.pop().callers} - found:
+                found.add(graph)
+                if isinstance(graph, Function):
+                    pending.append(graph)
+        return found
+
     def callees_first(self) -> list[Graph]:
         """Every graph after all that it calls. Those that lead into a recursion are left out."""
         waiting = Counter({graph: len(calls) for graph, calls in self._calls.items()})

@@ -249,5 +249,11 @@ class Functions(Mapping[str, Function]):
             self._discarded = []
 
 
+def functions_with_gradients(model: Model) -> list[Function]:
+    """The functions that the library gives a gradient function, as a Defun's `grad_func` does."""
+    names = (entry.function_name for entry in model._functions._library.gradient)
+    return [model._functions[name] for name in names if name in model._functions]
+
+
 def remove_orphaned_functions(model: Model) -> None:
     model._functions._remove_orphans()

@@ -262,6 +262,29 @@ def sunk_names(model):
     return sorted(n.name for f in model.functions.values() for n in f if "_tfg_cf_sunk_" in n.name)
 
 
+def test_a_defun_with_its_own_gradient_does_not_sink():
+    from tensorflow.python.framework.function import Defun
+
+    @Defun(tf.float32, tf.float32)
+    def steeper(x, dy):
+        return dy * 9
+
+    @Defun(tf.float32, grad_func=steeper)
+    def square(x):
+        return x * x
+
+    def build():
+        x = placeholder("x")
+        work = square(x) * 2
+        tf.identity(tf.cond(placeholder("p", tf.bool), lambda: work + 1, lambda: x), "y")
+
+    model = model_of(build)
+    assert gr.run(model, "sink_into_branches").changed
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        x, y = tf.import_graph_def(model.to_proto(), name="", return_elements=["x:0", "y:0"])
+        assert session.run(tf.gradients(y, x), {x: 3, "p:0": True}) == [18]
+
+
 def test_sinking_goes_on_into_nested_branches_but_not_into_loops():
     def build():
         p, work = placeholder("p", tf.bool), tf.exp(placeholder("x"), "work")

@@ -11,6 +11,7 @@ from graphrewrite.ir.calls import Call
 from graphrewrite.ir.devices import parse_device
 from graphrewrite.ir.dtypes import DType
 from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.library import functions_with_gradients
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import producers
@@ -42,7 +43,10 @@ class SinkIntoBranches(ModelPass):
         pending = [graph for graph in model.graphs if any(graph.find(*_CONDITIONALS))]
         if not pending:
             return
-        effects, recursive = Effects(model), CallGraph(model).recursive()
+        effects, calls = Effects(model), CallGraph(model)
+        recursive = calls.recursive()
+        # TensorFlow cannot differentiate a branch that runs one of these.
+        immovable = calls.leading_to(functions_with_gradients(model))
         while pending:
             for node in pending.pop().find(*_CONDITIONALS):
                 call = Call.of(node)
@@ -50,13 +54,15 @@ class SinkIntoBranches(ModelPass):
                     continue
                 if recursive.intersection(call.functions):
                     ctx.skip(node, "its branches are recursive")
-                elif sunk := _find_sinkable(call, effects, ctx):
+                elif sunk := _find_sinkable(call, effects, immovable, ctx):
                     with ctx.attempt(node):
                         pending += _sink(call, sunk)
                         ctx.count("nodes_sunk", len(sunk))
 
 
-def _find_sinkable(call: Call, effects: Effects, ctx: Context) -> dict[Node, int]:
+def _find_sinkable(
+    call: Call, effects: Effects, immovable: set[Graph], ctx: Context
+) -> dict[Node, int]:
     """The nodes that can move, each with the index of its branch; consumers before producers."""
     try:
         call.check_editable()
@@ -83,7 +89,7 @@ def _find_sinkable(call: Call, effects: Effects, ctx: Context) -> dict[Node, int
     for node in ready:  # It grows as the producers of sunk nodes become ready.
         if node not in node.graph or node.op in ops.PLACEHOLDERS:
             continue
-        if reason := _why_it_stays(node, call.node, effects):
+        if reason := _why_it_stays(node, call.node, effects, immovable):
             ctx.skip(node, reason)
             continue
         sunk[node] = branch_of[node]
@@ -92,7 +98,9 @@ def _find_sinkable(call: Call, effects: Effects, ctx: Context) -> dict[Node, int
     return sunk
 
 
-def _why_it_stays(node: Node, conditional: Node, effects: Effects) -> str | None:
+def _why_it_stays(
+    node: Node, conditional: Node, effects: Effects, immovable: set[Graph]
+) -> str | None:
     if node.named_by:
         return f"{node.named_by[0]} names it"
     if node.op in _CONDITIONALS | ops.WHILES | ops.V1_CONTROL_FLOW:
@@ -105,7 +113,8 @@ def _why_it_stays(node: Node, conditional: Node, effects: Effects) -> str | None
         return "it reads a DeviceIndex, and Grappler crashes on one that Cases read twice"
     if node.colocated_with or node.colocated_nodes:
         return "it is colocated"
-    if "_gradient_op_type" in node.attrs and Call.of(node) is None:
+    call = Call.of(node)
+    if immovable.intersection(call.functions) if call else "_gradient_op_type" in node.attrs:
         return "it has a custom gradient"
     if any(node.attrs.get(name) != conditional.attrs.get(name) for name in CLUSTER_ATTRS):
         return "the conditional is in another TPU or XLA cluster"
