@@ -10,8 +10,8 @@ from graphrewrite.ir.model import Model
 from graphrewrite.loaders.loading import Names, from_proto, load
 from graphrewrite.pipeline.passes import Step, passes_in
 from graphrewrite.runtime.schema import Proto
-from graphrewrite.verification.feeds import Feeds
-from graphrewrite.verification.verifier import Options, compare_models
+from graphrewrite.verification.options import Feeds, Options
+from graphrewrite.verification.verifier import compare_models
 
 __all__ = ["assert_pass_contract"]
 

@@ -1,28 +1,15 @@
 """What sinking gains at run time, and what `prepare` costs as a whole process."""
 
 import argparse
-import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
+from stopwatch import medians, process
 
 import graphrewrite as gr
-
-
-def medians(works, rounds):
-    """The median seconds of each piece of work, run in turns after one warm-up."""
-    times = [[] for _ in works]
-    for _ in range(rounds + 1):
-        for work, own in zip(works, times, strict=True):
-            start = time.perf_counter()
-            work()
-            own.append(time.perf_counter() - start)
-    return [statistics.median(own[1:]) for own in times]
 
 
 def sinking(folder):
@@ -56,11 +43,10 @@ def sinking(folder):
 
 
 def start_up(export, folder):
-    def process(*words):
-        return lambda: subprocess.run([sys.executable, *words], check=True, capture_output=True)
-
-    rewrite = process("-m", "graphrewrite", "rewrite", export, folder / "out", "--overwrite")
-    ours, theirs = medians([rewrite, process("-c", "import tensorflow")], rounds=5)
+    rewrite = process(
+        sys.executable, "-m", "graphrewrite", "rewrite", export, folder / "out", "--overwrite"
+    )
+    ours, theirs = medians([rewrite, process(sys.executable, "-c", "import tensorflow")], rounds=5)
     print(f"rewrite: {ours:.2f} s, import tensorflow: {theirs:.2f} s, ratio {ours / theirs:.2f}")
 
 
