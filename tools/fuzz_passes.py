@@ -14,7 +14,7 @@ import collections
 import contextlib
 import dataclasses
 import faulthandler
-import hashlib
+import gc
 import json
 import math
 import multiprocessing
@@ -84,6 +84,7 @@ def set_up_tensorflow() -> None:
     tf.get_logger().setLevel("ERROR")
     cpus = [tf.config.LogicalDeviceConfiguration()] * 4
     tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], cpus)
+    gc.freeze()  # Or every full collection walks through all of TensorFlow.
 
 
 def draw_case(rng: random.Random, flags: argparse.Namespace) -> Case:
@@ -106,7 +107,6 @@ def ending_a_hang() -> Iterator[None]:
 @dataclasses.dataclass
 class Verdict:
     tally: properties.Tally = dataclasses.field(default_factory=properties.Tally)
-    digest: bytes = b""  # Of the model, if it passed.
     failure: str = ""  # Its kind.
     trace: str = ""
 
@@ -144,9 +144,7 @@ def judge(recipe: models.Recipe, pipeline: list[str]) -> Verdict:
     verdict = Verdict()
     try:
         with ending_a_hang():
-            if properties.check(recipe, pipeline, verdict.tally):
-                graph = models.build(recipe).graph_def.SerializeToString(deterministic=True)
-                verdict.digest = hashlib.sha256(graph).digest()
+            properties.check(recipe, pipeline, verdict.tally)
     except Exception as error:
         verdict.failure, verdict.trace = kind_of(error), traceback.format_exc()
     return verdict
@@ -161,7 +159,7 @@ def kind_of(error: Exception) -> str:
 def keep_going(flags: argparse.Namespace, tally: properties.Tally, folder: Path) -> bool:
     rng, deadline = random.Random(flags.seed), time.monotonic() + 60 * flags.minutes
     idle, busy = [Child() for _ in range(flags.jobs)], {}
-    passed, failures, drawn = set(), collections.defaultdict(list), 0
+    passed, failures, drawn = tally.passed, collections.defaultdict(list), 0
     while True:
         # The limit on draws ends a run in which hardly any model passes.
         is_over = time.monotonic() > deadline or drawn >= 10 * flags.models
@@ -177,8 +175,6 @@ def keep_going(flags: argparse.Namespace, tally: properties.Tally, folder: Path)
             verdict = child.verdict(future)
             idle.append(child)
             tally.add(verdict.tally)
-            if verdict.digest:
-                passed.add(verdict.digest)
             if verdict.failure:
                 write_case(*case, path)
                 path.with_suffix(".txt").write_text(verdict.trace)

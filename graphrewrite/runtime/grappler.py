@@ -39,6 +39,9 @@ def optimize(
     options.disable_tfg_optimizer = True  # It would run although it is not in the list.
     options.fail_on_optimizer_errors = True
     try:
-        return tf_optimizer.OptimizeGraph(config, meta_graph)
+        result = tf_optimizer.OptimizeGraph(config, meta_graph)
     except (tf.errors.OpError, ValueError, RuntimeError) as error:
         raise PassError(f"Grappler failed: {getattr(error, 'message', error)}") from None
+    for function in result.library.function:
+        function.attr.pop("_GrapplerSpecializedFunc", None)  # `tf.saved_model.load` rejects it.
+    return result

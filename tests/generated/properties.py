@@ -11,6 +11,7 @@ being there; EXAMPLE_OPTIONS only adds variety, or the options that a pass canno
 import collections
 import dataclasses
 import functools
+import hashlib
 import tempfile
 from pathlib import Path
 
@@ -52,11 +53,13 @@ class Tally:
     runs: collections.Counter = dataclasses.field(default_factory=collections.Counter)
     changes: collections.Counter = dataclasses.field(default_factory=collections.Counter)
     outcomes: collections.Counter = dataclasses.field(default_factory=collections.Counter)
+    passed: set = dataclasses.field(default_factory=set)  # A digest of each graph.
 
     def add(self, other):
         self.runs += other.runs
         self.changes += other.changes
         self.outcomes += other.outcomes
+        self.passed |= other.passed
 
 
 def known_steps():
@@ -123,6 +126,8 @@ def check(recipe, pipeline, tally=None, folder=None):
         else:
             oracle.assert_same_results(generated, expected, rewritten, exact=guarantee == "exact")
     tally.outcomes[f"{recipe.layout} passed"] += 1
+    graph = generated.graph_def.SerializeToString(deterministic=True)
+    tally.passed.add(hashlib.sha256(graph).digest())
     return True
 
 

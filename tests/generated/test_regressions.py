@@ -162,3 +162,17 @@ def test_grappler_keeps_a_conditional_that_is_an_output():
 
     assert "Switch" not in {node.op for node in after.node}
     assert loaders.run_graph(after, "y:0", {"flag:0": True}) == 1
+
+
+def test_a_function_that_grappler_has_specialized_loads_in_tf2(tmp_path):
+    module = tf.Module()
+    scale = tf.function(tf.multiply, experimental_attributes={"_noinline": True})
+    module.f = tf.function(
+        lambda x: {"y": scale(x, tf.constant(2.0))}, input_signature=[tf.TensorSpec([])]
+    )
+    before = export(tmp_path, module)
+
+    after = rewritten(before, "grappler")
+
+    assert any("specialized" in name for name in gr.load(after).functions)
+    loaders.assert_same_results(before, after, [("f", {"x": 3})])
