@@ -135,7 +135,11 @@ def _pass_in(function: Function, weights: list[Node], ctx: Context) -> bool:
         ).append(node.name)
     for call in filter(None, calls if names else ()):
         graph = call.node.graph
-        constants = [graph.add_constant(tensor, name=each[0]) for tensor, each in names.items()]
+        # A name with a slash could be the one that TensorFlow gives a node when it inlines a call.
+        constants = [
+            graph.add_constant(tensor, name=each[0].replace("/", "_"))
+            for tensor, each in names.items()
+        ]
         for constant in constants if graph.has_v1_control_flow else ():
             anchors = graph.control_edges_for(call.node.inputs[:1])
             constant.add_control_inputs(anchors or call.node.control_inputs)

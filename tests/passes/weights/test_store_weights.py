@@ -41,6 +41,20 @@ def test_constants_in_loops_branches_and_shared_functions_are_stored_once(tmp_pa
     assert not gr.run(model, "store_weights").passes[0].changed
 
 
+def test_a_weight_does_not_take_a_name_that_inlining_at_load_will_need(tmp_path):
+    def f(x):
+        return x + tf.constant(LARGE, name="PartitionedCall/y")[0] * tf.sin(x, name="y")
+
+    def build(x):
+        return {"serving_default": tf.function(f, autograph=False)(x)}
+
+    source = export_v1(tmp_path / "m", build)
+    target, _ = rewritten(source, "store_weights")
+
+    assert not [node for node in gr.load(target).graph if node.name.startswith("PartitionedCall/")]
+    assert_same_results(source, target, TWICE, loaders=["session"])
+
+
 def test_a_constant_inside_a_tf1_loop_is_stored(tmp_path):
     def build(x):
         step = lambda i, y: (i + 1, y + tf.gather(LARGE, i))  # noqa: E731
