@@ -283,8 +283,6 @@ class Node:
         self._check_producer(value._node)
         old = self._inputs[index]
         value._check_stands_for(old)
-        if value is not old and would_crash_grappler(self, value):
-            raise EditError(f"Grappler crashes on a second Case that reads '{value._node._name}'")
         if old.is_ref and not value.is_ref:
             slots = self._input_slots()
             if slots is None or index >= len(slots) or slots[index].is_ref:
@@ -408,10 +406,3 @@ class Node:
         self._changed()
         if (definition := self._definition()) and name in definition.output_length_attrs:
             self._outputs_changed()
-
-
-def would_crash_grappler(reader: Node, value: Value) -> bool:
-    """Grappler folds a DeviceIndex once for each Case that reads it, and fails the second time."""
-    if reader._op not in ops.CASES or value._node._op != "DeviceIndex":
-        return False
-    return any(other._op in ops.CASES for other, _ in value._uses)

@@ -14,7 +14,7 @@ from graphrewrite.ir.collector import collector_paused
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.library import remove_orphaned_functions
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.results import separate_results
+from graphrewrite.ir.repairs import repair
 from graphrewrite.ir.serializing import mark_failed, original_problems
 from graphrewrite.pipeline.context import Context, names_of
 from graphrewrite.pipeline.passes import GraphPass, ModelPass, Pass, Preset, Step, UntilStable
@@ -70,7 +70,7 @@ def run_pass(model: Model, step: Pass) -> PassReport:
             else:
                 step.run(model, ctx)
             remove_orphaned_functions(model)
-            separate_results(changes)
+            repair(changes)
         except BaseException as error:
             failure = _failure(step, ctx, error)
             if changes or isinstance(failure, PassError):

@@ -370,7 +370,8 @@ def test_a_device_index_gains_no_second_case_reader():
         tf.identity(tf.switch_case(index, [lambda: 0.0, lambda: work]), "y")
 
     model = model_of(build)
-    assert not gr.run(model, "sink_into_branches").changed
+    gr.run(model, "sink_into_branches")
+    assert [node.use_count for node in model.graph.find("DeviceIndex")] == [1, 1]
     assert run_graph(model.to_proto(), "y:0") == 1
 
 

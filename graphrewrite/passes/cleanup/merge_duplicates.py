@@ -13,7 +13,7 @@ from graphrewrite.ir.likeness import attrs_key, elements_digest
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import RESULT, Node
 from graphrewrite.ir.ordering import ancestors, sort_nodes
-from graphrewrite.ir.results import needs_distinct_results
+from graphrewrite.ir.repairs import needs_distinct_results
 from graphrewrite.ir.tensors import Tensor
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.passes import ModelPass

@@ -109,8 +109,6 @@ def _why_it_stays(
         return "it has effects, reads state or is not known"
     if any(v.dtype in (None, DType.RESOURCE, DType.VARIANT) or v.is_ref for v in node.inputs):
         return "it reads a handle or a tensor of unknown type"
-    if conditional.op in ops.CASES and any(v.node.op == "DeviceIndex" for v in node.inputs):
-        return "it reads a DeviceIndex, and Grappler crashes on one that Cases read twice"
     if node.colocated_with or node.colocated_nodes:
         return "it is colocated"
     call = Call.of(node)
