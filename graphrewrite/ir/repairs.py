@@ -36,7 +36,7 @@ def _separate(function: Function) -> None:
 
 
 def _separate_device_indices(changes: Changes) -> None:
-    """Grappler folds a DeviceIndex once for each Case that reads it, and crashes the second time."""
+    """Grappler folds a DeviceIndex for each Case that reads it, and crashes at the second."""
     for graph in dict.fromkeys(node.graph for node in (*changes.added, *changes.changed)):
         for index in graph.find("DeviceIndex"):
             uses = [use for value in index.outputs for use in value.uses if use[0].op in ops.CASES]

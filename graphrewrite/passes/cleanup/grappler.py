@@ -53,11 +53,15 @@ class Grappler(ModelPass):
             ctx.warn(stripping.OBJECT_GRAPH_DROPPED)
         stripping.drop_bookkeeping(model, keeping=set(stripping.upkeep_of(model)))
         remove_orphaned_functions(model)
-        if "arithmetic" in self.optimizers and any(map(_is_read_update, model.graph)):
+        optimizers = list(self.optimizers)
+        if "arithmetic" in optimizers and any(map(_is_read_update, model.graph)):
             ctx.warn(
-                "The model reads what it assigns to a TF1 variable. `arithmetic` can move such a "
-                "read past a later assignment, which changes the result."
+                "`arithmetic` is left out. The model reads what it assigns to a TF1 variable, and "
+                "that optimizer can move such a read past a later assignment."
             )
+            optimizers = [name for name in optimizers if name != "arithmetic"]
+        if not optimizers:  # Grappler would take an empty list for its defaults.
+            return
 
         named = {
             node.name: [v.dtype for v in node.outputs] for node in model.graph if node.named_by
@@ -69,9 +73,7 @@ class Grappler(ModelPass):
         feeds = {value.name: int(value.dtype or 0) for value in fed}
         exchange_graph_def(
             model,
-            functools.partial(
-                grappler.optimize, optimizers=self.optimizers, feeds=feeds, keep=named
-            ),
+            functools.partial(grappler.optimize, optimizers=optimizers, feeds=feeds, keep=named),
         )
 
         graph = model.graph

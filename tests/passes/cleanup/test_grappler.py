@@ -85,9 +85,10 @@ def test_a_named_loop_and_an_integer_predicate_survive():
     assert run_graph(model.to_proto(), ["loop:2", "choice:0"], {"x:0": 3}) == [12, -3]
 
 
-def test_arithmetic_on_updated_v1_variables_is_warned_of():
+def test_arithmetic_on_updated_v1_variables_is_left_out():
     def build():
         variable = tf.raw_ops.VariableV2(shape=[], dtype=tf.float32)
         tf.negative(v1.assign_add(variable, placeholder("x")), name="y")
 
-    assert "TF1 variable" in gr.run(model_of(build), "grappler").passes[0].warnings[0]
+    (entry,) = gr.run(model_of(build), "grappler(optimizers=['arithmetic'])").passes
+    assert not entry.changed and "TF1 variable" in entry.warnings[0]
