@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from graphrewrite.errors import PassError
 from graphrewrite.runtime import importing, schema
@@ -42,6 +42,16 @@ def optimize(
         result = tf_optimizer.OptimizeGraph(config, meta_graph)
     except (tf.errors.OpError, ValueError, RuntimeError) as error:
         raise PassError(f"Grappler failed: {getattr(error, 'message', error)}") from None
-    for function in result.library.function:
-        function.attr.pop("_GrapplerSpecializedFunc", None)  # `tf.saved_model.load` rejects it.
+    _drop_what_loaders_reject(result, {*meta_graph.collection_def["train_op"].node_list.value})
     return result
+
+
+def _drop_what_loaders_reject(graph_def: Proto, kept: Container[str]) -> None:
+    """Grappler counts on its result being run, and never imported again."""
+    nodes = [node for node in graph_def.node if node.name not in kept]
+    for function in graph_def.library.function:
+        function.attr.pop("_GrapplerSpecializedFunc", None)
+        nodes += function.node_def
+    for node in nodes:  # It has a node compute something else, and leaves the recorded shapes.
+        if not node.op.startswith("Placeholder"):
+            node.attr.pop("_output_shapes", None)

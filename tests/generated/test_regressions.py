@@ -176,3 +176,23 @@ def test_a_function_that_grappler_has_specialized_loads_in_tf2(tmp_path):
 
     assert any("specialized" in name for name in gr.load(after).functions)
     loaders.assert_same_results(before, after, [("f", {"x": 3})])
+
+
+def test_grappler_leaves_no_stale_recorded_shape():
+    # Grappler turns (z - x) + 3 into z + (3 - x), in which the inner node is a scalar.
+    @tf.function(input_signature=[tf.TensorSpec([]), tf.TensorSpec([2])])
+    def f(x, z):
+        return tf.identity((tf.square(z) - tf.square(x)) + 3.0, name="y")
+
+    graph_def = f.get_concrete_function().graph.as_graph_def(add_shapes=True)
+    for node in graph_def.node:
+        if node.op == "Placeholder":  # It would not swap what it knows to differ in size.
+            node.attr["shape"].shape.CopyFrom(tf.TensorShape(None).as_proto())
+        if node.op != "Sub":
+            del node.attr["_output_shapes"]
+
+    after = gr.rewrite(graph_def, "grappler", outputs=["y:0"])
+
+    (inner,) = [node for node in after.node if node.name == "sub"]
+    assert "Square" not in inner.input and "_output_shapes" not in inner.attr
+    assert loaders.run_graph(after, "y:0", {"x:0": 1, "z:0": [1, 2]}).tolist() == [3, 6]
