@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import codecs
+import io
 from pathlib import Path
 
 from graphrewrite.errors import UsageError
 
 
 def decode_text(data: bytes, errors: str = "strict") -> str:
-    """UTF-8, or UTF-16 with a byte order mark. Raises UnicodeDecodeError."""
+    """UTF-8, or UTF-16 with a byte order mark, and any line ends. Raises UnicodeDecodeError."""
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if is_wide else "utf-8-sig", errors)
+    return io.TextIOWrapper(io.BytesIO(data), "utf-16" if is_wide else "utf-8-sig", errors).read()
 
 
 def read_text(path: Path) -> str:

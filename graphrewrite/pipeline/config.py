@@ -24,4 +24,6 @@ def read_config(path: Path) -> Proto:
         ) from None
     if config.format_version > FORMAT_VERSION:
         raise UsageError(f"{path} has format {config.format_version}; upgrade graphrewrite.")
+    if not config.passes:
+        raise UsageError(f'{path} names no passes. To run none, write passes: "".')
     return config

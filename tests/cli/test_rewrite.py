@@ -67,6 +67,7 @@ def test_a_config_and_a_flagfile(cli, tmp_path, encoding):
         (["rewrite", DEMO, "--pases=prepare"], 2, "Did you mean '--passes'"),
         (["rewrite", DEMO, "--tags=train"], 2, "There are: 'serve'"),
         (["rewrite", DEMO, f"--config={ROOT / 'LICENSE'}"], 2, "not a pipeline configuration"),
+        (["rewrite", DEMO, f"--config={os.devnull}"], 2, "names no passes"),
         (["rewrite", DEMO, "--flagfile=absent"], 2, "flag file"),
         (["rewrite", DEMO, "--output_format=graph_def"], 3, "cannot hold the weights"),
         (["rewrite", DEMO, "--op_library=absent.so"], 2, "op library"),

@@ -44,6 +44,7 @@ def test_a_binary_graph_that_begins_like_text(tmp_path, name_length):
     [
         lambda text: codecs.BOM_UTF8 + text.encode(),
         lambda text: text.encode("utf-16"),
+        lambda text: text.replace("\n", "\r").encode(),
         lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
         lambda text: f"\n\n# Übung\n{text}".replace("\n", "\r\n").encode(),
     ],
