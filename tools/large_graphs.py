@@ -7,6 +7,7 @@ DEVICES = ("/device:CPU:0", "/device:CPU:1")
 
 
 def _add(nodes, name, op, inputs=(), device="", **attrs):
+    attrs = {key: schema.AttrValue(**fields) for key, fields in attrs.items()}
     return nodes.add(name=name, op=op, input=inputs, device=device, attr=attrs)
 
 

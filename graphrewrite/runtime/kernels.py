@@ -28,9 +28,13 @@ def has_kernels_for(device_type: str) -> bool:
     return "MatMul" in _registry().get(device_type, {})
 
 
-@functools.cache
 def _registry() -> dict[str, dict[str, list[Kernel]]]:
-    importing.tensorflow()
+    importing.tensorflow()  # Outside the cache, so that withholding it always has its effect.
+    return _read_registry()
+
+
+@functools.cache
+def _read_registry() -> dict[str, dict[str, list[Kernel]]]:
     from tensorflow.python.framework import kernels
 
     found: dict[str, dict[str, list[Kernel]]] = {}

@@ -90,7 +90,7 @@ def test_order_defaults_and_encodings_do_not_count():
     a, b = chain("abc"), chain("abc")
     for graph, controls in ((a, ["^x", "^a"]), (b, ["^a", "^x"])):
         graph.node[3].input.extend(controls)
-        graph.node.add(name="k", op="Const", attr={"dtype": {"type": 1}})
+        graph.node.add(name="k", op="Const").attr["dtype"].type = 1
         graph.node[-1].attr["value"].tensor.MergeFrom(tf.make_tensor_proto(0.0, shape=[4]))
     a.node[4].attr["value"].tensor.float_val[:] = [1, 2]
     b.node[4].attr["value"].tensor.CopyFrom(tf.make_tensor_proto([1.0, 2, 2, 2]))
