@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Container, Iterable, Mapping, Sequence
 
 from graphrewrite.errors import PassError
@@ -29,6 +30,7 @@ def optimize(
     for name, dtype in feeds.items():
         info = meta_graph.signature_def["feeds"].inputs[name]
         info.name, info.dtype, info.tensor_shape.unknown_rank = name, dtype, True
+    fed_constants = _disguise_constants(meta_graph.graph_def, {n.split(":")[0] for n in feeds})
     config = tf.compat.v1.ConfigProto()
     # For this executor Grappler does not lower If, Case and While to TF1 control flow, which would
     # lose their names, and which is for the loader to decide.
@@ -42,16 +44,37 @@ def optimize(
         result = tf_optimizer.OptimizeGraph(config, meta_graph)
     except (tf.errors.OpError, ValueError, RuntimeError) as error:
         raise PassError(f"Grappler failed: {getattr(error, 'message', error)}") from None
-    _drop_what_loaders_reject(result, {*meta_graph.collection_def["train_op"].node_list.value})
+    for node in result.node:
+        if original := fed_constants.get(node.name):
+            node.op = original.op
+            node.attr["value"].CopyFrom(original.attr["value"])
+            node.attr.pop("shape", None)
+    _drop_stale_attrs(result, {*meta_graph.collection_def["train_op"].node_list.value})
     return result
 
 
-def _drop_what_loaders_reject(graph_def: Proto, kept: Container[str]) -> None:
+def _disguise_constants(graph_def: Proto, fed: Container[str]) -> dict[str, Proto]:
+    """Grappler would choose the branch of a Case by a Const, fed or not. Returns the originals."""
+    originals = {}
+    for node in graph_def.node:
+        if node.op == "Const" and node.name in fed:
+            originals[node.name] = copy.deepcopy(node)
+            node.op = "Placeholder"
+            node.attr.pop("value", None)
+            node.attr["shape"].shape.unknown_rank = True
+    return originals
+
+
+def _drop_stale_attrs(graph_def: Proto, kept: Container[str]) -> None:
     """Grappler counts on its result being run, and never imported again."""
     nodes = [node for node in graph_def.node if node.name not in kept]
     for function in graph_def.library.function:
-        function.attr.pop("_GrapplerSpecializedFunc", None)
+        function.attr.pop("_GrapplerSpecializedFunc", None)  # `tf.saved_model.load` rejects it.
         nodes += function.node_def
     for node in nodes:  # It has a node compute something else, and leaves the recorded shapes.
         if not node.op.startswith("Placeholder"):
             node.attr.pop("_output_shapes", None)
+    # It drops a control edge beside a data edge, which is right only if the node runs as one step.
+    for node in (*graph_def.node, *nodes):
+        if node.op in ("If", "Case", "While"):
+            node.attr.pop("_lower_using_switch_merge", None)

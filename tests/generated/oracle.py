@@ -43,7 +43,11 @@ def expectations(model, source):
         # With a TF1 loop, `tf.saved_model.load` loses control edges of the original already.
         has_cycle = any(node.op == "NextIteration" for node in model.graph_def.node)
         for loader in ("cc",) if has_cycle else ("v2", "cc"):
-            expected |= _first_that_runs(model, source, [Way(loader, soft_placement=True)])
+            loaded = _first_that_runs(model, source, [Way(loader, soft_placement=True)])
+            # It can also lose an update of the original, in some runs, and then cannot judge.
+            with contextlib.suppress(*([AssertionError] if loader == "v2" else [])):
+                loaders.assert_same_values(results, *loaded.values(), **ROUNDING)
+                expected |= loaded
     if "grappler" in model.recipe.traits:
         ways = [Way(soft_placement=soft, grappler=True) for soft in placements]
         # Grappler has faults of its own, and cannot judge where it breaks the original.

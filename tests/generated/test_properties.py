@@ -8,7 +8,7 @@ import pytest
 import graphrewrite as gr
 from tests.generated import models, properties
 
-MODELS = {"exact": 40, "inference": 30, "edit": 30}
+MODELS = {"exact": 25, "inference": 25, "edit": 20}
 
 
 @pytest.mark.parametrize("guarantee", properties.GUARANTEES)

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import graphrewrite as gr
-from tests.generated import functions, models, saved_models
+from tests.generated import functions, models, properties, saved_models
 from tests.generated.scopes import BOOL, FLOAT, Body, Program, Scope
 from tests.support import loaders
 
@@ -196,3 +196,31 @@ def test_grappler_leaves_no_stale_recorded_shape():
     (inner,) = [node for node in after.node if node.name == "sub"]
     assert "Square" not in inner.input and "_output_shapes" not in inner.attr
     assert loaders.run_graph(after, "y:0", {"x:0": 1, "z:0": [1, 2]}).tolist() == [3, 6]
+
+
+GRAPPLER_FAULTS = {
+    "x + x behind a Switch": models.Recipe((("cond", 42792),), depth=1, body_size=1, seed=34125),
+    "an effect in a lowered If": models.Recipe(
+        (("arithmetic", 1928), ("while_", 22585), ("call", 8439), ("text", 5587), ("if_", 44251)),
+        "tf1_saved_model",
+        ("shuffled", "devices", "control_edges", "lowering", "inlining", "grappler"),
+        seed=53566,
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", GRAPPLER_FAULTS)
+def test_grappler_is_kept_from_its_own_faults(fault):
+    assert properties.check(GRAPPLER_FAULTS[fault], ["grappler"])
+
+
+def test_grappler_does_not_choose_a_branch_by_a_constant_that_is_fed():
+    top = empty_graph()
+    branches = [function(top, one), function(top, lambda scope: scope.const(np.float32(2)))]
+    index = top.const(np.int32(0), name="index")
+    top.op("Case", index, [], type=FLOAT, name="y", Tout=[tf.float32], branches=branches)
+
+    after = gr.rewrite(models.graph_def_of(top), "grappler", inputs=["index:0"], outputs=["y:0"])
+
+    assert loaders.run_graph(after, "y:0", grappler=False) == 1
+    assert loaders.run_graph(after, "y:0", {"index:0": 1}, grappler=False) == 2

@@ -60,14 +60,19 @@ class Grappler(ModelPass):
                 "that optimizer can move such a read past a later assignment."
             )
             optimizers = [name for name in optimizers if name != "arithmetic"]
+        nodes = (node for graph in model.graphs for node in graph.find("Add", "AddV2", "AddN"))
+        if "arithmetic" in optimizers and any(map(_doubles_a_true_side, nodes)):
+            ctx.warn(
+                "`arithmetic` is left out. The model adds an output of a Switch to itself, and "
+                "that optimizer would take the factor from the other branch."
+            )
+            optimizers = [name for name in optimizers if name != "arithmetic"]
         if not optimizers:  # Grappler would take an empty list for its defaults.
             return
 
         named = {
             node.name: [v.dtype for v in node.outputs] for node in model.graph if node.named_by
         }
-        for name in named:  # Lowered to Switch and Merge, a conditional or loop may lose its name.
-            model.graph[name].attrs.pop("_lower_using_switch_merge", None)
         ties = {n.name: [a.name for a in n.colocated_with] for n in model.graph if n.colocated_with}
         fed = (value for node in model.graph if node.can_be_fed for value in node.outputs)
         feeds = {value.name: int(value.dtype or 0) for value in fed}
@@ -83,6 +88,11 @@ class Grappler(ModelPass):
         for name, anchors in ties.items():  # Grappler drops all colocation as it reads a graph.
             if name in graph:
                 graph[name].colocated_with = tuple(graph[a] for a in anchors if a in graph)
+
+
+def _doubles_a_true_side(node: Node) -> bool:
+    terms = set(node.inputs)
+    return len(terms) == 1 and all(v.node.op == "Switch" and v.index == 1 for v in terms)
 
 
 def _is_read_update(node: Node) -> bool:
