@@ -178,9 +178,16 @@ def _optional_inputs(top, outputs, inner):
     """PlaceholderWithDefault nodes and some of the `inner` tensors, to be fed, by key."""
     values = [value for value in top.defaults if top.chance(0.7)]
     if top.program.has("inner_feeds") and not top.program.has("undeclared"):
+        # TensorFlow ignores what is fed for the output of a node that it lowers.
+        lowered = {name for name, node in top.body.nodes.items() if _is_lowered(node)}
+        inner = [value for value in inner if value.node not in lowered]
         values += top.rng.sample(inner, min(2, len(inner)))
     values = [value for value in dict.fromkeys(values) if value not in outputs.values()]
     return {f"fed_{position}": value for position, value in enumerate(values)}
+
+
+def _is_lowered(node):
+    return "_lower_using_switch_merge" in node.attr and node.attr["_lower_using_switch_merge"].b
 
 
 def _feeds(rng, inputs, round_):

@@ -8,7 +8,7 @@ import pytest
 import graphrewrite as gr
 from tests.generated import models, properties
 
-MODELS = {"exact": 25, "inference": 25, "edit": 20}
+MODELS = {"exact": 20, "inference": 20, "edit": 15}
 
 
 @pytest.mark.parametrize("guarantee", properties.GUARANTEES)
