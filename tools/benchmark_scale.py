@@ -111,7 +111,7 @@ def growth(args, folder):
     works["check"] = lambda file: command("check", file)
     works["inspect"] = lambda file: command("inspect", file)
     works["diff"] = lambda file: command("diff", file, file)
-    works["draw"] = lambda file: command("draw", file, folder / "out.dot", "--overwrite")
+    works["draw"] = lambda file: command("draw", file, folder / "out.dot")
     sizes = args.nodes // 10, args.nodes
     for shape in args.shapes:
         for size in sizes:

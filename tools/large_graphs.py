@@ -53,7 +53,7 @@ def wide(size):
 def functions(size):
     """A chain of Ifs with two functions each, one for every ten nodes, and an operand to sink."""
     graph, last = _start(), "x"
-    _add(graph.node, "flag", "Placeholder", dtype={"type": BOOL}, shape={"shape": {}})
+    _math(graph.node, "flag", "Greater", ["x", _constant(graph.node, "zero", 0)])
     for index in range(size // 20):
         branches = {}
         for attr, read in (("then_branch", "a"), ("else_branch", "b")):
