@@ -17,14 +17,20 @@ class Changes:
     def __init__(self) -> None:
         self.added: dict[Node, None] = {}
         self.changed: dict[Node, None] = {}
+        self.changed_unindexed = 0  # In functions that have no `Node`s yet.
         self.removed = 0
         self.released: dict[Node, None] = {}  # Nodes that lost a consumer.
         self.functions_added: dict[str, None] = {}
         self.functions_removed = 0
         self.other = 0  # Edits to function attributes, signatures, collections or weights.
 
+    @property
+    def changed_count(self) -> int:
+        """The changed nodes, without the boundaries of functions."""
+        return self.changed_unindexed + sum(node in node._graph._nodes for node in self.changed)
+
     def __bool__(self) -> bool:
-        nodes = self.added or self.changed or self.removed
+        nodes = self.added or self.changed or self.changed_unindexed or self.removed
         return bool(nodes or self.functions_added or self.functions_removed or self.other)
 
 
@@ -43,6 +49,10 @@ class Journal:
         for record in self.records:
             if node not in record.added:
                 record.changed[node] = None
+
+    def unindexed_nodes_changed(self, count: int) -> None:
+        for record in self.records:
+            record.changed_unindexed += count
 
     def node_released(self, node: Node) -> None:
         if self.records[-1] is not self.total:

@@ -251,6 +251,12 @@ class Graph:
         for node in nodes:
             inputs = node._inputs
             for text in node._proto.input[:]:
+                # Nearly every edge is a bare name, and this loop is most of a large model's load.
+                if (known := by_name.get(text)) and not node._control_inputs and ":" not in text:
+                    value = known._outputs.get(0) or known._outputs.setdefault(0, Value(known, 0))
+                    value._uses[node, len(inputs)] = None
+                    inputs.append(value)
+                    continue
                 if text.startswith("^"):
                     producer = self._resolve_name(text[1:])
                     node._control_inputs[producer] = producer._control_consumers[node] = None
@@ -270,8 +276,6 @@ class Graph:
         return node
 
     def _resolve_input(self, text: str) -> Sequence[Value]:
-        if ":" not in text and (node := self._by_name.get(text)):  # Nearly every edge.
-            return (node._output(0),)
         name, index = edges.split_tensor_name(text)
         return (self._resolve_name(name)._output(index or 0),)
 

@@ -29,7 +29,8 @@ def complete_interface(
     placeholders = [node for node in graph.find(*ops.PLACEHOLDERS) if _can_be_named(node)]
     keys = () if model._meta_graph is None else model._meta_graph.signature_def
     if fetched:
-        needed = ancestors(graph[split_tensor_name(name)[0]] for name in fetched)
+        roots = [graph[split_tensor_name(name)[0]] for name in fetched]
+        needed = ancestors(roots) if placeholders and not fed else {}
         placeholders = [node for node in placeholders if node in needed]
     elif all(key.startswith(INTERNAL_PREFIX) for key in keys):
         unread = (node for node in graph._nodes if not node.use_count and _can_be_named(node))

@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 
 from graphrewrite.ir import check, printer, serializing
 from graphrewrite.ir.changes import Journal
+from graphrewrite.ir.collector import collector_paused
 from graphrewrite.ir.edges import split_tensor_name
 from graphrewrite.ir.files import Checkpoint, Scratch, Source
 from graphrewrite.ir.graph import Graph
@@ -32,6 +33,7 @@ KIND_OF_MESSAGE: dict[str, Kind] = {
 class Model:
     """A model that can be edited. Get one from `graphrewrite.load` or `graphrewrite.from_proto`."""
 
+    @collector_paused()
     def __init__(
         self,
         message: Proto,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
@@ -12,12 +13,12 @@ from graphrewrite.ir.node import Node
 if TYPE_CHECKING:
     from graphrewrite.ir.graph import Graph
 
+_producer_of = operator.attrgetter("_node")
+
 
 def producers(node: Node) -> list[Node]:
     """The far end of every data and control edge into `node`."""
-    found = [value._node for value in node._inputs]
-    found += node._control_inputs
-    return found
+    return [*map(_producer_of, node._inputs), *node._control_inputs]
 
 
 def ancestors(

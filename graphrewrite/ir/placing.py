@@ -27,6 +27,7 @@ _DEVICE_OPERANDS = {
         ("devices",),
     ),
 }
+_WITH_DEVICE_ATTRS = frozenset({"VarHandleOp", *_DEVICE_OPERANDS})
 
 
 def rewrite_devices(model: Model, rewrite: Callable[[str], str]) -> list[Node]:
@@ -38,7 +39,9 @@ def rewrite_devices(model: Model, rewrite: Callable[[str], str]) -> list[Node]:
     rewrite = functools.cache(rewrite)
     with_operands: list[Node] = []
     for graph in model.graphs:
-        if graph._is_indexed or _may_name_a_device(graph):
+        if not graph._is_indexed and _only_requests_devices(graph):
+            _rewrite_requests(graph, rewrite)
+        else:
             _rewrite_nodes(graph, rewrite)
             _rewrite_attrs(graph, rewrite)
             with_operands += graph.find(*_DEVICE_OPERANDS)
@@ -57,16 +60,23 @@ def place_variable_objects(model: Model, names: Container[str], device: str) -> 
             model._journal.other_changed()
 
 
-def _may_name_a_device(graph: Graph) -> bool:
+def _only_requests_devices(graph: Graph) -> bool:
     """Looks at the bare message, to spare most functions from being indexed."""
     if isinstance(graph, Function):
         stored = (entry.attr for entry in graph._proto.arg_attr.values())
         if any(name in attrs for attrs in stored for name in _ARGUMENT_ATTRS):
-            return True
-    return any(
-        n.device or n.op == "VarHandleOp" or n.op in _DEVICE_OPERANDS or ASSIGNED_DEVICE in n.attr
-        for n in graph._protos
-    )
+            return False
+    return not any(n.op in _WITH_DEVICE_ATTRS or ASSIGNED_DEVICE in n.attr for n in graph._protos)
+
+
+def _rewrite_requests(graph: Graph, rewrite: Callable[[str], str]) -> None:
+    count = 0
+    for proto in graph._protos:
+        if (old := proto.device) and (new := rewrite(old)) != old:
+            proto.device = new
+            count += 1
+    if count:
+        graph._journal.unindexed_nodes_changed(count)
 
 
 def _rewrite_nodes(graph: Graph, rewrite: Callable[[str], str]) -> None:

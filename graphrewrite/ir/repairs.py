@@ -22,7 +22,7 @@ def needs_distinct_results(graph: Graph) -> bool:
 
 def _separate_results(changes: Changes) -> None:
     """Gives an Identity to each such result that edits have made a repeat of another."""
-    for graph in dict.fromkeys(node.graph for node in changes.changed if node.op == RESULT):
+    for graph in dict.fromkeys(node._graph for node in changes.changed if node._op == RESULT):
         if isinstance(graph, Function) and needs_distinct_results(graph):
             _separate(graph)
 
@@ -37,7 +37,7 @@ def _separate(function: Function) -> None:
 
 def _separate_device_indices(changes: Changes) -> None:
     """Grappler folds a DeviceIndex for each Case that reads it, and crashes at the second."""
-    for graph in dict.fromkeys(node.graph for node in (*changes.added, *changes.changed)):
+    for graph in dict.fromkeys(node._graph for node in (*changes.added, *changes.changed)):
         for index in graph.find("DeviceIndex"):
             uses = [use for value in index.outputs for use in value.uses if use[0].op in ops.CASES]
             for case, slot in [] if index.can_be_fed else uses[1:]:

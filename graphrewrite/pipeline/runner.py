@@ -86,7 +86,7 @@ def run_pass(model: Model, step: Pass) -> PassReport:
         seconds=time.perf_counter() - start,
         nodes_added=len(changes.added),
         nodes_removed=changes.removed,
-        nodes_changed=sum(node in node.graph for node in changes.changed),
+        nodes_changed=changes.changed_count,
         functions_added=len(changes.functions_added),
         functions_removed=changes.functions_removed,
         counts=dict(ctx._counts),
