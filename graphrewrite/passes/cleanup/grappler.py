@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -11,6 +11,7 @@ from graphrewrite.ir.exchanging import exchange_graph_def
 from graphrewrite.ir.library import remove_orphaned_functions
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
+from graphrewrite.ir.ordering import ancestors, producers
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.passes import Guarantee, ModelPass
 from graphrewrite.runtime import grappler
@@ -26,7 +27,8 @@ class Grappler(ModelPass):
 
     Grappler promises less than the other passes do. `arithmetic` and `constfold` reorder
     arithmetic, which can turn a finite result into infinity. `remap`, `layout` and mixed precision
-    choose for the devices of this host, and `remap` brings in private ops. Verify the result.
+    choose for the devices of this host, and `remap` brings in private ops. An optimizer that is
+    known to get this model wrong is left out, with a warning. Verify the result.
 
     Options:
         optimizers: In order, out of arithmetic, auto_mixed_precision, auto_mixed_precision_cpu,
@@ -54,19 +56,10 @@ class Grappler(ModelPass):
         stripping.drop_bookkeeping(model, keeping=set(stripping.upkeep_of(model)))
         remove_orphaned_functions(model)
         optimizers = list(self.optimizers)
-        if "arithmetic" in optimizers and any(map(_is_read_update, model.graph)):
-            ctx.warn(
-                "`arithmetic` is left out. The model reads what it assigns to a TF1 variable, and "
-                "that optimizer can move such a read past a later assignment."
-            )
-            optimizers = [name for name in optimizers if name != "arithmetic"]
-        nodes = (node for graph in model.graphs for node in graph.find("Add", "AddV2", "AddN"))
-        if "arithmetic" in optimizers and any(map(_doubles_a_true_side, nodes)):
-            ctx.warn(
-                "`arithmetic` is left out. The model adds an output of a Switch to itself, and "
-                "that optimizer would take the factor from the other branch."
-            )
-            optimizers = [name for name in optimizers if name != "arithmetic"]
+        for unsafe, reason in _hazards(model):
+            if unsafe in optimizers:
+                ctx.warn(f"`{unsafe}` is left out. {reason}")
+                optimizers = [name for name in optimizers if name != unsafe]
         if not optimizers:  # Grappler would take an empty list for its defaults.
             return
 
@@ -88,6 +81,36 @@ class Grappler(ModelPass):
         for name, anchors in ties.items():  # Grappler drops all colocation as it reads a graph.
             if name in graph:
                 graph[name].colocated_with = tuple(graph[a] for a in anchors if a in graph)
+
+
+def _hazards(model: Model) -> Iterator[tuple[str, str]]:
+    """The optimizers that are known to get a model like this one wrong, and how."""
+    if any(map(_is_read_update, model.graph)):
+        yield (
+            "arithmetic",
+            (
+                "The model reads what it assigns to a TF1 variable, and that optimizer can move such a "
+                "read past a later assignment."
+            ),
+        )
+    sums = (node for graph in model.graphs for node in graph.find("Add", "AddV2", "AddN"))
+    if any(map(_doubles_a_true_side, sums)):
+        yield (
+            "arithmetic",
+            (
+                "The model adds an output of a Switch to itself, and that optimizer would take the "
+                "factor from the other branch."
+            ),
+        )
+    cut_off = ancestors(p for node in model.graph if node.can_be_fed for p in producers(node))
+    if any(node.control_consumers for node in cut_off):
+        yield (
+            "dependency",
+            (
+                "The model waits for a node that a feed can cut off, and that optimizer would drop the "
+                "control edge as implied."
+            ),
+        )
 
 
 def _doubles_a_true_side(node: Node) -> bool:

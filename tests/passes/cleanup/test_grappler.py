@@ -5,7 +5,7 @@ import graphrewrite as gr
 from graphrewrite.passes import Grappler
 from graphrewrite.runtime.grappler import OPTIMIZERS
 from tests.support.graphs import export, model_of, nodes_of, placeholder, rewritten
-from tests.support.loaders import assert_same_results, run_graph
+from tests.support.loaders import assert_same_results, graph_session, run_graph
 from tests.support.tf1 import export_v1, switch_and_merge
 
 v1 = tf.compat.v1
@@ -92,3 +92,20 @@ def test_arithmetic_on_updated_v1_variables_is_left_out():
 
     (entry,) = gr.run(model_of(build), "grappler(optimizers=['arithmetic'])").passes
     assert not entry.changed and "TF1 variable" in entry.warnings[0]
+
+
+def test_a_control_edge_that_only_an_unfed_default_implies_survives():
+    def build():
+        count = v1.get_variable("count", initializer=0.0, use_resource=True)
+        with tf.control_dependencies([count.assign_add(1.0)]):
+            default = tf.constant(1.0)
+        x = v1.placeholder_with_default(default, [], "x")
+        with tf.control_dependencies([default]):
+            tf.negative(x, "y")
+        tf.identity(count.read_value(), "seen")
+
+    model = model_of(build, inputs="x", outputs="y,seen,count/Assign")
+    gr.run(model, "grappler")
+    with graph_session(model.to_proto(), grappler=False) as session:
+        session.run("count/Assign")
+        assert [session.run("y:0", {"x:0": 2}), session.run("seen:0")] == [-2, 1]
