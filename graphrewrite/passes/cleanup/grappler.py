@@ -89,8 +89,8 @@ def _hazards(model: Model) -> Iterator[tuple[str, str]]:
         yield (
             "arithmetic",
             (
-                "The model reads what it assigns to a TF1 variable, and that optimizer can move such a "
-                "read past a later assignment."
+                "The model reads what it assigns to a TF1 variable, and that optimizer can move "
+                "such a read past a later assignment."
             ),
         )
     sums = (node for graph in model.graphs for node in graph.find("Add", "AddV2", "AddN"))
@@ -107,8 +107,8 @@ def _hazards(model: Model) -> Iterator[tuple[str, str]]:
         yield (
             "dependency",
             (
-                "The model waits for a node that a feed can cut off, and that optimizer would drop the "
-                "control edge as implied."
+                "The model waits for a node that a feed can cut off, and that optimizer would "
+                "drop the control edge as implied."
             ),
         )
 
