@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from graphrewrite.errors import PassError, UsageError, suggestion
-from graphrewrite.ir import stripping
+from graphrewrite.ir import ops, stripping
 from graphrewrite.ir.exchanging import exchange_graph_def
 from graphrewrite.ir.library import remove_orphaned_functions
 from graphrewrite.ir.model import Model
@@ -102,6 +102,10 @@ def _hazards(model: Model) -> Iterator[tuple[str, str]]:
                 "factor from the other branch."
             ),
         )
+    if any(
+        node.inputs and node.can_be_fed and node.op not in ops.PLACEHOLDERS for node in model.graph
+    ):
+        yield "arithmetic", "An inner tensor can be fed, and that optimizer can read past it."
     cut_off = ancestors(p for node in model.graph if node.can_be_fed for p in producers(node))
     if any(node.control_consumers for node in cut_off):
         yield (

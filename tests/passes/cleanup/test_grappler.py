@@ -109,3 +109,13 @@ def test_a_control_edge_that_only_an_unfed_default_implies_survives():
     with graph_session(model.to_proto(), grappler=False) as session:
         session.run("count/Assign")
         assert [session.run("y:0", {"x:0": 2}), session.run("seen:0")] == [-2, 1]
+
+
+def test_a_fed_inner_tensor_is_still_read():
+    def build():
+        x = placeholder("x")
+        tf.subtract(tf.add(x, x, "inner"), x, "y")
+
+    model = model_of(build, inputs="x,inner")
+    gr.run(model, "grappler")
+    assert run_graph(model.to_proto(), "y:0", {"x:0": 1, "inner:0": 10}, grappler=False) == 9
