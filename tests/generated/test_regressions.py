@@ -224,3 +224,21 @@ def test_grappler_does_not_choose_a_branch_by_a_constant_that_is_fed():
 
     assert loaders.run_graph(after, "y:0", grappler=False) == 1
     assert loaders.run_graph(after, "y:0", {"index:0": 1}, grappler=False) == 2
+
+
+def test_inlining_a_loose_call_frees_its_function_in_the_same_run():
+    steps = (
+        ("update_variable", 3218),
+        ("multiple_outputs", 40778),
+        ("multiple_outputs", 6647),
+        ("relay_order", 18263),
+        ("call", 6317),
+        ("identities", 41754),
+        ("logic", 17449),
+        ("distinct_random_numbers", 16719),
+        ("xla_call", 0),
+    )
+    recipe = models.Recipe(
+        steps, "graph_def", ("devices", "undeclared", "grappler", "xla"), 2, 4, 59042
+    )
+    assert properties.check(recipe, ["inline_functions(protected=True)"])

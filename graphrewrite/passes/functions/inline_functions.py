@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from graphrewrite.analysis.calls import CallGraph
 from graphrewrite.ir.calls import Call
+from graphrewrite.ir.changes import recording
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.library import INTERFACE, remove_orphaned_functions
@@ -36,14 +37,13 @@ class InlineFunctions(ModelPass):
     max_nodes: int = 200_000
 
     def run(self, model: Model, ctx: Context) -> None:
-        # Once a call by op name is gone, the calls below it may keep their devices when inlined.
+        # Inlining can lift an obstacle elsewhere: a call by op name that overrode devices below it,
+        # or a loose call that kept its function from being inlined.
         while model.functions:
-            by_name = [
-                node for f in model.functions.values() for node in f.callers if node.op == f.name
-            ]
-            self._inline_everywhere(model, ctx)
-            remove_orphaned_functions(model)
-            if all(not node.is_removed and node.op in model.functions for node in by_name):
+            with recording(model) as changes:
+                self._inline_everywhere(model, ctx)
+                remove_orphaned_functions(model)
+            if not changes:
                 break
 
     def _inline_everywhere(self, model: Model, ctx: Context) -> None:
