@@ -242,3 +242,22 @@ def test_inlining_a_loose_call_frees_its_function_in_the_same_run():
         steps, "graph_def", ("devices", "undeclared", "grappler", "xla"), 2, 4, 59042
     )
     assert properties.check(recipe, ["inline_functions(protected=True)"])
+
+
+def test_a_clustered_call_still_follows_its_variable():
+    steps = (
+        ("if_", 50241),
+        ("shared_constant", 44916),
+        ("logic", 56086),
+        ("multiple_outputs", 23900),
+        ("xla_call", 0),
+    )
+    recipe = models.Recipe(
+        steps,
+        "tf1_saved_model",
+        ("shuffled", "devices", "assigned_devices", "control_edges", "grappler", "xla"),
+        3,
+        1,
+        36788,
+    )
+    assert properties.check(recipe, ["form_xla_clusters"])
