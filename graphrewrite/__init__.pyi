@@ -1,15 +1,16 @@
 from . import passes
 from .api import rewrite, run
 from .errors import EditError, Error, ModelError, PassError, UsageError
-from .ir.attrs import FunctionRef
 from .ir.calls import Call, CallKind
 from .ir.check import Problem
-from .ir.dtypes import DType, Shape
 from .ir.function import Function
 from .ir.graph import Graph
 from .ir.model import Model
 from .ir.node import Node
-from .ir.tensors import Tensor
+from .ir.types.attrs import FunctionRef
+from .ir.types.dtypes import DType
+from .ir.types.shapes import Shape
+from .ir.types.tensors import Tensor
 from .ir.value import Value
 from .loaders.loading import from_proto, load
 from .pipeline.context import Context

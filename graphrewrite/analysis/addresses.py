@@ -16,11 +16,11 @@ from graphrewrite.analysis.calls import CallGraph
 from graphrewrite.analysis.v1_regions import V1Regions
 from graphrewrite.errors import UsageError
 from graphrewrite.ir.calls import Call, CallKind
-from graphrewrite.ir.edges import split_tensor_name
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
+from graphrewrite.ir.types.names import split_tensor_name
 from graphrewrite.ir.value import Value
 
 MAX_VISITS = 100

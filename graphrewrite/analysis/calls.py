@@ -10,9 +10,8 @@ from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
+from graphrewrite.ir.types.attr_names import MUST_COMPILE
 from graphrewrite.ir.value import is_handle
-
-MUST_COMPILE = "_XlaMustCompile"
 
 
 class CallGraph:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from graphrewrite.analysis.shapes import Shapes
-from graphrewrite.ir.dtypes import Shape
 from graphrewrite.ir.exporting import is_well_formed
 from graphrewrite.ir.node import Node
+from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.value import Value
 
 CONVOLUTIONS = {"Conv2D": 4, "Conv3D": 5}

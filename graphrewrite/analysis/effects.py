@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from graphrewrite.ir import ops
 from graphrewrite.ir.calls import Call
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.introspection import is_pure_op
-from graphrewrite.ir.library import INTERFACE
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.attr_names import INTERFACE
 from graphrewrite.ir.value import is_handle
 
 _READS = frozenset(
@@ -54,7 +54,7 @@ class Effects:
         if call := Call.of(node):
             return not _takes_state(node) and all(self._pure[f] for f in call.functions)
         # A function's own conditionals and loops begin and end inside it.
-        return node.is_pure or (node.op in ops.V1_CONTROL_FLOW and not _takes_state(node))
+        return node.is_pure or (node.op in op_families.V1_CONTROL_FLOW and not _takes_state(node))
 
     def _siblings_are_stateless(self, function: Function) -> bool:
         interface = function.attrs[INTERFACE]
@@ -76,7 +76,7 @@ def loose_effects(function: Function, effects: Effects) -> list[Node]:
 
 def may_write(node: Node, effects: Effects) -> bool:
     """Whether it can be noticed that `node` did not run, other than by its outputs."""
-    is_state = node.op in ops.VARIABLES or node.op in ("HashTable", "HashTableV2")
+    is_state = node.op in op_families.VARIABLES or node.op in ("HashTable", "HashTableV2")
     only_reads = _only_reads(node) or node.op in ("RefIdentity", "ControlTrigger")
     only_reads |= is_pure_op(node) and not (node.attrs.get("inplace") or node.attrs.get("in_place"))
     return not (is_state or only_reads or effects.is_free_of_effects(node))
@@ -85,7 +85,7 @@ def may_write(node: Node, effects: Effects) -> bool:
 def accesses_state(node: Node) -> bool:
     """Whether `node` reads or writes through a handle, so that it matters when it runs."""
     hands_it_on = node.op == "Identity" and not any(value.is_ref for value in node.inputs)
-    return _takes_state(node) and not (hands_it_on or node.op in ops.V1_CONTROL_FLOW)
+    return _takes_state(node) and not (hands_it_on or node.op in op_families.V1_CONTROL_FLOW)
 
 
 def _takes_state(node: Node) -> bool:
@@ -93,5 +93,8 @@ def _takes_state(node: Node) -> bool:
 
 
 def _only_reads(node: Node) -> bool:
-    is_plumbing = node.op in ops.PLACEHOLDERS | ops.V1_CONTROL_FLOW | {"Identity", "FakeParam"}
+    is_plumbing = node.op in op_families.PLACEHOLDERS | op_families.V1_CONTROL_FLOW | {
+        "Identity",
+        "FakeParam",
+    }
     return is_plumbing or node.op in _READS

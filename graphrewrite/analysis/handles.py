@@ -6,20 +6,25 @@ from collections.abc import Container, Hashable, Iterator
 from dataclasses import dataclass, field
 
 from graphrewrite.analysis.state import identity_of
-from graphrewrite.ir import ops
 from graphrewrite.ir.calls import Call, CallKind, type_mismatch
 from graphrewrite.ir.function import Function
-from graphrewrite.ir.library import INTERFACE
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import ARGUMENT, RESULT, Node
+from graphrewrite.ir.node import Node
 from graphrewrite.ir.retyping import is_fetched, needs_reference
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.attr_names import INTERFACE
+from graphrewrite.ir.types.op_families import ARGUMENT, RESULT
 from graphrewrite.ir.value import Value
 
 READERS = frozenset(
     {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
     | {"VarIsInitializedOp", "IsVariableInitialized", "DisableCopyOnRead"}
 )
-_FORWARDERS = (ops.V1_CONTROL_FLOW - {"LoopCond"}) | {"Identity", "RefIdentity", "IdentityN"}
+_FORWARDERS = (op_families.V1_CONTROL_FLOW - {"LoopCond"}) | {
+    "Identity",
+    "RefIdentity",
+    "IdentityN",
+}
 
 
 @dataclass
@@ -43,7 +48,9 @@ def find_webs(model: Model, ignored: Container[Node] = ()) -> list[Web]:
 
 class _Tracer:
     def __init__(self, model: Model, ignored: Container[Node]) -> None:
-        self.variables = [node for graph in model.graphs for node in graph.find(*ops.VARIABLES)]
+        self.variables = [
+            node for graph in model.graphs for node in graph.find(*op_families.VARIABLES)
+        ]
         self._ignored = ignored
         self._aliases: dict[Hashable, list[Node]] = {}
         for node in self.variables:
@@ -75,7 +82,7 @@ class _Tracer:
 
     def _upstream(self, value: Value) -> Iterator[Value]:
         node = value.node
-        if node.op in ops.VARIABLES:
+        if node.op in op_families.VARIABLES:
             self._web.variables.append(node)
             yield from (alias.outputs[0] for alias in self._aliases.pop(identity_of(node), ()))
             return
@@ -92,7 +99,7 @@ class _Tracer:
         elif node.op == "IdentityN":
             yield self._ends(node)[0][value.index]
         elif node.op in _FORWARDERS:
-            yield from node.inputs if node.op in ops.MERGES else node.inputs[:1]
+            yield from node.inputs if node.op in op_families.MERGES else node.inputs[:1]
         else:
             self._block(f"it shares a path with a handle from the {node.op} '{node.name}'")
 
@@ -117,8 +124,8 @@ class _Tracer:
                     yield self._ends(node)[1][slot]
             elif node.op == "IdentityN":
                 yield self._ends(node)[1][slot]
-            elif node.op in _FORWARDERS and (slot == 0 or node.op in ops.MERGES):
-                yield from node.outputs[:1] if node.op in ops.MERGES else node.outputs
+            elif node.op in _FORWARDERS and (slot == 0 or node.op in op_families.MERGES):
+                yield from node.outputs[:1] if node.op in op_families.MERGES else node.outputs
             else:
                 is_write = any(word in node.op for word in ("Assign", "Apply", "Scatter"))
                 verb = "writes it" if is_write else "takes its handle"

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from graphrewrite.ir.dtypes import DType
 from graphrewrite.ir.introspection import is_registered
 from graphrewrite.ir.node import Node
+from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.runtime import kernels
 
 

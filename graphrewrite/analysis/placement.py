@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from graphrewrite.ir.devices import Device, parse_device
 from graphrewrite.ir.node import Node
+from graphrewrite.ir.types.devices import Device, parse_device
 from graphrewrite.ir.value import is_handle
 
 

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from graphrewrite.errors import EditError
-from graphrewrite.ir import ops
-from graphrewrite.ir.dtypes import DType, Shape
 from graphrewrite.ir.exporting import bare_node, input_slots, recorded_variable, registered_op
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors
-from graphrewrite.ir.tensors import Tensor
+from graphrewrite.ir.types import op_defs, op_families
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.shapes import Shape
+from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.ir.value import Value
 from graphrewrite.runtime import shape_functions
 from graphrewrite.runtime.shape_functions import Operand
@@ -25,10 +26,10 @@ SHAPE_READERS = frozenset({"Shape", "ShapeN", "Size", "Rank"})
 _INDEX_LIMITS = {DType.INT32: 2**31, DType.INT64: 2**63}
 _FORWARDERS = (
     {"Identity", "RefIdentity", "StopGradient", "PreventGradient", "Snapshot", "LoopCond"}
-    | ops.ENTERS
-    | ops.EXITS
-    | ops.NEXT_ITERATIONS
-    | ops.SWITCHES
+    | op_families.ENTERS
+    | op_families.EXITS
+    | op_families.NEXT_ITERATIONS
+    | op_families.SWITCHES
 )
 _FIRST = slice(1)
 # Ops that only move elements about, with the inputs from which they take them.
@@ -129,7 +130,9 @@ class ShapeRules:
 
 
 def _fed(node: Node, inputs: Sequence[Fact]) -> list[Fact]:
-    if node.op not in ops.PLACEHOLDERS or not isinstance(node.attrs.stored().get("shape"), Shape):
+    if node.op not in op_families.PLACEHOLDERS or not isinstance(
+        node.attrs.stored().get("shape"), Shape
+    ):
         return []
     declared = Fact(node.outputs[0].shape)
     return [declared.join(inputs[0]) if inputs else declared]
@@ -178,7 +181,7 @@ def _has_sound_shape_function(node: Node) -> bool:
     return op.is_pure or not any("shape" in kind for kind in op.attr_kinds.values())
 
 
-def _operand(slot: ops.Slot, fact: Fact) -> Operand:
+def _operand(slot: op_defs.Slot, fact: Fact) -> Operand:
     if fact.variable:
         return Operand(int(fact.variable[0]), fact.variable[1].dims, source="VarHandleOp")
     if slot.is_ref:

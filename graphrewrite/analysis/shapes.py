@@ -12,15 +12,15 @@ from collections.abc import Generator, Mapping, Sequence
 from typing import TypeAlias
 
 from graphrewrite.analysis.shape_rules import UNKNOWN, Fact, ShapeRules
-from graphrewrite.ir import ops
 from graphrewrite.ir.calls import Call, CallKind, type_mismatch
-from graphrewrite.ir.dtypes import Shape
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.library import INTERFACE
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import sort_nodes
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.attr_names import INTERFACE
+from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.value import Value
 
 _MAX_CONTEXTS = 8
@@ -147,7 +147,7 @@ class Shapes:
             queued.remove(index := heapq.heappop(queue))
             node = order[index]
             inputs = [facts.get(value, UNKNOWN) for value in node.inputs]
-            if node.op in ops.MERGES and not node.can_be_fed:
+            if node.op in op_families.MERGES and not node.can_be_fed:
                 found: Sequence[Fact] = _merge(node, facts, position)
             elif (call := Call.of(node)) and not node.can_be_fed:
                 found = yield from _through_call(call, inputs[call.first_operand :])

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 
-from graphrewrite.ir import ops
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors
+from graphrewrite.ir.types import op_families
 from graphrewrite.ir.value import is_handle
 
 _TABLE_OPS = frozenset(
@@ -32,7 +32,7 @@ def makes_handle(node: Node) -> bool:
 
 def only_names_state(node: Node) -> bool:
     """Whether `node` just gives a handle to a variable or a table, the same in every run."""
-    return not node.inputs and (node.op in ops.VARIABLES or node.op in _TABLE_OPS)
+    return not node.inputs and (node.op in op_families.VARIABLES or node.op in _TABLE_OPS)
 
 
 def state_touched_by(node: Node) -> list[Node]:

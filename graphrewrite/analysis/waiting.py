@@ -7,13 +7,14 @@ from collections.abc import Iterable
 
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.state import only_names_state
-from graphrewrite.ir import ops
-from graphrewrite.ir.node import ARGUMENT, Node
+from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import producers
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.op_families import ARGUMENT
 from graphrewrite.ir.value import Value
 
 # These may hand on a resource, without touching it.
-_INERT = ops.PLACEHOLDERS | {ARGUMENT, "Identity", "IdentityN"}
+_INERT = op_families.PLACEHOLDERS | {ARGUMENT, "Identity", "IdentityN"}
 
 
 class Wait(enum.IntEnum):
@@ -42,7 +43,7 @@ class Waiting:
                 known[current] = max([self._own(current), *before])
             elif current not in known:
                 known[current] = Wait.CONTROL_FLOW  # Also the verdict on any cycle.
-                if current.op not in ops.V1_CONTROL_FLOW:
+                if current.op not in op_families.V1_CONTROL_FLOW:
                     pending.append((current, True))
                     pending += [(producer, False) for producer in producers(current)]
         return known[node]

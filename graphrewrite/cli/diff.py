@@ -6,7 +6,7 @@ import argparse
 
 from graphrewrite.cli import common, terminal
 from graphrewrite.cli.common import Exit
-from graphrewrite.ir.collector import collector_paused
+from graphrewrite.gc_pause import collector_paused
 from graphrewrite.views.difference import compare
 from graphrewrite.views.difference_text import format_difference
 

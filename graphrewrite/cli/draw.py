@@ -8,7 +8,7 @@ from pathlib import Path
 from graphrewrite.cli import common, terminal
 from graphrewrite.cli.common import Exit
 from graphrewrite.errors import UsageError
-from graphrewrite.ir.collector import collector_paused
+from graphrewrite.gc_pause import collector_paused
 from graphrewrite.ir.model import Model
 from graphrewrite.views.drawing import dot, sketching
 from graphrewrite.views.drawing.collapsing import DEFAULT_MAX_VERTICES, collapsed

@@ -7,7 +7,7 @@ import argparse
 from graphrewrite.cli import common, terminal
 from graphrewrite.cli.common import Exit
 from graphrewrite.errors import UsageError
-from graphrewrite.ir.collector import collector_paused
+from graphrewrite.gc_pause import collector_paused
 from graphrewrite.ir.printer import format_graph
 from graphrewrite.passes.table import PassTable
 from graphrewrite.pipeline.forecast import forecast, passes_without_options

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from graphrewrite.ir.calls import Call, CallKind, type_mismatch
-from graphrewrite.ir.dtypes import DType
 from graphrewrite.ir.node import Node
+from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.value import Value
 
 if TYPE_CHECKING:

@@ -7,17 +7,15 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from graphrewrite.errors import EditError
-from graphrewrite.ir import ops
-from graphrewrite.ir.attrs import FunctionRef, encode
-from graphrewrite.ir.dtypes import Shape
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.holds import Hold
-from graphrewrite.ir.library import INTERFACE
 from graphrewrite.ir.node import Node
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.attr_names import INTERFACE, READ_ONLY_INPUTS
+from graphrewrite.ir.types.attrs import FunctionRef, encode
+from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.value import Value
 
-LOWERED = "_lower_using_switch_merge"  # TensorFlow turns the node into Switch and Merge nodes.
-READ_ONLY_INPUTS = "_read_only_resource_inputs"
 _ORIGINAL_OUTPUTS = "_num_original_outputs"
 
 
@@ -32,10 +30,10 @@ class CallKind(enum.Enum):
 
 
 _KINDS = {
-    **dict.fromkeys(ops.PARTITIONED_CALLS, CallKind.PARTITIONED),
-    **dict.fromkeys(ops.IFS, CallKind.IF),
-    **dict.fromkeys(ops.CASES, CallKind.CASE),
-    **dict.fromkeys(ops.WHILES, CallKind.WHILE),
+    **dict.fromkeys(op_families.PARTITIONED_CALLS, CallKind.PARTITIONED),
+    **dict.fromkeys(op_families.IFS, CallKind.IF),
+    **dict.fromkeys(op_families.CASES, CallKind.CASE),
+    **dict.fromkeys(op_families.WHILES, CallKind.WHILE),
 }
 _FUNCTION_ATTRS = {
     CallKind.PARTITIONED: ("f",),

@@ -6,16 +6,18 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal
 
+from graphrewrite.gc_pause import collector_paused
 from graphrewrite.ir import typing_rules
-from graphrewrite.ir.calls import READ_ONLY_INPUTS, Call, type_mismatch
-from graphrewrite.ir.collector import collector_paused
-from graphrewrite.ir.devices import parse_device
-from graphrewrite.ir.edges import NODE_NAME
+from graphrewrite.ir.calls import Call, type_mismatch
 from graphrewrite.ir.frames import straddling
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.node import MISSING, Node
+from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import forward_producers, producers, sort_nodes
+from graphrewrite.ir.types.attr_names import READ_ONLY_INPUTS
+from graphrewrite.ir.types.devices import parse_device
+from graphrewrite.ir.types.names import NODE_NAME
+from graphrewrite.ir.types.op_families import MISSING
 
 if TYPE_CHECKING:
     from graphrewrite.ir.model import Model

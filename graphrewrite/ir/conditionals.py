@@ -7,11 +7,11 @@ from collections.abc import Collection, Sequence
 from google.protobuf.message import DecodeError
 
 from graphrewrite.ir import typing_rules
-from graphrewrite.ir.edges import split_tensor_name
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.holds import Hold
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.references import editing_metadata
+from graphrewrite.ir.types.names import split_tensor_name
 from graphrewrite.ir.value import Value
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from graphrewrite.errors import ModelError
-from graphrewrite.ir import ops
-from graphrewrite.ir.dtypes import write_shape
 from graphrewrite.ir.files import checkpoint_beside
-from graphrewrite.ir.function import CLUSTER
 from graphrewrite.ir.model import Kind, Model
 from graphrewrite.ir.references import assets
 from graphrewrite.ir.serializing import finished_message
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.attr_names import CLUSTER
+from graphrewrite.ir.types.shapes import write_shape
 from graphrewrite.ir.value import Value
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
@@ -66,7 +66,7 @@ def _check_needs_no_files(model: Model) -> None:
 
 def _check_nothing_is_lost(model: Model, kind: Kind) -> None:
     graphs, has_weights = model.graphs, not model._checkpoint.is_empty
-    has_variables = any(any(graph.find(*ops.VARIABLES)) for graph in graphs)
+    has_variables = any(any(graph.find(*op_families.VARIABLES)) for graph in graphs)
     restores = _restores(model)
     if kind == "saved_model" and model.kind == "meta_graph" and restores and not has_weights:
         file = model._source.file

@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from graphrewrite.errors import EditError
-from graphrewrite.ir import ops
-from graphrewrite.ir.attrs import encode
-from graphrewrite.ir.edges import legal_name
-from graphrewrite.ir.node import MISSING, Node
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.attrs import encode
+from graphrewrite.ir.types.names import legal_name
+from graphrewrite.ir.types.op_families import MISSING
 from graphrewrite.ir.value import Value
 
 if TYPE_CHECKING:
@@ -92,12 +93,14 @@ def _check(
 
 def _separate_frames(source: Graph, target: Graph, copies: Mapping[Node, Node]) -> None:
     """Gives each loop that was copied whole a frame of its own."""
-    copied = [node for node in copies if node._op in ops.ENTERS]
+    copied = [node for node in copies if node._op in op_families.ENTERS]
     if not copied:
         return
     new = {copies[node] for node in copied}
-    taken = {_frame(node) for node in target.find(*ops.ENTERS) if node not in new}
-    partial = {_frame(n) for n in source.find(*ops.ENTERS) if n not in copies and n not in new}
+    taken = {_frame(node) for node in target.find(*op_families.ENTERS) if node not in new}
+    partial = {
+        _frame(n) for n in source.find(*op_families.ENTERS) if n not in copies and n not in new
+    }
     frames: dict[str, str] = {}
     for node in copied:
         frame = _frame(node)

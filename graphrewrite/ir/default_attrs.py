@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from graphrewrite.ir.node import Node
-from graphrewrite.ir.ops import Op
+from graphrewrite.ir.types.op_defs import Op
 from graphrewrite.runtime.schema import Proto
 
 if TYPE_CHECKING:

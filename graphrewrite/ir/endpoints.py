@@ -11,14 +11,15 @@ from collections.abc import Iterable, Mapping
 
 from graphrewrite.errors import UsageError
 from graphrewrite.ir import signature_map
-from graphrewrite.ir.dtypes import write_shape
-from graphrewrite.ir.edges import NODE_NAME, top_spelling
+from graphrewrite.ir.edges import top_spelling
 from graphrewrite.ir.faces import Face, Terminal
 from graphrewrite.ir.holds import Hold
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.references import editing_metadata
 from graphrewrite.ir.signatures import INTERNAL_PREFIX, Signature, SignatureTensor
+from graphrewrite.ir.types.names import NODE_NAME
+from graphrewrite.ir.types.shapes import write_shape
 from graphrewrite.ir.value import Value
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from graphrewrite.ir.dtypes import DType, Shape, read_shape
 from graphrewrite.ir.function import _handle_data
 from graphrewrite.ir.node import Node
-from graphrewrite.ir.ops import Op, Slot
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.op_defs import Op, Slot
+from graphrewrite.ir.types.shapes import Shape, read_shape
 from graphrewrite.ir.typing_rules import mismatches
 from graphrewrite.ir.value import Value
 from graphrewrite.runtime import schema

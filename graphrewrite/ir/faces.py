@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from graphrewrite.errors import UsageError
-from graphrewrite.ir.dtypes import Shape
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.node import Node
+from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.value import Value
 from graphrewrite.runtime.schema import Proto
 

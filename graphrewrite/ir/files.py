@@ -15,8 +15,8 @@ import numpy as np
 
 from graphrewrite.errors import ModelError
 from graphrewrite.ir.changes import Journal
-from graphrewrite.ir.dtypes import DType
-from graphrewrite.ir.tensors import Array, Tensor
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.tensors import Array, Tensor
 from graphrewrite.runtime import checkpoints
 
 if TYPE_CHECKING:

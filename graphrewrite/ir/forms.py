@@ -12,9 +12,10 @@ from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from graphrewrite.errors import EditError
-from graphrewrite.ir import tensors
-from graphrewrite.ir.dtypes import DType, read_shape
-from graphrewrite.ir.tensors import Tensor
+from graphrewrite.ir.types import tensors
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.shapes import read_shape
+from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
-from graphrewrite.ir import ops
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import forward_producers
+from graphrewrite.ir.types import op_families
 
 Frame: TypeAlias = tuple[str, ...]
 """The names of the loops around a tensor, outermost first."""
@@ -27,9 +27,9 @@ class Frames:
             current = next(iter(forward_producers(current)), None)
         frame = self._known.get(current, ()) if current else ()
         for current in reversed(path):
-            if current._op in ops.ENTERS:
+            if current._op in op_families.ENTERS:
                 frame = (*frame, current._text_attr("frame_name"))
-            elif current._op in ops.EXITS:
+            elif current._op in op_families.EXITS:
                 frame = frame[:-1]
             self._known[current] = frame
         return frame

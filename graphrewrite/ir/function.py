@@ -7,12 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 from graphrewrite.errors import EditError
 from graphrewrite.ir import edges, statefulness
-from graphrewrite.ir.attrs import Attrs, decode, encode, functions_named_in
-from graphrewrite.ir.dtypes import DType, Shape, read_shape, write_shape
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.holds import Hold, Reference
-from graphrewrite.ir.node import ARGUMENT, CONTROL_RESULT, RESULT, Node
-from graphrewrite.ir.ops import Op
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.types.attr_names import INPUT_SHAPES
+from graphrewrite.ir.types.attrs import Attrs, decode, encode, functions_named_in
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.names import split_tensor_name
+from graphrewrite.ir.types.op_defs import Op
+from graphrewrite.ir.types.op_families import ARGUMENT, CONTROL_RESULT, RESULT
+from graphrewrite.ir.types.shapes import Shape, read_shape, write_shape
 from graphrewrite.ir.value import Value
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
@@ -20,8 +24,6 @@ from graphrewrite.runtime.schema import Proto
 if TYPE_CHECKING:
     from graphrewrite.ir.model import Model
 
-INPUT_SHAPES = "_input_shapes"
-CLUSTER = "_graphrewrite_xla_cluster"
 _BOUNDARY_ATTRS = ("T", "index")
 
 
@@ -162,7 +164,7 @@ class Function(Graph):
     def _hold_captured_tensors(self) -> None:
         self._references.clear()
         for text in self._model._names.captured_tensors.get(self._name, ()):
-            name, index = edges.split_tensor_name(text)
+            name, index = split_tensor_name(text)
             reference = Reference("a custom gradient", Hold.PIN, None, index)
             self._hold(reference, self._resolve_name(name))
 

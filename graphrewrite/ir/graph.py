@@ -6,15 +6,19 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from graphrewrite.errors import EditError, UsageError, suggestion
-from graphrewrite.ir import copying, edges, ops, replacing, typing_rules
-from graphrewrite.ir.attrs import encode
-from graphrewrite.ir.collector import collector_paused
+from graphrewrite.gc_pause import collector_paused
+from graphrewrite.ir import copying, edges, replacing, typing_rules
 from graphrewrite.ir.colocation import Colocation
-from graphrewrite.ir.dtypes import DType
 from graphrewrite.ir.frames import Frames
 from graphrewrite.ir.holds import Hold, Reference
-from graphrewrite.ir.node import COLOCATION, MISSING, Node
-from graphrewrite.ir.tensors import Tensor
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.attr_names import COLOCATION
+from graphrewrite.ir.types.attrs import encode
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.names import check_name, legal_name, split_tensor_name
+from graphrewrite.ir.types.op_families import MISSING
+from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.ir.value import Value
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
@@ -96,7 +100,7 @@ class Graph:
 
     def value(self, name: str) -> Value:
         """The tensor with a name such as `dense/MatMul:0`; a bare node name means its first."""
-        node_name, index = edges.split_tensor_name(name)
+        node_name, index = split_tensor_name(name)
         node = self[node_name]
         slots = node._output_slots()
         if slots is not None and (index or 0) >= len(slots):
@@ -106,7 +110,7 @@ class Graph:
     @property
     def has_v1_control_flow(self) -> bool:
         """Whether a value here can be dead or belong to a loop frame, which only edges tell."""
-        return any(self._index()._by_op.get(op) for op in ops.V1_CONTROL_FLOW)
+        return any(self._index()._by_op.get(op) for op in op_families.V1_CONTROL_FLOW)
 
     def add(
         self,
@@ -223,7 +227,7 @@ class Graph:
         for value in values:
             node = value._node
             self._check_members(node)
-            if node._op in ops.SWITCHES or (node.can_be_fed and node._op != "Placeholder"):
+            if node._op in op_families.SWITCHES or (node.can_be_fed and node._op != "Placeholder"):
                 bare = (n for n, _ in value._uses if n._op == "Identity" and not n._control_inputs)
                 node = next((n for n in bare if not n.can_be_fed), None) or self.add(
                     "Identity", [value], name=f"{node._name}/port_{value._index}"
@@ -275,7 +279,7 @@ class Graph:
         return node
 
     def _resolve_input(self, text: str) -> Sequence[Value]:
-        name, index = edges.split_tensor_name(text)
+        name, index = split_tensor_name(text)
         return (self._resolve_name(name)._output(index or 0),)
 
     def _spell(self, value: Value) -> str:
@@ -302,7 +306,7 @@ class Graph:
                 raise EditError(f"'{node._name}' has been removed")
 
     def _has_v1_loops(self) -> bool:
-        return any(self._by_op.get(op) for op in ops.ENTERS)
+        return any(self._by_op.get(op) for op in op_families.ENTERS)
 
     def _unique_name(self, wanted: str) -> str:
         name = wanted
@@ -314,10 +318,10 @@ class Graph:
     def _create(self, template: Proto, name: str | None) -> Node:
         """Adds a copy of a NodeDef, without edges."""
         if name is not None:
-            edges.check_name(name)
+            check_name(name)
         proto = self._protos.add()
         proto.CopyFrom(template)
-        proto.name = self._unique_name(name or edges.legal_name(template.op))
+        proto.name = self._unique_name(name or legal_name(template.op))
         node = Node(self, proto)
         self._nodes[node] = None
         self._by_name[node._name] = node
@@ -338,7 +342,7 @@ class Graph:
             raise EditError(f"'{node._name}' belongs to the function's signature")
         if node.is_pinned:
             raise EditError(f"'{node._name}' cannot be renamed: {node.named_by[0]} names it")
-        edges.check_name(name)
+        check_name(name)
         if name in self._by_name:
             raise EditError(f"the name '{name}' is taken")
         self._set_name(node, name)

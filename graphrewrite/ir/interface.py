@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from graphrewrite.ir import ops
-from graphrewrite.ir.edges import NODE_NAME, split_tensor_name
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors
 from graphrewrite.ir.signatures import INTERNAL_PREFIX
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.names import NODE_NAME, split_tensor_name
 
 if TYPE_CHECKING:
     from graphrewrite.ir.model import Model
@@ -63,7 +63,7 @@ class TopGraph(Graph):
 def _complete(graph: Graph, declared: Interface) -> Interface:
     fed = [graph.value(name).name for name in declared.inputs]
     fetched = [_fetch_name(graph, name) for name in declared.outputs]
-    placeholders = [node for node in graph.find(*ops.PLACEHOLDERS) if _can_be_named(node)]
+    placeholders = [node for node in graph.find(*op_families.PLACEHOLDERS) if _can_be_named(node)]
     meta_graph = graph._model._meta_graph
     keys = () if meta_graph is None else meta_graph.signature_def
     if fetched:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from graphrewrite.ir.node import Node
-from graphrewrite.ir.ops import Slot
+from graphrewrite.ir.types.op_defs import Slot
 from graphrewrite.ir.value import Value
 from graphrewrite.runtime.schema import Proto
 

@@ -9,16 +9,16 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from graphrewrite.errors import EditError
-from graphrewrite.ir.attrs import functions_named_in
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph, delete_all
 from graphrewrite.ir.node import Node
+from graphrewrite.ir.types.attr_names import INTERFACE
+from graphrewrite.ir.types.attrs import functions_named_in
 from graphrewrite.runtime.schema import Proto
 
 if TYPE_CHECKING:
     from graphrewrite.ir.model import Model
 
-INTERFACE = "api_implements"
 # What ties a function to others that share its signature. A copy is free of all that.
 _GROUP_ATTRS = (
     INTERFACE,

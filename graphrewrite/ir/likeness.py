@@ -7,9 +7,10 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from graphrewrite.ir.dtypes import DType
-from graphrewrite.ir.node import ASSIGNED_DEVICE, COLOCATION, Node
-from graphrewrite.ir.tensors import Tensor, is_lazy
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.types.attr_names import ASSIGNED_DEVICE, COLOCATION
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.tensors import Tensor, is_lazy
 
 _REMARKS = frozenset({"_output_shapes", COLOCATION, ASSIGNED_DEVICE})
 # What tracing notes about a node's control edges, and nothing reads after the export.

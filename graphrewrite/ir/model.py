@@ -6,18 +6,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, TypeAlias
 
 from graphrewrite.errors import UsageError
+from graphrewrite.gc_pause import collector_paused
 from graphrewrite.ir import check, printer, serializing
 from graphrewrite.ir.changes import Journal
-from graphrewrite.ir.collector import collector_paused
-from graphrewrite.ir.edges import split_tensor_name
 from graphrewrite.ir.files import Checkpoint, Scratch, Source
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.interface import Interface, TopGraph
 from graphrewrite.ir.library import Functions
 from graphrewrite.ir.node import Node
-from graphrewrite.ir.ops import Op
 from graphrewrite.ir.references import INIT_COLLECTIONS, INIT_SIGNATURE, Names
 from graphrewrite.ir.signatures import Signature, read_signatures
+from graphrewrite.ir.types.names import split_tensor_name
+from graphrewrite.ir.types.op_defs import Op
 from graphrewrite.ir.value import Value
 from graphrewrite.runtime import registry
 from graphrewrite.runtime.schema import Proto

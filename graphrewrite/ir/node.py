@@ -6,27 +6,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from graphrewrite.errors import EditError
-from graphrewrite.ir import ops, typing_rules
-from graphrewrite.ir.attrs import Attrs, decode, encode, functions_named_in
-from graphrewrite.ir.devices import parse_device
+from graphrewrite.ir import typing_rules
 from graphrewrite.ir.holds import Hold, Reference
-from graphrewrite.ir.ops import Op, Slot
-from graphrewrite.ir.tensors import Tensor, is_lazy, wrap_tensor
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.attr_names import ASSIGNED_DEVICE, COLOCATION, TPU_REPLICATE
+from graphrewrite.ir.types.attrs import Attrs, decode, encode, functions_named_in
+from graphrewrite.ir.types.devices import parse_device
+from graphrewrite.ir.types.op_defs import Op, Slot
+from graphrewrite.ir.types.op_families import ARGUMENT, CONTROL_RESULT, RESULT
+from graphrewrite.ir.types.tensors import Tensor, is_lazy, wrap_tensor
 from graphrewrite.ir.value import Value, is_handle
 from graphrewrite.runtime.schema import Proto
 
 if TYPE_CHECKING:
     from graphrewrite.ir.graph import Graph
-
-ASSIGNED_DEVICE = "_mlir_assigned_device"
-TPU_REPLICATE = "_tpu_replicate"
-COLOCATION = "_class"
-
-# Nodes of these ops give the edges of a graph something to end on. They are never written.
-ARGUMENT = "_Arg"
-RESULT = "_Retval"
-CONTROL_RESULT = "_ControlRet"
-MISSING = "_Missing"
 
 
 class Node:
@@ -235,7 +228,7 @@ class Node:
     @property
     def can_be_fed(self) -> bool:
         """Whether a caller may supply the outputs, so that nothing can be assumed about them."""
-        return self._op in ops.PLACEHOLDERS or any(ref.is_fed for ref in self._references())
+        return self._op in op_families.PLACEHOLDERS or any(ref.is_fed for ref in self._references())
 
     @property
     def is_pure(self) -> bool:

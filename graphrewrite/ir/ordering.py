@@ -7,8 +7,8 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from graphrewrite.ir import ops
 from graphrewrite.ir.node import Node
+from graphrewrite.ir.types import op_families
 
 if TYPE_CHECKING:
     from graphrewrite.ir.graph import Graph
@@ -69,6 +69,10 @@ def sort_nodes(graph: Graph) -> tuple[list[Node], list[Node]]:
 
 def forward_producers(node: Node) -> list[Node]:
     """`producers`, without the back edge of a loop."""
-    if node._op in ops.MERGES:
-        return [producer for producer in producers(node) if producer._op not in ops.NEXT_ITERATIONS]
+    if node._op in op_families.MERGES:
+        return [
+            producer
+            for producer in producers(node)
+            if producer._op not in op_families.NEXT_ITERATIONS
+        ]
     return producers(node)

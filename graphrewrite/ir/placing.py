@@ -6,10 +6,11 @@ import functools
 from collections.abc import Callable, Container, Iterator
 from typing import TYPE_CHECKING
 
-from graphrewrite.ir.attrs import encode
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.node import ASSIGNED_DEVICE, Node
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.types.attr_names import ASSIGNED_DEVICE
+from graphrewrite.ir.types.attrs import encode
 from graphrewrite.runtime.schema import Proto
 
 if TYPE_CHECKING:

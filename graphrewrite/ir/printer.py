@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from graphrewrite.errors import EditError
 from graphrewrite.escaping import printable
-from graphrewrite.ir.attrs import AttrVariable, FunctionRef, decode
-from graphrewrite.ir.dtypes import Shape
 from graphrewrite.ir.edges import top_spelling
-from graphrewrite.ir.function import INPUT_SHAPES, Function
+from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.node import ASSIGNED_DEVICE, Node
+from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import topological_order
-from graphrewrite.ir.tensors import Tensor, is_lazy
+from graphrewrite.ir.types.attr_names import ASSIGNED_DEVICE, INPUT_SHAPES
+from graphrewrite.ir.types.attrs import AttrVariable, FunctionRef, decode
+from graphrewrite.ir.types.shapes import Shape
+from graphrewrite.ir.types.tensors import Tensor, is_lazy
 from graphrewrite.ir.value import Value
 
 if TYPE_CHECKING:

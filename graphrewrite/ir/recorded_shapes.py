@@ -5,34 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from graphrewrite.ir.attrs import encode
 from graphrewrite.ir.calls import Call, CallKind, type_mismatch
-from graphrewrite.ir.dtypes import DType, Shape
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.library import INTERFACE
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors
+from graphrewrite.ir.types.attr_names import INTERFACE
+from graphrewrite.ir.types.attrs import encode
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.value import Value
 
 _RECORD = "_output_shapes"
 _CALL_RECORD = "output_shapes"  # Of an If, Case or While.
-
-
-def are_compatible(ours: Shape, theirs: Shape) -> bool:
-    if ours.dims is None or theirs.dims is None:
-        return True
-    pairs = zip(ours.dims, theirs.dims, strict=False)
-    return ours.rank == theirs.rank and all(None in pair or pair[0] == pair[1] for pair in pairs)
-
-
-def completed(shape: Shape, by: Shape) -> Shape:
-    """`shape`, with its gaps filled from another that does not contradict it."""
-    if shape.dims is None:
-        return by
-    if by.dims is None or not are_compatible(shape, by):
-        return shape
-    return Shape(b if a is None else a for a, b in zip(shape.dims, by.dims, strict=True))
 
 
 def declare_shape(value: Value, shape: Shape) -> None:

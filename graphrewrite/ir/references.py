@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 from google.protobuf.message import DecodeError
 
 from graphrewrite.ir import bookkeeping
-from graphrewrite.ir.edges import split_tensor_name
 from graphrewrite.ir.holds import Hold, Reference
 from graphrewrite.ir.node import Node
+from graphrewrite.ir.types.names import split_tensor_name
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
 

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from graphrewrite.ir import ops
-from graphrewrite.ir.calls import LOWERED, Call
+from graphrewrite.ir.calls import Call
 from graphrewrite.ir.changes import Changes
 from graphrewrite.ir.frames import Frame
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.node import RESULT, Node
+from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors, forward_producers, topological_order
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER, LOWERED
+from graphrewrite.ir.types.op_families import RESULT
 from graphrewrite.ir.value import Value, is_handle
-
-KEPT_BY_GRAPPLER = "_grappler_do_not_remove"
 
 
 def repair(changes: Changes) -> None:
@@ -50,7 +50,9 @@ def _separate(function: Function) -> None:
 def _separate_device_indices(graph: Graph) -> None:
     """Grappler folds a DeviceIndex for each Case that reads it, and crashes at the second."""
     for index in graph.find("DeviceIndex"):
-        uses = [use for value in index.outputs for use in value.uses if use[0].op in ops.CASES]
+        uses = [
+            use for value in index.outputs for use in value.uses if use[0].op in op_families.CASES
+        ]
         for case, slot in [] if index.can_be_fed else uses[1:]:
             case.set_input(slot, graph.copy([index])[index].outputs[0])
 
@@ -87,13 +89,13 @@ def _pace_unread_enters(graph: Graph) -> None:
     An Enter that is only waited for stays on its own device, so it gets a reader that hears from
     the loop in every round.
     """
-    invariants = (node for node in graph.find(*ops.ENTERS) if node.attrs.get("is_constant"))
+    invariants = (node for node in graph.find(*op_families.ENTERS) if node.attrs.get("is_constant"))
     unread = [node for node in invariants if node._control_consumers and not node.consumers]
     if unread and not any(node.device for node in graph):
         unread = [node for node in unread if is_handle(node.outputs[0])]
     counters = _loop_counters(graph) if unread else {}
     for enter in unread:
-        waiters = [node for node in enter.control_consumers if node._op not in ops.MERGES]
+        waiters = [node for node in enter.control_consumers if node._op not in op_families.MERGES]
         if waiters and (counter := counters.get(graph._frames.of(enter))):
             paced = _opaque(enter.outputs[0], f"{enter.name}/paced").node
             paced.add_control_inputs([counter])
@@ -106,14 +108,16 @@ def _loop_counters(graph: Graph) -> dict[Frame, Node]:
     """For each TF1 loop, a Merge that its condition needs, and that therefore always runs."""
 
     def inside(node: Node) -> list[Node]:
-        return [] if node._op in ops.ENTERS else forward_producers(node)
+        return [] if node._op in op_families.ENTERS else forward_producers(node)
 
     counters: dict[Frame, Node] = {}
     for condition in graph.find("LoopCond"):
         frame = graph._frames.of(condition)
         for node in ancestors([condition], inside):
-            has_back_edge = any(value._node._op in ops.NEXT_ITERATIONS for value in node._inputs)
-            if node._op in ops.MERGES and has_back_edge and graph._frames.of(node) == frame:
+            has_back_edge = any(
+                value._node._op in op_families.NEXT_ITERATIONS for value in node._inputs
+            )
+            if node._op in op_families.MERGES and has_back_edge and graph._frames.of(node) == frame:
                 counters.setdefault(frame, node)
     return counters
 
@@ -128,7 +132,9 @@ def _opaque(value: Value, name: str) -> Value:
 
 def _store_producers_first(function: Function) -> None:
     """Grappler crashes as it sinks into a branch a node that is stored behind the conditional."""
-    if any(not node.attrs.get(LOWERED) for node in function.find(*ops.IFS, *ops.CASES)):
+    if any(
+        not node.attrs.get(LOWERED) for node in function.find(*op_families.IFS, *op_families.CASES)
+    ):
         function._nodes = dict.fromkeys(topological_order(function))
         places = {id(node._proto): place for place, node in enumerate(function._nodes)}
         function._protos.sort(key=lambda proto: places.get(id(proto), len(places)))

@@ -7,20 +7,16 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from graphrewrite.errors import EditError
-from graphrewrite.ir import ops
-from graphrewrite.ir.devices import parse_device
-from graphrewrite.ir.dtypes import DType
 from graphrewrite.ir.holds import Hold
-from graphrewrite.ir.node import ASSIGNED_DEVICE, TPU_REPLICATE, Node
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.attr_names import ASSIGNED_DEVICE, CLUSTER_ATTRS
+from graphrewrite.ir.types.devices import parse_device
+from graphrewrite.ir.types.dtypes import HOST_ONLY_DTYPES
 from graphrewrite.ir.value import Value
 
 if TYPE_CHECKING:
     from graphrewrite.ir.graph import Graph
-
-HOST_ONLY_DTYPES = (DType.STRING, DType.RESOURCE, DType.VARIANT)
-"""No accelerator has a Const kernel for all values of these types."""
-
-CLUSTER_ATTRS = (TPU_REPLICATE, "_xla_outside_compilation", "_XlaScope", "_XlaCompile")
 
 
 def replace(
@@ -33,7 +29,7 @@ def replace(
 
 def _waits_for_its_edges(node: Node) -> bool:
     """A Merge waits for just one input, and a node that is fed does not run at all."""
-    return node._op not in ops.MERGES and not node.can_be_fed
+    return node._op not in op_families.MERGES and not node.can_be_fed
 
 
 class _Replacement:
@@ -92,7 +88,7 @@ class _Replacement:
         if self.node in kept_nodes or any(value._node is self.node for value in kept_values):
             raise EditError(f"the replacement depends on '{self.node._name}'; use `redirect`")
         kept_nodes.update(value._node for value in kept_values)
-        if self.graph.has_v1_control_flow and self.node._op not in ops.MERGES:
+        if self.graph.has_v1_control_flow and self.node._op not in op_families.MERGES:
             self.gates.update({value: None for value in ignoring if value not in kept_values})
 
         kept_values.update(ignoring)
@@ -101,7 +97,9 @@ class _Replacement:
         while pending:
             value = pending.pop()
             node = value._node
-            is_kept = value in kept_values or (node in kept_nodes and node._op not in ops.SWITCHES)
+            is_kept = value in kept_values or (
+                node in kept_nodes and node._op not in op_families.SWITCHES
+            )
             if is_kept or node in bypassed:
                 continue
             if node.can_be_fed:
@@ -120,7 +118,7 @@ class _Replacement:
 
     def _why_a_carrier(self) -> str | None:
         node = self.node
-        has_switch = any(root._op in ops.SWITCHES for root in self.roots)
+        has_switch = any(root._op in op_families.SWITCHES for root in self.roots)
         for reference in node._references():
             follows = reference.hold is Hold.FOLLOW and reference.index is not None
             if reference.hold >= Hold.FOLLOW and (has_switch or not follows):
@@ -170,7 +168,7 @@ class _Replacement:
         stays_const = self.heir is not None and self.heir._op == "Const"
         if not stays_const and any(reference.needs_const for reference in node._references()):
             raise EditError(f"'{node._name}' must stay a Const for the object graph")
-        if node._control_consumers and node._op in ops.SWITCHES and not self.heir:
+        if node._control_consumers and node._op in op_families.SWITCHES and not self.heir:
             raise EditError(f"other nodes wait for the Switch '{node._name}'")
         if any(root in node._control_consumers for root in self.roots):
             raise EditError(f"the replacement waits for '{node._name}'")
@@ -226,7 +224,7 @@ class _Replacement:
     def _tie_into_loop(self, sources: list[Node]) -> None:
         """Only an edge puts a new node without inputs, such as a Const, into a TF1 loop."""
         graph, node = self.graph, self.node
-        if not sources or any(n._op in ops.V1_CONTROL_FLOW for n in (node, *self.fresh)):
+        if not sources or any(n._op in op_families.V1_CONTROL_FLOW for n in (node, *self.fresh)):
             return
         if graph._frames.of(node):
             waits = [*graph.control_edges_for(node._inputs), *node._control_inputs]

@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 
 from graphrewrite.ir import typing_rules
-from graphrewrite.ir.attrs import encode
-from graphrewrite.ir.calls import READ_ONLY_INPUTS, Call
-from graphrewrite.ir.dtypes import DType, Shape
+from graphrewrite.ir.calls import Call
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.holds import Hold
-from graphrewrite.ir.node import ARGUMENT, ASSIGNED_DEVICE, COLOCATION, RESULT, Node
-from graphrewrite.ir.tensors import Tensor
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.types.attr_names import ASSIGNED_DEVICE, COLOCATION, READ_ONLY_INPUTS
+from graphrewrite.ir.types.attrs import encode
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.op_families import ARGUMENT, RESULT
+from graphrewrite.ir.types.shapes import Shape
+from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.ir.value import Value
 
 _HANDLE_ATTRS = ("_handle_dtypes", "_handle_shapes")

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from graphrewrite.errors import ModelError
+from graphrewrite.gc_pause import collector_paused
 from graphrewrite.ir import check
 from graphrewrite.ir.changes import is_modified
-from graphrewrite.ir.collector import collector_paused
 from graphrewrite.ir.files import Source
-from graphrewrite.ir.tensors import write_tensor
+from graphrewrite.ir.types.tensors import write_tensor
 from graphrewrite.runtime.schema import MAX_MESSAGE_BYTES, Proto
 
 if TYPE_CHECKING:

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
-from graphrewrite.ir.dtypes import REF_OFFSET, DType, Shape, read_shape
 from graphrewrite.ir.references import tensor_names
+from graphrewrite.ir.types.dtypes import REF_OFFSET, DType
+from graphrewrite.ir.types.shapes import Shape, read_shape
 from graphrewrite.ir.value import Value
 from graphrewrite.runtime.schema import Proto
 

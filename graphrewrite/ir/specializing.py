@@ -8,16 +8,16 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from graphrewrite.ir.attrs import FunctionRef, encode
 from graphrewrite.ir.calls import Call, CallKind, function_refs, type_mismatch
-from graphrewrite.ir.dtypes import Shape
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.library import INTERFACE
-from graphrewrite.ir.node import COLOCATION, Node
+from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors
-from graphrewrite.ir.replacing import HOST_ONLY_DTYPES
-from graphrewrite.ir.tensors import Tensor
+from graphrewrite.ir.types.attr_names import COLOCATION, INTERFACE
+from graphrewrite.ir.types.attrs import FunctionRef, encode
+from graphrewrite.ir.types.dtypes import HOST_ONLY_DTYPES
+from graphrewrite.ir.types.shapes import Shape
+from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.ir.value import Value
 
 Route: TypeAlias = tuple[tuple[str, ...], str]

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 
 from graphrewrite.ir import typing_rules
 from graphrewrite.ir.calls import Call
-from graphrewrite.ir.node import ASSIGNED_DEVICE, COLOCATION, Node
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.types.attr_names import ASSIGNED_DEVICE, COLOCATION, GRADIENT_OP_TYPE
 from graphrewrite.ir.value import Value
 
-GRADIENT_OP_TYPE = "_gradient_op_type"
 _ATTRS_OF_ANY_NODE = (COLOCATION, ASSIGNED_DEVICE, "_output_shapes")
 
 

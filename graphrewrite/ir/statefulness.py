@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, cast
 
-from graphrewrite.ir import ops
 from graphrewrite.ir.node import Node
+from graphrewrite.ir.types import op_families
 
 if TYPE_CHECKING:
     from graphrewrite.ir.function import Function
@@ -17,7 +17,7 @@ _STATEFUL_FORMS = {
     "StatelessCase": "Case",
     "StatelessWhile": "While",
 }
-_CALLS = ops.PARTITIONED_CALLS | ops.IFS | ops.CASES | ops.WHILES
+_CALLS = op_families.PARTITIONED_CALLS | op_families.IFS | op_families.CASES | op_families.WHILES
 
 
 def any_is_stateful(nodes: Iterable[Node]) -> bool:

@@ -13,11 +13,11 @@ from google.protobuf.message import DecodeError
 from graphrewrite.errors import ModelError
 from graphrewrite.ir import bookkeeping, savers
 from graphrewrite.ir.anonymous_tables import name_anonymous_tables
-from graphrewrite.ir.edges import split_tensor_name
 from graphrewrite.ir.holds import Hold
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.references import INIT_COLLECTIONS, INIT_SIGNATURE, editing_metadata
-from graphrewrite.ir.splicing import GRADIENT_OP_TYPE
+from graphrewrite.ir.types.attr_names import GRADIENT_OP_TYPE
+from graphrewrite.ir.types.names import split_tensor_name
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from graphrewrite.errors import EditError, suggestion
-from graphrewrite.ir.attrs import decode, encode, functions_named_in, is_of_kind
 from graphrewrite.ir.holds import Hold
-from graphrewrite.ir.ops import Op, Slot
+from graphrewrite.ir.types.attrs import decode, encode, functions_named_in, is_of_kind
+from graphrewrite.ir.types.op_defs import Op, Slot
 from graphrewrite.runtime.schema import Proto
 
 if TYPE_CHECKING:

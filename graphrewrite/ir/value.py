@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from graphrewrite.errors import EditError
-from graphrewrite.ir.dtypes import DType, Shape, read_shape
-from graphrewrite.ir.ops import Slot
-from graphrewrite.ir.tensors import Tensor
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.op_defs import Slot
+from graphrewrite.ir.types.shapes import Shape, read_shape
+from graphrewrite.ir.types.tensors import Tensor
 
 if TYPE_CHECKING:
     from graphrewrite.ir.node import Node

@@ -12,9 +12,9 @@ from typing import TypeAlias
 
 from graphrewrite.analysis.inner_feeds import update_behind_a_feed
 from graphrewrite.errors import Error, ModelError, PassBug, PassError, UsageError
+from graphrewrite.gc_pause import collector_paused
 from graphrewrite.ir.changes import recording
 from graphrewrite.ir.check import describe_place
-from graphrewrite.ir.collector import collector_paused
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.library import remove_orphaned_functions
 from graphrewrite.ir.model import Model

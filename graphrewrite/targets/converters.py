@@ -8,9 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from graphrewrite.errors import UsageError
-from graphrewrite.ir import ops
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
+from graphrewrite.ir.types import op_families
 from graphrewrite.passes.cleanup.strip_debug_ops import DEBUG_OPS
 from graphrewrite.passes.compatibility.lower_uncommon_ops import LOWERED_OPS
 from graphrewrite.runtime import converters
@@ -21,7 +21,7 @@ from graphrewrite.runtime.worker import shared_worker
 from graphrewrite.targets.obstacles import CallPaths, Obstacle
 from graphrewrite.verification.staging.copies import on_disk, path_of
 
-_GONE_IN_PORTABLE = LOWERED_OPS | DEBUG_OPS | ops.PARTITIONED_CALLS | {"DeviceIndex"}
+_GONE_IN_PORTABLE = LOWERED_OPS | DEBUG_OPS | op_families.PARTITIONED_CALLS | {"DeviceIndex"}
 
 
 def obstacles_to_onnx(model: Model, op_libraries: list[str]) -> list[Obstacle]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from graphrewrite.errors import UsageError
 from graphrewrite.ir.introspection import is_registered, meta_graph_of
 from graphrewrite.ir.model import Kind, Model
-from graphrewrite.ir.node import ARGUMENT, MISSING
+from graphrewrite.ir.types.op_families import ARGUMENT, MISSING
 from graphrewrite.loaders.loading import Names, load
 from graphrewrite.runtime import importing
 from graphrewrite.runtime.requests import Crashed, Loader, Stopped

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 from graphrewrite.errors import ModelError
-from graphrewrite.ir.dtypes import DType, Shape
 from graphrewrite.ir.files import MESSAGE_FILES, Checkpoint, checkpoint_of, source_of
 from graphrewrite.ir.forms import tensor_form
 from graphrewrite.ir.function import Function
@@ -19,6 +18,8 @@ from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.printer import format_node
 from graphrewrite.ir.traits import ARGUMENTS, FUNCTION, Mention, ModelTraits, Trait
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.runtime import checkpoints
 from graphrewrite.views.matching import Side, pair_up
 from graphrewrite.views.words import counted, format_bytes

@@ -12,10 +12,11 @@ from graphrewrite.analysis.addresses import Addresses
 from graphrewrite.analysis.shapes import Shapes
 from graphrewrite.errors import UsageError, suggestion
 from graphrewrite.escaping import printable
-from graphrewrite.ir.dtypes import DType, Shape
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.traits import function_stem
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.views.summary import type_to_dict
 from graphrewrite.views.words import aligned, counted
 

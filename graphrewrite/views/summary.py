@@ -9,10 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from graphrewrite.analysis.calls import MUST_COMPILE, CallGraph
-from graphrewrite.ir import ops
-from graphrewrite.ir.devices import parse_device
-from graphrewrite.ir.dtypes import DType, Shape
+from graphrewrite.analysis.calls import CallGraph
 from graphrewrite.ir.files import source_of
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.introspection import is_registered, meta_graph_of, serialized_size
@@ -20,7 +17,12 @@ from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors
 from graphrewrite.ir.signatures import SignatureTensor
-from graphrewrite.ir.tensors import Tensor
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.attr_names import MUST_COMPILE
+from graphrewrite.ir.types.devices import parse_device
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.shapes import Shape
+from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.ir.value import Value
 from graphrewrite.runtime import checkpoints
 
@@ -121,7 +123,8 @@ def summarize(model: Model) -> Summary:
     on_top = ancestors(output_nodes(model))
     needed_functions = calls.reached_from(f for n, f in calls.calls_in(model.graph) if n in on_top)
     handles = {
-        str(n.attrs.get("shared_name", "")) or n: n for n in _find(model, *sorted(ops.VARIABLES))
+        str(n.attrs.get("shared_name", "")) or n: n
+        for n in _find(model, *sorted(op_families.VARIABLES))
     }
     variables = list(map(_variable, handles.values()))
     constants = list(_find(model, "Const"))
@@ -232,13 +235,13 @@ def _control_flow(model: Model, op_counts: dict[str, int]) -> dict[str, int]:
     def count(op_names: Iterable[str]) -> int:
         return sum(op_counts.get(op, 0) for op in op_names)
 
-    frames = {(n.graph, str(n.attrs.get("frame_name"))) for n in _find(model, *ops.ENTERS)}
-    switches = (node for node in _find(model, *ops.SWITCHES) if len(node.inputs) > 1)
+    frames = {(n.graph, str(n.attrs.get("frame_name"))) for n in _find(model, *op_families.ENTERS)}
+    switches = (node for node in _find(model, *op_families.SWITCHES) if len(node.inputs) > 1)
     predicates = {_origin(node.inputs[1]) for node in switches}
     counts = {
-        "If": count(ops.IFS),
-        "Case": count(ops.CASES),
-        "While": count(ops.WHILES),
+        "If": count(op_families.IFS),
+        "Case": count(op_families.CASES),
+        "While": count(op_families.WHILES),
         "TF1 loop": len(frames),
         "TF1 branch condition": sum(value.node.op != "LoopCond" for value in predicates),
     }

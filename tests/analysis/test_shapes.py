@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import graphrewrite as gr
 from graphrewrite.analysis.shapes import Shapes
-from graphrewrite.ir.dtypes import Shape
+from graphrewrite.ir.types.shapes import Shape
 from tests.support.graphs import export, graph_def, model_of, nodes_of, placeholder
 from tests.support.verifying import graph
 

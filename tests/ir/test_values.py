@@ -5,8 +5,8 @@ import pytest
 import tensorflow as tf
 
 import graphrewrite as gr
-from graphrewrite.ir.devices import Device, parse_device
-from graphrewrite.ir.tensors import wrap_tensor
+from graphrewrite.ir.types.devices import Device, parse_device
+from graphrewrite.ir.types.tensors import wrap_tensor
 from graphrewrite.runtime import schema
 from tests.support.graphs import model_of, placeholder
 from tests.support.loaders import run_graph

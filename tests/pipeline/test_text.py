@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import graphrewrite as gr
 from graphrewrite.api import resolve_pipeline
-from graphrewrite.ir.devices import parse_device
+from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.passes.table import PassTable
 from graphrewrite.pipeline.text import format_pipeline
 

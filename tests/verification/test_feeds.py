@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from graphrewrite.errors import UsageError
-from graphrewrite.ir.dtypes import DType
+from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.runtime.requests import Address
 from graphrewrite.verification.inputs.feeds import assign, read_feeds
 from graphrewrite.verification.staging.interface import Entry, Port

@@ -5,20 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphrewrite.analysis.waiting import Wait, Waiting
-from graphrewrite.ir import ops
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.likeness import is_kernel
-from graphrewrite.ir.node import ARGUMENT, Node
+from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import sort_nodes
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.op_families import ARGUMENT
 
 _WINDOW = 8192
 """How many nodes back a second path is looked for. A bound keeps the search linear."""
 _ALL_BITS = (1 << _WINDOW) - 1
 
 # These run although a control input is dead, so their control edges mean something else.
-IGNORE_DEADNESS = ops.MERGES | {"ControlTrigger"}
-_NEED_ONLY_SOME_INPUTS = ops.V1_CONTROL_FLOW | IGNORE_DEADNESS
+IGNORE_DEADNESS = op_families.MERGES | {"ControlTrigger"}
+_NEED_ONLY_SOME_INPUTS = op_families.V1_CONTROL_FLOW | IGNORE_DEADNESS
 # Constant folding may come to compute these without running their input.
 _READ_ONLY_THE_SHAPE = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
 

@@ -11,14 +11,14 @@ from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.waiting import Wait, Waiting
 from graphrewrite.errors import EditError, ModelError, PassError, UsageError, suggestion
 from graphrewrite.ir import stripping
-from graphrewrite.ir.calls import LOWERED
 from graphrewrite.ir.exchanging import exchange_graph_def
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.introspection import is_registered
 from graphrewrite.ir.library import remove_orphaned_functions
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
-from graphrewrite.ir.repairs import KEPT_BY_GRAPPLER, doubles_a_true_side
+from graphrewrite.ir.repairs import doubles_a_true_side
+from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER, LOWERED
 from graphrewrite.ir.value import is_handle
 from graphrewrite.passes.control_flow.fold_branches import fold_conditionals
 from graphrewrite.passes.functions.fencing import Fencer

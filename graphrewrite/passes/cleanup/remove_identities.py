@@ -4,15 +4,16 @@ from dataclasses import dataclass
 
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.waiting import Wait, Waiting
-from graphrewrite.ir import ops
-from graphrewrite.ir.devices import parse_device
-from graphrewrite.ir.dtypes import Shape
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.likeness import special_marks
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import ARGUMENT, CONTROL_RESULT, RESULT, Node
+from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import producers, sort_nodes
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.devices import parse_device
+from graphrewrite.ir.types.op_families import ARGUMENT, CONTROL_RESULT, RESULT
+from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.value import Value
 from graphrewrite.passes.cleanup.control_edges import (
     IGNORE_DEADNESS,
@@ -110,7 +111,7 @@ def _why_it_has_a_job(node: Node, returned: set[Value]) -> str | None:
     for output, source in zip(node.outputs, node.inputs, strict=True):
         if source.is_ref:
             return "it reads a variable"
-        if source.node.op in ops.SWITCHES and _is_in_a_loop(source.node):
+        if source.node.op in op_families.SWITCHES and _is_in_a_loop(source.node):
             return "TensorFlow's gradient of a TF1 loop needs it"
         if _moves_between_devices(source, output):
             return "it moves a tensor to another device"
@@ -143,7 +144,7 @@ def _why_edges_cannot_move(node: Node, waits: dict[Node, Value | None]) -> str |
         return "it gathers control edges"
     is_waited_for = len(node.inputs) > 1 or node.control_consumers
     for source in (value.node for value in node.inputs if is_waited_for and value.node in waits):
-        if source.op in ops.SWITCHES:
+        if source.op in op_families.SWITCHES:
             return "it stands for one side of a Switch, which a control edge cannot name"
         if source.op != ARGUMENT and not is_plain(source):
             return f"waiting for '{source.name}' is not the same as waiting for its output"

@@ -6,13 +6,14 @@ from typing import ClassVar
 
 from graphrewrite.analysis.calls import CallGraph
 from graphrewrite.analysis.effects import Effects, accesses_state, may_write
-from graphrewrite.ir import conditionals, ops, splicing
+from graphrewrite.ir import conditionals, splicing
 from graphrewrite.ir.calls import Call
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors, producers
+from graphrewrite.ir.types import op_families
 from graphrewrite.ir.value import Value
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.passes import Guarantee, ModelPass
@@ -67,7 +68,7 @@ class _Sweeper:
         writers = [node for node in graph if may_write(node, effects)]
         # A read must stay ahead of a later write, which in a function may be the caller's.
         before_a_write = graph if isinstance(graph, Function) else ancestors(writers)
-        roots = [*graph.find(*ops.V1_CONTROL_FLOW), *writers]
+        roots = [*graph.find(*op_families.V1_CONTROL_FLOW), *writers]
         roots += filter(accesses_state, before_a_write)
         self._worth_waiting_for = ancestors(roots, _users)
 
@@ -89,7 +90,7 @@ class _Sweeper:
 
     def _merges(self, stripped: list[Node]) -> Iterable[Node]:
         below = ancestors(stripped, lambda n: _users(n) if n.op in _SIGNALS else ())
-        return (node for node in below if node.op in ops.MERGES and _unread(node) == [node])
+        return (node for node in below if node.op in op_families.MERGES and _unread(node) == [node])
 
     def _retire(self, nodes: list[Node], needs: Iterable[Value]) -> None:
         """Puts one NoOp in the place of nodes that are only waited for."""
@@ -121,7 +122,7 @@ class _Sweeper:
                 node.remove_control_inputs([control])
                 self._remove_unused([control])
             elif control.use_count == 1 and self._is_expendable(control):
-                if control.op in ops.V1_CONTROL_FLOW or _stands_for_a_port(control):
+                if control.op in op_families.V1_CONTROL_FLOW or _stands_for_a_port(control):
                     continue
                 waits = [*control.control_inputs, *self._graph.control_edges_for(control.inputs)]
                 node.add_control_inputs(waits)
@@ -156,7 +157,9 @@ def _users(node: Node) -> list[Node]:
 
 def _stands_for_a_port(node: Node) -> bool:
     sources = (value.node for value in node.inputs)
-    return node.op == "Identity" and any(n.op in ops.SWITCHES or n.can_be_fed for n in sources)
+    return node.op == "Identity" and any(
+        n.op in op_families.SWITCHES or n.can_be_fed for n in sources
+    )
 
 
 def _unread(node: Node) -> list[Node]:

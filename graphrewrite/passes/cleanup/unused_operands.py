@@ -10,9 +10,10 @@ from graphrewrite.errors import EditError
 from graphrewrite.ir import splicing
 from graphrewrite.ir.calls import Call, CallKind, check_editable
 from graphrewrite.ir.function import Function
-from graphrewrite.ir.library import INTERFACE
-from graphrewrite.ir.node import RESULT, Node
+from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors, producers
+from graphrewrite.ir.types.attr_names import INTERFACE
+from graphrewrite.ir.types.op_families import RESULT
 
 # The gradient of a While takes these for the loop's counter and its limit.
 _FIXED_LOOP_VARIABLES = 2

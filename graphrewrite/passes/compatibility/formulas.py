@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from graphrewrite.errors import EditError
-from graphrewrite.ir.dtypes import DType
 from graphrewrite.ir.node import Node
+from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.value import Value
 
 # The degree that reaches a type's precision, and about where Erfc underflows in it.

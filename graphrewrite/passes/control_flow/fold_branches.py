@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 from graphrewrite.analysis.calls import CallGraph
 from graphrewrite.analysis.effects import Effects, loose_effects
-from graphrewrite.ir import ops
-from graphrewrite.ir.calls import LOWERED, READ_ONLY_INPUTS, Call, CallKind, function_refs
+from graphrewrite.ir.calls import Call, CallKind, function_refs
 from graphrewrite.ir.changes import recording
 from graphrewrite.ir.check import first_error
-from graphrewrite.ir.dtypes import DType
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import COLOCATION, Node
-from graphrewrite.ir.repairs import KEPT_BY_GRAPPLER
-from graphrewrite.ir.tensors import Tensor
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.attr_names import COLOCATION, KEPT_BY_GRAPPLER, LOWERED, READ_ONLY_INPUTS
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.passes.control_flow.v1_conditionals import fold_switches
 from graphrewrite.passes.functions.fencing import Fencer
 from graphrewrite.pipeline.context import Context
@@ -47,7 +47,10 @@ class FoldBranches(ModelPass):
     """
 
     def run(self, model: Model, ctx: Context) -> None:
-        if not any(any(graph.find(*ops.IFS, *ops.CASES, *ops.SWITCHES)) for graph in model.graphs):
+        if not any(
+            any(graph.find(*op_families.IFS, *op_families.CASES, *op_families.SWITCHES))
+            for graph in model.graphs
+        ):
             return
         effects, calls = Effects(model), CallGraph(model)
         misplacing = calls.placing_xla_with_state()
@@ -55,7 +58,9 @@ class FoldBranches(ModelPass):
         for graph in dict.fromkeys([*calls.callees_first(), *model.graphs]):
             fold_switches(graph, effects, ctx)
             with recording(model) as changes:
-                fold_conditionals(graph.find(*ops.IFS, *ops.CASES), misplacing, effects, ctx)
+                fold_conditionals(
+                    graph.find(*op_families.IFS, *op_families.CASES), misplacing, effects, ctx
+                )
             if changes:  # A dead selector may have lost its last reader.
                 fold_switches(graph, effects, ctx)
 

@@ -6,21 +6,21 @@ from dataclasses import dataclass
 from graphrewrite.analysis.calls import CallGraph
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.errors import EditError
-from graphrewrite.ir import ops
 from graphrewrite.ir.calls import Call, check_editable
-from graphrewrite.ir.devices import parse_device
-from graphrewrite.ir.dtypes import DType
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.library import functions_with_gradients
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import producers
-from graphrewrite.ir.replacing import CLUSTER_ATTRS, HOST_ONLY_DTYPES
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.attr_names import CLUSTER_ATTRS
+from graphrewrite.ir.types.devices import parse_device
+from graphrewrite.ir.types.dtypes import HOST_ONLY_DTYPES, DType
 from graphrewrite.ir.value import Value
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.passes import ModelPass
 
-_CONDITIONALS = ops.IFS | ops.CASES
+_CONDITIONALS = op_families.IFS | op_families.CASES
 _SEVERAL = -1  # In place of a branch's index: needed by more than one.
 
 
@@ -87,7 +87,7 @@ def _find_sinkable(
 
     sunk = {}
     for node in ready:  # It grows as the producers of sunk nodes become ready.
-        if node not in node.graph or node.op in ops.PLACEHOLDERS:
+        if node not in node.graph or node.op in op_families.PLACEHOLDERS:
             continue
         if reason := _why_it_stays(node, call.node, effects, immovable):
             ctx.skip(node, reason)
@@ -103,7 +103,7 @@ def _why_it_stays(
 ) -> str | None:
     if node.named_by:
         return f"{node.named_by[0]} names it"
-    if node.op in _CONDITIONALS | ops.WHILES | ops.V1_CONTROL_FLOW:
+    if node.op in _CONDITIONALS | op_families.WHILES | op_families.V1_CONTROL_FLOW:
         return "it is control flow"
     if not effects.is_free_of_effects(node):
         return "it has effects, reads state or is not known"

@@ -6,24 +6,25 @@ from typing import TypeAlias
 
 from graphrewrite.analysis.deadness import Deadness
 from graphrewrite.analysis.effects import Effects, accesses_state, may_write
-from graphrewrite.ir import conditionals, ops, splicing
+from graphrewrite.ir import conditionals, splicing
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors, producers
+from graphrewrite.ir.types import op_families
 from graphrewrite.ir.value import Value
 from graphrewrite.pipeline.context import Context
 
 Edge: TypeAlias = Value | Node
 """The source of a data edge or of a control edge."""
 
-_PLUMBING = ops.SWITCHES | ops.ENTERS | {"Identity", "RefIdentity"}
+_PLUMBING = op_families.SWITCHES | op_families.ENTERS | {"Identity", "RefIdentity"}
 # Bounds that keep the work for one Merge constant.
 _MAX_EFFECTS = 16
 _MAX_SEARCHED = 256
 
 
 def fold_switches(graph: Graph, effects: Effects, ctx: Context) -> None:
-    if not any(graph.find(*ops.SWITCHES)):
+    if not any(graph.find(*op_families.SWITCHES)):
         return
     deadness = Deadness(graph)
     if not deadness.live_port:
@@ -41,15 +42,15 @@ class _Folder:
         live = [node for node in graph.nodes if node not in self._dead]
         self._after_effects = self._downstream([n for n in live if may_write(n, effects)])
         self._after_reads = self._downstream([*filter(accesses_state, live)])
-        undecided = (n for n in live if n.op in ops.SWITCHES and n not in self._live_port)
-        self._conditional = self._downstream([*undecided, *graph.find(*ops.ENTERS)])
+        undecided = (n for n in live if n.op in op_families.SWITCHES and n not in self._live_port)
+        self._conditional = self._downstream([*undecided, *graph.find(*op_families.ENTERS)])
         self._effects_above = self._find_effects_above_dead_nodes()
 
     def fold(self) -> None:
         graph = self._graph
         pivots = [reader for switch in self._live_port for reader in switch.consumers]
         conditionals.dissolve_contexts(graph, [*pivots, *self._dead])
-        merges = [m for m in graph.find(*ops.MERGES) if self._loses_an_edge(m)]
+        merges = [m for m in graph.find(*op_families.MERGES) if self._loses_an_edge(m)]
         # Planned first, since folding one Merge changes what lies above the next.
         plans = [(merge, self._effects_to_keep(merge)) for merge in merges]
         for merge, effects in plans:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from graphrewrite.analysis.placement import Placement
 from graphrewrite.errors import UsageError
 from graphrewrite.ir.check import first_error
-from graphrewrite.ir.devices import Device
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.node import Node
-from graphrewrite.ir.replacing import HOST_ONLY_DTYPES
+from graphrewrite.ir.types.devices import Device
+from graphrewrite.ir.types.dtypes import HOST_ONLY_DTYPES
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.passes import GraphPass
 

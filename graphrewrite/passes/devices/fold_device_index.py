@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from graphrewrite.analysis.calls import CallGraph
 from graphrewrite.analysis.placement import Placement
-from graphrewrite.ir.devices import parse_device, parse_device_type
-from graphrewrite.ir.dtypes import DType
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
+from graphrewrite.ir.types.devices import parse_device, parse_device_type
+from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.passes import ModelPass
 from graphrewrite.pipeline.rules import Rules, rule

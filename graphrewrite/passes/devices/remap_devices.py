@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from graphrewrite.errors import UsageError
-from graphrewrite.ir.devices import Device
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.placing import rewrite_devices
+from graphrewrite.ir.types.devices import Device
 from graphrewrite.passes.devices.spelling import given_device, parse_loosely
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.passes import Guarantee, ModelPass

@@ -1,7 +1,7 @@
 """Devices as users write them in the options of a pass."""
 
 from graphrewrite.errors import UsageError
-from graphrewrite.ir.devices import Device, parse_device
+from graphrewrite.ir.types.devices import Device, parse_device
 
 
 def parse_loosely(name: str) -> Device | None:

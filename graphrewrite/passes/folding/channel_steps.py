@@ -9,7 +9,7 @@ import numpy as np
 from graphrewrite.analysis.convolutions import is_channels_first
 from graphrewrite.errors import EditError
 from graphrewrite.ir.node import Node
-from graphrewrite.ir.tensors import Array
+from graphrewrite.ir.types.tensors import Array
 from graphrewrite.ir.value import Value
 
 FUSED_BATCH_NORMS = frozenset({"FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"})

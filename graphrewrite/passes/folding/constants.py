@@ -7,7 +7,7 @@ import contextlib
 from graphrewrite.errors import EditError
 from graphrewrite.ir.exporting import is_well_formed
 from graphrewrite.ir.node import Node
-from graphrewrite.ir.tensors import Tensor
+from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.ir.value import Value
 
 

@@ -9,13 +9,13 @@ import numpy as np
 from graphrewrite.analysis.convolutions import CONVOLUTIONS, group_count
 from graphrewrite.analysis.shapes import Shapes
 from graphrewrite.errors import EditError
-from graphrewrite.ir.dtypes import DType
 from graphrewrite.ir.exporting import is_well_formed
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors, sort_nodes
-from graphrewrite.ir.tensors import Array
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.tensors import Array
 from graphrewrite.ir.typing_rules import reshape_node
 from graphrewrite.passes.folding.channel_steps import (
     BIAS_ADDS,

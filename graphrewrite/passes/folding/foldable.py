@@ -9,7 +9,7 @@ from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.likeness import special_marks
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors
-from graphrewrite.ir.replacing import CLUSTER_ATTRS
+from graphrewrite.ir.types.attr_names import CLUSTER_ATTRS
 
 RESHAPES = frozenset({"Reshape", "Squeeze", "ExpandDims", "StopGradient", "PreventGradient"})
 """Ops whose output is their first input's memory under another shape, or the same."""

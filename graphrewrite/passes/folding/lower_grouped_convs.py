@@ -3,7 +3,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from graphrewrite.analysis.calls import MUST_COMPILE
 from graphrewrite.analysis.convolutions import (
     CONVOLUTIONS,
     group_count,
@@ -13,11 +12,12 @@ from graphrewrite.analysis.convolutions import (
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.shapes import Shapes
 from graphrewrite.errors import EditError
-from graphrewrite.ir.dtypes import DType
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
+from graphrewrite.ir.types.attr_names import MUST_COMPILE
+from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.value import Value
 from graphrewrite.passes.functions.fencing import Fencer
 from graphrewrite.passes.functions.inliner import Inliner, plain_call, protection

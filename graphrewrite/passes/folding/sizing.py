@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from graphrewrite.ir.dtypes import DType, Shape
 from graphrewrite.ir.introspection import serialized_size
 from graphrewrite.ir.node import Node
-from graphrewrite.ir.tensors import Tensor, stored_bytes
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.shapes import Shape
+from graphrewrite.ir.types.tensors import Tensor, stored_bytes
 from graphrewrite.ir.value import Value
 
 # No shape function can size their results, but the size of their inputs bounds it.

@@ -7,12 +7,12 @@ that control edges ask for, loses the effects that none waits for, and ignores a
 
 from __future__ import annotations
 
-from graphrewrite.analysis.calls import MUST_COMPILE
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.waiting import Waiting
 from graphrewrite.ir import splicing
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.node import Node
+from graphrewrite.ir.types.attr_names import MUST_COMPILE
 from graphrewrite.passes.functions.inliner import plain_call
 
 

@@ -8,8 +8,9 @@ from graphrewrite.ir.calls import Call
 from graphrewrite.ir.changes import recording
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.library import INTERFACE, remove_orphaned_functions
+from graphrewrite.ir.library import remove_orphaned_functions
 from graphrewrite.ir.model import Model
+from graphrewrite.ir.types.attr_names import INTERFACE
 from graphrewrite.passes.functions.inliner import Inliner, plain_call, protection
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.passes import ModelPass

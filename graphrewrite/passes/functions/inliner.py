@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from graphrewrite.analysis.calls import MUST_COMPILE, CallGraph
+from graphrewrite.analysis.calls import CallGraph
 from graphrewrite.analysis.effects import Effects, loose_effects
 from graphrewrite.analysis.waiting import Wait, Waiting
 from graphrewrite.errors import EditError
-from graphrewrite.ir import ops, splicing
+from graphrewrite.ir import splicing
 from graphrewrite.ir.calls import Call, CallKind, type_mismatch
-from graphrewrite.ir.devices import Device, parse_device
-from graphrewrite.ir.dtypes import DType
 from graphrewrite.ir.function import Function
-from graphrewrite.ir.library import INTERFACE
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import TPU_REPLICATE, Node
+from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors, producers
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.attr_names import INTERFACE, MUST_COMPILE, TPU_REPLICATE
+from graphrewrite.ir.types.devices import Device, parse_device
+from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.value import Value
 
 _PROTECTIONS = {
@@ -173,7 +174,7 @@ def _in_control_flow(body: list[Node]) -> list[Node]:
 
 def _is_merged(argument: Value) -> bool:
     """A Merge runs whether or not its control inputs are dead, so it cannot be held back itself."""
-    return any(consumer.op in ops.MERGES for consumer in argument.consumers)
+    return any(consumer.op in op_families.MERGES for consumer in argument.consumers)
 
 
 def _is_entry(node: Node, *, with_constants: bool) -> bool:

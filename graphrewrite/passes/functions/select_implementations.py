@@ -5,10 +5,10 @@ from typing import ClassVar
 
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.ir.calls import Call
-from graphrewrite.ir.devices import parse_device, parse_device_type
 from graphrewrite.ir.function import Function
-from graphrewrite.ir.library import INTERFACE
 from graphrewrite.ir.model import Model
+from graphrewrite.ir.types.attr_names import INTERFACE
+from graphrewrite.ir.types.devices import parse_device, parse_device_type
 from graphrewrite.passes.functions.fencing import Fencer
 from graphrewrite.passes.functions.inliner import plain_call
 from graphrewrite.pipeline.context import Context

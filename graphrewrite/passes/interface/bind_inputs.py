@@ -7,13 +7,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from graphrewrite.errors import EditError, UsageError
-from graphrewrite.ir.dtypes import DType, Shape
 from graphrewrite.ir.endpoints import endpoints_of, write_endpoints
 from graphrewrite.ir.faces import Face
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.recorded_shapes import are_compatible
 from graphrewrite.ir.specializing import cut_to_constant, push_constants
-from graphrewrite.ir.tensors import Tensor
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.shapes import Shape, are_compatible
+from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.ir.value import Value
 from graphrewrite.passes.interface.editing import (
     check_nobody_computes,

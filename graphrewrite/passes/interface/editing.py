@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 
 from graphrewrite.errors import EditError, UsageError, suggestion
-from graphrewrite.ir import ops
 from graphrewrite.ir.endpoints import Endpoint
 from graphrewrite.ir.faces import Face
 from graphrewrite.ir.model import Model
@@ -13,6 +12,7 @@ from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors, producers
 from graphrewrite.ir.signature_map import Wrapper
 from graphrewrite.ir.stripping import OBJECT_GRAPH_DROPPED, drop_object_graph
+from graphrewrite.ir.types import op_families
 from graphrewrite.ir.value import Value
 from graphrewrite.pipeline.context import Context
 
@@ -32,7 +32,9 @@ def find_inputs(model: Model, endpoints: Sequence[Endpoint], name: str) -> list[
     found = [value for terminal in terminals for value in terminal.values]
     if not found:
         fed = [value for endpoint in endpoints for value in endpoint.top.input_values]
-        fed += [n.outputs[0] for n in model.graph.find(*ops.PLACEHOLDERS) if not n.is_pinned]
+        fed += [
+            n.outputs[0] for n in model.graph.find(*op_families.PLACEHOLDERS) if not n.is_pinned
+        ]
         found = [value for value in fed if value.name in (name, f"{name}:0")]
         if not found:
             keys = [key for endpoint in endpoints for key in endpoint.top.inputs]

@@ -6,14 +6,15 @@ from typing import ClassVar
 
 from graphrewrite.analysis.addresses import Address, Addresses
 from graphrewrite.errors import UsageError
-from graphrewrite.ir.dtypes import Shape
-from graphrewrite.ir.edges import NODE_NAME, legal_name, top_spelling
+from graphrewrite.ir.edges import top_spelling
 from graphrewrite.ir.endpoints import Endpoint, endpoints_of, write_endpoints
 from graphrewrite.ir.faces import Face, Terminal
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors
 from graphrewrite.ir.specializing import Route, Surfacer, loses_gradient
+from graphrewrite.ir.types.names import NODE_NAME, legal_name
+from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.value import Value
 from graphrewrite.passes.interface.editing import (
     editable_wrapper,

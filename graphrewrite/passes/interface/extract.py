@@ -8,7 +8,6 @@ from graphrewrite.analysis.addresses import Address, Addresses
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.v1_regions import V1Regions
 from graphrewrite.errors import UsageError
-from graphrewrite.ir import ops
 from graphrewrite.ir.edges import top_spelling
 from graphrewrite.ir.endpoints import Endpoint, endpoints_of, rekey_signatures, set_interface
 from graphrewrite.ir.faces import Face, Terminal, check_input_keys, parameter_name
@@ -18,6 +17,7 @@ from graphrewrite.ir.ordering import ancestors
 from graphrewrite.ir.savers import saver_of
 from graphrewrite.ir.specializing import cut_to_placeholder
 from graphrewrite.ir.stripping import drop_bookkeeping, upkeep_of
+from graphrewrite.ir.types import op_families
 from graphrewrite.ir.value import Value
 from graphrewrite.passes.cleanup.prune import remove_dead_code
 from graphrewrite.passes.interface.editing import give_up_object_graph, nodes_run_by
@@ -144,7 +144,7 @@ def _check_cuts(model: Model, inputs: Iterable[Terminal | Address]) -> None:
 def _cut_at_inputs(face: Face) -> None:
     for terminal in face.inputs.values():
         value = terminal.values[0]
-        if terminal.is_dense and value.node.op not in ops.PLACEHOLDERS:
+        if terminal.is_dense and value.node.op not in op_families.PLACEHOLDERS:
             face.follow(value, cut_to_placeholder(value, terminal.shape))
 
 
@@ -163,7 +163,12 @@ def _stop_waiting_for_the_rest(face: Face, ctx: Context) -> None:
         node.remove_control_inputs(lost if node not in starved else ())
     after, effects = nodes_run_by(face), Effects(face.graph.model)
     for node in before:
-        is_idle = node.op in ("ReadVariableOp", "ResourceGather", "VarHandleOp", *ops.PLACEHOLDERS)
+        is_idle = node.op in (
+            "ReadVariableOp",
+            "ResourceGather",
+            "VarHandleOp",
+            *op_families.PLACEHOLDERS,
+        )
         if node not in after and not is_idle and not effects.is_free_of_effects(node):
             ctx.skip(node, "it is outside the part, which no longer waits for its effects")
 

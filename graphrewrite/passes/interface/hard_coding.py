@@ -6,16 +6,16 @@ import math
 from collections.abc import Iterable
 
 from graphrewrite.analysis.shapes import Shapes
-from graphrewrite.ir import ops
-from graphrewrite.ir.dtypes import Shape
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.recorded_shapes import Downstream
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.pipeline.context import Context
 
 # Ops that are told sizes, with the inputs that tell them. Attributes may as well.
 _SIZE_INPUTS = {
-    **dict.fromkeys(ops.WHILES, slice(None)),
+    **dict.fromkeys(op_families.WHILES, slice(None)),
     **dict.fromkeys(("Less", "Tile", "BroadcastTo"), slice(1, 2)),
     **dict.fromkeys(("TensorListFromTensor", "TensorListStack", "SplitV"), slice(1, 2)),
     **dict.fromkeys(("ResizeBilinear", "ResizeNearestNeighbor", "ResizeBicubic"), slice(1, 2)),

@@ -6,18 +6,13 @@ from typing import ClassVar
 
 from graphrewrite.analysis.shapes import Shapes
 from graphrewrite.errors import UsageError
-from graphrewrite.ir import ops
-from graphrewrite.ir.dtypes import Shape
 from graphrewrite.ir.endpoints import Endpoint, endpoints_of, write_endpoints
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
-from graphrewrite.ir.recorded_shapes import (
-    Downstream,
-    are_compatible,
-    completed,
-    declare_shape,
-)
+from graphrewrite.ir.recorded_shapes import Downstream, declare_shape
 from graphrewrite.ir.specializing import cut_to_placeholder, loses_gradient
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.shapes import Shape, are_compatible, completed
 from graphrewrite.ir.value import Value
 from graphrewrite.passes.interface.editing import (
     check_nobody_computes,
@@ -54,7 +49,9 @@ class SetInputShapes(ModelPass):
     def run(self, model: Model, ctx: Context) -> None:
         endpoints = endpoints_of(model)
         wanted = self._wanted(model, endpoints)
-        check_nobody_computes((v for v in wanted if v.node.op not in ops.PLACEHOLDERS), endpoints)
+        check_nobody_computes(
+            (v for v in wanted if v.node.op not in op_families.PLACEHOLDERS), endpoints
+        )
         fed = {e: keys for e in endpoints if (keys := keys_feeding(e, wanted))}
         changes = [(value.shape, shape) for value, shape in wanted.items()]
         changes += [(e.top.inputs[k].shape, wanted[v]) for e in fed for k, v in fed[e].items()]
@@ -62,7 +59,7 @@ class SetInputShapes(ModelPass):
             return
         # Where sizes are only pinned, all that the model records is still true.
         only_pins = all(completed(old, by=new) == new for old, new in changes)
-        only_pins &= all(value.node.op in ops.PLACEHOLDERS for value in wanted)
+        only_pins &= all(value.node.op in op_families.PLACEHOLDERS for value in wanted)
         hard_coding = None if only_pins else HardCoding(model, changes)
 
         downstream = Downstream(_declare(wanted, fed, ctx))
@@ -118,7 +115,7 @@ def _declare(
                 inputs.append(face.inputs[key].values[0])
                 declare_shape(inputs[-1], wanted[value])
     for value, shape in wanted.items():
-        is_placeholder = value.node.op in ops.PLACEHOLDERS
+        is_placeholder = value.node.op in op_families.PLACEHOLDERS
         inputs.append(value if is_placeholder else cut_to_placeholder(value, shape))
         declare_shape(inputs[-1], shape)
         for endpoint in fed:

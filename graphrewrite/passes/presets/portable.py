@@ -3,13 +3,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.analysis.calls import MUST_COMPILE
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.errors import ModelError
 from graphrewrite.ir.introspection import serialized_size
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
-from graphrewrite.ir.tensors import Tensor, is_lazy
+from graphrewrite.ir.types.attr_names import MUST_COMPILE
+from graphrewrite.ir.types.tensors import Tensor, is_lazy
 from graphrewrite.passes.cleanup.merge_duplicates import MergeDuplicates
 from graphrewrite.passes.cleanup.prune import Prune
 from graphrewrite.passes.cleanup.remove_identities import RemoveIdentities

@@ -12,7 +12,7 @@ from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors
 from graphrewrite.ir.stripping import Upkeep
-from graphrewrite.ir.tensors import Tensor
+from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.ir.value import is_handle
 from graphrewrite.passes.cleanup.prune import remove_dead_code
 from graphrewrite.passes.weights.freezing import make_constant, why_not_constant

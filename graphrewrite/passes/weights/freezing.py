@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 from graphrewrite.analysis.handles import Web
 from graphrewrite.ir import retyping
 from graphrewrite.ir.calls import Call
-from graphrewrite.ir.devices import parse_device
-from graphrewrite.ir.dtypes import DType, Shape
 from graphrewrite.ir.node import Node
-from graphrewrite.ir.tensors import Tensor
+from graphrewrite.ir.types.devices import parse_device
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.shapes import Shape
+from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.ir.value import Value
 
 _PLAIN_OPS = {

@@ -10,13 +10,15 @@ from typing import NamedTuple
 from graphrewrite.analysis.effects import Effects, may_write
 from graphrewrite.analysis.state import ASSIGNMENTS, makes_handle
 from graphrewrite.errors import EditError
-from graphrewrite.ir import ops, savers
-from graphrewrite.ir.dtypes import DType, Shape
+from graphrewrite.ir import savers
 from graphrewrite.ir.files import Checkpoint, checkpoint_of
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors
-from graphrewrite.ir.tensors import Tensor
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.shapes import Shape
+from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.ir.value import Value
 from graphrewrite.passes.functions.inliner import Inliner, plain_call
 
@@ -92,7 +94,7 @@ class Restorer:
             return None
         handle, value = map(_behind_identities, step.inputs)
         entry = self._entries.get(value)
-        return (handle.node, entry) if entry and handle.node.op in ops.VARIABLES else None
+        return (handle.node, entry) if entry and handle.node.op in op_families.VARIABLES else None
 
     def drop(self, steps: Iterable[Node]) -> None:
         """Stops running some steps, which nothing may read. Pruning then removes the rest."""

@@ -8,18 +8,21 @@ from graphrewrite.analysis.calls import CallGraph
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.waiting import Wait, Waiting
 from graphrewrite.errors import EditError, UsageError
-from graphrewrite.ir import ops, retyping, savers, stripping
+from graphrewrite.ir import retyping, savers, stripping
 from graphrewrite.ir.calls import Call, check_editable
-from graphrewrite.ir.devices import parse_device
-from graphrewrite.ir.dtypes import DType, Shape
 from graphrewrite.ir.files import checkpoint_of
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.library import INTERFACE, remove_orphaned_functions
+from graphrewrite.ir.library import remove_orphaned_functions
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors
-from graphrewrite.ir.tensors import Tensor, is_lazy, stored_bytes
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.attr_names import INTERFACE
+from graphrewrite.ir.types.devices import parse_device
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.shapes import Shape
+from graphrewrite.ir.types.tensors import Tensor, is_lazy, stored_bytes
 from graphrewrite.passes.cleanup.prune import remove_dead_code
 from graphrewrite.passes.weights.restoring import Entry, Restorer
 from graphrewrite.pipeline.context import Context
@@ -163,7 +166,7 @@ def _store(model: Model, weights: list[Node], ctx: Context) -> None:
     taken = {
         node.attrs.get("shared_name") or node.name
         for other in model.graphs
-        for node in other.find(*ops.VARIABLES)
+        for node in other.find(*op_families.VARIABLES)
     }
     variables: dict[Tensor, Node] = {}
     entries: list[tuple[Node, Entry]] = []

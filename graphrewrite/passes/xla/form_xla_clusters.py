@@ -2,12 +2,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from graphrewrite.analysis.calls import MUST_COMPILE
-from graphrewrite.ir import ops
 from graphrewrite.ir.calls import Call
 from graphrewrite.ir.check import first_error
-from graphrewrite.ir.function import CLUSTER, Function
+from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.attr_names import CLUSTER, MUST_COMPILE
 from graphrewrite.ir.value import is_handle
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.passes import GraphPass
@@ -28,7 +28,7 @@ class FormXlaClusters(GraphPass):
 
     def run(self, graph: Graph, ctx: Context) -> None:
         stays_whole = isinstance(graph, Function) and graph.attrs.get("_noinline")
-        for node in graph.find(*ops.PARTITIONED_CALLS):
+        for node in graph.find(*op_families.PARTITIONED_CALLS):
             if node.attrs.get(MUST_COMPILE) is not True or (stays_whole and CLUSTER in node.attrs):
                 continue
             call = Call.of(node)

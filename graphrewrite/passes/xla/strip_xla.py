@@ -4,7 +4,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.analysis.calls import MUST_COMPILE, CallGraph
+from graphrewrite.analysis.calls import CallGraph
 from graphrewrite.analysis.convolutions import CONVOLUTIONS, group_count
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.kernels import missing_kernel
@@ -16,6 +16,7 @@ from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.introspection import is_registered
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
+from graphrewrite.ir.types.attr_names import MUST_COMPILE
 from graphrewrite.passes.folding.lower_grouped_convs import lower_convolutions
 from graphrewrite.passes.functions.fencing import Fencer
 from graphrewrite.passes.xla.cpu_kernels import needs_channels_last

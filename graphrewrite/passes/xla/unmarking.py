@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from graphrewrite.analysis.calls import MUST_COMPILE
 from graphrewrite.ir.calls import Call
-from graphrewrite.ir.function import CLUSTER, Function
+from graphrewrite.ir.function import Function
 from graphrewrite.ir.node import Node
+from graphrewrite.ir.types.attr_names import CLUSTER, MUST_COMPILE
 from graphrewrite.passes.functions.fencing import Fencer
 
 

@@ -4,8 +4,9 @@ import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from graphrewrite.ir.dtypes import DType, read_shape
 from graphrewrite.ir.introspection import inputs_by_port, meta_graph_of
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.shapes import read_shape
 from graphrewrite.ir.value import Value
 from graphrewrite.runtime.schema import Proto
 from graphrewrite.verification.inputs.domains import Ragged, Sparse

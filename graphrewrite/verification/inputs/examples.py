@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from graphrewrite.ir.dtypes import DType
 from graphrewrite.ir.introspection import inputs_by_port, outputs_by_port
 from graphrewrite.ir.node import Node
+from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.value import Value
 from graphrewrite.verification.inputs.domains import Domain, Example, Feature
 from graphrewrite.verification.staging.scope import Scope

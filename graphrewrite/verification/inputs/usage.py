@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from graphrewrite.ir.dtypes import DType
 from graphrewrite.ir.files import checkpoint_of
 from graphrewrite.ir.node import Node
+from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.value import Value
 from graphrewrite.runtime.requests import Array
 from graphrewrite.verification.inputs import domains, examples

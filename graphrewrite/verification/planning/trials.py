@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-from graphrewrite.ir import ops
+from graphrewrite.ir.types import op_families
 from graphrewrite.runtime.requests import Array, Cancelled, Load, Rejected, Run
 from graphrewrite.runtime.sessions import Host
 from graphrewrite.runtime.worker import Worker
@@ -39,7 +39,7 @@ class Trials:
         self._forks = [
             f for f in forks if not f.is_fixed and any(n in scope.nodes for n in f.nodes)
         ]
-        self._has_loops = bool(scope.find("LoopCond", *ops.WHILES))
+        self._has_loops = bool(scope.find("LoopCond", *op_families.WHILES))
         self._slowest = 0.0
         self.hangs = 0
         self.is_random = scope.is_random

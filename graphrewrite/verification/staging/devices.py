@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterator
 
 from graphrewrite.ir.calls import Call, CallKind
-from graphrewrite.ir.devices import parse_device
 from graphrewrite.ir.node import Node
+from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.verification.staging.scope import Scope, describe, stored_value
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.introspection import inputs_by_port
-from graphrewrite.ir.library import INTERFACE
 from graphrewrite.ir.node import Node
+from graphrewrite.ir.types.attr_names import INTERFACE
 from graphrewrite.verification.staging.files import Files
 from graphrewrite.verification.staging.scope import Scope, describe
 from graphrewrite.verification.staging.stage import Stage

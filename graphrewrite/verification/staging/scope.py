@@ -5,14 +5,15 @@ import re
 from collections.abc import Iterable, Iterator
 
 from graphrewrite.errors import EditError, UsageError
-from graphrewrite.ir import ops
 from graphrewrite.ir.calls import Call, CallKind
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.introspection import called_functions, is_pure_op
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import ARGUMENT, RESULT, Node
+from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors
-from graphrewrite.ir.tensors import Tensor
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.op_families import ARGUMENT, RESULT
+from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.ir.value import Value
 from graphrewrite.runtime.requests import Array
 from graphrewrite.verification.staging.interface import Entry
@@ -20,7 +21,7 @@ from graphrewrite.verification.staging.interface import Entry
 VARIABLES = frozenset({"VarHandleOp", "Variable", "VariableV2"})
 ASSIGNMENTS = frozenset({"Assign", "AssignVariableOp"})
 
-_RELAYS = ops.ENTERS | ops.EXITS | ops.NEXT_ITERATIONS | ops.SWITCHES | {
+_RELAYS = op_families.ENTERS | op_families.EXITS | op_families.NEXT_ITERATIONS | op_families.SWITCHES | {
     "Identity", "RefIdentity", "Snapshot", "StopGradient", "PreventGradient", "EnsureShape",
     "CheckNumerics", "PlaceholderWithDefault",
 }  # fmt: skip
@@ -118,8 +119,8 @@ class Scope:
                     seen.update(onward)
 
     def _onward(self, node: Node, index: int) -> list[Value] | None:
-        if (node.op in _RELAYS and index == 0) or node.op in ops.MERGES:
-            return list(node.outputs if node.op in ops.SWITCHES else node.outputs[:1])
+        if (node.op in _RELAYS and index == 0) or node.op in op_families.MERGES:
+            return list(node.outputs if node.op in op_families.SWITCHES else node.outputs[:1])
         if node.op == "IdentityN":
             return list(node.outputs[index : index + 1])
         if node.op == RESULT and isinstance(node.graph, Function):
@@ -153,7 +154,7 @@ class Scope:
             return []
         if node.op in _RELAYS:
             return list(node.inputs[:1])
-        if node.op in ops.MERGES:
+        if node.op in op_families.MERGES:
             return list(node.inputs) if index == 0 else []
         if node.op == "IdentityN":
             return list(node.inputs[index : index + 1])
@@ -208,7 +209,7 @@ def _remembers(node: Node) -> bool:
         is_pure_op(node)
         or node.op in VARIABLES
         or node.op in _RELAYS
-        or node.op in ops.V1_CONTROL_FLOW
+        or node.op in op_families.V1_CONTROL_FLOW
         or node.op == ARGUMENT
         or _FORGETFUL.fullmatch(node.op)
         or Call.of(node)

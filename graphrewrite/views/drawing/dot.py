@@ -13,7 +13,7 @@ import graphviz
 
 from graphrewrite.errors import UsageError
 from graphrewrite.escaping import printable
-from graphrewrite.ir.devices import parse_device
+from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.views.drawing.sketch import Box, Sketch, Vertex, boxes_around
 from graphrewrite.views.words import counted, shortened
 

@@ -12,7 +12,8 @@ from graphrewrite.ir.changes import Changes, recording
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import CONTROL_RESULT, RESULT, Node
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.types.op_families import CONTROL_RESULT, RESULT
 from graphrewrite.views.drawing.sketch import (
     Edge,
     EdgeKind,

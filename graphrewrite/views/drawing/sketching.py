@@ -9,15 +9,16 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from graphrewrite.analysis.addresses import Addresses
-from graphrewrite.analysis.calls import MUST_COMPILE
 from graphrewrite.errors import UsageError, suggestion
-from graphrewrite.ir import ops
 from graphrewrite.ir.calls import Call, CallKind, type_mismatch
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import ARGUMENT, Node
+from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors, producers, topological_order
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.attr_names import MUST_COMPILE
+from graphrewrite.ir.types.op_families import ARGUMENT
 from graphrewrite.ir.value import Value
 from graphrewrite.views.drawing.sketch import (
     Box,
@@ -267,8 +268,10 @@ def _v1_loops(nodes: list[Node], outside: Box | None) -> dict[Node, Box]:
     inside: dict[Node, Box] = {}
     for node in nodes if nodes and nodes[0].graph.has_v1_control_flow else ():
         sources = (p for p in producers(node) if p in inside)
-        box = next((inside[p].parent if p.op in ops.EXITS else inside[p] for p in sources), outside)
-        if node.op in ops.ENTERS and len([*boxes_around(box)]) < 3 * _MAX_NESTING:
+        box = next(
+            (inside[p].parent if p.op in op_families.EXITS else inside[p] for p in sources), outside
+        )
+        if node.op in op_families.ENTERS and len([*boxes_around(box)]) < 3 * _MAX_NESTING:
             frame = str(node.attrs.get("frame_name")).removesuffix("while_context").rstrip("/")
             new = Box(kind="control", title=f"loop {frame}", name=frame, parent=box)
             box = frames.setdefault((box, frame), new)

@@ -3,7 +3,7 @@ import tensorflow as tf
 
 import graphrewrite as gr
 from graphrewrite.ir.files import checkpoint_of
-from graphrewrite.ir.tensors import Tensor
+from graphrewrite.ir.types.tensors import Tensor
 from tests.support.graphs import export, model_of, nodes_of, reasons, rewritten
 from tests.support.loaders import assert_same_results, assert_same_values, run_saved_model
 from tests.support.tf1 import export_v1, switch_and_merge, v1

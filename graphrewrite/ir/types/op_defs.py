@@ -7,24 +7,15 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from graphrewrite.ir.dtypes import REF_OFFSET, DType
+from graphrewrite.ir.types.dtypes import REF_OFFSET, DType
+from graphrewrite.ir.types.op_families import (
+    V1_CONTROL_FLOW,
+)
 from graphrewrite.runtime.schema import Proto
 
 MAX_LIST_LENGTH = 2**20
 """A longer list of inputs or outputs is taken for damage, and its node is treated as unknown."""
 
-PLACEHOLDERS = frozenset({"Placeholder", "PlaceholderV2", "PlaceholderWithDefault"})
-VARIABLES = frozenset({"VarHandleOp", "Variable", "VariableV2"})
-PARTITIONED_CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
-IFS = frozenset({"If", "StatelessIf"})
-CASES = frozenset({"Case", "StatelessCase"})
-WHILES = frozenset({"While", "StatelessWhile"})
-SWITCHES = frozenset({"Switch", "RefSwitch", "_SwitchN"})
-MERGES = frozenset({"Merge", "RefMerge", "_XlaMerge"})
-ENTERS = frozenset({"Enter", "RefEnter"})
-EXITS = frozenset({"Exit", "RefExit"})
-NEXT_ITERATIONS = frozenset({"NextIteration", "RefNextIteration"})
-V1_CONTROL_FLOW = SWITCHES | MERGES | ENTERS | EXITS | NEXT_ITERATIONS | {"LoopCond"}
 
 # Ops that are registered as stateless, yet do more than compute outputs from inputs.
 _SECRETLY_IMPURE = re.compile(

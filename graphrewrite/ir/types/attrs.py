@@ -9,8 +9,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from graphrewrite.errors import EditError
-from graphrewrite.ir.dtypes import DType, Shape, read_shape, write_shape
-from graphrewrite.ir.tensors import Tensor, is_lazy, wrap_tensor, write_tensor
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.shapes import Shape, read_shape, write_shape
+from graphrewrite.ir.types.tensors import Tensor, is_lazy, wrap_tensor, write_tensor
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
 

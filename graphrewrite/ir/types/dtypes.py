@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import enum
-import math
-from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from graphrewrite.errors import EditError
-from graphrewrite.runtime.schema import Proto
 
 REF_OFFSET = 100  # DT_FLOAT_REF is DT_FLOAT plus this.
 
@@ -92,40 +88,5 @@ class DType(enum.IntEnum):
         return self.name.startswith(("INT", "UINT"))
 
 
-@dataclass(frozen=True, init=False)
-class Shape:
-    """A tensor's dimensions. An unknown one is None, and so is `dims` when the rank is unknown."""
-
-    dims: tuple[int | None, ...] | None
-
-    def __init__(self, dims: Iterable[int | None] | None = None) -> None:
-        if dims is not None:
-            dims = tuple(None if size is None or size < 0 else int(size) for size in dims)
-        object.__setattr__(self, "dims", dims)
-
-    def __str__(self) -> str:
-        if self.dims is None:
-            return "[...]"
-        return f"[{','.join('?' if size is None else str(size) for size in self.dims)}]"
-
-    @property
-    def rank(self) -> int | None:
-        return None if self.dims is None else len(self.dims)
-
-    @property
-    def size(self) -> int | None:
-        """The number of elements, if every dimension is known."""
-        if self.dims is None or None in self.dims:
-            return None
-        return math.prod(size or 0 for size in self.dims)
-
-
-def read_shape(proto: Proto) -> Shape:
-    return Shape(None if proto.unknown_rank else [dim.size for dim in proto.dim])
-
-
-def write_shape(shape: Shape, proto: Proto) -> None:
-    proto.Clear()
-    proto.unknown_rank = shape.dims is None
-    for size in shape.dims or ():
-        proto.dim.add(size=-1 if size is None else size)
+HOST_ONLY_DTYPES = (DType.STRING, DType.RESOURCE, DType.VARIANT)
+"""No accelerator has a Const kernel for all values of these types."""

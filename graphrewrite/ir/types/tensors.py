@@ -11,7 +11,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from graphrewrite.errors import EditError
-from graphrewrite.ir.dtypes import DType, Shape, write_shape
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.shapes import Shape, write_shape
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
 

@@ -1,0 +1,1 @@
+"""What needs no graph: dtypes, shapes, tensors, attributes, devices and facts about ops."""
