@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from graphrewrite.analysis.shapes import Shapes
-from graphrewrite.ir.exporting import is_well_formed
+from graphrewrite.ir.introspection import is_well_formed
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.value import Value

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from graphrewrite.analysis.state import identity_of
 from graphrewrite.ir.calls import Call, CallKind, type_mismatch
 from graphrewrite.ir.function import Function
+from graphrewrite.ir.introspection import is_fetched, needs_reference
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
-from graphrewrite.ir.retyping import is_fetched, needs_reference
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import INTERFACE
 from graphrewrite.ir.types.op_families import ARGUMENT, RESULT

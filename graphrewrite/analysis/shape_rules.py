@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from graphrewrite.errors import EditError
-from graphrewrite.ir.exporting import bare_node, input_slots, recorded_variable, registered_op
+from graphrewrite.ir.introspection import input_slots, recorded_variable, registered_op
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors
+from graphrewrite.ir.serde.subgraph_def import bare_node
 from graphrewrite.ir.types import op_defs, op_families
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape

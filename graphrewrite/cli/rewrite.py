@@ -12,8 +12,8 @@ from graphrewrite.api import resolve_pipeline
 from graphrewrite.cli import common, recording, terminal, verify
 from graphrewrite.cli.common import Exit
 from graphrewrite.errors import UsageError
-from graphrewrite.ir.converting import converted_message
 from graphrewrite.ir.model import Kind, Model
+from graphrewrite.ir.serde.convert_kind import converted_message
 from graphrewrite.pipeline.config import read_config
 from graphrewrite.pipeline.passes import Step
 from graphrewrite.pipeline.report import Report

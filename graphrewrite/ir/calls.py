@@ -11,7 +11,11 @@ from graphrewrite.ir.function import Function
 from graphrewrite.ir.holds import Hold
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.attr_names import INTERFACE, READ_ONLY_INPUTS
+from graphrewrite.ir.types.attr_names import (
+    GRADIENT_OP_TYPE,
+    INTERFACE,
+    READ_ONLY_INPUTS,
+)
 from graphrewrite.ir.types.attrs import FunctionRef, encode
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.value import Value
@@ -301,3 +305,12 @@ def _agree(dtypes: Sequence[Any], args: Sequence[Any]) -> bool:
 
 def _listed(dtypes: Sequence[Any]) -> str:
     return f"({', '.join(str(dtype or '?') for dtype in dtypes)})"
+
+
+def has_custom_gradient(call: Call) -> bool:
+    """Whether the gradient of a call is other than that of its functions' nodes."""
+    override = call.node._text_attr(GRADIENT_OP_TYPE)
+    # TensorFlow 2.0 to 2.2 named the ordinary gradient of every call in this way.
+    if override and not override.startswith("PartitionedCall"):
+        return True
+    return any(function._has_custom_gradient() for function in call.functions)

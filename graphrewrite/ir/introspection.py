@@ -5,8 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from graphrewrite.ir.function import _handle_data
+from graphrewrite.ir.holds import Hold
 from graphrewrite.ir.node import Node
-from graphrewrite.ir.types.op_defs import Slot
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.op_defs import Op, Slot
+from graphrewrite.ir.types.shapes import Shape, read_shape
+from graphrewrite.ir.typing_rules import mismatches
 from graphrewrite.ir.value import Value
 from graphrewrite.runtime.schema import Proto
 
@@ -60,3 +65,50 @@ def meta_graph_of(model: Model) -> Proto | None:
 def serialized_size(node: Node) -> int:
     """The size of a node in a binary file."""
     return node._proto.ByteSize()
+
+
+def is_fetched(value: Value) -> bool:
+    """Whether something outside the model knows this very tensor, and so its type."""
+    references = value._node._references()
+    return any(ref.hold is Hold.PIN and ref.index == value._index for ref in references)
+
+
+def needs_reference(node: Node, slot: int) -> bool:
+    """Whether a node may take an input as a TF1 reference, and not just its value."""
+    definition = node._definition()
+    if definition is None:
+        return not node._is_boundary
+    if not any(port.is_ref for port in definition.inputs):
+        return False
+    slots = node._input_slots()
+    return slots is None or slot >= len(slots) or slots[slot].is_ref
+
+
+def registered_op(node: Node) -> Op | None:
+    """The node's op, if the installed TensorFlow has it."""
+    definition = node._definition()
+    return definition if definition and definition.is_registered else None
+
+
+def is_well_formed(node: Node) -> bool:
+    """Whether a node has the inputs and attributes that its op needs."""
+    op = node._definition()
+    return op is not None and not any(mismatches(op, node._inputs, node._proto.attr))
+
+
+def input_slots(node: Node) -> list[Slot] | None:
+    """The types that a node's op takes, which are known even behind an unknown op."""
+    slots = [slot for slot in node._input_slots() or () if slot.dtype]
+    return slots if len(slots) == len(node._inputs) else None
+
+
+def recorded_variable(handle: Value) -> tuple[DType, Shape] | None:
+    """The dtype and shape that a VarHandleOp or an argument declares for its variable."""
+    data = _handle_data(handle)
+    return (DType(data[0].dtype), read_shape(data[0].shape)) if len(data) == 1 else None
+
+
+def is_kernel(node: Node) -> bool:
+    """Whether the node is a registered op that runs no function."""
+    op = node._definition()
+    return op is not None and op.is_registered and not op.takes_functions

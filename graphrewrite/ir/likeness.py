@@ -18,12 +18,6 @@ _TRACING_NOTES = frozenset({"_has_manual_control_dependencies", "_acd_function_c
 _SMALL_SIZE = 2**12
 
 
-def is_kernel(node: Node) -> bool:
-    """Whether the node is a registered op that runs no function."""
-    op = node._definition()
-    return op is not None and op.is_registered and not op.takes_functions
-
-
 def special_marks(node: Node) -> list[str]:
     """The underscore attributes that may give a node a job beyond that of its op."""
     marks = (name for name in node._proto.attr if name.startswith("_"))

@@ -15,10 +15,10 @@ from graphrewrite.errors import Error, ModelError, PassBug, PassError, UsageErro
 from graphrewrite.gc_pause import collector_paused
 from graphrewrite.ir.changes import recording
 from graphrewrite.ir.check import describe_place
+from graphrewrite.ir.edits.tf_workarounds import repair
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.library import remove_orphaned_functions
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.repairs import repair
 from graphrewrite.ir.serializing import mark_failed, original_problems
 from graphrewrite.pipeline.context import Context, names_of
 from graphrewrite.pipeline.option_types import check_types

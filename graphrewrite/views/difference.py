@@ -12,12 +12,12 @@ from typing import Any, Literal
 
 from graphrewrite.errors import ModelError
 from graphrewrite.ir.files import MESSAGE_FILES, Checkpoint, checkpoint_of, source_of
-from graphrewrite.ir.forms import tensor_form
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.printer import format_node
-from graphrewrite.ir.traits import ARGUMENTS, FUNCTION, Mention, ModelTraits, Trait
+from graphrewrite.ir.serde.canonical_model import ARGUMENTS, FUNCTION, Mention, ModelTraits, Trait
+from graphrewrite.ir.serde.canonical_values import tensor_form
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.runtime import checkpoints

@@ -14,7 +14,7 @@ from graphrewrite.errors import UsageError, suggestion
 from graphrewrite.escaping import printable
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.traits import function_stem
+from graphrewrite.ir.serde.canonical_model import function_stem
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.views.summary import type_to_dict

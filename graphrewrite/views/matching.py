@@ -16,7 +16,13 @@ from graphrewrite.analysis.calls import CallGraph
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.node import Node
-from graphrewrite.ir.traits import FUNCTION, Mention, ModelTraits, Traits, function_stem
+from graphrewrite.ir.serde.canonical_model import (
+    FUNCTION,
+    Mention,
+    ModelTraits,
+    Traits,
+    function_stem,
+)
 
 Sites = dict[tuple[str, str], tuple[Mention, ...]]  # By node and trait.
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from graphrewrite.escaping import printable
-from graphrewrite.ir.traits import function_stem
+from graphrewrite.ir.serde.canonical_model import function_stem
 from graphrewrite.pipeline.forecast import Forecast
 from graphrewrite.pipeline.passes import Pass
 from graphrewrite.views.summary import Entry, Port, Summary

@@ -9,7 +9,6 @@ from typing import get_args
 
 from graphrewrite.errors import UsageError, suggestion
 from graphrewrite.ir.changes import is_modified
-from graphrewrite.ir.converting import converted_message
 from graphrewrite.ir.files import (
     MESSAGE_FILES,
     VARIABLES,
@@ -19,6 +18,7 @@ from graphrewrite.ir.files import (
     source_of,
 )
 from graphrewrite.ir.model import Kind, Model, require_model
+from graphrewrite.ir.serde.convert_kind import converted_message
 from graphrewrite.runtime import checkpoints
 from graphrewrite.writers import atomic
 from graphrewrite.writers.encoding import encode_binary, encode_text

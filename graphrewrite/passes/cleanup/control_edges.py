@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from graphrewrite.analysis.waiting import Wait, Waiting
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.likeness import is_kernel
+from graphrewrite.ir.introspection import is_kernel
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import sort_nodes
 from graphrewrite.ir.types import op_families

@@ -10,14 +10,14 @@ from graphrewrite.analysis.calls import CallGraph
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.waiting import Wait, Waiting
 from graphrewrite.errors import EditError, ModelError, PassError, UsageError, suggestion
-from graphrewrite.ir import stripping
-from graphrewrite.ir.exchanging import exchange_graph_def
+from graphrewrite.ir.edits.tf_workarounds import doubles_a_true_side
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.introspection import is_registered
 from graphrewrite.ir.library import remove_orphaned_functions
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
-from graphrewrite.ir.repairs import doubles_a_true_side
+from graphrewrite.ir.saved_model import training_state
+from graphrewrite.ir.serde.swap_graph_def import exchange_graph_def
 from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER, LOWERED
 from graphrewrite.ir.value import is_handle
 from graphrewrite.passes.control_flow.fold_branches import fold_conditionals
@@ -71,9 +71,9 @@ class Grappler(ModelPass):
                 f"Grappler must know every op, and TensorFlow lacks {', '.join(unknown)}. "
                 "Load their library with --op_library."
             )
-        if stripping.drop_object_graph(model):
-            ctx.warn(stripping.OBJECT_GRAPH_DROPPED)
-        stripping.drop_bookkeeping(model, keeping=set(stripping.upkeep_of(model)))
+        if training_state.drop_object_graph(model):
+            ctx.warn(training_state.OBJECT_GRAPH_DROPPED)
+        training_state.drop_bookkeeping(model, keeping=set(training_state.upkeep_of(model)))
         remove_orphaned_functions(model)
         optimizers = list(self.optimizers)
         for unsafe, reason in _hazards(model):

@@ -6,8 +6,8 @@ from typing import ClassVar
 
 from graphrewrite.analysis.calls import CallGraph
 from graphrewrite.analysis.effects import Effects, accesses_state, may_write
-from graphrewrite.ir import conditionals, splicing
 from graphrewrite.ir.calls import Call
+from graphrewrite.ir.edits import change_op, tf1_cond_contexts
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.model import Model
@@ -57,7 +57,7 @@ def _disarm(node: Node) -> None:
     """Makes the node an Identity or NoOp, which for now waits for all that it read."""
     handed_on = node.inputs[: len(node.outputs)]
     node.add_control_inputs(node.graph.control_edges_for(node.inputs[len(handed_on) :]))
-    splicing.forward(node, handed_on)
+    change_op.forward(node, handed_on)
 
 
 class _Sweeper:
@@ -75,7 +75,7 @@ class _Sweeper:
     def sweep(self, stripped: list[Node]) -> None:
         guards = {merge: edges for merge in self._merges(stripped) if (edges := _guarded(merge))}
         pivots = [node for merge in guards for node in _branches(merge)]
-        conditionals.dissolve_contexts(self._graph, pivots)
+        tf1_cond_contexts.dissolve_contexts(self._graph, pivots)
         for merge, edges in guards.items():
             self._retire([merge], edges)
         for node in stripped:

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Set
 from graphrewrite.analysis.effects import Effects, loose_effects, may_write
 from graphrewrite.analysis.waiting import Waiting
 from graphrewrite.errors import EditError
-from graphrewrite.ir import splicing
-from graphrewrite.ir.calls import Call, CallKind, check_editable
+from graphrewrite.ir.calls import Call, CallKind, check_editable, has_custom_gradient
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors, producers
@@ -32,7 +31,7 @@ def can_narrow(call: Call, private: Set[Function]) -> bool:
         check_editable(call)
     except EditError:
         return False
-    return not splicing.has_custom_gradient(call)
+    return not has_custom_gradient(call)
 
 
 def drop_unused_results(call: Call, effects: Effects) -> int:

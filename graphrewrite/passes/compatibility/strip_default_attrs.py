@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from graphrewrite.ir.default_attrs import strip_defaults
+from graphrewrite.ir.edits.default_attrs import strip_defaults
 from graphrewrite.ir.model import Model
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.passes import ModelPass

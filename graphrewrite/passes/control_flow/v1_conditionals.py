@@ -6,7 +6,8 @@ from typing import TypeAlias
 
 from graphrewrite.analysis.deadness import Deadness
 from graphrewrite.analysis.effects import Effects, accesses_state, may_write
-from graphrewrite.ir import conditionals, splicing
+from graphrewrite.ir.edits import change_op, tf1_cond_contexts
+from graphrewrite.ir.edits.change_op import become_identity, become_identity_n
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors, producers
@@ -49,7 +50,7 @@ class _Folder:
     def fold(self) -> None:
         graph = self._graph
         pivots = [reader for switch in self._live_port for reader in switch.consumers]
-        conditionals.dissolve_contexts(graph, [*pivots, *self._dead])
+        tf1_cond_contexts.dissolve_contexts(graph, [*pivots, *self._dead])
         merges = [m for m in graph.find(*op_families.MERGES) if self._loses_an_edge(m)]
         # Planned first, since folding one Merge changes what lies above the next.
         plans = [(merge, self._effects_to_keep(merge)) for merge in merges]
@@ -156,10 +157,10 @@ class _Folder:
         if _index_is_needed(merge):
             index = graph.add_constant(merge.inputs.index(live[0]), name=f"{merge.name}/index")
             index.add_control_inputs(graph.control_edges_for(live))
-            splicing.join_contexts([index], like=merge)
-            conditionals.become_identity_n(merge, [live[0], index.outputs[0]])
+            change_op.join_contexts([index], like=merge)
+            become_identity_n(merge, [live[0], index.outputs[0]])
         else:
-            conditionals.become_identity(merge, live[0])
+            become_identity(merge, live[0])
         merge.control_inputs = tuple(waits)
 
     def _remove_dead_nodes(self) -> list[Node]:
@@ -175,14 +176,14 @@ class _Folder:
 
     def _is_needed(self, node: Node) -> bool:
         users = (*node.consumers, *node.control_consumers)
-        return conditionals.is_named(node) or any(user not in self._dead for user in users)
+        return tf1_cond_contexts.is_named(node) or any(user not in self._dead for user in users)
 
     def _fold_switch(self, switch: Node, port: int) -> list[Node]:
         """Makes the readers of the live port independent of the choice. Returns what may go."""
         (data, predicate), live = switch.inputs, switch.outputs[port]
         must_stay = any(
             (output.use_count and output is not live)
-            or ((output.index or port) and conditionals.is_named(switch, output.index))
+            or ((output.index or port) and tf1_cond_contexts.is_named(switch, output.index))
             for output in switch.outputs
         )
         if must_stay:
@@ -193,7 +194,7 @@ class _Folder:
                 if original in nodes:
                     nodes[switch] = None
             live.redirect(switch.outputs[port])
-        conditionals.become_identity(switch, data, port=port)
+        become_identity(switch, data, port=port)
         source = predicate.node
         if predicate is not data and any(source in nodes for nodes in self._worth_waiting_for()):
             switch.add_control_inputs(self._graph.control_edges_for([predicate]))
@@ -212,7 +213,7 @@ class _Folder:
 
 
 def _index_is_needed(merge: Node) -> bool:
-    return bool(merge.outputs[1].use_count) or conditionals.is_named(merge, 1)
+    return bool(merge.outputs[1].use_count) or tf1_cond_contexts.is_named(merge, 1)
 
 
 def _edges(node: Node) -> list[Edge]:

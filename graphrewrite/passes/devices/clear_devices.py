@@ -3,8 +3,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
+from graphrewrite.ir.edits.rewrite_devices import rewrite_devices
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.placing import rewrite_devices
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.passes import Guarantee, ModelPass
 

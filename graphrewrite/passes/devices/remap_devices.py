@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from graphrewrite.errors import UsageError
+from graphrewrite.ir.edits.rewrite_devices import rewrite_devices
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.placing import rewrite_devices
 from graphrewrite.ir.types.devices import Device
 from graphrewrite.passes.devices.spelling import given_device, parse_loosely
 from graphrewrite.pipeline.context import Context

@@ -8,12 +8,12 @@ from graphrewrite.analysis.calls import CallGraph
 from graphrewrite.analysis.kernels import missing_kernel
 from graphrewrite.errors import UsageError
 from graphrewrite.ir.calls import Call, CallKind
+from graphrewrite.ir.edits.rewrite_devices import place_variable_objects
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.introspection import called_functions
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors
-from graphrewrite.ir.placing import place_variable_objects
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
 from graphrewrite.ir.types.devices import Device, parse_device
 from graphrewrite.ir.types.dtypes import DType

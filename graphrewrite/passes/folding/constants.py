@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 
 from graphrewrite.errors import EditError
-from graphrewrite.ir.exporting import is_well_formed
+from graphrewrite.ir.introspection import is_well_formed
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.ir.value import Value

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 
 from graphrewrite.analysis.shape_rules import MAX_ELEMENTS
 from graphrewrite.errors import EditError
-from graphrewrite.ir.exporting import bare_node, export_nodes
 from graphrewrite.ir.files import scratch_of
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.node import Node
+from graphrewrite.ir.serde.subgraph_def import bare_node, export_nodes
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.types.tensors import Array, Tensor, stored_bytes

@@ -9,8 +9,8 @@ import numpy as np
 from graphrewrite.analysis.convolutions import CONVOLUTIONS, group_count
 from graphrewrite.analysis.shapes import Shapes
 from graphrewrite.errors import EditError
-from graphrewrite.ir.exporting import is_well_formed
 from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.introspection import is_well_formed
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors, sort_nodes

@@ -7,7 +7,7 @@ from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.overwriting import needs_its_copies
 from graphrewrite.analysis.shapes import Shapes
 from graphrewrite.analysis.waiting import Waiting
-from graphrewrite.ir.exporting import is_well_formed
+from graphrewrite.ir.introspection import is_well_formed
 from graphrewrite.ir.likeness import special_marks
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.waiting import Waiting
-from graphrewrite.ir import splicing
+from graphrewrite.ir.edits import change_op
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
@@ -64,4 +64,4 @@ def _hold_back_users(call: Node) -> None:
     for waiter in waiters:
         waiter.add_control_inputs([done])
         waiter.remove_control_inputs([call])
-    splicing.join_contexts(added, like=call)
+    change_op.join_contexts(added, like=call)

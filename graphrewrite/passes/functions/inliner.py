@@ -8,8 +8,8 @@ from graphrewrite.analysis.calls import CallGraph
 from graphrewrite.analysis.effects import Effects, loose_effects
 from graphrewrite.analysis.waiting import Wait, Waiting
 from graphrewrite.errors import EditError
-from graphrewrite.ir import splicing
-from graphrewrite.ir.calls import Call, CallKind, type_mismatch
+from graphrewrite.ir.calls import Call, CallKind, has_custom_gradient, type_mismatch
+from graphrewrite.ir.edits import change_op
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
@@ -91,7 +91,7 @@ class Inliner:
             _place(copy, call)
             if _is_entry(original, with_constants=is_conditional):
                 copy.add_control_inputs(start)
-        splicing.join_contexts(copies.values(), like=node)
+        change_op.join_contexts(copies.values(), like=node)
 
         results = [values.get(v) or copies[v.node].outputs[v.index] for v in function.results]
         finish = [*start, *(copies[output] for output in function.control_outputs)]
@@ -102,7 +102,7 @@ class Inliner:
         node, graph = call.node, call.node.graph
         operands = [value.node for value in call.operands]
         must_wait = finish or not self._effects.is_pure_function(call.functions[0])
-        splicing.forward(node, results)
+        change_op.forward(node, results)
         node.control_inputs = tuple(finish)
         if not must_wait:
             for output, result in zip(node.outputs, results, strict=True):
@@ -121,7 +121,7 @@ class Inliner:
             raise EditError("its function leads into a recursion")
         if node.can_be_fed:
             raise EditError("it can be fed")
-        if splicing.has_custom_gradient(call):
+        if has_custom_gradient(call):
             raise EditError("it has a custom gradient")
         if loose_effects(function, self._effects):
             raise EditError("its function has an effect that nothing waits for")

@@ -7,10 +7,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from graphrewrite.errors import EditError, UsageError
-from graphrewrite.ir.endpoints import endpoints_of, write_endpoints
-from graphrewrite.ir.faces import Face
+from graphrewrite.ir.edits.change_op import cut_to_constant
+from graphrewrite.ir.edits.specialize_calls import push_constants
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.specializing import cut_to_constant, push_constants
+from graphrewrite.ir.saved_model.endpoint_io import Face
+from graphrewrite.ir.saved_model.endpoints import endpoints_of, write_endpoints
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape, are_compatible
 from graphrewrite.ir.types.tensors import Tensor

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 
 from graphrewrite.errors import EditError, UsageError, suggestion
-from graphrewrite.ir.endpoints import Endpoint
-from graphrewrite.ir.faces import Face
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors, producers
-from graphrewrite.ir.signature_map import Wrapper
-from graphrewrite.ir.stripping import OBJECT_GRAPH_DROPPED, drop_object_graph
+from graphrewrite.ir.saved_model.endpoint_io import Face
+from graphrewrite.ir.saved_model.endpoints import Endpoint
+from graphrewrite.ir.saved_model.signature_functions import Wrapper
+from graphrewrite.ir.saved_model.training_state import OBJECT_GRAPH_DROPPED, drop_object_graph
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.value import Value
 from graphrewrite.pipeline.context import Context

@@ -9,14 +9,19 @@ from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.v1_regions import V1Regions
 from graphrewrite.errors import UsageError
 from graphrewrite.ir.edges import top_spelling
-from graphrewrite.ir.endpoints import Endpoint, endpoints_of, rekey_signatures, set_interface
-from graphrewrite.ir.faces import Face, Terminal, check_input_keys, parameter_name
+from graphrewrite.ir.edits.change_op import cut_to_placeholder
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors
-from graphrewrite.ir.savers import saver_of
-from graphrewrite.ir.specializing import cut_to_placeholder
-from graphrewrite.ir.stripping import drop_bookkeeping, upkeep_of
+from graphrewrite.ir.saved_model.endpoint_io import Face, Terminal, check_input_keys, parameter_name
+from graphrewrite.ir.saved_model.endpoints import (
+    Endpoint,
+    endpoints_of,
+    rekey_signatures,
+    set_interface,
+)
+from graphrewrite.ir.saved_model.savers import saver_of
+from graphrewrite.ir.saved_model.training_state import drop_bookkeeping, upkeep_of
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.value import Value
 from graphrewrite.passes.cleanup.prune import remove_dead_code

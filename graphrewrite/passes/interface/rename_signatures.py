@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from graphrewrite.errors import UsageError
-from graphrewrite.ir.endpoints import rekey_signatures
 from graphrewrite.ir.model import Model
+from graphrewrite.ir.saved_model.endpoints import rekey_signatures
 from graphrewrite.ir.signatures import INTERNAL_PREFIX
 from graphrewrite.passes.interface.editing import no_such
 from graphrewrite.passes.interface.renaming import renamed

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Literal, TypeVar
 
 from graphrewrite.errors import UsageError
-from graphrewrite.ir.endpoints import Endpoint, endpoints_of, write_endpoints
-from graphrewrite.ir.faces import check_input_keys
 from graphrewrite.ir.model import Model
+from graphrewrite.ir.saved_model.endpoint_io import check_input_keys
+from graphrewrite.ir.saved_model.endpoints import Endpoint, endpoints_of, write_endpoints
 from graphrewrite.passes.interface.editing import no_such, open_faces
 from graphrewrite.passes.interface.serving import warn_of_fixed_keys, warn_of_warm_up
 from graphrewrite.pipeline.context import Context

@@ -6,9 +6,9 @@ import mmap
 from collections.abc import Iterable
 from pathlib import Path
 
-from graphrewrite.ir.endpoints import Endpoint
 from graphrewrite.ir.files import source_of
 from graphrewrite.ir.model import Model
+from graphrewrite.ir.saved_model.endpoints import Endpoint
 from graphrewrite.pipeline.context import Context
 
 DEFAULT_SIGNATURE = "serving_default"

@@ -6,11 +6,12 @@ from typing import ClassVar
 
 from graphrewrite.analysis.shapes import Shapes
 from graphrewrite.errors import UsageError
-from graphrewrite.ir.endpoints import Endpoint, endpoints_of, write_endpoints
+from graphrewrite.ir.edits.change_op import cut_to_placeholder
+from graphrewrite.ir.edits.recorded_shapes import Downstream, declare_shape
+from graphrewrite.ir.edits.specialize_calls import loses_gradient
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
-from graphrewrite.ir.recorded_shapes import Downstream, declare_shape
-from graphrewrite.ir.specializing import cut_to_placeholder, loses_gradient
+from graphrewrite.ir.saved_model.endpoints import Endpoint, endpoints_of, write_endpoints
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.shapes import Shape, are_compatible, completed
 from graphrewrite.ir.value import Value

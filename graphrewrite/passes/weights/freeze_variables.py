@@ -6,12 +6,12 @@ from typing import ClassVar
 
 from graphrewrite.analysis.handles import Web, find_webs
 from graphrewrite.analysis.state import identity_of, makes_handle, state_touched_by
-from graphrewrite.ir import savers, stripping
 from graphrewrite.ir.files import Checkpoint, checkpoint_of
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors
-from graphrewrite.ir.stripping import Upkeep
+from graphrewrite.ir.saved_model import savers, training_state
+from graphrewrite.ir.saved_model.training_state import Upkeep
 from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.ir.value import is_handle
 from graphrewrite.passes.cleanup.prune import remove_dead_code
@@ -41,17 +41,17 @@ class FreezeVariables(ModelPass):
     guarantee: ClassVar[Guarantee] = "inference"
 
     def run(self, model: Model, ctx: Context) -> None:
-        if reason := stripping.why_object_graph_must_stay(model):
+        if reason := training_state.why_object_graph_must_stay(model):
             ctx.warn(f"No variable is frozen. {reason}")
             return
-        if stripping.drop_object_graph(model, listing_variables=False):
-            ctx.warn(stripping.OBJECT_GRAPH_DROPPED)
-        stripping.drop_gradients(model)
+        if training_state.drop_object_graph(model, listing_variables=False):
+            ctx.warn(training_state.OBJECT_GRAPH_DROPPED)
+        training_state.drop_gradients(model)
         has_saver = savers.saver_of(model) is not None
         is_restored = has_saver and not checkpoint_of(model).is_empty
         upkeep = _needed_upkeep(model, is_restored=is_restored)
-        listings = [entry for entry in stripping.upkeep_of(model) if entry.only_lists]
-        stripping.drop_bookkeeping(model, keeping={*upkeep, *listings})
+        listings = [entry for entry in training_state.upkeep_of(model) if entry.only_lists]
+        training_state.drop_bookkeeping(model, keeping={*upkeep, *listings})
         restorer = Restorer(model) if has_saver else None
         remove_dead_code(model)
         if restorer is None:
@@ -69,16 +69,19 @@ class FreezeVariables(ModelPass):
         restorer.finish()
         staying = [e for e in listings if e.state.op == "VarHandleOp" and restorer.steps]
         staying = [entry for entry in staying if identity_of(entry.state) in state]
-        stripping.drop_bookkeeping(model, keeping={*upkeep, *staying})
+        training_state.drop_bookkeeping(model, keeping={*upkeep, *staying})
         if not restorer.steps and not any(entry.collection == "variables" for entry in upkeep):
             savers.drop_saver(model)
         remove_dead_code(model)
         if is_restored:
-            stripping.list_unlisted_variables(model)
+            training_state.list_unlisted_variables(model)
 
 
 def _roots(model: Model, upkeep: Iterable[Upkeep]) -> list[Node]:
-    return [*stripping.interface_nodes(model), *(node for entry in upkeep for node in entry.nodes)]
+    return [
+        *training_state.interface_nodes(model),
+        *(node for entry in upkeep for node in entry.nodes),
+    ]
 
 
 def _state_in(model: Model, nodes: Iterable[Node]) -> set[Hashable]:
@@ -92,7 +95,7 @@ def _needed_upkeep(model: Model, *, is_restored: bool) -> dict[Upkeep, None]:
     """The entries for the queues in use, and for the variables in use that nothing restores."""
     unrestored = ("local_variables", "queue_runners")
     entries = [
-        e for e in stripping.upkeep_of(model) if e.collection in unrestored or not is_restored
+        e for e in training_state.upkeep_of(model) if e.collection in unrestored or not is_restored
     ]
     needed: dict[Upkeep, None] = {}
     while entries:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from graphrewrite.analysis.handles import Web
-from graphrewrite.ir import retyping
 from graphrewrite.ir.calls import Call
+from graphrewrite.ir.edits import retype_values
+from graphrewrite.ir.edits.change_op import become
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.dtypes import DType
@@ -57,7 +58,7 @@ def make_constant(webs: Sequence[Web], values: Mapping[Node, Tensor]) -> None:
         types.update(dict.fromkeys(web.carriers, (first.dtype, shape)))
     for variable, tensor in values.items():
         _hold(variable, tensor)
-    retyping.retype(types, sources=values)
+    retype_values.retype(types, sources=values)
     for web in webs:
         for reader in web.readers:
             _read_plainly(reader)
@@ -70,7 +71,7 @@ def make_constant(webs: Sequence[Web], values: Mapping[Node, Tensor]) -> None:
 
 
 def _hold(variable: Node, tensor: Tensor) -> None:
-    retyping.become(variable, "Const", [], tensor)
+    become(variable, "Const", [], tensor)
     device = parse_device(variable.device)
     if tensor.dtype is DType.STRING and device and device.is_accelerator:
         variable.requested_device = variable.assigned_device = ""
@@ -81,17 +82,17 @@ def _hold(variable: Node, tensor: Tensor) -> None:
 
 def _read_plainly(reader: Node) -> None:
     if reader.op in _PLAIN_OPS:
-        retyping.become(reader, _PLAIN_OPS[reader.op], reader.inputs)
+        become(reader, _PLAIN_OPS[reader.op], reader.inputs)
     elif reader.op == "ResourceGather":
         axis = reader.graph.add_constant(reader.attrs["batch_dims"], name=f"{reader.name}/axis")
         _stay_beside(axis, reader.inputs[1])
-        retyping.become(reader, "GatherV2", [*reader.inputs, *axis.outputs])
+        become(reader, "GatherV2", [*reader.inputs, *axis.outputs])
     else:
         _stay_beside(reader, reader.inputs[0])
         if reader.outputs:
-            retyping.become(reader, "Const", [], Tensor(True))
+            become(reader, "Const", [], Tensor(True))
         else:
-            retyping.become(reader, "NoOp", [])
+            become(reader, "NoOp", [])
 
 
 def _stay_beside(node: Node, value: Value) -> None:

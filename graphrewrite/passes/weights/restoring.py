@@ -10,11 +10,11 @@ from typing import NamedTuple
 from graphrewrite.analysis.effects import Effects, may_write
 from graphrewrite.analysis.state import ASSIGNMENTS, makes_handle
 from graphrewrite.errors import EditError
-from graphrewrite.ir import savers
 from graphrewrite.ir.files import Checkpoint, checkpoint_of
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors
+from graphrewrite.ir.saved_model import savers
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape

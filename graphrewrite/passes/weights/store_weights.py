@@ -8,8 +8,8 @@ from graphrewrite.analysis.calls import CallGraph
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.waiting import Wait, Waiting
 from graphrewrite.errors import EditError, UsageError
-from graphrewrite.ir import retyping, savers, stripping
 from graphrewrite.ir.calls import Call, check_editable
+from graphrewrite.ir.edits.change_op import become
 from graphrewrite.ir.files import checkpoint_of
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph
@@ -17,6 +17,7 @@ from graphrewrite.ir.library import remove_orphaned_functions
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.ordering import ancestors
+from graphrewrite.ir.saved_model import savers, training_state
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import INTERFACE
 from graphrewrite.ir.types.devices import parse_device
@@ -70,9 +71,9 @@ class StoreWeights(ModelPass):
         if reason := _why_not(model):
             ctx.skip(model.graph, reason)
             return
-        if stripping.drop_object_graph(model):
-            ctx.warn(stripping.OBJECT_GRAPH_DROPPED)
-        stripping.drop_gradients(model)
+        if training_state.drop_object_graph(model):
+            ctx.warn(training_state.OBJECT_GRAPH_DROPPED)
+        training_state.drop_gradients(model)
         remove_dead_code(model)
         while self._empty_functions(model, ctx):  # A call's edits may copy its other functions.
             remove_orphaned_functions(model)
@@ -106,11 +107,11 @@ class StoreWeights(ModelPass):
 
 
 def _why_not(model: Model) -> str | None:
-    if stripping.why_object_graph_must_stay(model):
+    if training_state.why_object_graph_must_stay(model):
         return "a signature without outputs needs the object graph"
     checkpoint = checkpoint_of(model)
     if savers.saver_of(model) is None:
-        if any(entry.collection == "variables" for entry in stripping.upkeep_of(model)):
+        if any(entry.collection == "variables" for entry in training_state.upkeep_of(model)):
             return "it lists variables but has no saver, and one for the weights would hide them"
     elif checkpoint.is_empty:
         return "its saver restores from a checkpoint that is not here"
@@ -156,7 +157,7 @@ def _pass_in(function: Function, weights: list[Node], ctx: Context) -> bool:
         for position in positions:
             for argument, each in zip(arguments[position], names.values(), strict=True):
                 for name in each:
-                    retyping.become(call.functions[position][name], "Identity", [argument])
+                    become(call.functions[position][name], "Identity", [argument])
     return bool(names and calls)
 
 
@@ -190,7 +191,7 @@ def _store(model: Model, weights: list[Node], ctx: Context) -> None:
             aliased.add(handle)
             handle = graph.copy([handle])[handle]
             handle.add_control_inputs(node.control_inputs)
-        retyping.become(node, "ReadVariableOp", handle.outputs)
+        become(node, "ReadVariableOp", handle.outputs)
         reads[handle] = node
     steps = restorer.finish(entries)
     # Python gives a listed variable a new identity, which an alias would not share.

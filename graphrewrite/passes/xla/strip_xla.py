@@ -9,13 +9,14 @@ from graphrewrite.analysis.convolutions import CONVOLUTIONS, group_count
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.kernels import missing_kernel
 from graphrewrite.analysis.shapes import Shapes
-from graphrewrite.ir import jit, splicing
 from graphrewrite.ir.calls import Call
+from graphrewrite.ir.edits import change_op
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.introspection import is_registered
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
+from graphrewrite.ir.saved_model import object_graph
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
 from graphrewrite.passes.folding.lower_grouped_convs import lower_convolutions
 from graphrewrite.passes.functions.fencing import Fencer
@@ -64,7 +65,7 @@ class StripXla(ModelPass):
             else:
                 unmark(function, [n for n in marked if not _runs_any(n, needs)], fencer)
                 ctx.count("functions")
-        jit.clear_jit_compile(model, keeping={graph.name for graph in needs})
+        object_graph.clear_jit_compile(model, keeping={graph.name for graph in needs})
 
 
 def _strip_hints(graph: Graph, ctx: Context) -> None:
@@ -75,7 +76,7 @@ def _strip_hints(graph: Graph, ctx: Context) -> None:
             "export the model from TensorFlow ops."
         )
     for node in graph.find("XlaClusterOutput"):
-        splicing.forward(node, node.inputs)
+        change_op.forward(node, node.inputs)
     for owner in (graph, *graph) if isinstance(graph, Function) else graph:
         for hint in _HINTS:
             owner.attrs.pop(hint, None)

@@ -15,10 +15,10 @@ from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from graphrewrite.ir import check, printer
-from graphrewrite.ir.forms import config_form, sort_keras_variables, tensor_form
 from graphrewrite.ir.function import Function
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.node import Node
+from graphrewrite.ir.serde.canonical_values import config_form, sort_keras_variables, tensor_form
 from graphrewrite.ir.signatures import INTERNAL_PREFIX
 from graphrewrite.ir.types import tensors
 from graphrewrite.ir.types.attrs import decode

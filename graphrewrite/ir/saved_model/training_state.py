@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING
 from google.protobuf.message import DecodeError
 
 from graphrewrite.errors import ModelError
-from graphrewrite.ir import bookkeeping, savers
-from graphrewrite.ir.anonymous_tables import name_anonymous_tables
+from graphrewrite.ir import bookkeeping
 from graphrewrite.ir.holds import Hold
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.references import INIT_COLLECTIONS, INIT_SIGNATURE, editing_metadata
+from graphrewrite.ir.saved_model import savers
+from graphrewrite.ir.saved_model.anonymous_tables import name_anonymous_tables
 from graphrewrite.ir.types.attr_names import GRADIENT_OP_TYPE
 from graphrewrite.ir.types.names import split_tensor_name
 from graphrewrite.runtime import schema

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from google.protobuf.message import DecodeError
 
-from graphrewrite.ir import typing_rules
 from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.holds import Hold
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.references import editing_metadata
 from graphrewrite.ir.types.names import split_tensor_name
-from graphrewrite.ir.value import Value
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
 
@@ -26,27 +24,6 @@ def is_named(node: Node, port: int | None = None) -> bool:
         ref.hold >= Hold.FOLLOW and ref.role not in _CONTEXT_ROLES and port in (None, ref.index)
         for ref in node._references()
     )
-
-
-def become_identity(node: Node, value: Value, *, port: int = 0) -> None:
-    """Turns a Switch or Merge, in place, into an Identity of `value`, which output `port` was.
-
-    No other output may be read or named, and `port` may be named only if it is 0.
-    """
-    graph, first = node._graph, node._output(0)
-    if port:
-        node._output(port).redirect(first)
-    for reference in graph._references.pop(node, ()):
-        if reference.index in (None, port):
-            reference.index = None if reference.index is None else 0
-            graph._hold(reference, node)
-        else:
-            reference.node = None
-    typing_rules.reshape_node(node, "RefIdentity" if first.is_ref else "Identity", [value])
-
-
-def become_identity_n(node: Node, values: Sequence[Value]) -> None:
-    typing_rules.reshape_node(node, "IdentityN", list(values))
 
 
 def dissolve_contexts(graph: Graph, pivots: Collection[Node]) -> None:

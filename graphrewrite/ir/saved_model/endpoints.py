@@ -10,13 +10,13 @@ import abc
 from collections.abc import Iterable, Mapping
 
 from graphrewrite.errors import UsageError
-from graphrewrite.ir import signature_map
 from graphrewrite.ir.edges import top_spelling
-from graphrewrite.ir.faces import Face, Terminal
 from graphrewrite.ir.holds import Hold
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.references import editing_metadata
+from graphrewrite.ir.saved_model import signature_functions
+from graphrewrite.ir.saved_model.endpoint_io import Face, Terminal
 from graphrewrite.ir.signatures import INTERNAL_PREFIX, Signature, SignatureTensor
 from graphrewrite.ir.types.names import NODE_NAME
 from graphrewrite.ir.types.shapes import write_shape
@@ -40,7 +40,7 @@ class Endpoint(abc.ABC):
         """The key that a user means by `name`."""
         return name
 
-    def find_wrapper(self) -> signature_map.Wrapper | None:
+    def find_wrapper(self) -> signature_functions.Wrapper | None:
         """The function in the object graph, if any. An EditError says why it cannot be edited."""
         return None
 
@@ -74,14 +74,14 @@ class SignatureEndpoint(Endpoint):
         top = Face(model.graph, inputs, _terminals(signature.outputs, stored.outputs))
         super().__init__(top, key=key, method_name=signature.method_name)
         self._stored = stored
-        self._wrapper: signature_map.Wrapper | None = None
+        self._wrapper: signature_functions.Wrapper | None = None
 
     def __str__(self) -> str:
         return f"the signature '{self.key}'"
 
-    def find_wrapper(self) -> signature_map.Wrapper | None:
-        entry = signature_map.signature_entries(self._meta_graph).get(self.key)
-        return None if entry is None else signature_map.Wrapper(self._model, entry, self.top)
+    def find_wrapper(self) -> signature_functions.Wrapper | None:
+        entry = signature_functions.signature_entries(self._meta_graph).get(self.key)
+        return None if entry is None else signature_functions.Wrapper(self._model, entry, self.top)
 
     def _make_faces(self) -> list[Face]:
         self._wrapper = self.find_wrapper()
@@ -204,7 +204,7 @@ def rekey_signatures(model: Model, keys: Mapping[str, str | None]) -> None:
             del signatures[old]
         for new, serialized in moved.items():
             signatures[new].ParseFromString(serialized)
-        signature_map.rekey_signatures(meta_graph, keys)
+        signature_functions.rekey_signatures(meta_graph, keys)
 
 
 def set_interface(model: Model, face: Face, *, signature: str | None) -> None:

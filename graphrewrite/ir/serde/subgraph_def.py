@@ -5,12 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from graphrewrite.ir.function import _handle_data
 from graphrewrite.ir.node import Node
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.op_defs import Op, Slot
-from graphrewrite.ir.types.shapes import Shape, read_shape
-from graphrewrite.ir.typing_rules import mismatches
 from graphrewrite.ir.value import Value
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
@@ -49,27 +45,3 @@ def bare_node(node: Node) -> Proto:
     """A NodeDef with the op and its attributes alone, defaults included and annotations not."""
     stored = {name: attr for name, attr in node._proto.attr.items() if not name.startswith("_")}
     return schema.NodeDef(op=node._op, attr={**node._attr_defaults(), **stored})
-
-
-def registered_op(node: Node) -> Op | None:
-    """The node's op, if the installed TensorFlow has it."""
-    definition = node._definition()
-    return definition if definition and definition.is_registered else None
-
-
-def is_well_formed(node: Node) -> bool:
-    """Whether a node has the inputs and attributes that its op needs."""
-    op = node._definition()
-    return op is not None and not any(mismatches(op, node._inputs, node._proto.attr))
-
-
-def input_slots(node: Node) -> list[Slot] | None:
-    """The types that a node's op takes, which are known even behind an unknown op."""
-    slots = [slot for slot in node._input_slots() or () if slot.dtype]
-    return slots if len(slots) == len(node._inputs) else None
-
-
-def recorded_variable(handle: Value) -> tuple[DType, Shape] | None:
-    """The dtype and shape that a VarHandleOp or an argument declares for its variable."""
-    data = _handle_data(handle)
-    return (DType(data[0].dtype), read_shape(data[0].shape)) if len(data) == 1 else None

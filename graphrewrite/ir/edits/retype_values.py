@@ -2,60 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
-from graphrewrite.ir import typing_rules
 from graphrewrite.ir.calls import Call
 from graphrewrite.ir.function import Function
-from graphrewrite.ir.holds import Hold
 from graphrewrite.ir.node import Node
-from graphrewrite.ir.types.attr_names import ASSIGNED_DEVICE, COLOCATION, READ_ONLY_INPUTS
+from graphrewrite.ir.types.attr_names import READ_ONLY_INPUTS
 from graphrewrite.ir.types.attrs import encode
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.op_families import ARGUMENT, RESULT
 from graphrewrite.ir.types.shapes import Shape
-from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.ir.value import Value
 
 _HANDLE_ATTRS = ("_handle_dtypes", "_handle_shapes")
-
-
-def is_fetched(value: Value) -> bool:
-    """Whether something outside the model knows this very tensor, and so its type."""
-    references = value._node._references()
-    return any(ref.hold is Hold.PIN and ref.index == value._index for ref in references)
-
-
-def needs_reference(node: Node, slot: int) -> bool:
-    """Whether a node may take an input as a TF1 reference, and not just its value."""
-    definition = node._definition()
-    if definition is None:
-        return not node._is_boundary
-    if not any(port.is_ref for port in definition.inputs):
-        return False
-    slots = node._input_slots()
-    return slots is None or slot >= len(slots) or slots[slot].is_ref
-
-
-def become(node: Node, op: str, inputs: Sequence[Value], tensor: Tensor | None = None) -> None:
-    """Gives a node another op and inputs whatever its readers take. A Const holds `tensor`."""
-    graph = node._graph
-    definition = typing_rules.require_op(graph, op)
-    ports = definition.inputs
-    implied = {name for p in ports for name in (p.type_attr, p.number_attr, p.type_list_attr)}
-    for name in sorted(node._proto.attr):
-        is_kept = name in (COLOCATION, ASSIGNED_DEVICE) or name in definition.attr_kinds
-        if name in implied or not (is_kept or (name.startswith("_") and tensor is None)):
-            node._store_attr(name, None)
-    node._proto.ClearField("experimental_type")
-    graph._lazy_values.pop(node, None)
-    graph._set_op(node, op)
-    node._connect(inputs)
-    for name, attr in typing_rules.infer_attrs(definition, inputs, node._proto.attr).items():
-        node._store_attr(name, attr)
-    if tensor is not None:
-        node._store_attr("dtype", encode("dtype", tensor.dtype))
-        node._write_constant(tensor)
 
 
 def retype(types: Mapping[Value, tuple[DType, Shape]], *, sources: Iterable[Node]) -> None:

@@ -1,0 +1,1 @@
+"""Edits that need the graph view's private state."""

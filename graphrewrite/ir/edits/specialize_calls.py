@@ -1,0 +1,80 @@
+"""Edits that reach down through calls, and leave the functions as they are for everyone else.
+
+Each works on copies, and makes one copy for all the calls that need the same edit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from graphrewrite.ir.calls import Call, CallKind, type_mismatch
+from graphrewrite.ir.function import Function
+from graphrewrite.ir.node import Node
+from graphrewrite.ir.ordering import ancestors
+from graphrewrite.ir.types.attr_names import INTERFACE
+from graphrewrite.ir.types.tensors import Tensor
+from graphrewrite.ir.value import Value
+
+
+def push_constants(constants: Mapping[Value, Tensor]) -> None:
+    """Repeats constants inside the calls, branches and loops that they are passed to."""
+    copies: dict[tuple[Function, tuple[tuple[int, Tensor], ...]], Function] = {}
+    pending = [constants]
+    while pending:
+        known = _through_identities(pending.pop())
+        consumers = dict.fromkeys(node for value in known for node in value.consumers)
+        for call in filter(None, map(Call.of, consumers)):
+            if not _can_specialize(call):
+                continue
+            given = {i: known[value] for i, value in enumerate(call.operands) if value in known}
+            if call.kind is CallKind.WHILE:
+                given = {i: t for i, t in given.items() if _is_invariant(call.functions[1], i)}
+            for position, function in enumerate(call.functions):
+                arguments = function.arguments
+                read = tuple((i, tensor) for i, tensor in given.items() if arguments[i].use_count)
+                if not read:
+                    continue
+                if (function, read) not in copies:
+                    copy = copies[function, read] = function.model.functions.copy(function)
+                    pending.append({_repeat(call, copy, i, t): t for i, t in read})
+                call.retarget(position, copies[function, read])
+
+
+def _through_identities(constants: Mapping[Value, Tensor]) -> dict[Value, Tensor]:
+    def aliases(node: Node) -> Iterable[Node]:
+        return (n for n in node.consumers if n.op == "Identity" and not n.can_be_fed)
+
+    found = ((ancestors([value.node], aliases), tensor) for value, tensor in constants.items())
+    return {node.outputs[0]: tensor for nodes, tensor in found for node in nodes}
+
+
+def _can_specialize(call: Call) -> bool:
+    """Not where the copy would lose a gradient, or something else stands in for the body."""
+    return not type_mismatch(call) and not any(
+        function.is_generic
+        or function._has_custom_gradient()
+        or INTERFACE in function.attrs
+        or "_implements" in function.attrs
+        for function in call.functions
+    )
+
+
+def _is_invariant(body: Function, index: int) -> bool:
+    sources = ancestors(
+        [body.results[index].node], lambda n: [v.node for v in n.inputs if n.op == "Identity"]
+    )
+    return body.arguments[index].node in sources
+
+
+def _repeat(call: Call, function: Function, index: int, tensor: Tensor) -> Value:
+    argument = function.arguments[index]
+    constant = function.add_constant(tensor, name=f"{argument.node.name}/bound").outputs[0]
+    for node, slot in argument.uses:
+        if node in function or call.kind is not CallKind.WHILE:
+            node.set_input(slot, constant)
+    return constant
+
+
+def loses_gradient(function: Function) -> bool:
+    """Whether a copy of `function` would be without a custom gradient that it has."""
+    return function._has_custom_gradient()

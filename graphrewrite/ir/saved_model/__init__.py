@@ -1,0 +1,1 @@
+"""Edits to the signatures, the saver and the object graph."""

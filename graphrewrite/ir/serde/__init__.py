@@ -1,0 +1,1 @@
+"""Raw messages into and out of the graph view."""
