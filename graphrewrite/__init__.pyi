@@ -1,17 +1,17 @@
 from . import passes
 from .api import rewrite, run
 from .errors import EditError, Error, ModelError, PassError, UsageError
-from .ir.calls import Call, CallKind
-from .ir.check import Problem
-from .ir.function import Function
-from .ir.graph import Graph
+from .ir.core.calls import Call, CallKind
+from .ir.core.function import Function
+from .ir.core.graph import Graph
+from .ir.core.node import Node
+from .ir.core.value import Value
 from .ir.model import Model
-from .ir.node import Node
+from .ir.query.check import Problem
 from .ir.types.attrs import FunctionRef
 from .ir.types.dtypes import DType
 from .ir.types.shapes import Shape
 from .ir.types.tensors import Tensor
-from .ir.value import Value
 from .loaders.loading import from_proto, load
 from .pipeline.context import Context
 from .pipeline.passes import GraphPass, ModelPass

@@ -15,8 +15,8 @@ import graphrewrite as gr
 from graphrewrite import testing
 from graphrewrite.cli import main
 from graphrewrite.cli.common import Exit
-from graphrewrite.ir.library import Functions
-from graphrewrite.ir.signatures import Signature, SignatureTensor
+from graphrewrite.ir.core.library import Functions
+from graphrewrite.ir.metadata.signatures import Signature, SignatureTensor
 from graphrewrite.ir.types.attrs import Attrs
 from graphrewrite.pipeline import pipeline_pb2, report_pb2
 from graphrewrite.pipeline.report import PassReport, Size, Skip

@@ -15,13 +15,13 @@ from dataclasses import dataclass
 from graphrewrite.analysis.calls import CallGraph
 from graphrewrite.analysis.v1_regions import V1Regions
 from graphrewrite.errors import UsageError
-from graphrewrite.ir.calls import Call, CallKind
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.core.calls import Call, CallKind
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
 from graphrewrite.ir.types.names import split_tensor_name
-from graphrewrite.ir.value import Value
 
 MAX_VISITS = 100
 """How many of the ways into one function are listed. Shared calls can make 2**n of them."""

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from graphrewrite.ir.calls import Call, CallKind
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.core.calls import Call, CallKind
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import is_handle
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
-from graphrewrite.ir.value import is_handle
 
 
 class CallGraph:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from graphrewrite.analysis.shapes import Shapes
-from graphrewrite.ir.introspection import is_well_formed
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.query.node_facts import is_well_formed
 from graphrewrite.ir.types.shapes import Shape
-from graphrewrite.ir.value import Value
 
 CONVOLUTIONS = {"Conv2D": 4, "Conv3D": 5}
 """The ops that can have groups, with the rank of their inputs."""

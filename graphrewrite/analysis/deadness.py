@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from graphrewrite.errors import EditError
-from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import producers, sort_nodes
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import producers, sort_nodes
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import Tensor
-from graphrewrite.ir.value import Value
 
 _FORWARDERS = op_families.ENTERS | {"Identity", "RefIdentity"}
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from graphrewrite.ir.calls import Call
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.introspection import is_pure_op
+from graphrewrite.ir.core.calls import Call
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors
+from graphrewrite.ir.core.value import is_handle
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import ancestors
+from graphrewrite.ir.query.node_facts import is_pure_op
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import INTERFACE
-from graphrewrite.ir.value import is_handle
 
 _READS = frozenset(
     {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp"}

@@ -6,15 +6,15 @@ from collections.abc import Container, Hashable, Iterator
 from dataclasses import dataclass, field
 
 from graphrewrite.analysis.state import identity_of
-from graphrewrite.ir.calls import Call, CallKind, type_mismatch
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.introspection import is_fetched, needs_reference
+from graphrewrite.ir.core.calls import Call, CallKind, type_mismatch
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.query.node_facts import is_fetched, needs_reference
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import INTERFACE
 from graphrewrite.ir.types.op_families import ARGUMENT, RESULT
-from graphrewrite.ir.value import Value
 
 READERS = frozenset(
     {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from graphrewrite.analysis.effects import Effects, accesses_state, may_write
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors, producers
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import ancestors, producers
 
 
 def update_behind_a_feed(model: Model) -> Node | None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from graphrewrite.ir.introspection import is_registered
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.query.node_facts import is_registered
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.runtime import kernels
 

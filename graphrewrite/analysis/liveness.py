@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 from graphrewrite.analysis.effects import Effects, loose_effects
 from graphrewrite.analysis.state import ASSIGNMENTS, identity_of, makes_handle, state_touched_by
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import ancestors, producers
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors, producers
 
 _TABLE_FILLERS = tuple(
     f"{op}{version}"

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
 
 # An assignment to a resource variable leaves alone the memory that has been read from it.
 _REF_VARIABLES = ("Variable", "VariableV2", "TemporaryVariable")

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import is_handle
 from graphrewrite.ir.types.devices import Device, parse_device
-from graphrewrite.ir.value import is_handle
 
 
 class Placement:

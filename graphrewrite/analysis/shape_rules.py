@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from graphrewrite.errors import EditError
-from graphrewrite.ir.introspection import input_slots, recorded_variable, registered_op
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import ancestors
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors
+from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.query.node_facts import input_slots, recorded_variable, registered_op
 from graphrewrite.ir.serde.subgraph_def import bare_node
 from graphrewrite.ir.types import op_defs, op_families
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.types.tensors import Tensor
-from graphrewrite.ir.value import Value
 from graphrewrite.runtime import shape_functions
 from graphrewrite.runtime.shape_functions import Operand
 

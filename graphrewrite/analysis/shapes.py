@@ -12,16 +12,16 @@ from collections.abc import Generator, Mapping, Sequence
 from typing import TypeAlias
 
 from graphrewrite.analysis.shape_rules import UNKNOWN, Fact, ShapeRules
-from graphrewrite.ir.calls import Call, CallKind, type_mismatch
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.core.calls import Call, CallKind, type_mismatch
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import sort_nodes
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import sort_nodes
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import INTERFACE
 from graphrewrite.ir.types.shapes import Shape
-from graphrewrite.ir.value import Value
 
 _MAX_CONTEXTS = 8
 """How many different argument lists a function is analysed for. This keeps the work linear."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import ancestors
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors
+from graphrewrite.ir.core.value import is_handle
 from graphrewrite.ir.types import op_families
-from graphrewrite.ir.value import is_handle
 
 _TABLE_OPS = frozenset(
     f"{op}{version}"

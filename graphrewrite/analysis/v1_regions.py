@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import TypeAlias
 
-from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import topological_order
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import topological_order
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types import op_families
-from graphrewrite.ir.value import Value
 
 Region: TypeAlias = str | tuple[Value, int]
 """A loop's frame name, or a predicate with the side of the Switch that was taken."""

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.state import only_names_state
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import producers
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import producers
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.op_families import ARGUMENT
-from graphrewrite.ir.value import Value
 
 # These may hand on a resource, without touching it.
 _INERT = op_families.PLACEHOLDERS | {ARGUMENT, "Identity", "IdentityN"}

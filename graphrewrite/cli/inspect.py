@@ -8,7 +8,7 @@ from graphrewrite.cli import common, terminal
 from graphrewrite.cli.common import Exit
 from graphrewrite.errors import UsageError
 from graphrewrite.gc_pause import collector_paused
-from graphrewrite.ir.printer import format_graph
+from graphrewrite.ir.query.printer import format_graph
 from graphrewrite.passes.table import PassTable
 from graphrewrite.pipeline.forecast import forecast, passes_without_options
 from graphrewrite.views.finding import find_function, find_tensors, format_found

@@ -7,18 +7,20 @@ from typing import Literal, TypeAlias
 
 from graphrewrite.errors import UsageError
 from graphrewrite.gc_pause import collector_paused
-from graphrewrite.ir import check, printer, serializing
-from graphrewrite.ir.changes import Journal
-from graphrewrite.ir.files import Checkpoint, Scratch, Source
-from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.interface import Interface, TopGraph
-from graphrewrite.ir.library import Functions
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.references import INIT_COLLECTIONS, INIT_SIGNATURE, Names
-from graphrewrite.ir.signatures import Signature, read_signatures
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.journal import Journal
+from graphrewrite.ir.core.library import Functions
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.metadata.name_table import INIT_COLLECTIONS, INIT_SIGNATURE, Names
+from graphrewrite.ir.metadata.signatures import Signature, read_signatures
+from graphrewrite.ir.metadata.top_graph import Interface, TopGraph
+from graphrewrite.ir.query import check, printer
+from graphrewrite.ir.serde import serialize
+from graphrewrite.ir.storage.side_files import Source
+from graphrewrite.ir.storage.weights import Checkpoint, Scratch
 from graphrewrite.ir.types.names import split_tensor_name
 from graphrewrite.ir.types.op_defs import Op
-from graphrewrite.ir.value import Value
 from graphrewrite.runtime import registry
 from graphrewrite.runtime.schema import Proto
 
@@ -137,7 +139,7 @@ class Model:
 
     def to_proto(self) -> Proto:
         """A new message of the kind that was loaded. Refuses to be broken or lack weights."""
-        return serializing.standalone_message(self)
+        return serialize.standalone_message(self)
 
     def _find_op(self, name: str) -> Op | None:
         if function := self._functions._functions.get(name):
@@ -155,3 +157,20 @@ class Model:
 def require_model(given: object) -> None:
     if not isinstance(given, Model):
         raise UsageError(f"Expected a Model, not a {type(given).__name__}. Use load or from_proto.")
+
+
+def source_of(model: Model) -> Source:
+    return model._source
+
+
+def checkpoint_of(model: Model) -> Checkpoint:
+    return model._checkpoint
+
+
+def scratch_of(model: Model) -> Scratch:
+    return model._scratch
+
+
+def meta_graph_of(model: Model) -> Proto | None:
+    """The MetaGraphDef, only to read, and only where its names are pinned."""
+    return model._meta_graph

@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, get_args
 
 from graphrewrite.errors import UsageError
-from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.core.graph import Graph
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.passes import GraphPass, Guarantee, ModelPass, Preset, Step
 from graphrewrite.pipeline.rules import Rule, Rules

@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Iterator
 
 from graphrewrite.errors import EditError, PassError
-from graphrewrite.ir.changes import Changes, recording
-from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.journal import Changes, recording
+from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
 from graphrewrite.pipeline.report import Skip
 
 

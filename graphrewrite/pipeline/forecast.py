@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from graphrewrite.errors import Error
+from graphrewrite.ir.core.tripwire import Tripped, tripwire
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.tripwire import Tripped, tripwire
 from graphrewrite.pipeline.passes import GraphPass, ModelPass, Pass, Step, default_of, options_of
 from graphrewrite.pipeline.runner import run_pass
 from graphrewrite.runtime import importing

@@ -12,7 +12,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, TypeAlias
 
-from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.model import Model
 from graphrewrite.pipeline.context import Context
 

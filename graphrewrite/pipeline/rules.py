@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from graphrewrite.errors import PassError, UsageError
-from graphrewrite.ir.changes import Changes, recording
-from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.introspection import is_known_op
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.journal import Changes, recording
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.query.node_facts import is_known_op
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.passes import GraphPass
 

@@ -13,13 +13,13 @@ from typing import TypeAlias
 from graphrewrite.analysis.inner_feeds import update_behind_a_feed
 from graphrewrite.errors import Error, ModelError, PassBug, PassError, UsageError
 from graphrewrite.gc_pause import collector_paused
-from graphrewrite.ir.changes import recording
-from graphrewrite.ir.check import describe_place
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.journal import recording
+from graphrewrite.ir.core.library import remove_orphaned_functions
 from graphrewrite.ir.edits.tf_workarounds import repair
-from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.library import remove_orphaned_functions
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.serializing import mark_failed, original_problems
+from graphrewrite.ir.query.check import describe_place
+from graphrewrite.ir.serde.serialize import mark_failed, original_problems
 from graphrewrite.pipeline.context import Context, names_of
 from graphrewrite.pipeline.option_types import check_types
 from graphrewrite.pipeline.passes import (

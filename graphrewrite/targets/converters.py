@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from graphrewrite.errors import UsageError
+from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
 from graphrewrite.ir.types import op_families
 from graphrewrite.passes.cleanup.strip_debug_ops import DEBUG_OPS
 from graphrewrite.passes.compatibility.lower_uncommon_ops import LOWERED_OPS

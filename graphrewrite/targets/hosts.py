@@ -8,10 +8,10 @@ from graphrewrite.analysis.calls import CallGraph
 from graphrewrite.analysis.kernels import missing_kernel
 from graphrewrite.analysis.shapes import Shapes
 from graphrewrite.errors import UsageError
-from graphrewrite.ir.introspection import is_registered
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import ancestors
+from graphrewrite.ir.query.node_facts import is_registered
 from graphrewrite.ir.types.devices import Device, parse_device
 from graphrewrite.passes.xla.cpu_kernels import is_grouped, needs_channels_last
 from graphrewrite.runtime import kernels

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from graphrewrite.analysis.calls import CallGraph
-from graphrewrite.ir.calls import Call, CallKind
-from graphrewrite.ir.check import Severity
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.core.calls import Call, CallKind
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.query.check import Severity
 
 _PARTS = {CallKind.IF: ("then", "else"), CallKind.WHILE: ("cond", "body")}
 

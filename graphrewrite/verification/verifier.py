@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from graphrewrite.errors import UsageError
-from graphrewrite.ir.introspection import is_registered, meta_graph_of
-from graphrewrite.ir.model import Kind, Model
+from graphrewrite.ir.model import Kind, Model, meta_graph_of
+from graphrewrite.ir.query.node_facts import is_registered
 from graphrewrite.ir.types.op_families import ARGUMENT, MISSING
 from graphrewrite.loaders.loading import Names, load
 from graphrewrite.runtime import importing

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from graphrewrite.errors import ModelError
-from graphrewrite.ir.files import MESSAGE_FILES, Checkpoint, checkpoint_of, source_of
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.model import Model
-from graphrewrite.ir.printer import format_node
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.model import Model, checkpoint_of, source_of
+from graphrewrite.ir.query.printer import format_node
 from graphrewrite.ir.serde.canonical_model import ARGUMENTS, FUNCTION, Mention, ModelTraits, Trait
 from graphrewrite.ir.serde.canonical_values import tensor_form
+from graphrewrite.ir.storage.side_files import MESSAGE_FILES
+from graphrewrite.ir.storage.weights import Checkpoint
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.runtime import checkpoints

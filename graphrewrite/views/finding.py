@@ -12,7 +12,7 @@ from graphrewrite.analysis.addresses import Addresses
 from graphrewrite.analysis.shapes import Shapes
 from graphrewrite.errors import UsageError, suggestion
 from graphrewrite.escaping import printable
-from graphrewrite.ir.function import Function
+from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.serde.canonical_model import function_stem
 from graphrewrite.ir.types.dtypes import DType

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphrewrite.escaping import printable
-from graphrewrite.ir.check import Problem
+from graphrewrite.ir.query.check import Problem
 from graphrewrite.views.words import counted
 
 _SHOWN_OF_A_KIND = 10

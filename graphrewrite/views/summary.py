@@ -10,20 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from graphrewrite.analysis.calls import CallGraph
-from graphrewrite.ir.files import source_of
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.introspection import is_registered, meta_graph_of, serialized_size
-from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import ancestors
-from graphrewrite.ir.signatures import SignatureTensor
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors
+from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.metadata.signatures import SignatureTensor
+from graphrewrite.ir.model import Model, meta_graph_of, source_of
+from graphrewrite.ir.query.node_facts import is_registered, serialized_size
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.types.tensors import Tensor
-from graphrewrite.ir.value import Value
 from graphrewrite.runtime import checkpoints
 
 _LARGEST = 3

@@ -6,7 +6,7 @@ from google.protobuf import text_format, unknown_fields
 from google.protobuf.message import EncodeError
 
 from graphrewrite.errors import ModelError
-from graphrewrite.ir.serializing import TOO_LARGE
+from graphrewrite.ir.serde.serialize import TOO_LARGE
 from graphrewrite.runtime.schema import MAX_MESSAGE_BYTES, Proto
 
 _CONTAINERS = frozenset({"SavedModel", "MetaGraphDef", "GraphDef", "FunctionDefLibrary"})

@@ -8,17 +8,11 @@ from pathlib import Path
 from typing import get_args
 
 from graphrewrite.errors import UsageError, suggestion
-from graphrewrite.ir.changes import is_modified
-from graphrewrite.ir.files import (
-    MESSAGE_FILES,
-    VARIABLES,
-    Checkpoint,
-    checkpoint_beside,
-    checkpoint_of,
-    source_of,
-)
-from graphrewrite.ir.model import Kind, Model, require_model
+from graphrewrite.ir.core.journal import is_modified
+from graphrewrite.ir.model import Kind, Model, checkpoint_of, require_model, source_of
 from graphrewrite.ir.serde.convert_kind import converted_message
+from graphrewrite.ir.storage.side_files import MESSAGE_FILES, VARIABLES, checkpoint_beside
+from graphrewrite.ir.storage.weights import Checkpoint
 from graphrewrite.runtime import checkpoints
 from graphrewrite.writers import atomic
 from graphrewrite.writers.encoding import encode_binary, encode_text

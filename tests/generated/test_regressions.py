@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import graphrewrite as gr
-from graphrewrite.ir.ordering import ancestors
+from graphrewrite.ir.core.traversal import ancestors
 from tests.generated import functions, models, properties, saved_models
 from tests.generated.scopes import BOOL, FLOAT, INT, MUTABLE, Body, Program, Scope
 from tests.support import loaders

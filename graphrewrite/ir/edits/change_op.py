@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from graphrewrite.ir import typing_rules
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core import type_checks
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.attr_names import (
     ASSIGNED_DEVICE,
     COLOCATION,
@@ -15,7 +16,6 @@ from graphrewrite.ir.types.attrs import encode
 from graphrewrite.ir.types.dtypes import HOST_ONLY_DTYPES
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.types.tensors import Tensor
-from graphrewrite.ir.value import Value
 
 _ATTRS_OF_ANY_NODE = (COLOCATION, ASSIGNED_DEVICE, "_output_shapes")
 
@@ -29,7 +29,7 @@ def join_contexts(nodes: Iterable[Node], *, like: Node) -> None:
 def forward(node: Node, values: Sequence[Value]) -> None:
     """Turns `node`, in place, into an Identity, IdentityN or NoOp that hands on `values`."""
     op = {0: "NoOp", 1: "Identity"}.get(len(values), "IdentityN")
-    typing_rules.reshape_node(node, op, list(values))
+    type_checks.reshape_node(node, op, list(values))
     for name in sorted(node._proto.attr):
         if name.startswith("_") and name not in _ATTRS_OF_ANY_NODE:
             node._store_attr(name, None)
@@ -49,17 +49,17 @@ def become_identity(node: Node, value: Value, *, port: int = 0) -> None:
             graph._hold(reference, node)
         else:
             reference.node = None
-    typing_rules.reshape_node(node, "RefIdentity" if first.is_ref else "Identity", [value])
+    type_checks.reshape_node(node, "RefIdentity" if first.is_ref else "Identity", [value])
 
 
 def become_identity_n(node: Node, values: Sequence[Value]) -> None:
-    typing_rules.reshape_node(node, "IdentityN", list(values))
+    type_checks.reshape_node(node, "IdentityN", list(values))
 
 
 def become(node: Node, op: str, inputs: Sequence[Value], tensor: Tensor | None = None) -> None:
     """Gives a node another op and inputs whatever its readers take. A Const holds `tensor`."""
     graph = node._graph
-    definition = typing_rules.require_op(graph, op)
+    definition = type_checks.require_op(graph, op)
     ports = definition.inputs
     implied = {name for p in ports for name in (p.type_attr, p.number_attr, p.type_list_attr)}
     for name in sorted(node._proto.attr):
@@ -70,7 +70,7 @@ def become(node: Node, op: str, inputs: Sequence[Value], tensor: Tensor | None =
     graph._lazy_values.pop(node, None)
     graph._set_op(node, op)
     node._connect(inputs)
-    for name, attr in typing_rules.infer_attrs(definition, inputs, node._proto.attr).items():
+    for name, attr in type_checks.infer_attrs(definition, inputs, node._proto.attr).items():
         node._store_attr(name, attr)
     if tensor is not None:
         node._store_attr("dtype", encode("dtype", tensor.dtype))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.types.op_defs import Op
 from graphrewrite.runtime.schema import Proto
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
-from graphrewrite.ir.calls import Call, CallKind, function_refs
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.core.calls import Call, CallKind, function_refs
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.attrs import FunctionRef
 from graphrewrite.ir.types.shapes import Shape
-from graphrewrite.ir.value import Value
 
 Route: TypeAlias = tuple[tuple[str, ...], str]
 """The names of nested calls, from the outside in, and of a tensor in the innermost."""

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from graphrewrite.ir.calls import Call
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.calls import Call
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.attr_names import READ_ONLY_INPUTS
 from graphrewrite.ir.types.attrs import encode
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.op_families import ARGUMENT, RESULT
 from graphrewrite.ir.types.shapes import Shape
-from graphrewrite.ir.value import Value
 
 _HANDLE_ATTRS = ("_handle_dtypes", "_handle_shapes")
 

@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable, Container, Iterator
 from typing import TYPE_CHECKING
 
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.types.attr_names import ASSIGNED_DEVICE
 from graphrewrite.ir.types.attrs import encode
 from graphrewrite.runtime.schema import Proto

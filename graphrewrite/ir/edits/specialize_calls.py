@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from graphrewrite.ir.calls import Call, CallKind, type_mismatch
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import ancestors
+from graphrewrite.ir.core.calls import Call, CallKind, type_mismatch
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.attr_names import INTERFACE
 from graphrewrite.ir.types.tensors import Tensor
-from graphrewrite.ir.value import Value
 
 
 def push_constants(constants: Mapping[Value, Tensor]) -> None:

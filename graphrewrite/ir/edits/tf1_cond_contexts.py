@@ -6,10 +6,10 @@ from collections.abc import Collection
 
 from google.protobuf.message import DecodeError
 
-from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.holds import Hold
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.references import editing_metadata
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.holds import Hold
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.metadata.name_table import editing_metadata
 from graphrewrite.ir.types.names import split_tensor_name
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from graphrewrite.ir.calls import Call
-from graphrewrite.ir.changes import Changes
-from graphrewrite.ir.frames import Frame
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import ancestors, forward_producers, topological_order
+from graphrewrite.ir.core.calls import Call
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.journal import Changes
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.tf1_frames import Frame
+from graphrewrite.ir.core.traversal import ancestors, forward_producers, topological_order
+from graphrewrite.ir.core.value import Value, is_handle
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER, LOWERED
 from graphrewrite.ir.types.op_families import RESULT
-from graphrewrite.ir.value import Value, is_handle
 
 
 def repair(changes: Changes) -> None:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from graphrewrite.ir.calls import Call, CallKind, type_mismatch
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.calls import Call, CallKind, type_mismatch
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.value import Value
 
 if TYPE_CHECKING:
     from graphrewrite.ir.model import Model

@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from graphrewrite.errors import UsageError
-from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.shapes import Shape
-from graphrewrite.ir.value import Value
 from graphrewrite.runtime.schema import Proto
 
 

@@ -10,17 +10,17 @@ import abc
 from collections.abc import Iterable, Mapping
 
 from graphrewrite.errors import UsageError
-from graphrewrite.ir.edges import top_spelling
-from graphrewrite.ir.holds import Hold
+from graphrewrite.ir.core.edges import top_spelling
+from graphrewrite.ir.core.holds import Hold
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.metadata.name_table import editing_metadata
+from graphrewrite.ir.metadata.signatures import INTERNAL_PREFIX, Signature, SignatureTensor
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.references import editing_metadata
 from graphrewrite.ir.saved_model import signature_functions
 from graphrewrite.ir.saved_model.endpoint_io import Face, Terminal
-from graphrewrite.ir.signatures import INTERNAL_PREFIX, Signature, SignatureTensor
 from graphrewrite.ir.types.names import NODE_NAME
 from graphrewrite.ir.types.shapes import write_shape
-from graphrewrite.ir.value import Value
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
 

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.references import editing_metadata
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.metadata.name_table import editing_metadata
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.names import split_tensor_name
 from graphrewrite.ir.types.shapes import Shape
-from graphrewrite.ir.value import Value
 from graphrewrite.runtime import schema
 
 if TYPE_CHECKING:

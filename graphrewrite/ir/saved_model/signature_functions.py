@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from graphrewrite.errors import EditError
-from graphrewrite.ir.function import Function
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model.endpoint_io import Face, Terminal, parameter_name
 from graphrewrite.ir.types.attrs import encode
 from graphrewrite.ir.types.shapes import read_shape, write_shape
-from graphrewrite.ir.value import Value
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
 

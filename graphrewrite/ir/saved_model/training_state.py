@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 from google.protobuf.message import DecodeError
 
 from graphrewrite.errors import ModelError
-from graphrewrite.ir import bookkeeping
-from graphrewrite.ir.holds import Hold
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.references import INIT_COLLECTIONS, INIT_SIGNATURE, editing_metadata
+from graphrewrite.ir.core.holds import Hold
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.metadata import collection_defs
+from graphrewrite.ir.metadata.name_table import INIT_COLLECTIONS, INIT_SIGNATURE, editing_metadata
 from graphrewrite.ir.saved_model import savers
 from graphrewrite.ir.saved_model.anonymous_tables import name_anonymous_tables
 from graphrewrite.ir.types.attr_names import GRADIENT_OP_TYPE
@@ -150,7 +150,7 @@ def drop_bookkeeping(model: Model, *, keeping: Container[Upkeep] = ()) -> None:
         key: []
         for key, collection in meta.collection_def.items()
         if key not in _NEEDED_TO_LOAD
-        and (key == "savers" or bookkeeping.is_bookkeeping(key, collection))
+        and (key == "savers" or collection_defs.is_bookkeeping(key, collection))
     }
     for payload, upkeep in _upkeep_entries(model):
         if upkeep in keeping:
@@ -184,7 +184,7 @@ def _upkeep_entries(model: Model) -> Iterator[tuple[bytes, Upkeep]]:
     meta, graph = model._meta_graph, model._graph
     collections: Proto = {} if meta is None else meta.collection_def
     for key in sorted(
-        {*bookkeeping.VARIABLE_COLLECTIONS, _QUEUE_RUNNERS}.intersection(collections)
+        {*collection_defs.VARIABLE_COLLECTIONS, _QUEUE_RUNNERS}.intersection(collections)
     ):
         for payload in collections[key].bytes_list.value:
             try:

@@ -14,18 +14,18 @@ from google.protobuf import text_format
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from graphrewrite.ir import check, printer
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.metadata.signatures import INTERNAL_PREFIX
+from graphrewrite.ir.query import check, printer
 from graphrewrite.ir.serde.canonical_values import config_form, sort_keras_variables, tensor_form
-from graphrewrite.ir.signatures import INTERNAL_PREFIX
 from graphrewrite.ir.types import tensors
 from graphrewrite.ir.types.attrs import decode
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.op_families import ARGUMENT
 from graphrewrite.ir.types.tensors import Tensor
-from graphrewrite.ir.value import Value
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
 

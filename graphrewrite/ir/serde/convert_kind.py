@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from graphrewrite.errors import ModelError
-from graphrewrite.ir.files import checkpoint_beside
+from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.metadata.name_table import assets
 from graphrewrite.ir.model import Kind, Model
-from graphrewrite.ir.references import assets
-from graphrewrite.ir.serializing import finished_message
+from graphrewrite.ir.serde.serialize import finished_message
+from graphrewrite.ir.storage.side_files import checkpoint_beside
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import CLUSTER
 from graphrewrite.ir.types.shapes import write_shape
-from graphrewrite.ir.value import Value
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
 

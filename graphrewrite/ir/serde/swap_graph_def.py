@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from graphrewrite.ir.interface import TopGraph
-from graphrewrite.ir.library import Functions
+from graphrewrite.ir.core.library import Functions
+from graphrewrite.ir.metadata.top_graph import TopGraph
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.serializing import finished_message
+from graphrewrite.ir.serde.serialize import finished_message
 from graphrewrite.runtime.schema import Proto
 
 

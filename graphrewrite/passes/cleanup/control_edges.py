@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphrewrite.analysis.waiting import Wait, Waiting
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.introspection import is_kernel
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import sort_nodes
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import sort_nodes
+from graphrewrite.ir.query.node_facts import is_kernel
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.op_families import ARGUMENT
 

@@ -10,16 +10,16 @@ from graphrewrite.analysis.calls import CallGraph
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.waiting import Wait, Waiting
 from graphrewrite.errors import EditError, ModelError, PassError, UsageError, suggestion
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.library import remove_orphaned_functions
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import is_handle
 from graphrewrite.ir.edits.tf_workarounds import doubles_a_true_side
-from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.introspection import is_registered
-from graphrewrite.ir.library import remove_orphaned_functions
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.query.node_facts import is_registered
 from graphrewrite.ir.saved_model import training_state
 from graphrewrite.ir.serde.swap_graph_def import exchange_graph_def
 from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER, LOWERED
-from graphrewrite.ir.value import is_handle
 from graphrewrite.passes.control_flow.fold_branches import fold_conditionals
 from graphrewrite.passes.functions.fencing import Fencer
 from graphrewrite.passes.functions.inliner import plain_call

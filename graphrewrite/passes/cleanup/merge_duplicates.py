@@ -7,12 +7,12 @@ from graphrewrite.analysis.calls import CallGraph
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.overwriting import writes_in_place
 from graphrewrite.errors import EditError
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors, sort_nodes
 from graphrewrite.ir.edits.tf_workarounds import needs_distinct_results
-from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.likeness import attrs_key, elements_digest
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import ancestors, sort_nodes
+from graphrewrite.ir.query.equivalence import attrs_key, elements_digest
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.op_families import RESULT

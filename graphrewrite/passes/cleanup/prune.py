@@ -6,9 +6,9 @@ from graphrewrite.analysis.calls import CallGraph
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.liveness import live_nodes
 from graphrewrite.analysis.waiting import Waiting
-from graphrewrite.ir.calls import Call
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.core.calls import Call
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.model import Model
 from graphrewrite.passes.cleanup import unused_operands
 from graphrewrite.pipeline.context import Context

@@ -4,17 +4,17 @@ from dataclasses import dataclass
 
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.waiting import Wait, Waiting
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.likeness import special_marks
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import producers, sort_nodes
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import producers, sort_nodes
+from graphrewrite.ir.query.equivalence import special_marks
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.op_families import ARGUMENT, CONTROL_RESULT, RESULT
 from graphrewrite.ir.types.shapes import Shape
-from graphrewrite.ir.value import Value
 from graphrewrite.passes.cleanup.control_edges import (
     IGNORE_DEADNESS,
     is_plain,

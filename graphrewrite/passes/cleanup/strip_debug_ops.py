@@ -6,15 +6,15 @@ from typing import ClassVar
 
 from graphrewrite.analysis.calls import CallGraph
 from graphrewrite.analysis.effects import Effects, accesses_state, may_write
-from graphrewrite.ir.calls import Call
+from graphrewrite.ir.core.calls import Call
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors, producers
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.edits import change_op, tf1_cond_contexts
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.graph import Graph
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import ancestors, producers
 from graphrewrite.ir.types import op_families
-from graphrewrite.ir.value import Value
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.passes import Guarantee, ModelPass
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from graphrewrite.errors import EditError
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.value import Value
 
 # The degree that reaches a type's precision, and about where Erfc underflows in it.
 _ERFC_FITS = {DType.FLOAT32: (9, 10.0), DType.FLOAT64: (22, 26.5)}

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from graphrewrite.analysis.calls import CallGraph
 from graphrewrite.analysis.effects import Effects, loose_effects
-from graphrewrite.ir.calls import Call, CallKind, function_refs
-from graphrewrite.ir.changes import recording
-from graphrewrite.ir.check import first_error
-from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.core.calls import Call, CallKind, function_refs
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.journal import recording
+from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.query.check import first_error
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import COLOCATION, KEPT_BY_GRAPPLER, LOWERED, READ_ONLY_INPUTS
 from graphrewrite.ir.types.dtypes import DType

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from graphrewrite.analysis.calls import CallGraph
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.errors import EditError
-from graphrewrite.ir.calls import Call, check_editable
-from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.library import functions_with_gradients
+from graphrewrite.ir.core.calls import Call, check_editable
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.library import functions_with_gradients
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import producers
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import producers
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import CLUSTER_ATTRS
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.dtypes import HOST_ONLY_DTYPES, DType
-from graphrewrite.ir.value import Value
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.passes import ModelPass
 

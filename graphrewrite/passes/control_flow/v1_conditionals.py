@@ -6,13 +6,13 @@ from typing import TypeAlias
 
 from graphrewrite.analysis.deadness import Deadness
 from graphrewrite.analysis.effects import Effects, accesses_state, may_write
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors, producers
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.edits import change_op, tf1_cond_contexts
 from graphrewrite.ir.edits.change_op import become_identity, become_identity_n
-from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import ancestors, producers
 from graphrewrite.ir.types import op_families
-from graphrewrite.ir.value import Value
 from graphrewrite.pipeline.context import Context
 
 Edge: TypeAlias = Value | Node

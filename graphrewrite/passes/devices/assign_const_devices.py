@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from graphrewrite.analysis.placement import Placement
 from graphrewrite.errors import UsageError
-from graphrewrite.ir.check import first_error
-from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.query.check import first_error
 from graphrewrite.ir.types.devices import Device
 from graphrewrite.ir.types.dtypes import HOST_ONLY_DTYPES
 from graphrewrite.pipeline.context import Context

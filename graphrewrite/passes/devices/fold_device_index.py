@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from graphrewrite.analysis.calls import CallGraph
 from graphrewrite.analysis.placement import Placement
+from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
 from graphrewrite.ir.types.devices import parse_device, parse_device_type
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.pipeline.context import Context

@@ -7,18 +7,18 @@ from typing import ClassVar
 from graphrewrite.analysis.calls import CallGraph
 from graphrewrite.analysis.kernels import missing_kernel
 from graphrewrite.errors import UsageError
-from graphrewrite.ir.calls import Call, CallKind
+from graphrewrite.ir.core.calls import Call, CallKind
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.edits.rewrite_devices import place_variable_objects
-from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.introspection import called_functions
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import ancestors
+from graphrewrite.ir.query.node_facts import called_functions
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
 from graphrewrite.ir.types.devices import Device, parse_device
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.op_families import ARGUMENT
-from graphrewrite.ir.value import Value
 from graphrewrite.passes.devices.spelling import given_device
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.passes import Guarantee, ModelPass

@@ -8,9 +8,9 @@ import numpy as np
 
 from graphrewrite.analysis.convolutions import is_channels_first
 from graphrewrite.errors import EditError
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.tensors import Array
-from graphrewrite.ir.value import Value
 
 FUSED_BATCH_NORMS = frozenset({"FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"})
 BATCH_NORMS = FUSED_BATCH_NORMS | {"BatchNormWithGlobalNormalization"}

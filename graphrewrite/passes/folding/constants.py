@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 
 from graphrewrite.errors import EditError
-from graphrewrite.ir.introspection import is_well_formed
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.query.node_facts import is_well_formed
 from graphrewrite.ir.types.tensors import Tensor
-from graphrewrite.ir.value import Value
 
 
 def path_to_constant(value: Value) -> list[Node]:

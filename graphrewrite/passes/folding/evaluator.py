@@ -7,14 +7,14 @@ from collections.abc import Iterable, Sequence
 
 from graphrewrite.analysis.shape_rules import MAX_ELEMENTS
 from graphrewrite.errors import EditError
-from graphrewrite.ir.files import scratch_of
-from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.model import scratch_of
 from graphrewrite.ir.serde.subgraph_def import bare_node, export_nodes
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.types.tensors import Array, Tensor, stored_bytes
-from graphrewrite.ir.value import Value
 from graphrewrite.passes.folding import sizing
 from graphrewrite.passes.folding.constants import is_private, path_to_constant
 from graphrewrite.passes.folding.foldable import RESHAPES, Objections, is_computed

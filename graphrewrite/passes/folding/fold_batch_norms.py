@@ -9,14 +9,14 @@ import numpy as np
 from graphrewrite.analysis.convolutions import CONVOLUTIONS, group_count
 from graphrewrite.analysis.shapes import Shapes
 from graphrewrite.errors import EditError
-from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.introspection import is_well_formed
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors, sort_nodes
+from graphrewrite.ir.core.type_checks import reshape_node
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import ancestors, sort_nodes
+from graphrewrite.ir.query.node_facts import is_well_formed
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import Array
-from graphrewrite.ir.typing_rules import reshape_node
 from graphrewrite.passes.folding.channel_steps import (
     BIAS_ADDS,
     FUSED_BATCH_NORMS,

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from graphrewrite.errors import UsageError
-from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.traversal import sort_nodes
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.ordering import sort_nodes
 from graphrewrite.passes.folding.evaluator import DEFAULT_MAX_GROWTH, Evaluator
 from graphrewrite.passes.folding.static_shapes import fold_static_shapes
 from graphrewrite.pipeline.context import Context

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 
 from graphrewrite.analysis.overwriting import writes_in_place
-from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.likeness import special_marks
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import ancestors
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors
+from graphrewrite.ir.query.equivalence import special_marks
 from graphrewrite.ir.types.attr_names import CLUSTER_ATTRS
 
 RESHAPES = frozenset({"Reshape", "Squeeze", "ExpandDims", "StopGradient", "PreventGradient"})

@@ -12,13 +12,13 @@ from graphrewrite.analysis.convolutions import (
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.shapes import Shapes
 from graphrewrite.errors import EditError
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.value import Value
 from graphrewrite.passes.functions.fencing import Fencer
 from graphrewrite.passes.functions.inliner import Inliner, plain_call, protection
 from graphrewrite.passes.xla.unmarking import unmark

@@ -7,13 +7,13 @@ from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.overwriting import needs_its_copies
 from graphrewrite.analysis.shapes import Shapes
 from graphrewrite.analysis.waiting import Waiting
-from graphrewrite.ir.introspection import is_well_formed
-from graphrewrite.ir.likeness import special_marks
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import sort_nodes
+from graphrewrite.ir.core.type_checks import reshape_node
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import sort_nodes
-from graphrewrite.ir.typing_rules import reshape_node
-from graphrewrite.ir.value import Value
+from graphrewrite.ir.query.equivalence import special_marks
+from graphrewrite.ir.query.node_facts import is_well_formed
 from graphrewrite.passes.folding.constants import path_to_constant, scalar_of, sole_reader
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.passes import Guarantee, ModelPass

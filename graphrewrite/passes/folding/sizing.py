@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from graphrewrite.ir.introspection import serialized_size
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.query.node_facts import serialized_size
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.types.tensors import Tensor, stored_bytes
-from graphrewrite.ir.value import Value
 
 # No shape function can size their results, but the size of their inputs bounds it.
 BOUNDED_OPS = frozenset(

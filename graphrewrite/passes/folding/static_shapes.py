@@ -9,13 +9,13 @@ from graphrewrite.analysis.shape_rules import SHAPE_READERS
 from graphrewrite.analysis.shapes import Shapes
 from graphrewrite.analysis.waiting import Waiting
 from graphrewrite.errors import EditError
-from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import topological_order
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import topological_order
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import Tensor
-from graphrewrite.ir.value import Value
 from graphrewrite.passes.folding.evaluator import replace_with_constants
 from graphrewrite.passes.folding.foldable import Objections, is_computed
 from graphrewrite.pipeline.context import Context

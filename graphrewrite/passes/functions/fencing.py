@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.waiting import Waiting
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.edits import change_op
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.node import Node
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
 from graphrewrite.passes.functions.inliner import plain_call
 

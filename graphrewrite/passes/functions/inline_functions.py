@@ -4,11 +4,11 @@ from collections import Counter, deque
 from dataclasses import dataclass
 
 from graphrewrite.analysis.calls import CallGraph
-from graphrewrite.ir.calls import Call
-from graphrewrite.ir.changes import recording
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.library import remove_orphaned_functions
+from graphrewrite.ir.core.calls import Call
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.journal import recording
+from graphrewrite.ir.core.library import remove_orphaned_functions
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.attr_names import INTERFACE
 from graphrewrite.passes.functions.inliner import Inliner, plain_call, protection

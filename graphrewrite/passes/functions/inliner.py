@@ -8,17 +8,17 @@ from graphrewrite.analysis.calls import CallGraph
 from graphrewrite.analysis.effects import Effects, loose_effects
 from graphrewrite.analysis.waiting import Wait, Waiting
 from graphrewrite.errors import EditError
-from graphrewrite.ir.calls import Call, CallKind, has_custom_gradient, type_mismatch
+from graphrewrite.ir.core.calls import Call, CallKind, has_custom_gradient, type_mismatch
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors, producers
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.edits import change_op
-from graphrewrite.ir.function import Function
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import ancestors, producers
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import INTERFACE, MUST_COMPILE, TPU_REPLICATE
 from graphrewrite.ir.types.devices import Device, parse_device
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.value import Value
 
 _PROTECTIONS = {
     MUST_COMPILE: "XLA compiles it",

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from graphrewrite.analysis.effects import Effects
-from graphrewrite.ir.calls import Call
-from graphrewrite.ir.function import Function
+from graphrewrite.ir.core.calls import Call
+from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.attr_names import INTERFACE
 from graphrewrite.ir.types.devices import parse_device, parse_device_type

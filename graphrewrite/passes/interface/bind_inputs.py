@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from graphrewrite.errors import EditError, UsageError
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.edits.change_op import cut_to_constant
 from graphrewrite.ir.edits.specialize_calls import push_constants
 from graphrewrite.ir.model import Model
@@ -15,7 +16,6 @@ from graphrewrite.ir.saved_model.endpoints import endpoints_of, write_endpoints
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape, are_compatible
 from graphrewrite.ir.types.tensors import Tensor
-from graphrewrite.ir.value import Value
 from graphrewrite.passes.interface.editing import (
     check_nobody_computes,
     find_inputs,

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 
 from graphrewrite.errors import EditError, UsageError, suggestion
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors, producers
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import ancestors, producers
 from graphrewrite.ir.saved_model.endpoint_io import Face
 from graphrewrite.ir.saved_model.endpoints import Endpoint
 from graphrewrite.ir.saved_model.signature_functions import Wrapper
 from graphrewrite.ir.saved_model.training_state import OBJECT_GRAPH_DROPPED, drop_object_graph
 from graphrewrite.ir.types import op_families
-from graphrewrite.ir.value import Value
 from graphrewrite.pipeline.context import Context
 
 _NAMES_SHOWN = 10

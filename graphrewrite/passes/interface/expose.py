@@ -6,17 +6,17 @@ from typing import ClassVar
 
 from graphrewrite.analysis.addresses import Address, Addresses
 from graphrewrite.errors import UsageError
-from graphrewrite.ir.edges import top_spelling
+from graphrewrite.ir.core.edges import top_spelling
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.edits.expose_values import Route, Surfacer
 from graphrewrite.ir.edits.specialize_calls import loses_gradient
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import ancestors
 from graphrewrite.ir.saved_model.endpoint_io import Face, Terminal
 from graphrewrite.ir.saved_model.endpoints import Endpoint, endpoints_of, write_endpoints
 from graphrewrite.ir.types.names import NODE_NAME, legal_name
 from graphrewrite.ir.types.shapes import Shape
-from graphrewrite.ir.value import Value
 from graphrewrite.passes.interface.editing import (
     editable_wrapper,
     give_up_object_graph,

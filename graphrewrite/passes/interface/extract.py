@@ -8,11 +8,12 @@ from graphrewrite.analysis.addresses import Address, Addresses
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.v1_regions import V1Regions
 from graphrewrite.errors import UsageError
-from graphrewrite.ir.edges import top_spelling
+from graphrewrite.ir.core.edges import top_spelling
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.edits.change_op import cut_to_placeholder
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import ancestors
 from graphrewrite.ir.saved_model.endpoint_io import Face, Terminal, check_input_keys, parameter_name
 from graphrewrite.ir.saved_model.endpoints import (
     Endpoint,
@@ -23,7 +24,6 @@ from graphrewrite.ir.saved_model.endpoints import (
 from graphrewrite.ir.saved_model.savers import saver_of
 from graphrewrite.ir.saved_model.training_state import drop_bookkeeping, upkeep_of
 from graphrewrite.ir.types import op_families
-from graphrewrite.ir.value import Value
 from graphrewrite.passes.cleanup.prune import remove_dead_code
 from graphrewrite.passes.interface.editing import give_up_object_graph, nodes_run_by
 from graphrewrite.passes.interface.hoisting import hoist

@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterable
 
 from graphrewrite.analysis.shapes import Shapes
+from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.edits.recorded_shapes import Downstream
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.pipeline.context import Context

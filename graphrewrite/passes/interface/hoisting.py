@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 
 from graphrewrite.analysis.addresses import Address
 from graphrewrite.errors import EditError, UsageError
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.edits.expose_values import Surfacer
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.value import Value
 from graphrewrite.passes.functions.inliner import Inliner, plain_call, protection
 from graphrewrite.passes.interface.locating import route_to
 from graphrewrite.pipeline.context import Context

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from graphrewrite.errors import UsageError
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import ancestors
 from graphrewrite.ir.saved_model.endpoints import endpoints_of, rekey_signatures
 from graphrewrite.passes.interface.editing import no_such
 from graphrewrite.passes.interface.serving import warn_of_lost_signatures

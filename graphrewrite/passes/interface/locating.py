@@ -7,11 +7,11 @@ import functools
 from graphrewrite.analysis.addresses import Address
 from graphrewrite.analysis.shapes import Shapes
 from graphrewrite.errors import UsageError
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.edits.expose_values import Route
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape
-from graphrewrite.ir.value import Value
 
 
 def route_to(address: Address) -> Route:

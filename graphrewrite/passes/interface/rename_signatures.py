@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from graphrewrite.errors import UsageError
+from graphrewrite.ir.metadata.signatures import INTERNAL_PREFIX
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model.endpoints import rekey_signatures
-from graphrewrite.ir.signatures import INTERNAL_PREFIX
 from graphrewrite.passes.interface.editing import no_such
 from graphrewrite.passes.interface.renaming import renamed
 from graphrewrite.passes.interface.serving import warn_of_lost_signatures

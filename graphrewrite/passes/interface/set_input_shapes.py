@@ -6,15 +6,15 @@ from typing import ClassVar
 
 from graphrewrite.analysis.shapes import Shapes
 from graphrewrite.errors import UsageError
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.edits.change_op import cut_to_placeholder
 from graphrewrite.ir.edits.recorded_shapes import Downstream, declare_shape
 from graphrewrite.ir.edits.specialize_calls import loses_gradient
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
 from graphrewrite.ir.saved_model.endpoints import Endpoint, endpoints_of, write_endpoints
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.shapes import Shape, are_compatible, completed
-from graphrewrite.ir.value import Value
 from graphrewrite.passes.interface.editing import (
     check_nobody_computes,
     find_inputs,

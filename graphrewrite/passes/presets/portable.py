@@ -5,9 +5,9 @@ from typing import ClassVar
 
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.errors import ModelError
-from graphrewrite.ir.introspection import serialized_size
+from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.query.node_facts import serialized_size
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
 from graphrewrite.ir.types.tensors import Tensor, is_lazy
 from graphrewrite.passes.cleanup.merge_duplicates import MergeDuplicates

@@ -6,14 +6,14 @@ from typing import ClassVar
 
 from graphrewrite.analysis.handles import Web, find_webs
 from graphrewrite.analysis.state import identity_of, makes_handle, state_touched_by
-from graphrewrite.ir.files import Checkpoint, checkpoint_of
-from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import ancestors
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors
+from graphrewrite.ir.core.value import is_handle
+from graphrewrite.ir.model import Model, checkpoint_of
 from graphrewrite.ir.saved_model import savers, training_state
 from graphrewrite.ir.saved_model.training_state import Upkeep
+from graphrewrite.ir.storage.weights import Checkpoint
 from graphrewrite.ir.types.tensors import Tensor
-from graphrewrite.ir.value import is_handle
 from graphrewrite.passes.cleanup.prune import remove_dead_code
 from graphrewrite.passes.weights.freezing import make_constant, why_not_constant
 from graphrewrite.passes.weights.restoring import Entry, Restorer

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from graphrewrite.analysis.handles import Web
-from graphrewrite.ir.calls import Call
+from graphrewrite.ir.core.calls import Call
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.edits import retype_values
 from graphrewrite.ir.edits.change_op import become
-from graphrewrite.ir.node import Node
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.types.tensors import Tensor
-from graphrewrite.ir.value import Value
 
 _PLAIN_OPS = {
     "ReadVariableOp": "Identity",

@@ -10,16 +10,16 @@ from typing import NamedTuple
 from graphrewrite.analysis.effects import Effects, may_write
 from graphrewrite.analysis.state import ASSIGNMENTS, makes_handle
 from graphrewrite.errors import EditError
-from graphrewrite.ir.files import Checkpoint, checkpoint_of
-from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import ancestors
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors
+from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.model import Model, checkpoint_of
 from graphrewrite.ir.saved_model import savers
+from graphrewrite.ir.storage.weights import Checkpoint
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.types.tensors import Tensor
-from graphrewrite.ir.value import Value
 from graphrewrite.passes.functions.inliner import Inliner, plain_call
 
 _READERS = ("RestoreV2", "RestoreSlice", "Restore")

@@ -8,15 +8,14 @@ from graphrewrite.analysis.calls import CallGraph
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.waiting import Wait, Waiting
 from graphrewrite.errors import EditError, UsageError
-from graphrewrite.ir.calls import Call, check_editable
+from graphrewrite.ir.core.calls import Call, check_editable
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.library import remove_orphaned_functions
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.edits.change_op import become
-from graphrewrite.ir.files import checkpoint_of
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.library import remove_orphaned_functions
-from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import ancestors
+from graphrewrite.ir.model import Model, checkpoint_of
 from graphrewrite.ir.saved_model import savers, training_state
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import INTERFACE

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from graphrewrite.analysis.convolutions import CONVOLUTIONS, group_count
 from graphrewrite.analysis.shapes import Shapes
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.node import Node
 
 
 def is_grouped(node: Node, shapes: Shapes) -> bool:

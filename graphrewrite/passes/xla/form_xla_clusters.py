@@ -2,13 +2,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from graphrewrite.ir.calls import Call
-from graphrewrite.ir.check import first_error
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.core.calls import Call
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.value import is_handle
+from graphrewrite.ir.query.check import first_error
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import CLUSTER, MUST_COMPILE
-from graphrewrite.ir.value import is_handle
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.passes import GraphPass
 

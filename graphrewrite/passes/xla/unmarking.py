@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from graphrewrite.ir.calls import Call
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.calls import Call
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.types.attr_names import CLUSTER, MUST_COMPILE
 from graphrewrite.passes.functions.fencing import Fencer
 

@@ -4,10 +4,11 @@ import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from graphrewrite.ir.introspection import inputs_by_port, meta_graph_of
+from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.model import meta_graph_of
+from graphrewrite.ir.query.node_facts import inputs_by_port
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import read_shape
-from graphrewrite.ir.value import Value
 from graphrewrite.runtime.schema import Proto
 from graphrewrite.verification.inputs.domains import Ragged, Sparse
 from graphrewrite.verification.staging.interface import Dims, Entry

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from graphrewrite.ir.introspection import inputs_by_port, outputs_by_port
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.query.node_facts import inputs_by_port, outputs_by_port
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.value import Value
 from graphrewrite.verification.inputs.domains import Domain, Example, Feature
 from graphrewrite.verification.staging.scope import Scope
 

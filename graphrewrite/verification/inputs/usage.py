@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from graphrewrite.ir.files import checkpoint_of
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.model import checkpoint_of
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.value import Value
 from graphrewrite.runtime.requests import Array
 from graphrewrite.verification.inputs import domains, examples
 from graphrewrite.verification.inputs.domains import Domain

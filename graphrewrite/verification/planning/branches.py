@@ -7,14 +7,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from graphrewrite.ir.calls import Call, CallKind, type_mismatch
-from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.core.calls import Call, CallKind, type_mismatch
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import ancestors
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.op_families import RESULT
-from graphrewrite.ir.value import Value
 from graphrewrite.runtime.requests import Address, Array, Run
 from graphrewrite.verification.inputs.usage import COMPARISONS, landmarks_in
 from graphrewrite.verification.staging.copies import counterpart

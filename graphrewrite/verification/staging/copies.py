@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
-from graphrewrite.ir.changes import is_modified
-from graphrewrite.ir.files import MESSAGE_FILES, source_of
-from graphrewrite.ir.model import Kind, Model
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.journal import is_modified
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.model import Kind, Model, source_of
+from graphrewrite.ir.storage.side_files import MESSAGE_FILES
 from graphrewrite.loaders.loading import load
 from graphrewrite.writers.saving import save
 

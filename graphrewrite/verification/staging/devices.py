@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Iterator
 
-from graphrewrite.ir.calls import Call, CallKind
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.calls import Call, CallKind
+from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.verification.staging.scope import Scope, describe, stored_value
 

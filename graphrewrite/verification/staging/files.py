@@ -3,10 +3,9 @@
 import os
 from pathlib import Path
 
-from graphrewrite.ir.files import source_of
-from graphrewrite.ir.introspection import meta_graph_of
-from graphrewrite.ir.references import assets
-from graphrewrite.ir.value import Value
+from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.metadata.name_table import assets
+from graphrewrite.ir.model import meta_graph_of, source_of
 from graphrewrite.verification.staging import objects
 from graphrewrite.verification.staging.scope import ASSIGNMENTS, Scope, stored_value, value_of
 

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.introspection import inputs_by_port
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.query.node_facts import inputs_by_port
 from graphrewrite.ir.types.attr_names import INTERFACE
 from graphrewrite.verification.staging.files import Files
 from graphrewrite.verification.staging.scope import Scope, describe

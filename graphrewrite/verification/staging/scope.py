@@ -5,16 +5,16 @@ import re
 from collections.abc import Iterable, Iterator
 
 from graphrewrite.errors import EditError, UsageError
-from graphrewrite.ir.calls import Call, CallKind
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.introspection import called_functions, is_pure_op
+from graphrewrite.ir.core.calls import Call, CallKind
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import ancestors
+from graphrewrite.ir.query.node_facts import called_functions, is_pure_op
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.op_families import ARGUMENT, RESULT
 from graphrewrite.ir.types.tensors import Tensor
-from graphrewrite.ir.value import Value
 from graphrewrite.runtime.requests import Array
 from graphrewrite.verification.staging.interface import Entry
 

@@ -12,10 +12,8 @@ from pathlib import Path
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from graphrewrite.ir.files import checkpoint_of
-from graphrewrite.ir.introspection import meta_graph_of
-from graphrewrite.ir.model import Kind, Model
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.model import Kind, Model, checkpoint_of, meta_graph_of
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.runtime import checkpoints, schema

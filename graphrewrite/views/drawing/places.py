@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
 
-from graphrewrite.ir.changes import Changes, recording
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.journal import Changes, recording
+from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
 from graphrewrite.ir.types.op_families import CONTROL_RESULT, RESULT
 from graphrewrite.views.drawing.sketch import (
     Edge,

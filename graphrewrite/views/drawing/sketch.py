@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from graphrewrite.errors import EditError
-from graphrewrite.ir.introspection import called_functions
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.printer import format_attr
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.query.node_facts import called_functions
+from graphrewrite.ir.query.printer import format_attr
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.op_families import ARGUMENT
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.types.tensors import Tensor, is_lazy
-from graphrewrite.ir.value import Value
 from graphrewrite.views.summary import device_name, type_of
 
 Role = Literal["op", "plumbing", "constant", "variable", "port", "control", "group"]

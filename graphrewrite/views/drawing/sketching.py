@@ -10,16 +10,16 @@ from dataclasses import replace
 
 from graphrewrite.analysis.addresses import Addresses
 from graphrewrite.errors import UsageError, suggestion
-from graphrewrite.ir.calls import Call, CallKind, type_mismatch
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.graph import Graph
+from graphrewrite.ir.core.calls import Call, CallKind, type_mismatch
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors, producers, topological_order
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import ancestors, producers, topological_order
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
 from graphrewrite.ir.types.op_families import ARGUMENT
-from graphrewrite.ir.value import Value
 from graphrewrite.views.drawing.sketch import (
     Box,
     Edge,

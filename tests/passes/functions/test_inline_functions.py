@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 import graphrewrite as gr
-from graphrewrite.ir.ordering import ancestors
+from graphrewrite.ir.core.traversal import ancestors
 from tests.support.graphs import (
     export,
     graph_def,

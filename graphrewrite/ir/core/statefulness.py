@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, cast
 
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.types import op_families
 
 if TYPE_CHECKING:
-    from graphrewrite.ir.function import Function
+    from graphrewrite.ir.core.function import Function
 
 _STATEFUL_FORMS = {
     "PartitionedCall": "StatefulPartitionedCall",

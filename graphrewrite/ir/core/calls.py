@@ -7,9 +7,10 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from graphrewrite.errors import EditError
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.holds import Hold
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.holds import Hold
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import (
     GRADIENT_OP_TYPE,
@@ -18,7 +19,6 @@ from graphrewrite.ir.types.attr_names import (
 )
 from graphrewrite.ir.types.attrs import FunctionRef, encode
 from graphrewrite.ir.types.shapes import Shape
-from graphrewrite.ir.value import Value
 
 _ORIGINAL_OUTPUTS = "_num_original_outputs"
 

@@ -6,15 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from graphrewrite.errors import EditError, suggestion
-from graphrewrite.ir.holds import Hold
+from graphrewrite.ir.core.holds import Hold
 from graphrewrite.ir.types.attrs import decode, encode, functions_named_in, is_of_kind
 from graphrewrite.ir.types.op_defs import Op, Slot
 from graphrewrite.runtime.schema import Proto
 
 if TYPE_CHECKING:
-    from graphrewrite.ir.graph import Graph
-    from graphrewrite.ir.node import Node
-    from graphrewrite.ir.value import Value
+    from graphrewrite.ir.core.graph import Graph
+    from graphrewrite.ir.core.node import Node
+    from graphrewrite.ir.core.value import Value
 
 
 def require_op(graph: Graph, name: str) -> Op:

@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from graphrewrite.ir.function import _handle_data
-from graphrewrite.ir.holds import Hold
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.function import _handle_data
+from graphrewrite.ir.core.holds import Hold
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.type_checks import mismatches
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.op_defs import Op, Slot
 from graphrewrite.ir.types.shapes import Shape, read_shape
-from graphrewrite.ir.typing_rules import mismatches
-from graphrewrite.ir.value import Value
-from graphrewrite.runtime.schema import Proto
 
 if TYPE_CHECKING:
     from graphrewrite.ir.model import Model
@@ -55,11 +54,6 @@ def is_pure_op(node: Node) -> bool:
     """Like `Node.is_pure`, but reading a variable's memory is allowed."""
     definition = node._definition()
     return definition is not None and definition.is_pure
-
-
-def meta_graph_of(model: Model) -> Proto | None:
-    """The MetaGraphDef, only to read, and only where its names are pinned."""
-    return model._meta_graph
 
 
 def serialized_size(node: Node) -> int:

@@ -6,11 +6,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from graphrewrite.ir.changes import Changes
+from graphrewrite.ir.core.journal import Changes
 
 if TYPE_CHECKING:
+    from graphrewrite.ir.core.node import Node
     from graphrewrite.ir.model import Model
-    from graphrewrite.ir.node import Node
 
 
 class Tripped(BaseException):

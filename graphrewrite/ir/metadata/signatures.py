@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
-from graphrewrite.ir.references import tensor_names
+from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.metadata.name_table import tensor_names
 from graphrewrite.ir.types.dtypes import REF_OFFSET, DType
 from graphrewrite.ir.types.shapes import Shape, read_shape
-from graphrewrite.ir.value import Value
 from graphrewrite.runtime.schema import Proto
 
 if TYPE_CHECKING:
-    from graphrewrite.ir.graph import Graph
+    from graphrewrite.ir.core.graph import Graph
 
 INTERNAL_PREFIX = "__saved_model_"
 

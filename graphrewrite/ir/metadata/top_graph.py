@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import ancestors
-from graphrewrite.ir.signatures import INTERNAL_PREFIX
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors
+from graphrewrite.ir.metadata.signatures import INTERNAL_PREFIX
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.names import NODE_NAME, split_tensor_name
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from google.protobuf.message import DecodeError
 
-from graphrewrite.ir import bookkeeping
-from graphrewrite.ir.holds import Hold, Reference
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.holds import Hold, Reference
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.metadata import collection_defs
 from graphrewrite.ir.types.names import split_tensor_name
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
@@ -64,7 +64,9 @@ class Names:
             return
         collections = self._model._meta_graph.collection_def  # type: ignore[union-attr]
         for key in sorted({key for key, _, _ in self._followed}):
-            if not bookkeeping.walk(key, collections[key], functools.partial(self._current, key)):
+            if not collection_defs.walk(
+                key, collections[key], functools.partial(self._current, key)
+            ):
                 del collections[key]
         self.scan()
 
@@ -127,8 +129,8 @@ class Names:
             for payload in collection.bytes_list.value:
                 with contextlib.suppress(DecodeError):
                     self._pin_saver(schema.SaverDef.FromString(payload))
-        elif bookkeeping.is_bookkeeping(key, collection):
-            bookkeeping.walk(key, collection, follow)
+        elif collection_defs.is_bookkeeping(key, collection):
+            collection_defs.walk(key, collection, follow)
         elif key != ASSET_COLLECTION:
             self._pin(self._names_in_opaque(collection), role, is_fed=True)
 

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.types.attr_names import ASSIGNED_DEVICE, COLOCATION
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import Tensor, is_lazy

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal
 
 from graphrewrite.gc_pause import collector_paused
-from graphrewrite.ir import typing_rules
-from graphrewrite.ir.calls import Call, type_mismatch
-from graphrewrite.ir.frames import straddling
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import forward_producers, producers, sort_nodes
+from graphrewrite.ir.core import type_checks
+from graphrewrite.ir.core.calls import Call, type_mismatch
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.tf1_frames import straddling
+from graphrewrite.ir.core.traversal import forward_producers, producers, sort_nodes
 from graphrewrite.ir.types.attr_names import READ_ONLY_INPUTS
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.names import NODE_NAME
@@ -162,7 +162,7 @@ def _node_faults(node: Node) -> Iterator[Fault]:
     if op is None or not (op.is_registered or node._op in graph._model._functions):
         yield "error", "unregistered_op", f"the op '{node._op}' is not registered"
     if op is not None:
-        for kind, message in typing_rules.mismatches(op, node._inputs, node._proto.attr):
+        for kind, message in type_checks.mismatches(op, node._inputs, node._proto.attr):
             yield "error", kind, message
         yield from _positional_faults(node)
     if op is None or op.takes_functions:

@@ -9,9 +9,9 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from graphrewrite.errors import EditError
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.graph import Graph, delete_all
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.graph import Graph, delete_all
+from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.types.attr_names import INTERFACE
 from graphrewrite.ir.types.attrs import functions_named_in
 from graphrewrite.runtime.schema import Proto

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from graphrewrite.ir.node import Node
+    from graphrewrite.ir.core.node import Node
 
 
 class Hold(enum.IntEnum):

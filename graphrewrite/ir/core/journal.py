@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from graphrewrite.ir.core.node import Node
     from graphrewrite.ir.model import Model
-    from graphrewrite.ir.node import Node
 
 
 class Changes:

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from graphrewrite.errors import EditError, UsageError, suggestion
 from graphrewrite.gc_pause import collector_paused
-from graphrewrite.ir import copying, edges, replacing, typing_rules
-from graphrewrite.ir.colocation import Colocation
-from graphrewrite.ir.frames import Frames
-from graphrewrite.ir.holds import Hold, Reference
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core import copy_nodes, edges, replace, type_checks
+from graphrewrite.ir.core.colocation import Colocation
+from graphrewrite.ir.core.holds import Hold, Reference
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.tf1_frames import Frames
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import COLOCATION
 from graphrewrite.ir.types.attrs import encode
@@ -19,7 +20,6 @@ from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.names import check_name, legal_name, split_tensor_name
 from graphrewrite.ir.types.op_families import MISSING
 from graphrewrite.ir.types.tensors import Tensor
-from graphrewrite.ir.value import Value
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
 
@@ -126,7 +126,7 @@ class Graph:
         A name that is taken gets a suffix. A node without a name takes that of the node which it
         replaces.
         """
-        definition = typing_rules.require_op(self._index(), op)
+        definition = type_checks.require_op(self._index(), op)
         control_inputs = list(control_inputs)
         self._check_members(*(value._node for value in inputs), *control_inputs)
         if COLOCATION in (attrs or {}):
@@ -140,9 +140,9 @@ class Graph:
         else:
             kinds = definition.attr_kinds
             given = {k: encode(k, value, kinds.get(k)) for k, value in (attrs or {}).items()}
-            given |= typing_rules.infer_attrs(definition, inputs, given)
-            typing_rules.check_node(self, definition, inputs, given)
-            typing_rules.check_new_attrs(definition, given)
+            given |= type_checks.infer_attrs(definition, inputs, given)
+            type_checks.check_node(self, definition, inputs, given)
+            type_checks.check_new_attrs(definition, given)
             node = self._create(schema.NodeDef(op=op, attr=given), name)
             node._connect(inputs)
         node.add_control_inputs(control_inputs)
@@ -172,7 +172,9 @@ class Graph:
         Edges, colocation and loop frames among them are kept among the copies. An edge from
         elsewhere is looked up in `values` or `controls`, or else must come from this graph.
         """
-        return copying.copy_nodes(self._index(), list(nodes), rename, values or {}, controls or {})
+        return copy_nodes.copy_nodes(
+            self._index(), list(nodes), rename, values or {}, controls or {}
+        )
 
     def replace(
         self, node: Node, replacement: Node | Sequence[Value], *, ignoring: Iterable[Value] = ()
@@ -187,7 +189,7 @@ class Graph:
         `ignoring` lists inputs of `node` on whose elements the result does not depend. It is
         refused to bypass any other value that can be fed.
         """
-        replacing.replace(self, node, replacement, list(ignoring))
+        replace.replace(self, node, replacement, list(ignoring))
 
     def remove(self, *nodes: Node, drop_bookkeeping: bool = False) -> None:
         """Removes nodes. Refuses while anything else refers to one of them.

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from graphrewrite.errors import EditError
 from graphrewrite.escaping import printable
-from graphrewrite.ir.edges import top_spelling
-from graphrewrite.ir.function import Function
-from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.node import Node
-from graphrewrite.ir.ordering import topological_order
+from graphrewrite.ir.core.edges import top_spelling
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import topological_order
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.attr_names import ASSIGNED_DEVICE, INPUT_SHAPES
 from graphrewrite.ir.types.attrs import AttrVariable, FunctionRef, decode
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.types.tensors import Tensor, is_lazy
-from graphrewrite.ir.value import Value
 
 if TYPE_CHECKING:
     from graphrewrite.ir.model import Model

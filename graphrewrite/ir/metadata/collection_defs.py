@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from google.protobuf.message import DecodeError
 
-from graphrewrite.ir.holds import Hold
+from graphrewrite.ir.core.holds import Hold
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
 

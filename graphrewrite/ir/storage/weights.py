@@ -1,4 +1,4 @@
-"""What belongs to a model besides its message: the checkpoint, assets and other files."""
+"""Weights outside the message: in the checkpoint, or in temporary files."""
 
 from __future__ import annotations
 
@@ -6,41 +6,16 @@ import functools
 import tempfile
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from shutil import rmtree
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from graphrewrite.errors import ModelError
-from graphrewrite.ir.changes import Journal
+from graphrewrite.ir.core.journal import Journal
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import Array, Tensor
 from graphrewrite.runtime import checkpoints
-
-if TYPE_CHECKING:
-    from graphrewrite.ir.model import Model
-
-MESSAGE_FILES = ("saved_model.pb", "saved_model.pbtxt")  # In TensorFlow's order of preference.
-VARIABLES = Path("variables", "variables")
-
-
-def checkpoint_beside(file: Path) -> Path:
-    """The prefix of the checkpoint that goes with a MetaGraph file."""
-    name = file.name.removesuffix(".pbtxt").removesuffix(".pb").removesuffix(".meta")
-    return file.with_name(name if name not in ("", file.name) else f"{file.name}.ckpt")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Source:
-    """Where a model was read from."""
-
-    file: Path | None = None  # The file that holds the message.
-    is_text: bool = False
-    folder: Path | None = None  # A SavedModel's folder.
-    checkpoint: Path | None = None  # The prefix of a checkpoint that exists.
-    side_files: tuple[Path, ...] = ()  # Relative to `folder`; folders too.
 
 
 class Checkpoint:
@@ -145,15 +120,3 @@ class Scratch:
     def _load(self, path: Path, dtype: np.dtype[np.generic], shape: tuple[int, ...]) -> Array:
         # A method, so that a tensor keeps the folder alive.
         return np.fromfile(path, np.uint8).view(dtype).reshape(shape)
-
-
-def source_of(model: Model) -> Source:
-    return model._source
-
-
-def checkpoint_of(model: Model) -> Checkpoint:
-    return model._checkpoint
-
-
-def scratch_of(model: Model) -> Scratch:
-    return model._scratch

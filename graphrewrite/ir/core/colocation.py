@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.types.attr_names import COLOCATION
 from graphrewrite.ir.types.attrs import encode
 from graphrewrite.ir.types.op_families import MISSING
 
 if TYPE_CHECKING:
-    from graphrewrite.ir.graph import Graph
+    from graphrewrite.ir.core.graph import Graph
 
 _PREFIX = "loc:@"
 

@@ -7,11 +7,11 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.types import op_families
 
 if TYPE_CHECKING:
-    from graphrewrite.ir.graph import Graph
+    from graphrewrite.ir.core.graph import Graph
 
 _producer_of = operator.attrgetter("_node")
 

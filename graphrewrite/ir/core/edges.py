@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.names import split_tensor_name
 from graphrewrite.ir.types.op_families import MISSING
-from graphrewrite.ir.value import Value
 
 
 def top_spelling(value: Value) -> str:

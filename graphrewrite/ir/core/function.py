@@ -6,10 +6,11 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from graphrewrite.errors import EditError
-from graphrewrite.ir import edges, statefulness
-from graphrewrite.ir.graph import Graph
-from graphrewrite.ir.holds import Hold, Reference
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core import edges, statefulness
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.holds import Hold, Reference
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.attr_names import INPUT_SHAPES
 from graphrewrite.ir.types.attrs import Attrs, decode, encode, functions_named_in
 from graphrewrite.ir.types.dtypes import DType
@@ -17,7 +18,6 @@ from graphrewrite.ir.types.names import split_tensor_name
 from graphrewrite.ir.types.op_defs import Op
 from graphrewrite.ir.types.op_families import ARGUMENT, CONTROL_RESULT, RESULT
 from graphrewrite.ir.types.shapes import Shape, read_shape, write_shape
-from graphrewrite.ir.value import Value
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
 

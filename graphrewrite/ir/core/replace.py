@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from graphrewrite.errors import EditError
-from graphrewrite.ir.holds import Hold
-from graphrewrite.ir.node import Node
+from graphrewrite.ir.core.holds import Hold
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import ASSIGNED_DEVICE, CLUSTER_ATTRS
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.dtypes import HOST_ONLY_DTYPES
-from graphrewrite.ir.value import Value
 
 if TYPE_CHECKING:
-    from graphrewrite.ir.graph import Graph
+    from graphrewrite.ir.core.graph import Graph
 
 
 def replace(

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from graphrewrite.errors import ModelError
 from graphrewrite.gc_pause import collector_paused
-from graphrewrite.ir import check
-from graphrewrite.ir.changes import is_modified
-from graphrewrite.ir.files import Source
+from graphrewrite.ir.core.journal import is_modified
+from graphrewrite.ir.query import check
+from graphrewrite.ir.storage.side_files import Source
 from graphrewrite.ir.types.tensors import write_tensor
 from graphrewrite.runtime.schema import MAX_MESSAGE_BYTES, Proto
 

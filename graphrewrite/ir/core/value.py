@@ -11,7 +11,7 @@ from graphrewrite.ir.types.shapes import Shape, read_shape
 from graphrewrite.ir.types.tensors import Tensor
 
 if TYPE_CHECKING:
-    from graphrewrite.ir.node import Node
+    from graphrewrite.ir.core.node import Node
 
 # Before this GraphDef version, a Placeholder's scalar shape meant an unknown one.
 _FIRST_VERSION_WITH_SCALAR_PLACEHOLDERS = 22

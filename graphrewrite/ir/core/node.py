@@ -6,8 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from graphrewrite.errors import EditError
-from graphrewrite.ir import typing_rules
-from graphrewrite.ir.holds import Hold, Reference
+from graphrewrite.ir.core import type_checks
+from graphrewrite.ir.core.holds import Hold, Reference
+from graphrewrite.ir.core.value import Value, is_handle
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import ASSIGNED_DEVICE, COLOCATION, TPU_REPLICATE
 from graphrewrite.ir.types.attrs import Attrs, decode, encode, functions_named_in
@@ -15,11 +16,10 @@ from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.op_defs import Op, Slot
 from graphrewrite.ir.types.op_families import ARGUMENT, CONTROL_RESULT, RESULT
 from graphrewrite.ir.types.tensors import Tensor, is_lazy, wrap_tensor
-from graphrewrite.ir.value import Value, is_handle
 from graphrewrite.runtime.schema import Proto
 
 if TYPE_CHECKING:
-    from graphrewrite.ir.graph import Graph
+    from graphrewrite.ir.core.graph import Graph
 
 
 class Node:
@@ -67,7 +67,7 @@ class Node:
     @op.setter
     def op(self, op: str) -> None:
         if op != self._op:
-            typing_rules.reshape_node(self, op, self._inputs)
+            type_checks.reshape_node(self, op, self._inputs)
 
     @property
     def attrs(self) -> Attrs:
@@ -83,7 +83,7 @@ class Node:
     @inputs.setter
     def inputs(self, values: Sequence[Value]) -> None:
         if list(values) != self._inputs:
-            typing_rules.reshape_node(self, self._op, list(values))
+            type_checks.reshape_node(self, self._op, list(values))
 
     def set_input(self, index: int, value: Value) -> None:
         """Reads `value`, which must be of the same type, in place of one input."""
@@ -369,7 +369,7 @@ class Node:
         attr = None if value is None else encode(name, value, self._attr_kind(name))
         attrs = self._proto.attr
         if attr != attrs.get(name):
-            typing_rules.check_attr(self, name, attr)
+            type_checks.check_attr(self, name, attr)
             self._store_attr(name, attr)
 
     def _write_constant(self, tensor: Tensor) -> None:

@@ -1,0 +1,1 @@
+"""Values, nodes, graphs, functions and calls, with their checked edits."""

@@ -1,0 +1,1 @@
+"""The names that a MetaGraph holds outside its edge lists."""

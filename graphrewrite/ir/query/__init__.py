@@ -1,0 +1,1 @@
+"""Read-only questions: the check, the printer, and facts about a node."""
