@@ -13,8 +13,8 @@ from .ir.types.dtypes import DType
 from .ir.types.shapes import Shape
 from .ir.types.tensors import Tensor
 from .loaders.loading import from_proto, load
+from .pipeline.base import GraphPass, ModelPass
 from .pipeline.context import Context
-from .pipeline.passes import GraphPass, ModelPass
 from .pipeline.report import Report
 from .pipeline.rules import Rules, rule
 from .verification.results import Verification

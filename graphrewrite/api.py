@@ -7,11 +7,11 @@ from typing import TypeAlias
 
 from graphrewrite.ir.model import Model, require_model
 from graphrewrite.loaders.loading import Names, from_proto
-from graphrewrite.passes.table import PassTable
-from graphrewrite.pipeline.passes import Step
+from graphrewrite.passes.registry import PassTable
+from graphrewrite.pipeline.base import Step
 from graphrewrite.pipeline.report import Report
 from graphrewrite.pipeline.runner import run_pipeline
-from graphrewrite.pipeline.text import parse_pipeline
+from graphrewrite.pipeline.syntax import parse_pipeline
 from graphrewrite.runtime.schema import Proto
 
 Pipeline: TypeAlias = str | Step | Sequence[str | Step]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from graphrewrite.api import Pipeline, resolve_pipeline, run
 from graphrewrite.ir.model import Model
 from graphrewrite.loaders.loading import Names, from_proto, load
-from graphrewrite.pipeline.passes import Step, passes_in
+from graphrewrite.pipeline.base import Step, passes_in
 from graphrewrite.runtime.schema import Proto
 from graphrewrite.verification.options import Feeds, Options
 from graphrewrite.verification.verifier import compare_models

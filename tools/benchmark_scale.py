@@ -20,7 +20,7 @@ import large_graphs
 
 import graphrewrite as gr
 from graphrewrite.cli.main import parse_arguments, run_command
-from graphrewrite.passes.table import PassTable
+from graphrewrite.passes.registry import PassTable
 from graphrewrite.runtime import importing, schema
 
 # For the passes that cannot run without options.

@@ -9,7 +9,7 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
-from graphrewrite.passes.table import PassTable
+from graphrewrite.passes.registry import PassTable
 from graphrewrite.views.reference import Page, describe_step, sections_of
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "passes.md"

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 
-from graphrewrite.analysis.calls import CallGraph
+from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.v1_regions import V1Regions
 from graphrewrite.errors import UsageError
 from graphrewrite.ir.core.calls import Call, CallKind

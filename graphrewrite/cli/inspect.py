@@ -9,8 +9,8 @@ from graphrewrite.cli.common import Exit
 from graphrewrite.errors import UsageError
 from graphrewrite.gc_pause import collector_paused
 from graphrewrite.ir.query.printer import format_graph
-from graphrewrite.passes.table import PassTable
-from graphrewrite.pipeline.forecast import forecast, passes_without_options
+from graphrewrite.passes.registry import PassTable
+from graphrewrite.pipeline.dry_run import forecast, passes_without_options
 from graphrewrite.views.finding import find_function, find_tensors, format_found
 from graphrewrite.views.summary import summarize
 from graphrewrite.views.summary_text import format_summary

@@ -7,9 +7,9 @@ import argparse
 from graphrewrite.cli import common, terminal
 from graphrewrite.cli.common import Exit
 from graphrewrite.errors import UsageError
-from graphrewrite.passes.table import PassTable
-from graphrewrite.pipeline.passes import Step
-from graphrewrite.pipeline.text import find_step
+from graphrewrite.passes.registry import PassTable
+from graphrewrite.pipeline.base import Step
+from graphrewrite.pipeline.syntax import find_step
 from graphrewrite.views.reference import describe_step, format_index, format_page
 
 

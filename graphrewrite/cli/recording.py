@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from graphrewrite.cli import common
 from graphrewrite.errors import UsageError
 from graphrewrite.ir.model import Model
-from graphrewrite.pipeline.passes import Pass
+from graphrewrite.pipeline.base import Pass
 from graphrewrite.pipeline.report import PassReport, Report
 from graphrewrite.writers import atomic
 from graphrewrite.writers.saving import check_outside_input

@@ -14,8 +14,8 @@ from graphrewrite.cli.common import Exit
 from graphrewrite.errors import UsageError
 from graphrewrite.ir.model import Kind, Model
 from graphrewrite.ir.serde.convert_kind import converted_message
+from graphrewrite.pipeline.base import Step
 from graphrewrite.pipeline.config import read_config
-from graphrewrite.pipeline.passes import Step
 from graphrewrite.pipeline.report import Report
 from graphrewrite.pipeline.runner import run_pipeline
 from graphrewrite.verification.options import Options

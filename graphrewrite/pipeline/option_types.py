@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from graphrewrite.errors import UsageError
-from graphrewrite.pipeline.passes import Step, options_of
+from graphrewrite.pipeline.base import Step, options_of
 
 _LITERAL_TYPES = (bool, int, float, complex, str, bytes, type(None), list, tuple, set, dict)
 

@@ -11,8 +11,8 @@ from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.journal import Changes, recording
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.query.node_facts import is_known_op
+from graphrewrite.pipeline.base import GraphPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.passes import GraphPass
 
 RuleFunction = Callable[[Node, Context], None]
 

@@ -20,9 +20,7 @@ from graphrewrite.ir.edits.tf_workarounds import repair
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.check import describe_place
 from graphrewrite.ir.serde.serialize import mark_failed, original_problems
-from graphrewrite.pipeline.context import Context, names_of
-from graphrewrite.pipeline.option_types import check_types
-from graphrewrite.pipeline.passes import (
+from graphrewrite.pipeline.base import (
     GraphPass,
     ModelPass,
     Pass,
@@ -31,9 +29,11 @@ from graphrewrite.pipeline.passes import (
     UntilStable,
     options_of,
 )
+from graphrewrite.pipeline.context import Context, names_of
+from graphrewrite.pipeline.option_types import check_types
 from graphrewrite.pipeline.report import PassReport, Report, Size, merge_rounds
 from graphrewrite.pipeline.rules import Rules
-from graphrewrite.pipeline.text import format_pipeline
+from graphrewrite.pipeline.syntax import format_pipeline
 
 BeforePass: TypeAlias = Callable[[Pass], None]
 AfterPass: TypeAlias = Callable[[Pass, PassReport], None]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from graphrewrite.analysis.calls import CallGraph
+from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.kernels import missing_kernel
 from graphrewrite.analysis.shapes import Shapes
 from graphrewrite.errors import UsageError
@@ -13,7 +13,7 @@ from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.node_facts import is_registered
 from graphrewrite.ir.types.devices import Device, parse_device
-from graphrewrite.passes.xla.cpu_kernels import is_grouped, needs_channels_last
+from graphrewrite.passes.xla._cpu_kernels import is_grouped, needs_channels_last
 from graphrewrite.runtime import kernels
 from graphrewrite.targets.obstacles import CallPaths, Obstacle
 

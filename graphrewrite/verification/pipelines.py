@@ -7,7 +7,7 @@ from pathlib import Path
 
 from graphrewrite.errors import ModelError
 from graphrewrite.ir.model import Kind, Model
-from graphrewrite.pipeline.passes import Pass, Step
+from graphrewrite.pipeline.base import Pass, Step
 from graphrewrite.pipeline.report import PassReport, Report
 from graphrewrite.pipeline.runner import AfterPass, BeforePass, run_pipeline
 from graphrewrite.runtime.worker import shared_worker

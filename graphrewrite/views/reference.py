@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from graphrewrite.pipeline.base import Preset, Step, default_of, options_of, passes_in
 from graphrewrite.pipeline.option_types import describe_type
-from graphrewrite.pipeline.passes import Preset, Step, default_of, options_of, passes_in
 from graphrewrite.views.words import filled
 
 

@@ -17,9 +17,8 @@ from xml.etree.ElementTree import Element, tostring
 from graphrewrite.errors import UsageError
 from graphrewrite.escaping import printable
 from graphrewrite.ir.model import Model
-from graphrewrite.pipeline.passes import Pass
-from graphrewrite.pipeline.report import PassReport, Report, Skip
-from graphrewrite.pipeline.report_text import describe_changes, group_skips
+from graphrewrite.pipeline.base import Pass
+from graphrewrite.pipeline.report import PassReport, Report, Skip, describe_changes, group_skips
 from graphrewrite.views.drawing import dot
 from graphrewrite.views.drawing.collapsing import collapsed
 from graphrewrite.views.drawing.places import Place, PlaceRecorder

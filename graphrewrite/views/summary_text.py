@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from graphrewrite.escaping import printable
 from graphrewrite.ir.serde.canonical_model import function_stem
-from graphrewrite.pipeline.forecast import Forecast
-from graphrewrite.pipeline.passes import Pass
+from graphrewrite.pipeline.base import Pass
+from graphrewrite.pipeline.dry_run import Forecast
 from graphrewrite.views.summary import Entry, Port, Summary
 from graphrewrite.views.words import PAGE_WIDTH, aligned, counted, format_bytes, shortened
 

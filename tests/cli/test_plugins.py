@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import graphrewrite as gr
-from graphrewrite.passes.table import PassTable
+from graphrewrite.passes.registry import PassTable
 from tests.support import graphs
 from tests.support.views import chain
 

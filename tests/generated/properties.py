@@ -20,8 +20,8 @@ import hypothesis
 
 import graphrewrite as gr
 from graphrewrite.api import resolve_pipeline
-from graphrewrite.passes.table import PassTable
-from graphrewrite.pipeline.passes import default_of, options_of, passes_in
+from graphrewrite.passes.registry import PassTable
+from graphrewrite.pipeline.base import default_of, options_of, passes_in
 from tests.generated import interface_edits, models, oracle, saved_models
 from tests.support import loaders
 

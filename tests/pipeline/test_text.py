@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 import graphrewrite as gr
 from graphrewrite.api import resolve_pipeline
 from graphrewrite.ir.types.devices import parse_device
-from graphrewrite.passes.table import PassTable
-from graphrewrite.pipeline.text import format_pipeline
+from graphrewrite.passes.registry import PassTable
+from graphrewrite.pipeline.syntax import format_pipeline
 
 TABLE = PassTable()
 SEEDED = settings(max_examples=300, derandomize=True, deadline=None, database=None)

@@ -15,7 +15,7 @@ import sys
 from pathlib import Path
 
 from graphrewrite.cli.main import parse_arguments, run_command
-from graphrewrite.passes.table import PassTable
+from graphrewrite.passes.registry import PassTable
 from graphrewrite.runtime import importing, schema
 
 MEMORY_CAP = 3 * 2**30

@@ -7,8 +7,8 @@ import tensorflow as tf
 
 import graphrewrite as gr
 from graphrewrite.analysis.addresses import Addresses
-from graphrewrite.passes.table import PassTable
-from graphrewrite.pipeline.forecast import Forecast, forecast, passes_without_options
+from graphrewrite.passes.registry import PassTable
+from graphrewrite.pipeline.dry_run import Forecast, forecast, passes_without_options
 from graphrewrite.runtime import importing
 from graphrewrite.views.summary import summarize
 from graphrewrite.views.summary_text import format_summary

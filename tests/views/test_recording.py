@@ -11,7 +11,7 @@ import pytest
 
 import graphrewrite as gr
 from graphrewrite.cli import terminal
-from graphrewrite.passes.table import PassTable
+from graphrewrite.passes.registry import PassTable
 from graphrewrite.pipeline.runner import run_pipeline
 from graphrewrite.verification.results import Comparison, Outcome, Verification
 from graphrewrite.views.drawing import dot

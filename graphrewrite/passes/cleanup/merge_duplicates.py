@@ -3,9 +3,9 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from graphrewrite.analysis.calls import CallGraph
+from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.effects import Effects
-from graphrewrite.analysis.overwriting import writes_in_place
+from graphrewrite.analysis.in_place_ops import writes_in_place
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
@@ -17,8 +17,8 @@ from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.op_families import RESULT
 from graphrewrite.ir.types.tensors import Tensor
+from graphrewrite.pipeline.base import ModelPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.passes import ModelPass
 
 # A tensor list is updated in place while it has one owner, and copied otherwise.
 _HANDLES = (DType.RESOURCE, DType.VARIANT, None)

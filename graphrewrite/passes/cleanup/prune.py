@@ -2,17 +2,20 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from graphrewrite.analysis.calls import CallGraph
+from graphrewrite.analysis.call_graph import CallGraph
+from graphrewrite.analysis.control_deps import Waiting
 from graphrewrite.analysis.effects import Effects
-from graphrewrite.analysis.liveness import live_nodes
-from graphrewrite.analysis.waiting import Waiting
 from graphrewrite.ir.core.calls import Call
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.model import Model
-from graphrewrite.passes.cleanup import unused_operands
+from graphrewrite.passes.cleanup import _unused_operands
+from graphrewrite.pipeline.base import ModelPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.passes import ModelPass
+from graphrewrite.transforms.dead_code import (
+    _remove_dead_nodes,
+    remove_dead_code,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,31 +38,6 @@ class Prune(ModelPass):
             remove_dead_code(model)
 
 
-def remove_dead_code(model: Model) -> None:
-    """Removes the nodes and functions that nothing needs, and leaves signatures as they are."""
-    effects = Effects(model)
-    _remove_dead_nodes(model.graph, effects)
-    _remove_dead_functions(model)
-    if sum(_remove_dead_nodes(function, effects) for function in model.functions.values()):
-        _remove_dead_functions(model)
-
-
-def _remove_dead_nodes(graph: Graph, effects: Effects) -> int:
-    live = live_nodes(graph, effects)
-    dead = [node for node in graph.nodes if node not in live]
-    for node in dead:
-        for group in node.control_consumers:  # A group of initializers outlives some members.
-            if group in live:
-                group.remove_control_inputs([node])
-    graph.remove(*dead, drop_bookkeeping=True)
-    return len(dead)
-
-
-def _remove_dead_functions(model: Model) -> None:
-    reachable = set(model.functions.reachable())
-    model.functions.remove(*(f for f in model.functions.values() if f not in reachable))
-
-
 def _narrow_calls(model: Model, ctx: Context) -> bool:
     """Unread results are found from the top down, and unread arguments from the bottom up."""
     if not model.functions:
@@ -68,18 +46,18 @@ def _narrow_calls(model: Model, ctx: Context) -> bool:
     calls, waiting = CallGraph(model), Waiting(effects)
     ordered = calls.callees_first()
     ordered += [graph for graph in [model.graph] if graph not in ordered]
-    private = set(filter(unused_operands.is_private, model.functions.values()))
+    private = set(filter(_unused_operands.is_private, model.functions.values()))
     dropped = 0
     for graph in reversed(ordered):
         if found := _calls_in(graph, calls, private):
             _remove_dead_nodes(graph, effects)
         for call in found:
             if not call.node.is_removed:
-                dropped += unused_operands.drop_unused_results(call, effects)
+                dropped += _unused_operands.drop_unused_results(call, effects)
     for graph in ordered:
         for call in _calls_in(graph, calls, private):
-            dropped += unused_operands.drop_unused_arguments(call, waiting)
-            dropped += unused_operands.drop_unused_loop_variables(call, effects, waiting)
+            dropped += _unused_operands.drop_unused_arguments(call, waiting)
+            dropped += _unused_operands.drop_unused_loop_variables(call, effects, waiting)
         if dropped:
             _remove_dead_nodes(graph, effects)
     if dropped:
@@ -90,5 +68,5 @@ def _narrow_calls(model: Model, ctx: Context) -> bool:
 def _calls_in(graph: Graph, calls: CallGraph, private: set[Function]) -> list[Call]:
     nodes = dict.fromkeys(node for node, _ in calls.calls_in(graph) if not node.is_removed)
     return [
-        call for call in map(Call.of, nodes) if call and unused_operands.can_narrow(call, private)
+        call for call in map(Call.of, nodes) if call and _unused_operands.can_narrow(call, private)
     ]

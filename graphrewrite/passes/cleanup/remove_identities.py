@@ -2,8 +2,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from graphrewrite.analysis.control_deps import Wait, Waiting
 from graphrewrite.analysis.effects import Effects
-from graphrewrite.analysis.waiting import Wait, Waiting
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
@@ -15,13 +15,13 @@ from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.op_families import ARGUMENT, CONTROL_RESULT, RESULT
 from graphrewrite.ir.types.shapes import Shape
-from graphrewrite.passes.cleanup.control_edges import (
+from graphrewrite.passes.cleanup._control_edges import (
     IGNORE_DEADNESS,
     is_plain,
     redundant_control_edges,
 )
+from graphrewrite.pipeline.base import ModelPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.passes import ModelPass
 
 _FORWARDERS = frozenset({"Identity", "IdentityN", "NoOp"})
 _OWN_RESULT = "it gives a function's result a tensor of its own"

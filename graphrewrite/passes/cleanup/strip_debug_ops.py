@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.analysis.calls import CallGraph
+from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.effects import Effects, accesses_state, may_write
 from graphrewrite.ir.core.calls import Call
 from graphrewrite.ir.core.function import Function
@@ -15,8 +15,8 @@ from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.edits import change_op, tf1_cond_contexts
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types import op_families
+from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.passes import Guarantee, ModelPass
 
 DEBUG_OPS = frozenset(
     {"Assert", "Print", "PrintV2", "CheckNumerics", "CheckNumericsV2"}

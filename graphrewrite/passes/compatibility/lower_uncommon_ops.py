@@ -3,11 +3,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.analysis.overwriting import needs_its_copies
+from graphrewrite.analysis.in_place_ops import needs_its_copies
 from graphrewrite.ir.model import Model
-from graphrewrite.passes.compatibility.formulas import FORMULAS, spell_out
+from graphrewrite.passes.compatibility._formulas import FORMULAS, spell_out
+from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.passes import Guarantee, ModelPass
 
 _COPIES = ("DeepCopy", "Snapshot")
 _RENAMED = {

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from graphrewrite.ir.edits.default_attrs import strip_defaults
 from graphrewrite.ir.model import Model
+from graphrewrite.pipeline.base import ModelPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.passes import ModelPass
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 
-from graphrewrite.analysis.calls import CallGraph
+from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.calls import Call, check_editable
@@ -17,8 +17,8 @@ from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import CLUSTER_ATTRS
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.dtypes import HOST_ONLY_DTYPES, DType
+from graphrewrite.pipeline.base import ModelPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.passes import ModelPass
 
 _CONDITIONALS = op_families.IFS | op_families.CASES
 _SEVERAL = -1  # In place of a branch's index: needed by more than one.

@@ -9,8 +9,8 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.query.check import first_error
 from graphrewrite.ir.types.devices import Device
 from graphrewrite.ir.types.dtypes import HOST_ONLY_DTYPES
+from graphrewrite.pipeline.base import GraphPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.passes import GraphPass
 
 Uses = list[tuple[Node, int]]
 

@@ -5,8 +5,8 @@ from typing import ClassVar
 
 from graphrewrite.ir.edits.rewrite_devices import rewrite_devices
 from graphrewrite.ir.model import Model
+from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.passes import Guarantee, ModelPass
 
 
 @dataclass(frozen=True, kw_only=True)

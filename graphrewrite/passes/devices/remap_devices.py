@@ -9,9 +9,9 @@ from graphrewrite.errors import UsageError
 from graphrewrite.ir.edits.rewrite_devices import rewrite_devices
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.devices import Device
-from graphrewrite.passes.devices.spelling import given_device, parse_loosely
+from graphrewrite.passes.devices._device_option import given_device, parse_loosely
+from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.passes import Guarantee, ModelPass
 
 _DEVICES_SHOWN = 8
 

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.analysis.calls import CallGraph
+from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.kernels import missing_kernel
 from graphrewrite.errors import UsageError
 from graphrewrite.ir.core.calls import Call, CallKind
@@ -19,9 +19,9 @@ from graphrewrite.ir.types.attr_names import MUST_COMPILE
 from graphrewrite.ir.types.devices import Device, parse_device
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.op_families import ARGUMENT
-from graphrewrite.passes.devices.spelling import given_device
+from graphrewrite.passes.devices._device_option import given_device
+from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.passes import Guarantee, ModelPass
 from graphrewrite.runtime import kernels
 
 

@@ -17,7 +17,7 @@ from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.node_facts import is_well_formed
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import Array
-from graphrewrite.passes.folding.channel_steps import (
+from graphrewrite.passes.folding._channel_steps import (
     BIAS_ADDS,
     FUSED_BATCH_NORMS,
     SCALES,
@@ -25,9 +25,7 @@ from graphrewrite.passes.folding.channel_steps import (
     Step,
     read_step,
 )
-from graphrewrite.passes.folding.constants import path_to_constant, sole_reader, swap_constant
-from graphrewrite.passes.folding.evaluator import Evaluator
-from graphrewrite.passes.folding.linear_layers import (
+from graphrewrite.passes.folding._linear_layers import (
     LINEAR_OPS,
     REARRANGEMENTS,
     TRANSPOSED,
@@ -35,8 +33,10 @@ from graphrewrite.passes.folding.linear_layers import (
     Layer,
     ScaledWeights,
 )
+from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.passes import Guarantee, ModelPass
+from graphrewrite.transforms.const_eval.evaluator import Evaluator
+from graphrewrite.transforms.constants import path_to_constant, sole_reader, swap_constant
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,10 +7,10 @@ from graphrewrite.errors import UsageError
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.traversal import sort_nodes
 from graphrewrite.ir.model import Model
-from graphrewrite.passes.folding.evaluator import DEFAULT_MAX_GROWTH, Evaluator
-from graphrewrite.passes.folding.static_shapes import fold_static_shapes
+from graphrewrite.passes.folding._static_shapes import fold_static_shapes
+from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.passes import Guarantee, ModelPass
+from graphrewrite.transforms.const_eval.evaluator import DEFAULT_MAX_GROWTH, Evaluator
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,10 +3,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
+from graphrewrite.analysis.control_deps import Waiting
 from graphrewrite.analysis.effects import Effects
-from graphrewrite.analysis.overwriting import needs_its_copies
+from graphrewrite.analysis.in_place_ops import needs_its_copies
 from graphrewrite.analysis.shapes import Shapes
-from graphrewrite.analysis.waiting import Waiting
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import sort_nodes
 from graphrewrite.ir.core.type_checks import reshape_node
@@ -14,9 +14,9 @@ from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.equivalence import special_marks
 from graphrewrite.ir.query.node_facts import is_well_formed
-from graphrewrite.passes.folding.constants import path_to_constant, scalar_of, sole_reader
+from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.passes import Guarantee, ModelPass
+from graphrewrite.transforms.constants import path_to_constant, scalar_of, sole_reader
 
 _MAY_BE_IDLE = ("StopGradient", "PreventGradient", "Cast", "Transpose", "Reshape")
 _MAY_BE_COPIES = ("Mul", "RealDiv")

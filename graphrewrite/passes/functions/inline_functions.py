@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections import Counter, deque
 from dataclasses import dataclass
 
-from graphrewrite.analysis.calls import CallGraph
+from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.ir.core.calls import Call
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
@@ -11,9 +11,9 @@ from graphrewrite.ir.core.journal import recording
 from graphrewrite.ir.core.library import remove_orphaned_functions
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.attr_names import INTERFACE
-from graphrewrite.passes.functions.inliner import Inliner, plain_call, protection
+from graphrewrite.pipeline.base import ModelPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.passes import ModelPass
+from graphrewrite.transforms.inline_call import Inliner, plain_call, protection
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,10 +9,10 @@ from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.attr_names import INTERFACE
 from graphrewrite.ir.types.devices import parse_device, parse_device_type
-from graphrewrite.passes.functions.fencing import Fencer
-from graphrewrite.passes.functions.inliner import plain_call
+from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.passes import Guarantee, ModelPass
+from graphrewrite.transforms.call_ordering import Fencer
+from graphrewrite.transforms.inline_call import plain_call
 
 _PREFERRED_DEVICE = "api_preferred_device"
 _TRAINING_HALVES = ("forward_function_name", "backward_function_name")

@@ -16,15 +16,15 @@ from graphrewrite.ir.saved_model.endpoints import endpoints_of, write_endpoints
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape, are_compatible
 from graphrewrite.ir.types.tensors import Tensor
-from graphrewrite.passes.interface.editing import (
+from graphrewrite.passes.interface._serving_warnings import warn_of_fixed_keys, warn_of_warm_up
+from graphrewrite.passes.interface._shared import (
     check_nobody_computes,
     find_inputs,
     keys_feeding,
     open_faces,
 )
-from graphrewrite.passes.interface.serving import warn_of_fixed_keys, warn_of_warm_up
+from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.passes import Guarantee, ModelPass
 
 
 @dataclass(frozen=True, kw_only=True)

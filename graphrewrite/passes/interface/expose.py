@@ -17,16 +17,16 @@ from graphrewrite.ir.saved_model.endpoint_io import Face, Terminal
 from graphrewrite.ir.saved_model.endpoints import Endpoint, endpoints_of, write_endpoints
 from graphrewrite.ir.types.names import NODE_NAME, legal_name
 from graphrewrite.ir.types.shapes import Shape
-from graphrewrite.passes.interface.editing import (
+from graphrewrite.passes.interface._find_tensor import ShapeFinder, check_usable, route_to
+from graphrewrite.passes.interface._serving_warnings import has_fixed_keys, warn_of_fixed_keys
+from graphrewrite.passes.interface._shared import (
     editable_wrapper,
     give_up_object_graph,
     nodes_run_by,
     open_faces,
 )
-from graphrewrite.passes.interface.locating import ShapeFinder, check_usable, route_to
-from graphrewrite.passes.interface.serving import has_fixed_keys, warn_of_fixed_keys
+from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.passes import Guarantee, ModelPass
 
 
 @dataclass(frozen=True, kw_only=True)

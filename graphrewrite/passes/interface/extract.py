@@ -24,13 +24,13 @@ from graphrewrite.ir.saved_model.endpoints import (
 from graphrewrite.ir.saved_model.savers import saver_of
 from graphrewrite.ir.saved_model.training_state import drop_bookkeeping, upkeep_of
 from graphrewrite.ir.types import op_families
-from graphrewrite.passes.cleanup.prune import remove_dead_code
-from graphrewrite.passes.interface.editing import give_up_object_graph, nodes_run_by
-from graphrewrite.passes.interface.hoisting import hoist
-from graphrewrite.passes.interface.locating import ShapeFinder, check_usable
-from graphrewrite.passes.interface.serving import DEFAULT_SIGNATURE, warn_of_warm_up
+from graphrewrite.passes.interface._find_tensor import ShapeFinder, check_usable
+from graphrewrite.passes.interface._inline_to_top import hoist
+from graphrewrite.passes.interface._serving_warnings import DEFAULT_SIGNATURE, warn_of_warm_up
+from graphrewrite.passes.interface._shared import give_up_object_graph, nodes_run_by
+from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.passes import Guarantee, ModelPass
+from graphrewrite.transforms.dead_code import remove_dead_code
 
 
 @dataclass(frozen=True, kw_only=True)

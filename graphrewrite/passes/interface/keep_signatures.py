@@ -9,10 +9,10 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model.endpoints import endpoints_of, rekey_signatures
-from graphrewrite.passes.interface.editing import no_such
-from graphrewrite.passes.interface.serving import warn_of_lost_signatures
+from graphrewrite.passes.interface._serving_warnings import warn_of_lost_signatures
+from graphrewrite.passes.interface._shared import no_such
+from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.passes import Guarantee, ModelPass
 
 _CONTEXTS = {"the collection 'cond_context'", "the collection 'while_context'"}
 

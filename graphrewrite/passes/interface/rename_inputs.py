@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from graphrewrite.ir.model import Model
-from graphrewrite.passes.interface.renaming import rename_keys
+from graphrewrite.passes.interface._rename_keys import rename_keys
+from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.passes import Guarantee, ModelPass
 
 
 @dataclass(frozen=True, kw_only=True)

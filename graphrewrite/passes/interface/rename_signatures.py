@@ -8,11 +8,11 @@ from graphrewrite.errors import UsageError
 from graphrewrite.ir.metadata.signatures import INTERNAL_PREFIX
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model.endpoints import rekey_signatures
-from graphrewrite.passes.interface.editing import no_such
-from graphrewrite.passes.interface.renaming import renamed
-from graphrewrite.passes.interface.serving import warn_of_lost_signatures
+from graphrewrite.passes.interface._rename_keys import renamed
+from graphrewrite.passes.interface._serving_warnings import warn_of_lost_signatures
+from graphrewrite.passes.interface._shared import no_such
+from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.passes import Guarantee, ModelPass
 
 
 @dataclass(frozen=True, kw_only=True)

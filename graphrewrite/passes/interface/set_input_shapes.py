@@ -15,16 +15,16 @@ from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model.endpoints import Endpoint, endpoints_of, write_endpoints
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.shapes import Shape, are_compatible, completed
-from graphrewrite.passes.interface.editing import (
+from graphrewrite.passes.interface._baked_in_sizes import HardCoding
+from graphrewrite.passes.interface._serving_warnings import warn_of_warm_up
+from graphrewrite.passes.interface._shared import (
     check_nobody_computes,
     find_inputs,
     keys_feeding,
     open_faces,
 )
-from graphrewrite.passes.interface.hard_coding import HardCoding
-from graphrewrite.passes.interface.serving import warn_of_warm_up
+from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.passes import Guarantee, ModelPass
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,20 +14,20 @@ from graphrewrite.passes.cleanup.merge_duplicates import MergeDuplicates
 from graphrewrite.passes.cleanup.prune import Prune
 from graphrewrite.passes.cleanup.remove_identities import RemoveIdentities
 from graphrewrite.passes.cleanup.strip_debug_ops import StripDebugOps
+from graphrewrite.passes.compatibility.lower_grouped_convs import LowerGroupedConvs
 from graphrewrite.passes.compatibility.lower_uncommon_ops import LowerUncommonOps
 from graphrewrite.passes.control_flow.fold_branches import FoldBranches
 from graphrewrite.passes.devices.clear_devices import ClearDevices
 from graphrewrite.passes.devices.fold_device_index import FoldDeviceIndex
 from graphrewrite.passes.folding.fold_constants import FoldConstants
-from graphrewrite.passes.folding.lower_grouped_convs import LowerGroupedConvs
-from graphrewrite.passes.functions.fencing import Fencer
 from graphrewrite.passes.functions.inline_functions import InlineFunctions
 from graphrewrite.passes.functions.select_implementations import SelectImplementations
 from graphrewrite.passes.weights.freeze_variables import FreezeVariables
 from graphrewrite.passes.xla.strip_xla import StripXla
+from graphrewrite.pipeline.base import Guarantee, ModelPass, Pass, Preset, Step, UntilStable
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.passes import Guarantee, ModelPass, Pass, Preset, Step, UntilStable
 from graphrewrite.runtime.schema import MAX_MESSAGE_BYTES
+from graphrewrite.transforms.call_ordering import Fencer
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,17 +6,17 @@ from typing import ClassVar
 from graphrewrite.passes.cleanup.merge_duplicates import MergeDuplicates
 from graphrewrite.passes.cleanup.prune import Prune
 from graphrewrite.passes.cleanup.remove_identities import RemoveIdentities
+from graphrewrite.passes.compatibility.lower_grouped_convs import LowerGroupedConvs
 from graphrewrite.passes.control_flow.fold_branches import FoldBranches
 from graphrewrite.passes.devices.fold_device_index import FoldDeviceIndex
 from graphrewrite.passes.folding.fold_batch_norms import FoldBatchNorms
 from graphrewrite.passes.folding.fold_constants import FoldConstants
-from graphrewrite.passes.folding.lower_grouped_convs import LowerGroupedConvs
 from graphrewrite.passes.folding.simplify_ops import SimplifyOps
 from graphrewrite.passes.functions.inline_functions import InlineFunctions
 from graphrewrite.passes.functions.select_implementations import SelectImplementations
 from graphrewrite.passes.weights.freeze_variables import FreezeVariables
 from graphrewrite.passes.weights.store_weights import StoreWeights
-from graphrewrite.pipeline.passes import Guarantee, Pass, Preset, Step, UntilStable
+from graphrewrite.pipeline.base import Guarantee, Pass, Preset, Step, UntilStable
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,8 +4,8 @@ from collections.abc import Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.analysis.handles import Web, find_webs
 from graphrewrite.analysis.state import identity_of, makes_handle, state_touched_by
+from graphrewrite.analysis.variable_uses import Web, find_webs
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import is_handle
@@ -14,11 +14,11 @@ from graphrewrite.ir.saved_model import savers, training_state
 from graphrewrite.ir.saved_model.training_state import Upkeep
 from graphrewrite.ir.storage.weights import Checkpoint
 from graphrewrite.ir.types.tensors import Tensor
-from graphrewrite.passes.cleanup.prune import remove_dead_code
-from graphrewrite.passes.weights.freezing import make_constant, why_not_constant
-from graphrewrite.passes.weights.restoring import Entry, Restorer
+from graphrewrite.passes.weights._variable_to_const import make_constant, why_not_constant
+from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.passes import Guarantee, ModelPass
+from graphrewrite.transforms.dead_code import remove_dead_code
+from graphrewrite.transforms.restore_op import Entry, Restorer
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.analysis.calls import CallGraph
+from graphrewrite.analysis.call_graph import CallGraph
+from graphrewrite.analysis.control_deps import Wait, Waiting
 from graphrewrite.analysis.effects import Effects
-from graphrewrite.analysis.waiting import Wait, Waiting
 from graphrewrite.errors import EditError, UsageError
 from graphrewrite.ir.core.calls import Call, check_editable
 from graphrewrite.ir.core.function import Function
@@ -23,10 +23,10 @@ from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.types.tensors import Tensor, is_lazy, stored_bytes
-from graphrewrite.passes.cleanup.prune import remove_dead_code
-from graphrewrite.passes.weights.restoring import Entry, Restorer
+from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.passes import Guarantee, ModelPass
+from graphrewrite.transforms.dead_code import remove_dead_code
+from graphrewrite.transforms.restore_op import Entry, Restorer
 
 # What a checkpoint and a variable can hold in every supported TensorFlow.
 _STORABLE = frozenset(

@@ -9,8 +9,8 @@ from graphrewrite.ir.core.value import is_handle
 from graphrewrite.ir.query.check import first_error
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import CLUSTER, MUST_COMPILE
+from graphrewrite.pipeline.base import GraphPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.passes import GraphPass
 
 
 @dataclass(frozen=True, kw_only=True)

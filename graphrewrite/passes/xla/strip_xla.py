@@ -4,7 +4,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.analysis.calls import CallGraph
+from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.convolutions import CONVOLUTIONS, group_count
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.kernels import missing_kernel
@@ -18,12 +18,12 @@ from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.node_facts import is_registered
 from graphrewrite.ir.saved_model import object_graph
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
-from graphrewrite.passes.folding.lower_grouped_convs import lower_convolutions
-from graphrewrite.passes.functions.fencing import Fencer
-from graphrewrite.passes.xla.cpu_kernels import needs_channels_last
-from graphrewrite.passes.xla.unmarking import unmark
+from graphrewrite.passes.xla._cpu_kernels import needs_channels_last
+from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.passes import Guarantee, ModelPass
+from graphrewrite.transforms.call_ordering import Fencer
+from graphrewrite.transforms.grouped_convs import lower_convolutions
+from graphrewrite.transforms.xla_marks import unmark
 
 _HINTS = (
     *("_XlaCompile", "_XlaScope", "_XlaInternalScope", "_XlaSeparateCompiledGradients"),

@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 import graphrewrite as gr
-from graphrewrite.passes.folding import evaluator
+from graphrewrite.transforms.const_eval import evaluator
 from tests.support.folding import computing_ops, random, rewrite
 from tests.support.graphs import export, graph_def, nodes_of, placeholder, reasons, rewritten
 from tests.support.loaders import PYTHON_LOADERS, assert_same_results, graph_session, run_graph

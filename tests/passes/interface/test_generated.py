@@ -11,7 +11,7 @@ import graphrewrite as gr
 from graphrewrite import passes
 from graphrewrite.analysis.addresses import Addresses
 from graphrewrite.ir.saved_model.endpoints import endpoints_of
-from graphrewrite.passes.interface.editing import nodes_run_by
+from graphrewrite.passes.interface._shared import nodes_run_by
 from tests.generated import models, oracle, properties, saved_models
 from tests.support.loaders import assert_same_values
 

@@ -20,7 +20,7 @@ from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.types.tensors import Tensor
-from graphrewrite.passes.functions.inliner import Inliner, plain_call
+from graphrewrite.transforms.inline_call import Inliner, plain_call
 
 _READERS = ("RestoreV2", "RestoreSlice", "Restore")
 

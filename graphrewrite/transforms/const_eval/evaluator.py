@@ -15,12 +15,12 @@ from graphrewrite.ir.serde.subgraph_def import bare_node, export_nodes
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.types.tensors import Array, Tensor, stored_bytes
-from graphrewrite.passes.folding import sizing
-from graphrewrite.passes.folding.constants import is_private, path_to_constant
-from graphrewrite.passes.folding.foldable import RESHAPES, Objections, is_computed
 from graphrewrite.pipeline.context import Context
 from graphrewrite.runtime import evaluation, shape_functions
 from graphrewrite.runtime.shape_functions import Operand
+from graphrewrite.transforms.const_eval import result_size
+from graphrewrite.transforms.const_eval.foldable import RESHAPES, Objections, is_computed
+from graphrewrite.transforms.constants import is_private, path_to_constant
 
 DEFAULT_MAX_GROWTH = 2**20
 
@@ -78,18 +78,20 @@ class Evaluator:
             return str(refusal)
 
     def _take(self, node: Node) -> str | None:
-        if any(sizing.expansion(value) > sizing.MAX_EXPANSION for value in node.inputs):
-            return f"an input repeats one element over more than {sizing.MAX_EXPANSION >> 20} MiB"
+        if any(result_size.expansion(value) > result_size.MAX_EXPANSION for value in node.inputs):
+            return (
+                f"an input repeats one element over more than {result_size.MAX_EXPANSION >> 20} MiB"
+            )
         makes_strings = any(value.dtype is DType.STRING for value in node.outputs)
         shapes = self._output_shapes(node)
-        size = sizing.bytes_of(node.outputs, shapes)
+        size = result_size.bytes_of(node.outputs, shapes)
         is_sized = size is not None and not makes_strings
         if not is_sized and any(value in self._promised for value in node.inputs):
             self._flush()
             return self._consider(node)
-        if size is None and node.op not in sizing.BOUNDED_OPS:
+        if size is None and node.op not in result_size.BOUNDED_OPS:
             return _UNSIZED
-        if makes_strings and not sizing.are_strings_bounded(node, size or 0):
+        if makes_strings and not result_size.are_strings_bounded(node, size or 0):
             return _UNSIZED
         allowance = self._max_growth + self._freed_bytes(node)
         if (size or 0) > allowance:
@@ -132,7 +134,7 @@ class Evaluator:
                 if tensor := value.constant:
                     freed += stored_bytes(tensor)
                 else:
-                    freed += sizing.bytes_of([value], [self._promised[value]]) or 0
+                    freed += result_size.bytes_of([value], [self._promised[value]]) or 0
         return freed
 
     def _too_large(self) -> str:
@@ -158,7 +160,7 @@ class Evaluator:
                 if node.op == "Identity" or not is_ready:
                     continue
                 tensors = [self._hold(value, arrays.pop(value), members) for value in node.outputs]
-                if sum(map(sizing.payload, tensors)) > allowances[node]:
+                if sum(map(result_size.payload, tensors)) > allowances[node]:
                     self._ctx.skip(node, self._too_large())
                 else:
                     self._replace(node, tensors)
@@ -173,7 +175,7 @@ class Evaluator:
         return scratch_of(self._graph.model).hold(array)
 
     def _replace(self, node: Node, tensors: Sequence[Tensor]) -> None:
-        is_news = node.op in sizing.BOUNDED_OPS or node.op in ("Range", "LinSpace")
+        is_news = node.op in result_size.BOUNDED_OPS or node.op in ("Range", "LinSpace")
         with self._ctx.attempt(node):
             replace_with_constants(node, tensors)
             self._ctx.count("nodes folded")

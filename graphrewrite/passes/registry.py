@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 from graphrewrite import passes
 from graphrewrite.errors import UsageError
-from graphrewrite.passes.plugins import (
+from graphrewrite.pipeline.base import Step, snake_case
+from graphrewrite.pipeline.plugins import (
     describe_entry_point,
     installed_entry_points,
     load_entry_point,
     load_plugin,
 )
-from graphrewrite.pipeline.passes import Step, snake_case
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from graphrewrite.analysis.calls import CallGraph
+from graphrewrite.analysis.call_graph import CallGraph
+from graphrewrite.analysis.control_deps import Wait, Waiting
 from graphrewrite.analysis.effects import Effects, loose_effects
-from graphrewrite.analysis.waiting import Wait, Waiting
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.calls import Call, CallKind, has_custom_gradient, type_mismatch
 from graphrewrite.ir.core.function import Function

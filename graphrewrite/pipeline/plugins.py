@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, get_args
 
 from graphrewrite.errors import UsageError
 from graphrewrite.ir.core.graph import Graph
+from graphrewrite.pipeline.base import GraphPass, Guarantee, ModelPass, Preset, Step
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.passes import GraphPass, Guarantee, ModelPass, Preset, Step
 from graphrewrite.pipeline.rules import Rule, Rules
 
 if TYPE_CHECKING:

@@ -9,9 +9,9 @@ from graphrewrite.errors import EditError, UsageError
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.edits.expose_values import Surfacer
-from graphrewrite.passes.functions.inliner import Inliner, plain_call, protection
-from graphrewrite.passes.interface.locating import route_to
+from graphrewrite.passes.interface._find_tensor import route_to
 from graphrewrite.pipeline.context import Context
+from graphrewrite.transforms.inline_call import Inliner, plain_call, protection
 
 
 def hoist(

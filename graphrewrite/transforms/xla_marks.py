@@ -6,7 +6,7 @@ from graphrewrite.ir.core.calls import Call
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.types.attr_names import CLUSTER, MUST_COMPILE
-from graphrewrite.passes.functions.fencing import Fencer
+from graphrewrite.transforms.call_ordering import Fencer
 
 
 def unmark(function: Function, calls: list[Node], fencer: Fencer) -> None:

@@ -13,13 +13,18 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from graphrewrite.errors import Error
-from graphrewrite.ir.core.tripwire import Tripped, tripwire
+from graphrewrite.ir.core.journal import Changes
 from graphrewrite.ir.model import Model
-from graphrewrite.pipeline.passes import GraphPass, ModelPass, Pass, Step, default_of, options_of
+from graphrewrite.pipeline.base import GraphPass, ModelPass, Pass, Step, default_of, options_of
 from graphrewrite.pipeline.runner import run_pass
 from graphrewrite.runtime import importing
+
+if TYPE_CHECKING:
+    from graphrewrite.ir.core.node import Node
+    from graphrewrite.ir.model import Model
 
 
 class Forecast(enum.IntEnum):
@@ -94,3 +99,33 @@ def _try_in_fork(model: Model, passes: Sequence[Pass]) -> list[Forecast] | None:
             raise
         return list(map(Forecast, answers.read_bytes()))
     return None
+
+
+class Tripped(BaseException):
+    """It comes in the middle of an edit, so the model is of no further use."""
+
+
+@contextlib.contextmanager
+def tripwire(model: Model) -> Iterator[None]:
+    """Raises `Tripped` when anything that was there is changed. Adding is not yet a change."""
+    model._journal.records.append(_Tripwire())
+    try:
+        yield
+    finally:
+        model._journal.records.pop()
+
+
+class _Tripwire(Changes):
+    def __init__(self) -> None:
+        super().__init__()
+        self.changed = _StaysEmpty()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if value:  # One of the counts has left zero.
+            raise Tripped
+        super().__setattr__(name, value)
+
+
+class _StaysEmpty(dict["Node", None]):
+    def __setitem__(self, node: Node, value: None) -> None:
+        raise Tripped

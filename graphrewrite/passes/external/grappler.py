@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.analysis.calls import CallGraph
+from graphrewrite.analysis.call_graph import CallGraph
+from graphrewrite.analysis.control_deps import Wait, Waiting
 from graphrewrite.analysis.effects import Effects
-from graphrewrite.analysis.waiting import Wait, Waiting
 from graphrewrite.errors import EditError, ModelError, PassError, UsageError, suggestion
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.library import remove_orphaned_functions
@@ -20,12 +20,12 @@ from graphrewrite.ir.query.node_facts import is_registered
 from graphrewrite.ir.saved_model import training_state
 from graphrewrite.ir.serde.swap_graph_def import exchange_graph_def
 from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER, LOWERED
-from graphrewrite.passes.control_flow.fold_branches import fold_conditionals
-from graphrewrite.passes.functions.fencing import Fencer
-from graphrewrite.passes.functions.inliner import plain_call
+from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.passes import Guarantee, ModelPass
 from graphrewrite.runtime import grappler
+from graphrewrite.transforms.call_ordering import Fencer
+from graphrewrite.transforms.fold_conditionals import fold_conditionals
+from graphrewrite.transforms.inline_call import plain_call
 
 _VEILED = "_graphrewrite_veiled"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from graphrewrite.analysis.waiting import Wait, Waiting
+from graphrewrite.analysis.control_deps import Wait, Waiting
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node

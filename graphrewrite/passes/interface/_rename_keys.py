@@ -9,8 +9,8 @@ from graphrewrite.errors import UsageError
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model.endpoint_io import check_input_keys
 from graphrewrite.ir.saved_model.endpoints import Endpoint, endpoints_of, write_endpoints
-from graphrewrite.passes.interface.editing import no_such, open_faces
-from graphrewrite.passes.interface.serving import warn_of_fixed_keys, warn_of_warm_up
+from graphrewrite.passes.interface._serving_warnings import warn_of_fixed_keys, warn_of_warm_up
+from graphrewrite.passes.interface._shared import no_such, open_faces
 from graphrewrite.pipeline.context import Context
 
 T = TypeVar("T")

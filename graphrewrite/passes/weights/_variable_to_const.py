@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from graphrewrite.analysis.handles import Web
+from graphrewrite.analysis.variable_uses import Web
 from graphrewrite.ir.core.calls import Call
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value

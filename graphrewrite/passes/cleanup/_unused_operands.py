@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Set
 
+from graphrewrite.analysis.control_deps import Waiting
 from graphrewrite.analysis.effects import Effects, loose_effects, may_write
-from graphrewrite.analysis.waiting import Waiting
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.calls import Call, CallKind, check_editable, has_custom_gradient
 from graphrewrite.ir.core.function import Function

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from graphrewrite.analysis.control_deps import Waiting
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.shape_rules import SHAPE_READERS
 from graphrewrite.analysis.shapes import Shapes
-from graphrewrite.analysis.waiting import Waiting
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
@@ -16,9 +16,9 @@ from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import Tensor
-from graphrewrite.passes.folding.evaluator import replace_with_constants
-from graphrewrite.passes.folding.foldable import Objections, is_computed
 from graphrewrite.pipeline.context import Context
+from graphrewrite.transforms.const_eval.evaluator import replace_with_constants
+from graphrewrite.transforms.const_eval.foldable import Objections, is_computed
 
 
 def fold_static_shapes(model: Model, ctx: Context) -> None:

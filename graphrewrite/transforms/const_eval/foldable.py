@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from graphrewrite.analysis.overwriting import writes_in_place
+from graphrewrite.analysis.in_place_ops import writes_in_place
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors

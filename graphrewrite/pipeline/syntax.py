@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from graphrewrite.errors import UsageError, suggestion
+from graphrewrite.pipeline.base import Step, default_of, options_of
 from graphrewrite.pipeline.option_types import check_types, describe_type
-from graphrewrite.pipeline.passes import Step, default_of, options_of
 
 _EXAMPLE = "fold_device_index(device='CPU'),fold_branches"
 

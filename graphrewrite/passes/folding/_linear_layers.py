@@ -13,8 +13,8 @@ from graphrewrite.errors import EditError
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.model import scratch_of
 from graphrewrite.ir.types.tensors import Array, Tensor
-from graphrewrite.passes.folding.channel_steps import Channels
-from graphrewrite.passes.folding.constants import path_to_constant, scalar_of
+from graphrewrite.passes.folding._channel_steps import Channels
+from graphrewrite.transforms.constants import path_to_constant, scalar_of
 
 TRANSPOSED = frozenset({"Conv2DBackpropInput", "Conv3DBackpropInputV2"})
 # The rank of each op's weights, which is also the least rank of its result.

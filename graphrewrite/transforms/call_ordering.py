@@ -7,13 +7,13 @@ that control edges ask for, loses the effects that none waits for, and ignores a
 
 from __future__ import annotations
 
+from graphrewrite.analysis.control_deps import Waiting
 from graphrewrite.analysis.effects import Effects
-from graphrewrite.analysis.waiting import Waiting
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.edits import change_op
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
-from graphrewrite.passes.functions.inliner import plain_call
+from graphrewrite.transforms.inline_call import plain_call
 
 
 class Fencer:

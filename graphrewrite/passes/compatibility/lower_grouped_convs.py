@@ -1,0 +1,69 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from graphrewrite.analysis.convolutions import (
+    CONVOLUTIONS,
+)
+from graphrewrite.analysis.effects import Effects
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.pipeline.base import Guarantee, ModelPass
+from graphrewrite.pipeline.context import Context
+from graphrewrite.transforms.call_ordering import Fencer
+from graphrewrite.transforms.grouped_convs import _is_compiled, lower_convolutions
+from graphrewrite.transforms.inline_call import Inliner, plain_call, protection
+from graphrewrite.transforms.xla_marks import unmark
+
+# What Keras's wrapper holds besides the convolution and arithmetic on shapes.
+_PLUMBING = frozenset(
+    {"Const", "ReadVariableOp", "Identity", "NoOp", "Cast", "Reshape", "ExpandDims", "Squeeze"}
+    | {"Transpose", "Pad", "SpaceToBatchND", "BatchToSpaceND", "Shape"}
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LowerGroupedConvs(ModelPass):
+    """Rewrites grouped convolutions so that they run on CPU without XLA.
+
+    A Conv2D with one group for each channel becomes a DepthwiseConv2dNative, where that kernel
+    can take its strides and dilations. Any other grouped Conv2D or Conv3D becomes a Split, one
+    convolution for each group, and a ConcatV2. One with its channels first is transposed to have
+    them last. The weights may be variables.
+
+    A function that XLA must compile and that holds just such a convolution, as Keras makes them,
+    loses its marks and is inlined.
+    """
+
+    guarantee: ClassVar[Guarantee] = "inference"
+
+    def run(self, model: Model, ctx: Context) -> None:
+        wrappers = [function for function in model.functions.values() if _is_wrapper(function)]
+        changed = lower_convolutions(model, ctx)
+        if wrappers := [function for function in wrappers if function in changed]:
+            fencer, inliner = Fencer(Effects(model)), Inliner(model)
+            for function in wrappers:
+                _unwrap(function, fencer, inliner, ctx)
+
+
+def _is_wrapper(function: Function) -> bool:
+    def is_plumbing(node: Node) -> bool:
+        is_index = (value.dtype is DType.INT32 for value in (*node.inputs, *node.outputs))
+        return node.op in _PLUMBING or (node.is_pure and all(is_index))
+
+    if not any(function.find(*CONVOLUTIONS)) or not _is_compiled(function):
+        return False
+    return sum(not is_plumbing(node) for node in function) == 1
+
+
+def _unwrap(function: Function, fencer: Fencer, inliner: Inliner, ctx: Context) -> None:
+    function.attrs.pop("_noinline", None)
+    unmark(function, [*filter(plain_call, function.callers)], fencer)
+    for call in filter(None, map(plain_call, function.callers)):
+        if not protection(call):
+            with ctx.attempt(call.node):
+                inliner.inline(call)
+    ctx.count("XLA wrappers")

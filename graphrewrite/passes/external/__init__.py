@@ -1,0 +1,1 @@
+"""Passes that run another tool's rewrites, or follow its recipes."""

@@ -1,0 +1,1 @@
+"""Computes constant subgraphs with TensorFlow's kernels."""
