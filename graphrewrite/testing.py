@@ -6,11 +6,11 @@ import os
 from collections.abc import Callable
 
 from graphrewrite.api import Pipeline, resolve_pipeline, run
+from graphrewrite.execution.options import Feeds, Options
 from graphrewrite.ir.model import Model
 from graphrewrite.loaders.loading import Names, from_proto, load
 from graphrewrite.pipeline.base import Step, passes_in
 from graphrewrite.runtime.schema import Proto
-from graphrewrite.verification.options import Feeds, Options
 from graphrewrite.verification.verifier import compare_models
 
 __all__ = ["assert_pass_contract"]

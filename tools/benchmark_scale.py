@@ -21,7 +21,7 @@ import large_graphs
 import graphrewrite as gr
 from graphrewrite.cli.main import parse_arguments, run_command
 from graphrewrite.passes.registry import PassTable
-from graphrewrite.runtime import importing, schema
+from graphrewrite.runtime import schema, tf_import
 
 # For the passes that cannot run without options.
 OPTIONS = {
@@ -64,7 +64,7 @@ def header(*cells):
 
 
 def peers(args, folder):
-    tf = importing.tensorflow()
+    tf = tf_import.tensorflow()
     from tensorflow.python.grappler import tf_optimizer
     from tensorflow.python.util import _pywrap_transform_graph
 
@@ -100,7 +100,7 @@ def peers(args, folder):
 
 
 def growth(args, folder):
-    importing.tensorflow()
+    tf_import.tensorflow()
 
     def command(*words):
         with open(os.devnull, "w") as sys.stdout:
@@ -189,7 +189,7 @@ def main():
     parser.add_argument("--only", nargs="+", help="for growth: some passes or views")
     parser.add_argument("--count_calls", action="store_true", help="for growth: not the time")
     args = parser.parse_args()
-    importing.silence()
+    tf_import.silence()
     with tempfile.TemporaryDirectory() as folder:
         parts[args.part](args, Path(folder))
 

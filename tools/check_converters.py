@@ -19,7 +19,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import numpy as np
 
 import graphrewrite as gr
-from graphrewrite.runtime.worker import shared_worker
+from graphrewrite.runtime.worker.process import shared_worker
 from graphrewrite.targets.report import find_obstacles
 from tests.support.converters import run_in_onnx, run_in_tflite
 from tests.support.loaders import run_saved_model

@@ -16,9 +16,9 @@ from pathlib import Path
 
 import graphrewrite as gr
 from graphrewrite.api import resolve_pipeline
-from graphrewrite.runtime.worker import shared_worker
-from graphrewrite.verification.options import Options
-from graphrewrite.verification.pipelines import run_verified
+from graphrewrite.execution.options import Options
+from graphrewrite.runtime.worker.process import shared_worker
+from graphrewrite.verification.bisect_passes import run_verified
 
 
 def main() -> int:

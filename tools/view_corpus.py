@@ -17,7 +17,7 @@ from pathlib import Path
 
 import graphrewrite as gr
 from graphrewrite.cli.main import parse_arguments, run_command
-from graphrewrite.runtime import importing
+from graphrewrite.runtime import tf_import
 
 
 def command(*argv: object, allowed: tuple[int, ...] = (0,)) -> str:
@@ -58,7 +58,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--keep", type=Path, help="a new folder for what the commands write")
     args = parser.parse_args()
-    importing.silence()
+    tf_import.silence()
     corpus = Path(os.environ["GRAPHREWRITE_CORPUS"])
     entries = json.loads((corpus / "manifest.json").read_text())
     paths = {entry["name"]: corpus / "models" / entry["path"] for entry in entries}

@@ -6,8 +6,8 @@ import argparse
 
 from graphrewrite.cli import common
 from graphrewrite.cli.common import Exit
-from graphrewrite.verification.bench import DEFAULT_ROUNDS, bench
-from graphrewrite.verification.options import DEFAULT_TIMEOUT, Options
+from graphrewrite.execution.options import DEFAULT_TIMEOUT, Options
+from graphrewrite.measure.bench import DEFAULT_ROUNDS, bench
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import graphrewrite as gr
 from graphrewrite.errors import Error
 from graphrewrite.escaping import printable
-from graphrewrite.runtime import importing
+from graphrewrite.runtime import tf_import
 
 
 class Exit(enum.IntEnum):
@@ -73,7 +73,7 @@ def add_plugin_flag(parser: argparse.ArgumentParser) -> None:
 
 def load_model(path: str, args: argparse.Namespace) -> gr.Model:
     for library in args.op_library:
-        importing.load_op_library(library)
+        tf_import.load_op_library(library)
     return gr.load(path, tags=args.tags, inputs=args.inputs, outputs=args.outputs)
 
 

@@ -17,7 +17,7 @@ from absl.flags import argparse_flags
 from graphrewrite import __version__
 from graphrewrite.cli.common import Exit, print_message
 from graphrewrite.errors import Error, PassBug, UsageError, suggestion
-from graphrewrite.runtime import importing
+from graphrewrite.runtime import tf_import
 
 # Each is a module here, with `add_arguments(parser)` and `run(args) -> Exit`.
 COMMANDS = {
@@ -35,7 +35,7 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
 def main() -> NoReturn:
-    importing.silence()
+    tf_import.silence()
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name) or open(os.devnull, "w")  # noqa: SIM115
         if isinstance(stream, io.TextIOWrapper):

@@ -12,13 +12,13 @@ from graphrewrite.api import resolve_pipeline
 from graphrewrite.cli import common, recording, terminal, verify
 from graphrewrite.cli.common import Exit
 from graphrewrite.errors import UsageError
+from graphrewrite.execution.options import Options
 from graphrewrite.ir.model import Kind, Model
 from graphrewrite.ir.serde.convert_kind import converted_message
 from graphrewrite.pipeline.base import Step
 from graphrewrite.pipeline.config import read_config
 from graphrewrite.pipeline.report import Report
 from graphrewrite.pipeline.runner import run_pipeline
-from graphrewrite.verification.options import Options
 from graphrewrite.verification.results import Verification
 from graphrewrite.views.tensor_names import format_tensor_names, tensor_names
 from graphrewrite.writers.saving import check_destination, save
@@ -135,7 +135,7 @@ def _run_passes(
     before, after = recorder.before_pass, recorder.after_pass
     if verifying is None:
         return run_pipeline(model, steps, before_pass=before, after_pass=after), None
-    from graphrewrite.verification.pipelines import run_verified
+    from graphrewrite.verification.bisect_passes import run_verified
 
     return run_verified(
         model, steps, verifying, format=format, before_pass=before, after_pass=after

@@ -7,7 +7,7 @@ from typing import Any
 
 from graphrewrite.cli import common
 from graphrewrite.cli.common import Exit
-from graphrewrite.verification.options import DEFAULT_TIMEOUT
+from graphrewrite.execution.options import DEFAULT_TIMEOUT
 from graphrewrite.verification.results import Outcome
 
 EXITS = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from graphrewrite.runtime import checkpoints, sorted_table
+from graphrewrite.runtime.checkpoint import bundle, sorted_table
 
 _EXPORT = "Load it in Keras, and rewrite the SavedModel that `model.export(folder)` writes."
 _SOURCE = "Rewrite the TensorFlow model that it was converted from, and convert again."
@@ -63,6 +63,6 @@ def describe_missing(path: Path) -> str:
     """As `describe_file`, for a path that does not exist."""
     if re.match(r"[a-z][a-z0-9]+:/", str(path)):
         return "a URL. Copy the model to this machine first."
-    if path.name and path.parent.is_dir() and checkpoints.files(path):
+    if path.name and path.parent.is_dir() and bundle.files(path):
         return f"the prefix of {_CHECKPOINT}"
     return "not there: no such file or folder."

@@ -14,7 +14,7 @@ from graphrewrite.ir.model import KIND_OF_MESSAGE, Model
 from graphrewrite.ir.storage.side_files import MESSAGE_FILES, VARIABLES, Source, checkpoint_beside
 from graphrewrite.loaders import foreign
 from graphrewrite.loaders.parsing import read_message
-from graphrewrite.runtime import checkpoints
+from graphrewrite.runtime.checkpoint import bundle
 from graphrewrite.runtime.schema import Proto
 
 Names = str | Sequence[str]
@@ -103,7 +103,7 @@ def _find_side_files(file: Path, kind: str, is_text: bool) -> Source:
     if kind == "graph_def":
         return Source(file=file, is_text=is_text)
     prefix = file.parent / VARIABLES if kind == "saved_model" else checkpoint_beside(file)
-    checkpoint = prefix if prefix.parent.is_dir() and checkpoints.files(prefix) else None
+    checkpoint = prefix if prefix.parent.is_dir() and bundle.files(prefix) else None
     if kind == "meta_graph":
         return Source(file=file, is_text=is_text, checkpoint=checkpoint)
     folder = file.parent

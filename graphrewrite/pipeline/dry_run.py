@@ -20,7 +20,7 @@ from graphrewrite.ir.core.journal import Changes
 from graphrewrite.ir.model import Model
 from graphrewrite.pipeline.base import GraphPass, ModelPass, Pass, Step, default_of, options_of
 from graphrewrite.pipeline.runner import run_pass
-from graphrewrite.runtime import importing
+from graphrewrite.runtime import tf_import
 
 if TYPE_CHECKING:
     from graphrewrite.ir.core.node import Node
@@ -67,11 +67,11 @@ def _try(model: Model, step: Pass) -> Forecast:
     # An edit pass runs to its end, since it may clear the way first and only then give up.
     watch = contextlib.nullcontext() if step.guarantee == "edit" else tripwire(model)
     try:
-        with importing.withheld(), watch, contextlib.redirect_stdout(io.StringIO()):
+        with tf_import.withheld(), watch, contextlib.redirect_stdout(io.StringIO()):
             return Forecast.CHANGE if run_pass(model, step).changed else Forecast.NO_CHANGE
     except Tripped:
         return Forecast.CHANGE
-    except importing.Withheld:
+    except tf_import.Withheld:
         return Forecast.NEEDS_TENSORFLOW
     except Error:
         return Forecast.FAILS
@@ -79,7 +79,7 @@ def _try(model: Model, step: Pass) -> Forecast:
 
 def _try_in_fork(model: Model, passes: Sequence[Pass]) -> list[Forecast] | None:
     """A fork is a free copy, but is safe neither on other systems nor with TensorFlow's threads."""
-    if sys.platform != "linux" or importing.is_imported():
+    if sys.platform != "linux" or tf_import.is_imported():
         return None
     with contextlib.suppress(OSError), tempfile.TemporaryDirectory() as scratch:
         answers = Path(scratch, "answers")

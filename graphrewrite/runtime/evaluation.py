@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from graphrewrite.errors import EditError
-from graphrewrite.runtime import importing
+from graphrewrite.runtime import tf_import
 from graphrewrite.runtime.schema import Proto
 
 
 def compute(graph_def: Proto, feeds: Mapping[str, Any], fetches: Sequence[str]) -> list[Any]:
     """The arrays of `fetches`. Raises `EditError` if TensorFlow rejects or fails on any node."""
-    tf = importing.tensorflow()
+    tf = tf_import.tensorflow()
     try:
         with tf.Graph().as_default() as graph:
             tf.import_graph_def(graph_def, name="")
@@ -27,7 +27,7 @@ def compute(graph_def: Proto, feeds: Mapping[str, Any], fetches: Sequence[str]) 
 
 
 def _config() -> Any:
-    v1 = importing.tensorflow().compat.v1
+    v1 = tf_import.tensorflow().compat.v1
     config = v1.ConfigProto(device_count={"GPU": 0}, inter_op_parallelism_threads=-1)
     # Optimizers would reorder the arithmetic, and take longer than the one run that there is.
     config.graph_options.rewrite_options.disable_meta_optimizer = True

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Container, Iterable, Mapping, Sequence
 
 from graphrewrite.errors import PassError
-from graphrewrite.runtime import importing, schema
+from graphrewrite.runtime import schema, tf_import
 from graphrewrite.runtime.schema import Proto
 
 # Grappler has no list to ask for, and passes over a name that it does not know in silence.
@@ -22,7 +22,7 @@ def optimize(
     graph_def: Proto, optimizers: Sequence[str], *, feeds: Mapping[str, int], keep: Iterable[str]
 ) -> Proto:
     """An optimized GraphDef. `feeds` has the dtype of each tensor that a caller may supply."""
-    tf = importing.tensorflow()
+    tf = tf_import.tensorflow()
     from tensorflow.python.grappler import tf_optimizer
 
     meta_graph = schema.MetaGraphDef(graph_def=graph_def)

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from graphrewrite.runtime import importing
+from graphrewrite.runtime import tf_import
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def has_kernels_for(device_type: str) -> bool:
 
 
 def _registry() -> dict[str, dict[str, list[Kernel]]]:
-    importing.tensorflow()  # Outside the cache, so that withholding it always has its effect.
+    tf_import.tensorflow()  # Outside the cache, so that withholding it always has its effect.
     return _read_registry()
 
 

@@ -2,14 +2,14 @@
 
 import functools
 
-from graphrewrite.runtime import importing, schema, snapshot
+from graphrewrite.runtime import schema, schema_cache, tf_import
 from graphrewrite.runtime.schema import Proto
 
 
 def find_op(name: str) -> Proto | None:
     """The OpDef of a registered op. The live registry wins, since it knows loaded custom ops."""
     cached = _cached_ops()
-    if not importing.is_imported():
+    if not tf_import.is_imported():
         return cached.get(name)
     from tensorflow.python.framework import op_def_registry
 
@@ -18,5 +18,5 @@ def find_op(name: str) -> Proto | None:
 
 @functools.cache
 def _cached_ops() -> dict[str, Proto]:
-    cached = snapshot.cached()
+    cached = schema_cache.cached()
     return {op.name: op for op in schema.OpList.FromString(cached.ops).op} if cached else {}

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from google.protobuf import descriptor_pool, message_factory
 
-from graphrewrite.runtime import snapshot
+from graphrewrite.runtime import schema_cache
 
 Proto: TypeAlias = Any
 """A message of one of these classes."""
@@ -31,12 +31,12 @@ def __getattr__(name: str) -> Any:
 @functools.cache
 def _pool() -> Any:
     pool: Any = descriptor_pool.Default()
-    if cached := snapshot.cached():
+    if cached := schema_cache.cached():
         for well_known in ("any_pb2", "wrappers_pb2"):
             importlib.import_module(f"google.protobuf.{well_known}")
         for file in cached.files:
             pool.AddSerializedFile(file)
     else:
-        for module in snapshot.MESSAGE_MODULES:
+        for module in schema_cache.MESSAGE_MODULES:
             importlib.import_module(module)
     return pool

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from graphrewrite.runtime import importing, schema
+from graphrewrite.runtime import schema, tf_import
 from graphrewrite.runtime.schema import Proto
 
 Dims: TypeAlias = tuple[int | None, ...] | None
@@ -57,7 +57,7 @@ class ShapeFunctions:
         """The node in the graph, or why TensorFlow rejects it."""
         key = (node.SerializeToString(deterministic=True), tuple(operands))
         if key not in self._operations:
-            tf = importing.tensorflow()
+            tf = tf_import.tensorflow()
             if self._graph is None:
                 self._graph = tf.Graph()
             try:
@@ -74,7 +74,7 @@ class ShapeFunctions:
         return self._operands[operand]
 
     def _source(self, operand: Operand) -> Any:
-        tf = importing.tensorflow()
+        tf = tf_import.tensorflow()
         dtype, dims, elements, source = operand
         attr = schema.AttrValue
         if elements is not None and None not in elements:
@@ -108,6 +108,6 @@ def _elements(tensor: Any) -> tuple[Any, ...] | None:
 
     try:
         array = tensor_util.try_evaluate_constant(tensor)
-    except importing.tensorflow().errors.OpError:
+    except tf_import.tensorflow().errors.OpError:
         return None
     return None if array is None else tuple(array.reshape(-1).tolist())

@@ -8,18 +8,18 @@ from collections.abc import Callable
 from pathlib import Path
 
 from graphrewrite.errors import UsageError
+from graphrewrite.execution.staging.copies import on_disk, path_of
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types import op_families
 from graphrewrite.passes.cleanup.strip_debug_ops import DEBUG_OPS
 from graphrewrite.passes.compatibility.lower_uncommon_ops import LOWERED_OPS
-from graphrewrite.runtime import converters
-from graphrewrite.runtime.converters import Entry, Refusal
-from graphrewrite.runtime.requests import Crashed, Rejected, Stopped
-from graphrewrite.runtime.sessions import Host
-from graphrewrite.runtime.worker import shared_worker
+from graphrewrite.runtime.worker import converters
+from graphrewrite.runtime.worker.converters import Entry, Refusal
+from graphrewrite.runtime.worker.messages import Crashed, Rejected, Stopped
+from graphrewrite.runtime.worker.process import shared_worker
+from graphrewrite.runtime.worker.sessions import Host
 from graphrewrite.targets.obstacles import CallPaths, Obstacle
-from graphrewrite.verification.staging.copies import on_disk, path_of
 
 _GONE_IN_PORTABLE = LOWERED_OPS | DEBUG_OPS | op_families.PARTITIONED_CALLS | {"DeviceIndex"}
 

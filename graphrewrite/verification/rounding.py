@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from graphrewrite.errors import EditError, ModelError
+from graphrewrite.execution.staging.copies import counterpart, reopened
+from graphrewrite.execution.staging.stage import Stage
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.verification.staging.copies import counterpart, reopened
-from graphrewrite.verification.staging.stage import Stage
 from graphrewrite.writers.saving import save
 
 _SUMS_OF_PRODUCTS = (

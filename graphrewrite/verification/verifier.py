@@ -6,25 +6,25 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from graphrewrite.errors import UsageError
+from graphrewrite.execution.inputs.feeds import assign, read_feeds
+from graphrewrite.execution.inputs.recipes import Inputs
+from graphrewrite.execution.options import DEFAULT_TIMEOUT, Feeds, Options
+from graphrewrite.execution.planning.planner import Planner
+from graphrewrite.execution.staging import devices, safety
+from graphrewrite.execution.staging.copies import on_disk
+from graphrewrite.execution.staging.interface import Entry, correspond, interface_of
+from graphrewrite.execution.staging.stage import PLAIN_LOADERS, Stage
+from graphrewrite.execution.tolerance import Tolerance
 from graphrewrite.ir.model import Kind, Model, meta_graph_of
 from graphrewrite.ir.query.node_facts import is_registered
 from graphrewrite.ir.types.op_families import ARGUMENT, MISSING
 from graphrewrite.loaders.loading import Names, load
-from graphrewrite.runtime import importing
-from graphrewrite.runtime.requests import Crashed, Loader, Stopped
-from graphrewrite.runtime.sessions import Host
-from graphrewrite.runtime.worker import Worker, shared_worker
-from graphrewrite.verification.comparing import Tolerance
-from graphrewrite.verification.inputs.feeds import assign, read_feeds
-from graphrewrite.verification.inputs.recipes import Inputs
-from graphrewrite.verification.judging import Findings, Judge
-from graphrewrite.verification.options import DEFAULT_TIMEOUT, Feeds, Options
-from graphrewrite.verification.planning.planner import Planner
+from graphrewrite.runtime import tf_import
+from graphrewrite.runtime.worker.messages import Crashed, Loader, Stopped
+from graphrewrite.runtime.worker.process import Worker, shared_worker
+from graphrewrite.runtime.worker.sessions import Host
+from graphrewrite.verification.compare_runs import Findings, Judge
 from graphrewrite.verification.results import Verification
-from graphrewrite.verification.staging import devices, safety
-from graphrewrite.verification.staging.copies import on_disk
-from graphrewrite.verification.staging.interface import Entry, correspond, interface_of
-from graphrewrite.verification.staging.stage import PLAIN_LOADERS, Stage
 
 _LOADERS: dict[Kind, tuple[Loader, ...]] = {
     "saved_model": (Loader.SESSION, Loader.OBJECTS),
@@ -69,7 +69,7 @@ def verify(
             given = type(model).__name__
             raise UsageError(f"Expected a Model or a path, not a {given}. Use from_proto first.")
     for library in op_libraries:
-        importing.load_op_library(os.fspath(library))
+        tf_import.load_op_library(os.fspath(library))
     if not isinstance(a, Model):
         a = load(a, tags=tags, inputs=inputs, outputs=outputs)
     elif tags is not None or inputs or outputs:

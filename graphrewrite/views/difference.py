@@ -21,7 +21,7 @@ from graphrewrite.ir.storage.side_files import MESSAGE_FILES
 from graphrewrite.ir.storage.weights import Checkpoint
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape
-from graphrewrite.runtime import checkpoints
+from graphrewrite.runtime.checkpoint import bundle
 from graphrewrite.views.matching import Side, pair_up
 from graphrewrite.views.words import counted, format_bytes
 
@@ -171,7 +171,7 @@ def _file_changes(before: Model, after: Model) -> Iterator[Change]:
 
 def _side_files(model: Model) -> dict[str, Path]:
     source = source_of(model)
-    weights = set(checkpoints.files(source.checkpoint)) if source.checkpoint else set()
+    weights = set(bundle.files(source.checkpoint)) if source.checkpoint else set()
     names = (name for name in source.side_files if name.parts[0] not in _PROVENANCE)
     files = {name.as_posix(): source.folder / name for name in names if source.folder}
     return {name: file for name, file in files.items() if file.is_file() and file not in weights}
@@ -187,7 +187,7 @@ def _same_bytes(one: Path, other: Path) -> bool:
 
 def _weight_changes(old: Checkpoint, new: Checkpoint) -> Iterator[Change]:
     if old.prefix and new.prefix and not (old.is_changed or new.is_changed):
-        ours, theirs = checkpoints.files(old.prefix), checkpoints.files(new.prefix)
+        ours, theirs = bundle.files(old.prefix), bundle.files(new.prefix)
         if len(ours) == len(theirs) and all(map(_same_bytes, ours, theirs)):
             return
     for key in dict.fromkeys([*old.keys(), *new.keys()]):

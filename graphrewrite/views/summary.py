@@ -23,7 +23,7 @@ from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.types.tensors import Tensor
-from graphrewrite.runtime import checkpoints
+from graphrewrite.runtime.checkpoint import bundle
 
 _LARGEST = 3
 
@@ -191,7 +191,7 @@ def _file_bytes(model: Model) -> dict[str, int]:
         for name in source.side_files:
             parts[source.folder / name] = "assets" if name.parts[0] == "assets" else "other files"
     if source.checkpoint:
-        parts |= dict.fromkeys(checkpoints.files(source.checkpoint), "checkpoint")
+        parts |= dict.fromkeys(bundle.files(source.checkpoint), "checkpoint")
     if source.file:
         parts[source.file] = "graph"
     sizes: Counter[str] = Counter()

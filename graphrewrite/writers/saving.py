@@ -13,7 +13,7 @@ from graphrewrite.ir.model import Kind, Model, checkpoint_of, require_model, sou
 from graphrewrite.ir.serde.convert_kind import converted_message
 from graphrewrite.ir.storage.side_files import MESSAGE_FILES, VARIABLES, checkpoint_beside
 from graphrewrite.ir.storage.weights import Checkpoint
-from graphrewrite.runtime import checkpoints
+from graphrewrite.runtime.checkpoint import bundle
 from graphrewrite.writers import atomic
 from graphrewrite.writers.encoding import encode_binary, encode_text
 
@@ -101,7 +101,7 @@ def check_outside_input(model: Model, path: str | os.PathLike[str]) -> None:
         source.file,
         source.folder if source.file and source.file.name in MESSAGE_FILES else None,
     ]
-    inputs += checkpoints.files(source.checkpoint) if source.checkpoint else []
+    inputs += bundle.files(source.checkpoint) if source.checkpoint else []
     inputs += [source.folder / name for name in source.side_files] if source.folder else []
     for given in filter(None, inputs):
         real = given.resolve()
@@ -115,9 +115,7 @@ def _copy_side_files(model: Model, draft: Path) -> None:
         return
     skipped = set(_DERIVED_FILES) if is_modified(model) else set()
     if source.checkpoint:
-        skipped.update(
-            file.relative_to(source.folder) for file in checkpoints.files(source.checkpoint)
-        )
+        skipped.update(file.relative_to(source.folder) for file in bundle.files(source.checkpoint))
         skipped.add(VARIABLES.parent)
     for name in source.side_files:
         if name in skipped:
@@ -136,9 +134,9 @@ def _write_checkpoint(checkpoint: Checkpoint, prefix: Path) -> None:
     if checkpoint.is_changed:
         kept = [key for key in checkpoint.keys() if key not in checkpoint.added]  # noqa: SIM118
         added = ((key, tensor.numpy()) for key, tensor in checkpoint.added.items())
-        checkpoints.write(prefix, added, keep=checkpoint.reader, keep_keys=kept)
+        bundle.write(prefix, added, keep=checkpoint.reader, keep_keys=kept)
     elif checkpoint.prefix:
-        files = checkpoints.files(checkpoint.prefix)
+        files = bundle.files(checkpoint.prefix)
         if not files:
             raise FileNotFoundError(2, "The checkpoint is gone", str(checkpoint.prefix))
         for file in files:
@@ -147,7 +145,7 @@ def _write_checkpoint(checkpoint: Checkpoint, prefix: Path) -> None:
 
 
 def _old_checkpoint(target: Path) -> list[Path]:
-    return checkpoints.files(checkpoint_beside(target)) if target.parent.is_dir() else []
+    return bundle.files(checkpoint_beside(target)) if target.parent.is_dir() else []
 
 
 def _move_checkpoint(draft: Path, target: Path) -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from graphrewrite.cli.main import parse_arguments, run_command
 from graphrewrite.passes.registry import PassTable
-from graphrewrite.runtime import importing, schema
+from graphrewrite.runtime import schema, tf_import
 
 MEMORY_CAP = 3 * 2**30
 CPU_SECONDS_FOR_A_COMMAND = 30
@@ -259,8 +259,8 @@ def run_capped(words):
 
 
 def main(names):
-    importing.silence()
-    importing.tensorflow()
+    tf_import.silence()
+    tf_import.tensorflow()
     sys.setrecursionlimit(STACK_CAP)
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
     for name in names or MODELS:

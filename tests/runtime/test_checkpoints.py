@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 from graphrewrite.errors import ModelError
-from graphrewrite.runtime import checkpoints, crc32c
+from graphrewrite.runtime.checkpoint import bundle, crc32c
 
 NUMBERS = """float16 bfloat16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64
     complex64 complex128 bool qint8 quint8 qint32""".split()  # noqa: SIM905
@@ -61,7 +61,7 @@ def assert_same(actual, expected):
 
 
 def contents(prefix):
-    return [path.read_bytes() for path in checkpoints.files(prefix)]
+    return [path.read_bytes() for path in bundle.files(prefix)]
 
 
 @pytest.fixture
@@ -86,7 +86,7 @@ def test_checksum_has_the_standard_check_value():
 
 
 def test_reads_what_tensorflow_wrote(tmp_path):
-    reader = checkpoints.Reader(save(tmp_path / "c", TENSORS))
+    reader = bundle.Reader(save(tmp_path / "c", TENSORS))
     assert set(reader.entries) == set(TENSORS)
     for key, value in TENSORS.items():
         assert_same(reader.read(key), value)
@@ -97,9 +97,9 @@ def test_reads_what_tensorflow_wrote(tmp_path):
 
 def test_writes_the_data_that_tensorflow_writes(tmp_path):
     ours, theirs = tmp_path / "ours", save(tmp_path / "theirs", TENSORS)
-    checkpoints.write(ours, TENSORS.items())
+    bundle.write(ours, TENSORS.items())
     assert contents(ours)[1] == contents(theirs)[1]
-    assert checkpoints.Reader(ours).entries == checkpoints.Reader(theirs).entries
+    assert bundle.Reader(ours).entries == bundle.Reader(theirs).entries
     for key, value in TENSORS.items():
         dtype = tf.as_dtype(value.dtype)
         assert_same(restore(ours, key, dtype).numpy(), restore(theirs, key, dtype).numpy())
@@ -107,31 +107,31 @@ def test_writes_the_data_that_tensorflow_writes(tmp_path):
 
 @pytest.mark.parametrize("count", [0, 2100])
 def test_tensorflow_finds_every_key_of_an_index_of_any_size(tmp_path, count):
-    checkpoints.write(tmp_path / "c", ((f"k{i}", np.array(i)) for i in range(count)))
+    bundle.write(tmp_path / "c", ((f"k{i}", np.array(i)) for i in range(count)))
     reader = tf.train.load_checkpoint(str(tmp_path / "c"))
     found = {key: reader.get_tensor(key) for key in reader.get_variable_to_shape_map()}
     assert found == {f"k{i}": i for i in range(count)}
-    assert set(checkpoints.Reader(tmp_path / "c").entries) == set(found)
+    assert set(bundle.Reader(tmp_path / "c").entries) == set(found)
 
 
 def test_a_partitioned_variable_is_read_whole_and_kept_in_pieces(partitioned, tmp_path):
-    reader = checkpoints.Reader(partitioned)
-    assert len(checkpoints.files(partitioned)) == 3
+    reader = bundle.Reader(partitioned)
+    assert len(bundle.files(partitioned)) == 3
     assert set(reader.entries) == {"w", "w2"}
-    assert reader.entries["w"] == checkpoints.Entry(tf.float32, (4, 3), 48, None)
+    assert reader.entries["w"] == bundle.Entry(tf.float32, (4, 3), 48, None)
     assert_same(reader.read("w"), WHOLE)
 
     out = tmp_path / "out"
-    checkpoints.write(out, [("new", np.ones(2, np.int8))], keep=reader, keep_keys=["w"])
+    bundle.write(out, [("new", np.ones(2, np.int8))], keep=reader, keep_keys=["w"])
     assert len(contents(out)[1]) == 48 + 2
-    assert checkpoints.Reader(out).entries["w"] == reader.entries["w"]
+    assert bundle.Reader(out).entries["w"] == reader.entries["w"]
     assert_same(restore(out, "w", tf.float32, "4 3 1,2:-"), WHOLE[1:3])
 
 
 def test_a_part_is_read_from_its_own_pieces_alone(partitioned):
-    reader = checkpoints.Reader(partitioned)
+    reader = bundle.Reader(partitioned)
     assert_same(reader.read("w", np.s_[1:3, 1:3]), WHOLE[1:3, 1:3])
-    checkpoints.files(partitioned)[-1].unlink()
+    bundle.files(partitioned)[-1].unlink()
     assert_same(reader.read("w", np.s_[0:2, 0:3]), WHOLE[:2])
 
 
@@ -146,7 +146,7 @@ def test_pieces_of_any_size_are_found(tmp_path, dtype):
         shape_and_slices=[f"{len(whole)} {start},{stop - start}" for start, stop in spans],
         tensors=[whole[start:stop] for start, stop in spans],
     )
-    assert_same(checkpoints.Reader(tmp_path / "c").read("w"), whole)
+    assert_same(bundle.Reader(tmp_path / "c").read("w"), whole)
 
 
 def test_pieces_that_leave_a_gap_are_refused(tmp_path):
@@ -157,7 +157,7 @@ def test_pieces_that_leave_a_gap_are_refused(tmp_path):
         tensors=[WHOLE[:2]],
     )
     with pytest.raises(ModelError, match="do not add up"):
-        checkpoints.Reader(tmp_path / "c").read("w")
+        bundle.Reader(tmp_path / "c").read("w")
 
 
 def test_a_variant_is_kept_but_is_no_array(tmp_path):
@@ -165,8 +165,8 @@ def test_a_variant_is_kept_but_is_no_array(tmp_path):
     tf.raw_ops.SaveV2(
         prefix=str(tmp_path / "in"), tensor_names=["v"], shape_and_slices=[""], tensors=[value]
     )
-    reader = checkpoints.Reader(tmp_path / "in")
-    checkpoints.write(tmp_path / "out", [("a", WHOLE)], keep=reader, keep_keys=["v"])
+    reader = bundle.Reader(tmp_path / "in")
+    bundle.write(tmp_path / "out", [("a", WHOLE)], keep=reader, keep_keys=["v"])
     restored = restore(tmp_path / "out", "v", tf.variant)
     stacked = tf.raw_ops.TensorListStack(
         input_handle=restored, element_shape=[3], element_dtype=tf.float32
@@ -189,38 +189,38 @@ def test_v1_checkpoints_are_read_and_converted(tmp_path, suffixes):
         )
     if len(paths) > 1:
         (tmp_path / "old").write_text("another file that has the name of the prefix")
-    assert checkpoints.files(tmp_path / "old") == paths
-    reader = checkpoints.Reader(tmp_path / "old")
-    assert reader.entries == {"w": checkpoints.Entry(tf.float32, (4, 3), 48, None)}
-    checkpoints.write(tmp_path / "new", [], keep=reader, keep_keys=["w"])
+    assert bundle.files(tmp_path / "old") == paths
+    reader = bundle.Reader(tmp_path / "old")
+    assert reader.entries == {"w": bundle.Entry(tf.float32, (4, 3), 48, None)}
+    bundle.write(tmp_path / "new", [], keep=reader, keep_keys=["w"])
     assert_same(restore(tmp_path / "new", "w", tf.float32), WHOLE)
 
     paths[-1].write_bytes(paths[-1].read_bytes()[9:])
     with pytest.raises(ModelError, match=paths[-1].name):
-        checkpoints.Reader(tmp_path / "old").read("w")
+        bundle.Reader(tmp_path / "old").read("w")
 
 
 def test_files_are_those_of_this_prefix_only(tmp_path):
     for name in ("m[1]", "m1", "m[1]-2"):
-        checkpoints.write(tmp_path / name, [("w", WHOLE)])
+        bundle.write(tmp_path / name, [("w", WHOLE)])
     (tmp_path / "m[1].meta").touch()
-    names = [path.name for path in checkpoints.files(tmp_path / "m[1]")]
+    names = [path.name for path in bundle.files(tmp_path / "m[1]")]
     assert names == ["m[1].index", "m[1].data-00000-of-00001"]
-    assert checkpoints.files(tmp_path / "absent" / "m") == checkpoints.files(tmp_path) == []
+    assert bundle.files(tmp_path / "absent" / "m") == bundle.files(tmp_path) == []
     with pytest.raises(ModelError, match="no checkpoint"):
-        checkpoints.Reader(tmp_path / "m")
+        bundle.Reader(tmp_path / "m")
 
 
 @pytest.mark.parametrize("key", ["float32", "string"])
 @pytest.mark.parametrize("which", [0, 1], ids=["index", "data"])
 def test_no_changed_byte_changes_a_value(tmp_path, key, which):
     prefix = save(tmp_path / "c", {key: TENSORS[key]})
-    path = checkpoints.files(prefix)[which]
+    path = bundle.files(prefix)[which]
     good = path.read_bytes()
     for i in range(len(good)):
         path.write_bytes(good[:i] + bytes([good[i] ^ 0x81]) + good[i + 1 :])
         try:
-            value = checkpoints.Reader(prefix).read(key)
+            value = bundle.Reader(prefix).read(key)
         except ModelError as error:
             assert path.name in str(error)
         else:
@@ -234,27 +234,27 @@ def test_no_changed_byte_changes_a_value(tmp_path, key, which):
     ids=["missing", "short", "zeroed"],
 )
 def test_a_bad_shard_is_named_and_never_copied(partitioned, tmp_path, damage):
-    shard = checkpoints.files(partitioned)[-1]
+    shard = bundle.files(partitioned)[-1]
     damage(shard)
-    reader = checkpoints.Reader(partitioned)
+    reader = bundle.Reader(partitioned)
     with pytest.raises(ModelError, match=re.escape(str(shard))):
         reader.read("w")
     with pytest.raises(ModelError, match=re.escape(str(shard))):
-        checkpoints.write(tmp_path / "out" / "c", [], keep=reader, keep_keys=["w"])
+        bundle.write(tmp_path / "out" / "c", [], keep=reader, keep_keys=["w"])
     assert not list((tmp_path / "out").iterdir())
 
 
 def test_keys_must_exist_and_be_distinct(tmp_path):
-    reader = checkpoints.Reader(save(tmp_path / "in", {"weight": WHOLE}))
+    reader = bundle.Reader(save(tmp_path / "in", {"weight": WHOLE}))
     with pytest.raises(ModelError, match="Did you mean 'weight'"):
         reader.read("wieght")
     with pytest.raises(ModelError, match="'weight' is already taken"):
-        checkpoints.write(tmp_path / "out", [("weight", WHOLE)], keep=reader, keep_keys=["weight"])
+        bundle.write(tmp_path / "out", [("weight", WHOLE)], keep=reader, keep_keys=["weight"])
 
 
 def test_a_checkpoint_can_replace_its_source(tmp_path):
     prefix = save(tmp_path / "c", {"old": WHOLE})
-    checkpoints.write(prefix, [("new", -WHOLE)], keep=checkpoints.Reader(prefix), keep_keys=["old"])
+    bundle.write(prefix, [("new", -WHOLE)], keep=bundle.Reader(prefix), keep_keys=["old"])
     assert_same(restore(prefix, "old", tf.float32), WHOLE)
     assert_same(restore(prefix, "new", tf.float32), -WHOLE)
 
@@ -267,7 +267,7 @@ def test_each_tensor_is_released_before_the_next_is_made(tmp_path):
         made.append(weakref.ref(array := np.ones(9)))
         return array
 
-    checkpoints.write(tmp_path / "c", ((key, make()) for key in "abc"))
+    bundle.write(tmp_path / "c", ((key, make()) for key in "abc"))
     assert len(made) == 3
 
 
@@ -276,9 +276,9 @@ def test_copying_needs_no_tensorflow_and_gives_the_same_bytes(tmp_path):
     script = """if True:
         import pathlib, sys
         from graphrewrite.runtime import checkpoints
-        reader = checkpoints.Reader(pathlib.Path(sys.argv[1]))
+        reader = bundle.Reader(pathlib.Path(sys.argv[1]))
         tensors = [("copy", reader.read("string"))]
-        checkpoints.write(pathlib.Path(sys.argv[2]), tensors, keep=reader, keep_keys={*reader.entries})
+        bundle.write(pathlib.Path(sys.argv[2]), tensors, keep=reader, keep_keys={*reader.entries})
         print("tensorflow" in sys.modules)
     """  # noqa: E501
     for name in ("first", "second"):  # The first run may have to fill the schema cache.
@@ -299,9 +299,9 @@ def corpus_checkpoints():
 
 @pytest.mark.parametrize("prefix", corpus_checkpoints())
 def test_corpus_checkpoints_read_and_copy_as_tensorflow_sees_them(prefix, tmp_path):
-    reader = checkpoints.Reader(prefix)
-    checkpoints.write(tmp_path / "c", [], keep=reader, keep_keys=reader.entries)
-    original = tf.train.load_checkpoint(str(checkpoints.files(prefix)[0]).removesuffix(".index"))
+    reader = bundle.Reader(prefix)
+    bundle.write(tmp_path / "c", [], keep=reader, keep_keys=reader.entries)
+    original = tf.train.load_checkpoint(str(bundle.files(prefix)[0]).removesuffix(".index"))
     copy = tf.train.load_checkpoint(str(tmp_path / "c"))
     shapes = {key: list(entry.shape) for key, entry in reader.entries.items()}
     assert shapes == original.get_variable_to_shape_map() == copy.get_variable_to_shape_map()

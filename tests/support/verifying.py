@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 import graphrewrite as gr
-from graphrewrite.runtime.worker import shared_worker
+from graphrewrite.runtime.worker.process import shared_worker
 
 v1 = tf.compat.v1
 

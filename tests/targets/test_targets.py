@@ -3,7 +3,7 @@ import json
 import pytest
 import tensorflow as tf
 
-from graphrewrite.runtime import converters
+from graphrewrite.runtime.worker import converters
 from tests.support.graphs import export, graph_def, placeholder
 from tests.support.verifying import worker  # noqa: F401
 

@@ -7,11 +7,11 @@ import tensorflow as tf
 import graphrewrite as gr
 from graphrewrite.cli.main import parse_arguments, run_command
 from graphrewrite.errors import ModelError, UsageError
-from graphrewrite.runtime import timing
-from graphrewrite.verification import bench as benching
-from graphrewrite.verification.bench import bench
-from graphrewrite.verification.bench_results import Benchmark, Samples
-from graphrewrite.verification.options import Options
+from graphrewrite.execution.options import Options
+from graphrewrite.measure import bench as benching
+from graphrewrite.measure.bench import bench
+from graphrewrite.measure.bench_results import Benchmark, Samples
+from graphrewrite.runtime.worker import timing
 from tests.support.verifying import export, graph, placeholder
 
 ROWS = tf.TensorSpec((None, 3), name="x")

@@ -2,7 +2,7 @@ import pytest
 import tensorflow as tf
 
 import graphrewrite as gr
-from graphrewrite.verification.planning import trials
+from graphrewrite.execution.planning import trials
 from tests.support.verifying import export, graph, placeholder
 
 

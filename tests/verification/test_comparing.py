@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from graphrewrite.verification.comparing import Tolerance, compare, emptiness
+from graphrewrite.execution.tolerance import Tolerance, compare, emptiness
 from graphrewrite.verification.results import Comparison, Outcome, Verification
 
 VALUES = np.random.default_rng(0).standard_normal(100).astype(np.float32)

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from graphrewrite.errors import UsageError
+from graphrewrite.execution.inputs.feeds import assign, read_feeds
+from graphrewrite.execution.staging.interface import Entry, Port
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.runtime.requests import Address
-from graphrewrite.verification.inputs.feeds import assign, read_feeds
-from graphrewrite.verification.staging.interface import Entry, Port
+from graphrewrite.runtime.worker.messages import Address
 
 
 def entry(signature, **inputs):

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import graphrewrite as gr
-from graphrewrite.verification.planning import exploring
+from graphrewrite.execution.planning import exploring
 from tests.support.verifying import export, graph, placeholder, v1
 
 

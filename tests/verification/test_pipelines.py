@@ -5,8 +5,8 @@ import tensorflow as tf
 
 import graphrewrite as gr
 from graphrewrite.api import resolve_pipeline
-from graphrewrite.verification.options import Options
-from graphrewrite.verification.pipelines import run_verified
+from graphrewrite.execution.options import Options
+from graphrewrite.verification.bisect_passes import run_verified
 from tests.support.verifying import graph, placeholder
 
 

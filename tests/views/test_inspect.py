@@ -9,7 +9,7 @@ import graphrewrite as gr
 from graphrewrite.analysis.addresses import Addresses
 from graphrewrite.passes.registry import PassTable
 from graphrewrite.pipeline.dry_run import Forecast, forecast, passes_without_options
-from graphrewrite.runtime import importing
+from graphrewrite.runtime import tf_import
 from graphrewrite.views.summary import summarize
 from graphrewrite.views.summary_text import format_summary
 from tests.support import graphs
@@ -82,7 +82,7 @@ def test_a_pass_that_backs_out_fails_or_needs_tensorflow_is_no_change():
 
         def run(self, graph, ctx):
             graph["a"].device = "/device:CPU:0"
-            importing.tensorflow()
+            tf_import.tensorflow()
 
     def load():
         return gr.from_proto(chain("a"))
@@ -92,7 +92,7 @@ def test_a_pass_that_backs_out_fails_or_needs_tensorflow_is_no_change():
         Forecast.FAILS,
         Forecast.NEEDS_TENSORFLOW,
     ]
-    assert importing.tensorflow() is tf
+    assert tf_import.tensorflow() is tf
 
 
 def test_tf1_control_flow_and_unregistered_ops_are_counted():

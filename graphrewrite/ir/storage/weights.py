@@ -15,7 +15,7 @@ from graphrewrite.errors import ModelError
 from graphrewrite.ir.core.journal import Journal
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import Array, Tensor
-from graphrewrite.runtime import checkpoints
+from graphrewrite.runtime.checkpoint import bundle
 
 
 class Checkpoint:
@@ -30,8 +30,8 @@ class Checkpoint:
         self._stamps = self._current_stamps()
 
     @functools.cached_property
-    def reader(self) -> checkpoints.Reader | None:
-        return checkpoints.Reader(self.prefix) if self.prefix else None
+    def reader(self) -> bundle.Reader | None:
+        return bundle.Reader(self.prefix) if self.prefix else None
 
     @property
     def is_changed(self) -> bool:
@@ -86,7 +86,7 @@ class Checkpoint:
             )
 
     def _current_stamps(self) -> list[tuple[int, int]]:
-        files = checkpoints.files(self.prefix) if self.prefix else []
+        files = bundle.files(self.prefix) if self.prefix else []
         return [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, files)]
 
     def _is_stored(self, key: str) -> bool:

@@ -1,0 +1,1 @@
+"""Readies a model to run: stages it, generates inputs and plans calls."""

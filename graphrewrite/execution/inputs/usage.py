@@ -1,0 +1,227 @@
+"""Reads the domain of an input off the ops that use it."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from graphrewrite.execution.inputs import domains, examples
+from graphrewrite.execution.inputs.domains import Domain
+from graphrewrite.execution.staging.files import Files
+from graphrewrite.execution.staging.interface import Dims, narrowed
+from graphrewrite.execution.staging.scope import VARIABLES, Scope
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.model import checkpoint_of
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.runtime.worker.messages import Array
+
+COMPARISONS = frozenset({"Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"})
+
+_ALL = slice(None)
+# Ops that rearrange or select elements: which inputs they take them from, and to which outputs.
+_CARRIERS: dict[str, tuple[slice, slice]] = {
+    **dict.fromkeys(
+        (
+            "Cast", "Reshape", "ExpandDims", "Squeeze", "StridedSlice", "Slice", "Transpose",
+            "Tile", "Pad", "PadV2", "ReverseV2", "BroadcastTo", "Gather", "GatherV2", "GatherNd",
+            "Unique", "UniqueV2", "StringLower", "StringStrip", "StaticRegexReplace",
+            "TensorListFromTensor", "TensorListGetItem",
+        ),
+        (slice(1), slice(1)),
+    ),
+    **dict.fromkeys(("Unpack", "SplitV", "DynamicPartition"), (slice(1), _ALL)),
+    **dict.fromkeys(("Pack", "ConcatV2"), (_ALL, _ALL)),
+    **dict.fromkeys(("Select", "SelectV2", "Split"), (slice(1, None), _ALL)),
+    **dict.fromkeys(
+        ("SparseToDense", "TensorArrayScatterV3", "TensorArrayReadV3"), (slice(2, 3), _ALL)
+    ),
+    **dict.fromkeys(("SparseFillEmptyRows", "SparseReorder"), (slice(1, 2), slice(1, 2))),
+    "RaggedTensorToTensor": (slice(1, 2), _ALL),
+}  # fmt: skip
+_CARRIES_NOTHING: tuple[slice, slice] = (slice(0), slice(0))
+_CODECS = {
+    "DecodeJpeg": "jpeg",
+    "DecodeAndCropJpeg": "jpeg",
+    "ExtractJpegShape": "jpeg",
+    "DecodePng": "png",
+    "DecodeGif": "png",  # The op takes any still image too.
+    "DecodeImage": "png",
+    "DecodeBmp": "bmp",
+}
+_CLAMPS = frozenset({"Minimum", "Maximum", "ClipByValue", "FloorMod"})
+_WORDS_PER_BUCKET = 8  # Enough to hit nearly every bucket.
+_MAX_NESTING = 6
+_MAX_VOCABULARY = 2**16
+
+
+class Usage:
+    """Finds domains for one entry. Tables are filled outside it, in the scope `whole`."""
+
+    def __init__(self, scope: Scope, whole: Scope, files: Files) -> None:
+        self._scope = scope
+        self._whole = whole
+        self._files = files
+        self._nesting = 0
+
+    def domain(self, value: Value) -> Domain:
+        domain = Domain()
+        if self._nesting < _MAX_NESTING:  # A loop can feed a parser with its own result.
+            self._nesting += 1
+            for node, index in self._uses(value):
+                # This only gathers hints, so a malformed node is left for TensorFlow to reject.
+                with contextlib.suppress(LookupError, TypeError, ValueError):
+                    self._learn(node, index, domain)
+            for node, index in self._scope.readers(value):
+                with contextlib.suppress(LookupError, TypeError, ValueError):
+                    domain.shape = narrowed(domain.shape, self._demanded_shape(node, index))
+            domain.is_mask &= bool(value.dtype and value.dtype.is_integer) and not domain.limit
+            domain.landmarks = list(dict.fromkeys(domain.landmarks))
+            self._nesting -= 1
+        return domain
+
+    def _uses(self, value: Value) -> Iterator[tuple[Node, int]]:
+        """The readers of the value's elements, wherever those are moved."""
+        seen, pending = {value}, [value]
+        while pending:
+            for node, index in self._scope.readers(pending.pop()):
+                sources, results = _CARRIERS.get(node.op, _CARRIES_NOTHING)
+                if index in range(len(node.inputs))[sources]:
+                    pending += [each for each in node.outputs[results] if each not in seen]
+                    seen.update(node.outputs[results])
+                else:
+                    yield node, index
+
+    def _learn(self, node: Node, index: int, domain: Domain) -> None:
+        if limit := self._limit(node, index):
+            domain.limit = min(limit, domain.limit or limit)
+        elif node.op in COMPARISONS:
+            domain.landmarks += landmarks_in(self._scope.constant(node.inputs[1 - index]))
+        elif node.op in ("LookupTableFind", "LookupTableFindV2") and index == 1:
+            domain.vocabulary += self._vocabulary(node)
+        elif node.op == "Sub" and index == 1 and DType(node.attrs["T"]).is_floating:
+            domain.is_mask |= landmarks_in(self._scope.constant(node.inputs[0])) == [1]
+        elif index == 0:
+            domain.cases += self._cases(node)
+            domain.encoding = domain.encoding or self._encoding(node)
+
+    def _cases(self, node: Node) -> Iterable[Any]:
+        match node.op:
+            case "Bucketize":
+                boundaries = node.attrs["boundaries"]
+                return [boundaries[0] - 1, *boundaries]
+            case op if op.startswith("StringToHashBucket"):
+                count = min(node.attrs["num_buckets"] * _WORDS_PER_BUCKET, _MAX_VOCABULARY)
+                return (b"%d" % number for number in range(count))
+            case "AsString":
+                return map(int, self.domain(node.outputs[0]).cases)
+            case op if op in _CLAMPS and DType(node.attrs["T"]).is_integer:
+                clamped = self.domain(node.outputs[0])
+                return range(min(clamped.limit or 0, _MAX_VOCABULARY)) or clamped.cases
+        return ()
+
+    def _limit(self, node: Node, index: int) -> int | None:
+        match node.op, index:
+            case "GatherV2", 1:
+                return self._dims(node.inputs[0])[self._integer(node.inputs[2])]
+            case "ResourceGather", 1:
+                return self._dims(node.inputs[0])[node.attrs.get("batch_dims", 0)]
+            case "Gather" | "ResourceScatterAdd" | "ResourceScatterUpdate" | "ScatterUpdate", 1:
+                return self._dims(node.inputs[0])[0]
+            case "SparseSoftmaxCrossEntropyWithLogits" | "InTopK" | "InTopKV2", 1:
+                return self._dims(node.inputs[0])[-1]
+            case "OneHot", 0:
+                return self._integer(node.inputs[1])
+            case op, 1 if op.startswith("UnsortedSegment"):
+                return self._integer(node.inputs[2])
+        return None
+
+    def _demanded_shape(self, node: Node, index: int) -> Dims | None:
+        match node.op, index:
+            case "MatMul", 0 if not node.attrs["transpose_a"]:
+                return None, self._dims(node.inputs[1])[int(node.attrs["transpose_b"])]
+            case "Conv2D" | "DepthwiseConv2dNative", 0:
+                channels = self._dims(node.inputs[1])[2]
+                is_last = node.attrs["data_format"] == "NHWC"
+                return (None, None, None, channels) if is_last else (None, channels, None, None)
+            case "Reshape", 0 if (shape := self._scope.constant(node.inputs[1])) is not None:
+                return tuple(size if size >= 0 else None for size in shape.tolist())
+        return None
+
+    def _encoding(self, node: Node) -> domains.Encoding | None:
+        attrs, outputs = node.attrs, node.outputs
+        match node.op:
+            case op if op in examples.PARSERS:
+                return examples.read_example(node, self._scope, self.domain)
+            case op if op in _CODECS:
+                channels = attrs.get("channels") if _CODECS[op] == "bmp" else 0
+                return domains.Image(_CODECS[op], channels or 3)
+            case "DecodeWav":
+                samples = attrs["desired_samples"]
+                return domains.Wav(max(attrs["desired_channels"], 1), max(samples, 0) or 16000)
+            case "DecodeBase64":
+                return domains.Base64(self.domain(outputs[0]))
+            case "DecodeRaw":
+                sizes = [size for size in self.domain(outputs[0]).shape or () if size]
+                return domains.Raw(attrs["out_type"].numpy, int(np.prod(sizes)) if sizes else None)
+            case "StringToNumber" | "DecodeCSV":
+                columns = [(DType(v.dtype or 0).numpy, self.domain(v)) for v in outputs]
+                return domains.Fields(tuple(columns), attrs.get("field_delim", ",").encode())  # type: ignore[arg-type]
+            case "StringSplit" | "StringSplitV2":
+                separator = self._scope.constant(node.inputs[1])
+                text = b"" if separator is None else separator.item()
+                return domains.Words(self.domain(outputs[1]), text or b" ")
+        return None
+
+    def _vocabulary(self, lookup: Node) -> list[Any]:
+        keys: list[Any] = []
+        for table in self._scope.origins(lookup.inputs[0]):
+            for node, _ in self._whole.readers(table):
+                if node.op.startswith("InitializeTableFromTextFile"):
+                    keys += self._words_in_file(node, lookup.inputs[1].dtype)
+                elif node.op.startswith(("InitializeTable", "LookupTableImport")):
+                    stored = self._whole.constant(node.inputs[1])
+                    keys += self._saved_keys() if stored is None else stored.ravel().tolist()
+        return keys[:_MAX_VOCABULARY]
+
+    def _words_in_file(self, initializer: Node, dtype: DType | None) -> list[Any]:
+        column, delimiter = initializer.attrs["key_index"], initializer.attrs["delimiter"].encode()
+        paths = self._files.own_files(initializer.inputs[1]) or ()
+        lines = [line for p in paths if p.is_file() for line in p.read_bytes().splitlines()]
+        if column == -1:  # The key is the line's number.
+            return list(range(len(lines)))
+        words = lines if column < 0 else [line.split(delimiter)[column] for line in lines]
+        return list(words) if dtype is DType.STRING else list(map(int, words))
+
+    def _saved_keys(self) -> list[Any]:
+        """The keys of all tables that are restored from the checkpoint."""
+        checkpoint = checkpoint_of(self._scope.model)
+        names = [name for name in checkpoint.keys() if name.endswith("-keys")]  # noqa: SIM118
+        return [key for name in names for key in checkpoint[name].numpy().ravel().tolist()]
+
+    def _integer(self, value: Value) -> int:
+        return int(self._scope.constant(value))  # type: ignore[arg-type]
+
+    def _dims(self, value: Value) -> Dims:
+        """The shape that the model records for a value, or for the weights behind it."""
+        dims = None
+        for alias in self._scope.lineage(value):
+            node = alias.node
+            if node.op in ("ReadVariableOp", "Cast", "Dequantize"):
+                dims = narrowed(dims, self._dims(node.inputs[0]))
+            elif node.op in VARIABLES:
+                dims = narrowed(dims, node.attrs["shape"].dims)
+            elif alias.dtype is not DType.RESOURCE:
+                dims = narrowed(dims, alias.shape.dims)
+        if dims is None:
+            raise LookupError(value.name)
+        return dims
+
+
+def landmarks_in(constant: Array | None) -> list[Any]:
+    """The few strings or finite numbers in a constant."""
+    if constant is None or constant.size > 16 or constant.dtype.kind not in "Oiuf":
+        return []
+    values = constant.ravel().tolist()
+    return [value for value in values if isinstance(value, bytes) or np.isfinite(value)]

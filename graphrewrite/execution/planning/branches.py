@@ -1,0 +1,156 @@
+"""Finds a model's branches, and plants probes in a copy that record which ones are taken."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from graphrewrite.execution.inputs.usage import COMPARISONS, landmarks_in
+from graphrewrite.execution.staging.copies import counterpart
+from graphrewrite.execution.staging.scope import Scope, describe
+from graphrewrite.ir.core.calls import Call, CallKind, type_mismatch
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors
+from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.op_families import RESULT
+from graphrewrite.runtime.worker.messages import Address, Array, Run
+
+_TRUTH = {1: "the true branch", 0: "the false branch"}
+_LOOP = {1: "the body"}
+_ASSERTION = frozenset({"Assert", "Const", "Identity", "NoOp"})
+_MAX_LANDMARKS = 32
+# A probe enters `(number of the fork + 1/2) * _STRIDE + selector` as a key into one shared table.
+_STRIDE = 2**32
+_TABLE = {"shared_name": "graphrewrite_probe", "key_dtype": DType.INT64, "value_dtype": DType.INT64}
+
+
+@dataclass(frozen=True, eq=False)
+class Fork:
+    """An If, a Case, a loop, or all the Switch nodes on one predicate."""
+
+    nodes: tuple[Node, ...]
+    selector: Value
+    arms: dict[int, str]  # By the selector's value.
+    is_fixed: bool  # No input has a say.
+
+    def describe(self, arm: int) -> str:
+        return f"{self.arms[arm]} of {describe(self.nodes[0])}"
+
+
+Arm: TypeAlias = tuple[Fork, int]
+
+
+def find_forks(scope: Scope) -> list[Fork]:
+    forks: list[Fork] = []
+    switches: dict[tuple[Value, ...], list[Node]] = {}
+    for node in sorted(scope.nodes, key=lambda node: (node.graph.name, node.name)):
+        if node.op in ("Switch", "RefSwitch") and len(node.inputs) == 2:
+            switches.setdefault(_predicate(node), []).append(node)
+        elif (call := Call.of(node)) and not type_mismatch(call):
+            forks += _forks_of(call, scope)
+    for nodes in switches.values():
+        predicate = nodes[0].inputs[1]
+        arms = _LOOP if predicate.node.op == "LoopCond" else _TRUTH
+        forks.append(Fork(tuple(nodes), predicate, arms, _is_fixed(predicate, scope)))
+    return forks
+
+
+def landmarks(forks: Sequence[Fork], scope: Scope) -> list[Any]:
+    """The constants that decide which way the forks go."""
+
+    def earlier(node: Node) -> list[Node]:
+        return [origin.node for value in node.inputs for origin in scope.origins(value)]
+
+    deciders = [origin.node for fork in forks for origin in scope.origins(fork.selector)]
+    compared = (v for n in ancestors(deciders, earlier) if n.op in COMPARISONS for v in n.inputs)
+    found = dict.fromkeys(each for v in compared for each in landmarks_in(scope.constant(v)))
+    indices = range(max((len(fork.arms) for fork in forks), default=0))
+    return list(dict.fromkeys([*itertools.islice(found, _MAX_LANDMARKS), *indices]))
+
+
+def plant_probes(copy: Model, forks: Sequence[Fork]) -> Run:
+    """Edits a copy of the forks' model. The result is the request that reads and clears them."""
+    for number, fork in enumerate(forks):
+        for original in fork.nodes:
+            _plant(counterpart(original, copy), number)
+    marked = [node.attrs for graph in copy.graphs for node in graph.nodes]
+    for attrs in (*marked, *(function.attrs for function in copy.functions.values())):
+        if attrs.get("_XlaMustCompile"):  # XLA cannot compile a probe.
+            del attrs["_XlaMustCompile"]
+    table = copy.graph.add("MutableHashTableV2", attrs=_TABLE)
+    types = {"Tkeys": DType.INT64, "Tvalues": DType.INT64}
+    keys = copy.graph.add("LookupTableExportV2", table.outputs, attrs=types).outputs[0]
+    clear = copy.graph.add("LookupTableRemoveV2", [*table.outputs, keys])
+    fetches = (Address(keys.name, keys.name),)
+    return Run(signature=None, feeds={}, fetches=fetches, targets=(clear.name,))
+
+
+def taken(keys: Array, forks: Sequence[Fork]) -> set[Arm]:
+    """The arms that the probes' keys stand for."""
+    arms = set()
+    for key in keys.tolist():
+        fork, selector = forks[key // _STRIDE], key % _STRIDE - _STRIDE // 2
+        is_default = len(fork.arms) > 1 and selector not in fork.arms
+        arms.add((fork, len(fork.arms) - 1 if is_default else selector))
+    return arms
+
+
+def _forks_of(call: Call, scope: Scope) -> Iterator[Fork]:
+    if call.kind is CallKind.WHILE:
+        yield Fork((call.node,), call.functions[0].results[0], _LOOP, is_fixed=False)
+    elif call.kind is CallKind.CASE:
+        arms = {index: f"branch {index}" for index in range(len(call.functions))}
+        yield Fork((call.node,), call.selector, arms, _is_fixed(call.selector, scope))
+    elif call.kind is CallKind.IF and not _guards_assertion(call):
+        yield Fork((call.node,), call.selector, _TRUTH, _is_fixed(call.selector, scope))
+
+
+def _guards_assertion(call: Call) -> bool:
+    used = {node.op for function in call.functions for node in function.nodes}
+    return "Assert" in used and used <= _ASSERTION
+
+
+def _predicate(switch: Node) -> tuple[Value, ...]:
+    value = switch.inputs[1]
+    return value.node.inputs if value.node.op == "Identity" else (value,)
+
+
+def _is_fixed(selector: Value, scope: Scope) -> bool:
+    origins = scope.origins(selector)
+    return all(v.node.op in ("Const", "DeviceIndex") and v not in scope.fed for v in origins)
+
+
+def _plant(node: Node, number: int) -> None:
+    call = Call.of(node)
+    if call and call.kind is CallKind.WHILE:
+        condition = call.functions[0]
+        probe = _probe(condition, condition.results[0], number, is_index=False, after=[])
+        # Nothing waits for the control outputs of a condition, so its result has to.
+        result = condition.results[0]
+        gated = condition.add("Identity", [result], control_inputs=[probe])
+        next(each for each in result.consumers if each.op == RESULT).set_input(0, gated.outputs[0])
+        return
+    # The probe has to be dead when the node is, and to share its loop frame.
+    after = []
+    if node.graph.has_v1_control_flow:
+        after = [*node.graph.control_edges_for(node.inputs), *node.control_inputs]
+    selector = call.selector if call else node.inputs[1]
+    is_index = call is not None and call.kind is CallKind.CASE
+    node.add_control_inputs([_probe(node.graph, selector, number, is_index=is_index, after=after)])
+
+
+def _probe(
+    graph: Graph, selector: Value, number: int, *, is_index: bool, after: list[Node]
+) -> Node:
+    def add(op: str, *inputs: Value, **attrs: Any) -> Node:
+        return graph.add(op, inputs, attrs=attrs, control_inputs=after)
+
+    choice = selector if is_index else add("ToBool", selector).outputs[0]
+    base = add("Const", value=np.int64(number * _STRIDE + _STRIDE // 2)).outputs[0]
+    key = add("AddV2", base, add("Cast", choice, DstT=DType.INT64).outputs[0]).outputs[0]
+    return add("LookupTableInsertV2", add("MutableHashTableV2", **_TABLE).outputs[0], key, key)

@@ -1,0 +1,46 @@
+"""Dropout whose rate is an input is deterministic at one end of the range."""
+
+import itertools
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from graphrewrite.execution.inputs.recipes import Inputs
+from graphrewrite.execution.planning.trials import Trials
+from graphrewrite.execution.tolerance import Tolerance, compare
+from graphrewrite.runtime.worker.messages import Rejected
+
+
+def steadying_values(trials: Trials, calls: Sequence[Inputs], given: Collection[str]) -> Inputs:
+    """Values for scalar inputs at which a random model repeats itself, if it needs and has any."""
+    rates = [
+        name
+        for name, value in calls[0].items()
+        if name not in given and all(c[name].ndim == 0 for c in calls) and value.dtype.kind == "f"
+    ]
+    if not rates or _variety(trials, calls):
+        return {}
+    groups = dict.fromkeys([*((name,) for name in rates), tuple(rates)])
+    best, best_variety = {}, 0
+    for names, level in itertools.product(groups, (1, 0)):
+        held = {name: np.full((), level, calls[0][name].dtype) for name in names}
+        # The other end of the range repeats too, but only because it drops everything.
+        variety = _variety(trials, [call | held for call in calls])
+        if variety > best_variety:
+            best, best_variety = held, variety
+    return best
+
+
+def _variety(trials: Trials, calls: Sequence[Inputs]) -> int:
+    """How many distinct values the calls give; none unless each gives the same every time."""
+    values = set()
+    for call in calls:
+        try:
+            first, second = trials.run(call), trials.run(call)
+        except Rejected:
+            return 0
+        for a, b in zip(first, second, strict=True):
+            if compare([a], [b], Tolerance()).mismatch:
+                return 0
+            values.update(a[a == a][:4096].tolist())
+    return len(values)

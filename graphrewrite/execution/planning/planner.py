@@ -1,0 +1,202 @@
+"""Decides which calls to make, by trying inputs on A."""
+
+import contextlib
+import itertools
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from graphrewrite.errors import EditError, ModelError
+from graphrewrite.execution.inputs.composites import find_composites
+from graphrewrite.execution.inputs.domains import Domain
+from graphrewrite.execution.inputs.recipes import InputMaker, Inputs
+from graphrewrite.execution.inputs.usage import Usage
+from graphrewrite.execution.planning import branches
+from graphrewrite.execution.planning.branches import Arm, Fork
+from graphrewrite.execution.planning.dropout import steadying_values
+from graphrewrite.execution.planning.exploring import Explorer
+from graphrewrite.execution.planning.trials import Probes, Trials
+from graphrewrite.execution.staging.copies import reopened
+from graphrewrite.execution.staging.scope import Scope, has_default, value_of
+from graphrewrite.execution.staging.stage import Stage
+from graphrewrite.runtime.worker.messages import Load, Loader, Rejected
+from graphrewrite.runtime.worker.process import Worker
+from graphrewrite.runtime.worker.sessions import Host
+from graphrewrite.writers.saving import save
+
+_MIN_CALLS = 3
+
+
+class Step(NamedTuple):
+    entry: int
+    inputs: Inputs
+
+
+@dataclass
+class Plan:
+    steps: list[Step] = field(default_factory=list)
+    obstacles: list[str] = field(default_factory=list)
+    unreached: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+class Planner:
+    def __init__(
+        self, stage: Stage, worker: Worker, feeds: Mapping[str, list[Inputs]], seed: int
+    ) -> None:
+        self._stage = stage
+        self._worker = worker
+        self._feeds = feeds
+        self._seed = seed
+        self._scopes = [Scope.of(stage.model, [entry]) for entry in stage.entries]
+        self._plan = Plan()
+
+    def plan(self, loaders: Sequence[Loader], folder: Path, *, has_state: bool) -> Plan:
+        """Tries the copy with probes first, then each loader for the entries that are left."""
+        plan, entries = self._plan, self._stage.entries
+        forks = branches.find_forks(self._stage.serving)
+        loads = [self._stage.load(loader, soft_placement=True) for loader in loaders]
+        in_session = [load for load in loads if load.loader is not Loader.OBJECTS]
+        probes = self._plant_probes(forks, in_session[-1], folder) if forks else None
+        calls: dict[int, list[Inputs]] = {}
+        errors: dict[int, Rejected] = {}
+        if probes:
+            calls |= self._explore_all(probes.load, probes, range(len(entries)), {})
+        is_observed = probes is not None and len(calls) == len(entries)
+        for load in loads:
+            left = [index for index in range(len(entries)) if index not in calls]
+            if load.loader is Loader.OBJECTS:
+                left = [index for index in left if entries[index].signature is not None]
+            calls |= self._explore_all(load, None, left, errors)
+        for error in dict.fromkeys(str(errors[i]) for i in errors if i not in calls):
+            names = [entries[i].name for i in errors if i not in calls and str(errors[i]) == error]
+            plan.obstacles.append(f"A cannot run {_listed(names)}: {error}")
+        plan.steps = list(self._sequence(dict(sorted(calls.items())), has_state))
+        if probes and is_observed:
+            plan.unreached = self._unreached(probes, reload=has_state)
+        elif forks and not plan.obstacles:
+            plan.notes.append("It could not be observed which branches the inputs reached")
+        return plan
+
+    def _plant_probes(self, forks: list[Fork], load: Load, folder: Path) -> Probes | None:
+        try:
+            copy = reopened(self._stage.model)
+            reading = branches.plant_probes(copy, forks)
+            path = folder / "probed"
+            save(copy, path)
+        except (EditError, ModelError):  # A model too broken to edit may still run.
+            return None
+        return Probes(replace(load, path=str(path), optimize=False), reading, forks)
+
+    def _explore_all(
+        self, load: Load, probes: Probes | None, left: Sequence[int], errors: dict[int, Rejected]
+    ) -> dict[int, list[Inputs]]:
+        calls = {}
+        try:
+            if left:
+                self._worker.ask(Host.load, load)
+        except Rejected as error:
+            for index in left:
+                errors.setdefault(index, error)
+            return {}
+        for index in left:
+            try:
+                calls[index] = self._explore(index, probes)
+            except Rejected as error:
+                # An error from running says more than one from a loader that is merely picky.
+                if index not in errors or load.loader is not Loader.OBJECTS:
+                    errors[index] = error
+        return calls
+
+    def _explore(self, index: int, probes: Probes | None) -> list[Inputs]:
+        entry, scope = self._stage.entries[index], self._scopes[index]
+        trials = Trials(self._worker, entry, scope, probes)
+        values = {k: value_of(scope.model, port.address.tensor) for k, port in entry.inputs.items()}
+        usage = Usage(scope, self._stage.whole, self._stage.files)
+        maker = InputMaker(
+            entry,
+            {name: usage.domain(value) if value else Domain() for name, value in values.items()},
+            find_composites(entry, scope),
+            np.random.default_rng([self._seed, zlib.crc32(entry.name.encode())]),
+            lambda pixels, codec: self._worker.ask(Host.encode_image, pixels, codec),
+        )
+        optional = {name for name, value in values.items() if value and has_default(value)}
+        calls = [
+            call
+            for given in self._feeds.get(entry.name) or [{}]
+            for call in self._with_and_without(optional - given.keys(), trials, maker, given)
+        ]
+        if trials.hangs:
+            self._note(f"Some inputs of {entry.name} were dropped, since A took too long on them")
+        return calls
+
+    def _with_and_without(
+        self, optional: set[str], trials: Trials, maker: InputMaker, given: Inputs
+    ) -> list[Inputs]:
+        """Calls that leave these inputs at their defaults, and calls that feed them."""
+        calls = []
+        if optional:
+            required = {k: port for k, port in maker.entry.inputs.items() if k not in optional}
+            without = replace(maker, entry=replace(maker.entry, inputs=required))
+            with contextlib.suppress(Rejected):
+                calls = self._run_explorer(trials, without, given)
+        # An input with a default is mostly a switch for training, and so for dropout.
+        if calls and (given or trials.is_random):
+            self._note(f"{_listed([repr(name) for name in sorted(optional)])} kept the default")
+            return calls
+        try:
+            return calls + self._run_explorer(trials, maker, given)
+        except Rejected:
+            if calls:
+                return calls
+            raise
+
+    def _run_explorer(self, trials: Trials, maker: InputMaker, given: Inputs) -> list[Inputs]:
+        calls = Explorer(trials, maker, given).explore()
+        held = steadying_values(trials, calls, given) if trials.is_random else {}
+        for name, value in held.items():
+            self._note(f"The input {name!r} was held at {value:g}, where no output is random")
+        return [call | held for call in calls]
+
+    def _note(self, note: str) -> None:
+        if note not in self._plan.notes:
+            self._plan.notes.append(note)
+
+    def _sequence(self, calls: Mapping[int, list[Inputs]], has_state: bool) -> Iterator[Step]:
+        if has_state and len(calls) > 1:
+            # Each entry gets to see each update before another one can undo it.
+            for writer, reader in itertools.product(calls, repeat=2):
+                if self._scopes[writer].has_state and writer != reader:
+                    yield from (Step(index, calls[index][0]) for index in (writer, reader))
+        for round_ in range(max([_MIN_CALLS, *map(len, calls.values())])):
+            for index, own in calls.items():
+                if round_ < max(len(own), _MIN_CALLS if has_state else 0):
+                    yield Step(index, own[round_ % len(own)])
+
+    def _unreached(self, probes: Probes, *, reload: bool) -> list[str]:
+        """Goes through the real sequence, which has neither all the trials nor their states."""
+        if reload:
+            self._worker.ask(Host.load, probes.load)
+        trials = [
+            Trials(self._worker, entry, scope, probes)
+            for entry, scope in zip(self._stage.entries, self._scopes, strict=True)
+        ]
+        reached: set[Arm] = set()
+        for index, inputs in self._plan.steps:
+            with contextlib.suppress(Rejected):
+                trials[index].run(inputs)
+                reached |= trials[index].last_arms
+        return [
+            fork.describe(arm) + (", which no input can select" if fork.is_fixed else "")
+            for fork in probes.forks
+            for arm in fork.arms
+            if (fork, arm) not in reached
+        ]
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -1,0 +1,197 @@
+"""Decides whether two series of arrays agree."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphrewrite.runtime.worker.messages import Array
+
+# Room for the rounding that builds up when the arithmetic of a deep network is reordered.
+_RELATIVE_TOLERANCES = {
+    "float64": 1e-9,
+    "complex128": 1e-9,
+    "float32": 1e-4,
+    "complex64": 1e-4,
+    "float16": 5e-3,
+    "bfloat16": 4e-2,
+}
+# An output with fewer distinct values than this may be small by mere cancellation, so it borrows
+# the scale of the other calls, up to this multiple of its own.
+_FEW_VALUES = 16
+_MOST_BORROWED = 100
+_LARGEST_DENORMAL = float(np.finfo(np.float32).tiny)
+_NOISE_MARGIN = 8
+_MOST_WIDENED = 200
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Floats agree when `|a - b| <= atol + rtol * |a|`. None leaves the choice to the output."""
+
+    rtol: float | None = None
+    atol: float | None = None
+
+
+@dataclass(frozen=True)
+class Agreement:
+    max_absolute_error: float | None
+    max_relative_error: float | None
+    mismatch: str | None  # The first disagreement, in words.
+    call: int  # Where that one is in the series.
+    wrong_elements: int
+
+
+def compare(
+    expected: Sequence[Array],
+    actual: Sequence[Array],
+    tolerance: Tolerance,
+    nudged: Sequence[Array] = (),
+    variants: Sequence[Sequence[Array]] = (),
+) -> Agreement:
+    """Compares the values that one output took in a series of calls.
+
+    `nudged` is what was expected with inputs that were off in their last bits. Each of `variants`
+    is a series that is as right as the expected one, so an element may agree with any of them.
+    """
+    magnitudes = [_magnitudes(array) for array in expected]
+    overall_scale = _median(np.sort([_median(each) for each in magnitudes if each.size]))
+    absolute, relative, mismatches = [], [], []
+    wrong_elements = 0
+    for call, (a, b, own) in enumerate(zip(expected, actual, magnitudes, strict=True)):
+        scale = _median(own)
+        if own.size < _FEW_VALUES:
+            scale = min(max(scale, overall_scale), scale * _MOST_BORROWED)
+        wrong = _wrong(a, b, scale, tolerance, nudged[call] if nudged else None)
+        for variant in variants:
+            wrong &= _wrong(variant[call], b, scale, tolerance)
+        if not _is_alike(a, b):
+            if wrong.any() or not any(_is_alike(variant[call], b) for variant in variants):
+                mismatches.append((f"A gives {summary(a)}, B gives {summary(b)}", call))
+                wrong_elements += 1
+            continue
+        if a.dtype != object:
+            size, error = _size_and_error(a, b)
+            absolute.append(float(error.max(initial=0)))
+            with np.errstate(all="ignore"):
+                relative.append(float((error[size > 0] / size[size > 0]).max(initial=0)))
+        if wrong.any():
+            mismatches.append((_first_of(wrong, a, b), call))
+            wrong_elements += int(wrong.sum())
+    mismatch, call = mismatches[0] if mismatches else (None, 0)
+    errors = max(absolute, default=None), max(relative, default=None)
+    return Agreement(*errors, mismatch, call, wrong_elements)
+
+
+def emptiness(series: Sequence[Array]) -> str | None:
+    """Why agreeing with these values would prove nothing, if so."""
+    filled = [array for array in series if array.size]
+    if not filled:
+        return "empty"
+    if all(_is_inexact(array) and not np.isfinite(_widen(array)).any() for array in filled):
+        return "all NaN" if all(np.isnan(_widen(a)).all() for a in filled) else "never finite"
+    return None
+
+
+def is_uniform(series: Sequence[Array]) -> bool:
+    """Whether all calls gave the same, or the same for each example of their batches."""
+    filled = [array for array in series if array.size]
+    if all(np.array_equal(array, filled[0]) for array in filled):
+        return True
+    rows = [np.atleast_1d(array) for array in filled]
+    first = rows[0][0]
+    return all(each.shape[1:] == np.shape(first) and (each == rows[0][:1]).all() for each in rows)
+
+
+def nudge(array: Array) -> Array:
+    """Moves floats by about their last bit. Whole numbers stay, since they may count or select."""
+    if array.dtype.kind != "f":
+        return array
+    directions = np.random.default_rng(0).choice([-np.inf, np.inf], array.shape)
+    moved = np.nextafter(array, directions.astype(array.dtype))
+    return np.where(array == np.round(array), array, moved)
+
+
+def summary(array: Array) -> str:
+    """The value of a scalar, or else the dtype and shape."""
+    dtype = "string" if array.dtype == object else array.dtype.name
+    return f"{dtype} {_element(array[()])}" if array.ndim == 0 else f"{dtype}{list(array.shape)}"
+
+
+def _is_alike(a: Array, b: Array) -> bool:
+    return a.dtype == b.dtype and a.shape == b.shape
+
+
+def _wrong(
+    a: Array, b: Array, scale: float, tolerance: Tolerance, nudged: Array | None = None
+) -> Array:
+    """For each element of `b`, whether it disagrees with `a`."""
+    if not _is_alike(a, b):
+        return np.ones(b.shape, bool)
+    if not _is_inexact(a):
+        return np.asarray(a != b)
+    size, error = _size_and_error(a, b)
+    allowed = _allowed(a, size, scale, tolerance)
+    if nudged is not None:
+        allowed = allowed * _sensitivity(a, nudged, allowed)
+    return np.asarray(error > allowed)
+
+
+def _allowed(array: Array, size: Array, scale: float, tolerance: Tolerance) -> Array:
+    usual = _RELATIVE_TOLERANCES.get(array.dtype.name, 0.0)
+    rtol = usual if tolerance.rtol is None else tolerance.rtol
+    # Kernels differ in whether they flush denormal numbers to zero.
+    denormal = _LARGEST_DENORMAL if rtol and array.dtype == np.float32 else 0.0
+    atol = max(rtol * scale, denormal) if tolerance.atol is None else tolerance.atol
+    return atol + rtol * size
+
+
+def _sensitivity(a: Array, nudged: Array, allowed: Array) -> float:
+    """By what factor the tolerance falls short of the noise in A's own arithmetic."""
+    if nudged.shape != a.shape:
+        return 1.0
+    noise = _size_and_error(a, nudged)[1][allowed > 0] / allowed[allowed > 0]
+    factor = _NOISE_MARGIN * float(noise.max(initial=0))
+    # Beyond the limit it is no noise but a jump, such as that into another branch.
+    return factor if 1 < factor <= _MOST_WIDENED else 1.0
+
+
+def _size_and_error(a: Array, b: Array) -> tuple[Array, Array]:
+    """NaN and infinity have no size. Matching them is no error, missing them an infinite one."""
+    x, y = _widen(a), _widen(b)
+    with np.errstate(all="ignore"):
+        error = np.where((x == y) | (np.isnan(x) & np.isnan(y)), 0.0, np.abs(x - y))
+    return np.where(np.isfinite(x), np.abs(x), 0.0), np.where(np.isnan(error), np.inf, error)
+
+
+def _magnitudes(array: Array) -> Array:
+    """Sorted, and each counted once, so that a mask's -1e9 or a ReLU's zeros set no scale."""
+    if not _is_inexact(array):
+        return np.empty(0)
+    sizes = np.abs(_widen(array)).ravel()
+    return np.unique(sizes[np.isfinite(sizes) & (sizes > 0)])
+
+
+def _median(ascending: Array) -> float:
+    return float(ascending[(ascending.size - 1) // 2]) if ascending.size else 0.0
+
+
+def _is_inexact(array: Array) -> bool:
+    return "float" in array.dtype.name or array.dtype.kind == "c"
+
+
+def _widen(array: Array) -> Array:
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def _first_of(wrong: Array, a: Array, b: Array) -> str:
+    index = np.unravel_index(np.argmax(wrong), a.shape)
+    values = f"A gives {_element(a[index])}, B gives {_element(b[index])}"
+    if a.size == 1:
+        return values
+    return f"{wrong.sum()} of {a.size} elements differ; at {[int(i) for i in index]} {values}"
+
+
+def _element(value: object) -> str:
+    text = repr(value) if isinstance(value, bytes) else str(value)
+    return text if len(text) <= 40 else f"{text[:37]}..."

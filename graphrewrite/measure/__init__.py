@@ -1,0 +1,1 @@
+"""Times, profiles and tunes models."""

@@ -1,0 +1,1 @@
+"""Runs models in a process of their own."""

@@ -1,0 +1,192 @@
+"""A child process that runs models, so that a crash or hang in TensorFlow becomes an exception."""
+
+import contextlib
+import contextvars
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any, Concatenate, ParamSpec, TypeVar
+
+from graphrewrite.errors import UsageError
+from graphrewrite.runtime import tf_import
+from graphrewrite.runtime.worker.messages import Crashed, Rejected, Stopped
+from graphrewrite.runtime.worker.sessions import Host, as_rejection
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+# Importing TensorFlow is not the model's time, so it has a limit of its own.
+_START_SECONDS = 600.0
+_BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+
+_shared: contextvars.ContextVar["Worker | None"] = contextvars.ContextVar("worker", default=None)
+
+
+@contextlib.contextmanager
+def shared_worker() -> Iterator["Worker"]:
+    """A worker for the block. Nested blocks get the same one, and so import TensorFlow once."""
+    if worker := _shared.get():
+        yield worker
+        return
+    worker = Worker()
+    _shared.set(worker)
+    try:
+        yield worker
+    finally:
+        _shared.set(None)
+        worker.close()
+
+
+class Worker:
+    """Starts its process at the first request, and again after losing it."""
+
+    def __init__(self) -> None:
+        self.timeout = _START_SECONDS
+        self.activity = ""  # What the requests are for, to say if the process is lost.
+        self._op_libraries: list[str] = []
+        self._child: _Child | None = None
+
+    def configure(
+        self, op_libraries: Iterable[str | os.PathLike[str]], *, timeout: float = _START_SECONDS
+    ) -> None:
+        """Begins a new job. The libraries are loaded before its first request."""
+        self._op_libraries = [os.path.abspath(path) for path in op_libraries]
+        self.timeout, self.activity = timeout, ""
+
+    @property
+    def is_running(self) -> bool:
+        return self._child is not None
+
+    def ask(
+        self, method: Callable[Concatenate[Host, _P], _T], *args: _P.args, **kwargs: _P.kwargs
+    ) -> _T:
+        """Calls a method of the process's `Host`, for at most `timeout` seconds."""
+        try:
+            if self._child is None:
+                self._child = _Child()
+                self._child.exchange((Host.unload, (), {}), _START_SECONDS)
+            for path in self._op_libraries:
+                self._child.load_op_library(path)
+            reply = self._child.exchange((method, args, kwargs), self.timeout)
+        except (Crashed, Stopped) as error:
+            self.close()
+            raise type(error)(
+                f"{error}, while {self.activity}" if self.activity else error
+            ) from None
+        except BaseException:  # After an interrupt too, the next reply would be the wrong one.
+            self.close()
+            raise
+        if isinstance(reply, Rejected):
+            raise reply
+        return reply
+
+    def release(self) -> None:
+        """Frees the memory of the loaded model."""
+        with contextlib.suppress(Crashed, Stopped):
+            if self.is_running:
+                self.ask(Host.unload)
+
+    def close(self) -> None:
+        if self._child is not None:
+            self._child.close()
+            self._child = None
+
+
+class _Child:
+    def __init__(self) -> None:
+        self._op_libraries: set[str] = set()
+        self._log: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", _BOOTSTRAP, *map(os.path.abspath, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+        )
+
+    def load_op_library(self, path: str) -> None:
+        if path not in self._op_libraries:
+            if error := self.exchange((Host.load_op_library, (path,), {}), _START_SECONDS):
+                raise UsageError(str(error))
+            self._op_libraries.add(path)
+
+    def exchange(self, request: object, seconds: float) -> Any:
+        process = self._process
+        assert process.stdin and process.stdout
+        expired = threading.Event()
+
+        def expire() -> None:
+            expired.set()
+            process.kill()
+
+        timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), expire)
+        timer.start()
+        logged = os.fstat(self._log.fileno()).st_size
+        try:
+            _send(request, process.stdin)
+            return pickle.load(process.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            status = process.wait()
+        finally:
+            timer.cancel()
+        if expired.is_set():
+            raise Stopped(f"TensorFlow did not finish within the time limit of {seconds:g} s")
+        if status == -9:
+            raise Stopped("TensorFlow was killed, as happens when memory runs out")
+        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        raise Crashed(f"TensorFlow crashed ({cause}){self._last_words(logged)}")
+
+    def _last_words(self, start: int) -> str:
+        self._log.seek(start)
+        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        fatal = [line.partition("] ")[2] for line in lines if "] " in line and _is_fatal(line)]
+        return f": {(fatal or lines)[-1].strip()[:300]}" if lines else ""
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        for stream in (self._process.stdin, self._process.stdout, self._log):
+            with contextlib.suppress(OSError):
+                assert stream
+                stream.close()
+
+
+def _is_fatal(log_line: str) -> bool:
+    return log_line.startswith("F") or ": F " in log_line
+
+
+def _send(message: object, stream: IO[bytes]) -> None:
+    pickle.dump(message, stream, pickle.HIGHEST_PROTOCOL)
+    stream.flush()
+
+
+def serve() -> None:
+    """The worker process: answers requests until its parent goes away."""
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # Whatever a model prints must stay out of the replies.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
+    tf_import.silence()
+    host = Host()
+    while True:
+        try:
+            method, args, kwargs = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            os._exit(0)
+        try:
+            reply = method(host, *args, **kwargs)
+        except Exception as error:  # The loaders raise nearly every type.
+            reply = as_rejection(error)
+        _send(reply, replies)
+
+
+def _exit_with_parent(parent: int) -> None:
+    # A model that hangs never gets to see that the requests have ended.
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
