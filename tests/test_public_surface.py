@@ -16,6 +16,7 @@ from graphrewrite import testing
 from graphrewrite.cli import main
 from graphrewrite.cli.common import Exit
 from graphrewrite.ir.core.library import Functions
+from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.metadata.signatures import Signature, SignatureTensor
 from graphrewrite.ir.types.attrs import Attrs
 from graphrewrite.pipeline import pipeline_pb2, report_pb2
@@ -54,7 +55,8 @@ def members(cls):
         yield parameters(cls)
     if "__match_args__" in vars(cls) and not dataclasses.is_dataclass(cls):
         yield f" matches {cls.__match_args__}"
-    for name, member in sorted(vars(cls).items()):
+    inherited = vars(Module) if cls is gr.Model else {}
+    for name, member in sorted({**inherited, **vars(cls)}.items()):
         is_public = name in PROTOCOLS or not name.startswith("_")
         if isinstance(member, property) and is_public:
             yield f".{name}{' (settable)' if member.fset else ''}"

@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterable
 from graphrewrite.ir.core.calls import Call, CallKind
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import is_handle
-from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
 
 
 class CallGraph:
     """The calls between a model's graphs, as they were when this was made."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Module) -> None:
         self._model = model
         self._calls: dict[Graph, list[tuple[Node, Function]]] = {g: [] for g in model.graphs}
         for function in model.functions.values():

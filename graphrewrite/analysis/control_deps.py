@@ -7,8 +7,7 @@ from collections.abc import Iterable
 
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.state import only_names_state
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import producers
+from graphrewrite.ir.core.node import Node, producers
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.op_families import ARGUMENT

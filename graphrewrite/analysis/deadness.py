@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import producers, sort_nodes
+from graphrewrite.ir.core.node import Node, producers
+from graphrewrite.ir.core.traversal import sort_nodes
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType

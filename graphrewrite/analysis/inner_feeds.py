@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from graphrewrite.analysis.effects import Effects, accesses_state, may_write
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import ancestors, producers
+from graphrewrite.ir.core.node import Node, producers
+from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.model import Model
 
 

@@ -8,8 +8,8 @@ from graphrewrite.analysis.effects import Effects, loose_effects
 from graphrewrite.analysis.state import ASSIGNMENTS, identity_of, makes_handle, state_touched_by
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import ancestors, producers
+from graphrewrite.ir.core.node import Node, producers
+from graphrewrite.ir.core.traversal import ancestors
 
 _TABLE_FILLERS = tuple(
     f"{op}{version}"

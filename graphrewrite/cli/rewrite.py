@@ -13,7 +13,8 @@ from graphrewrite.cli import common, recording, terminal, verify
 from graphrewrite.cli.common import Exit
 from graphrewrite.errors import UsageError
 from graphrewrite.execution.options import Options
-from graphrewrite.ir.model import Kind, Model
+from graphrewrite.ir.core.module import Kind
+from graphrewrite.ir.model import Model
 from graphrewrite.ir.serde.convert_kind import converted_message
 from graphrewrite.pipeline.base import Step
 from graphrewrite.pipeline.config import read_config

@@ -10,7 +10,8 @@ from pathlib import Path
 from google.protobuf.message import DecodeError, EncodeError
 
 from graphrewrite.errors import ModelError, UsageError
-from graphrewrite.ir.model import KIND_OF_MESSAGE, Model
+from graphrewrite.ir.core.module import KIND_OF_MESSAGE
+from graphrewrite.ir.model import Model
 from graphrewrite.ir.storage.side_files import MESSAGE_FILES, VARIABLES, Source, checkpoint_beside
 from graphrewrite.loaders import foreign
 from graphrewrite.loaders.parsing import read_message

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 
 from graphrewrite.errors import EditError, PassError
 from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.journal import Changes, recording
+from graphrewrite.ir.core.module import recording
 from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.journal import Changes
 from graphrewrite.ir.model import Model
 from graphrewrite.pipeline.report import Skip
 
@@ -62,7 +63,7 @@ class Context:
         self._place = outer
 
 
-def _remove_added(changes: Changes) -> None:
+def _remove_added(changes: Changes[Node]) -> None:
     by_graph: dict[Graph, list[Node]] = {}
     for node in changes.added:
         by_graph.setdefault(node.graph, []).append(node)

@@ -13,18 +13,15 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from graphrewrite.errors import Error
-from graphrewrite.ir.core.journal import Changes
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.journal import Changes
 from graphrewrite.ir.model import Model
 from graphrewrite.pipeline.base import GraphPass, ModelPass, Pass, Step, default_of, options_of
 from graphrewrite.pipeline.runner import run_pass
 from graphrewrite.runtime import tf_import
-
-if TYPE_CHECKING:
-    from graphrewrite.ir.core.node import Node
-    from graphrewrite.ir.model import Model
 
 
 class Forecast(enum.IntEnum):
@@ -115,7 +112,7 @@ def tripwire(model: Model) -> Iterator[None]:
         model._journal.records.pop()
 
 
-class _Tripwire(Changes):
+class _Tripwire(Changes[Node]):
     def __init__(self) -> None:
         super().__init__()
         self.changed = _StaysEmpty()
@@ -126,6 +123,6 @@ class _Tripwire(Changes):
         super().__setattr__(name, value)
 
 
-class _StaysEmpty(dict["Node", None]):
+class _StaysEmpty(dict[Node, None]):
     def __setitem__(self, node: Node, value: None) -> None:
         raise Tripped

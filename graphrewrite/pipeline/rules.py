@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from graphrewrite.errors import PassError, UsageError
 from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.journal import Changes, recording
+from graphrewrite.ir.core.module import recording
 from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.journal import Changes
 from graphrewrite.ir.query.node_facts import is_known_op
 from graphrewrite.pipeline.base import GraphPass
 from graphrewrite.pipeline.context import Context
@@ -89,7 +90,7 @@ class Rules(GraphPass):
                     ctx.warn(f"The rule {rule.name} is for '{op}', and there is no such op.")
 
 
-def _neighbours(changes: Changes) -> Iterable[Node]:
+def _neighbours(changes: Changes[Node]) -> Iterable[Node]:
     edited = dict.fromkeys((*changes.added, *changes.changed))
     rim = edited
     for _ in range(_PATTERN_REACH):

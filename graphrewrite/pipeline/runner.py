@@ -14,8 +14,8 @@ from graphrewrite.analysis.inner_feeds import update_behind_a_feed
 from graphrewrite.errors import Error, ModelError, PassBug, PassError, UsageError
 from graphrewrite.gc_pause import collector_paused
 from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.journal import recording
 from graphrewrite.ir.core.library import remove_orphaned_functions
+from graphrewrite.ir.core.module import recording
 from graphrewrite.ir.edits.tf_workarounds import repair
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.check import describe_place
@@ -100,7 +100,7 @@ def run_pass(model: Model, step: Pass) -> PassReport:
         seconds=time.perf_counter() - start,
         nodes_added=len(changes.added),
         nodes_removed=changes.removed,
-        nodes_changed=changes.changed_count,
+        nodes_changed=changes.changed_unindexed + sum(n in n.graph for n in changes.changed),
         functions_added=len(changes.functions_added),
         functions_removed=changes.functions_removed,
         counts=dict(ctx._counts),

@@ -10,8 +10,8 @@ from graphrewrite.analysis.effects import Effects, loose_effects
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.calls import Call, CallKind, has_custom_gradient, type_mismatch
 from graphrewrite.ir.core.function import Function
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import ancestors, producers
+from graphrewrite.ir.core.node import Node, producers
+from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.edits import change_op
 from graphrewrite.ir.model import Model

@@ -10,10 +10,11 @@ from typing import NamedTuple
 from graphrewrite.analysis.effects import Effects, may_write
 from graphrewrite.analysis.state import ASSIGNMENTS, makes_handle
 from graphrewrite.errors import EditError
+from graphrewrite.ir.core.module import checkpoint_of
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.model import Model, checkpoint_of
+from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model import savers
 from graphrewrite.ir.storage.weights import Checkpoint
 from graphrewrite.ir.types import op_families

@@ -10,7 +10,8 @@ from graphrewrite.execution.inputs.feeds import assign, read_feeds
 from graphrewrite.execution.options import Options
 from graphrewrite.execution.staging.copies import on_disk, reopened
 from graphrewrite.execution.staging.interface import correspond, interface_of
-from graphrewrite.ir.model import Kind, Model
+from graphrewrite.ir.core.module import Kind
+from graphrewrite.ir.model import Model
 from graphrewrite.pipeline.base import Pass, Step
 from graphrewrite.pipeline.report import PassReport, Report
 from graphrewrite.pipeline.runner import AfterPass, BeforePass, run_pipeline

@@ -15,7 +15,8 @@ from graphrewrite.execution.staging.copies import on_disk
 from graphrewrite.execution.staging.interface import Entry, correspond, interface_of
 from graphrewrite.execution.staging.stage import PLAIN_LOADERS, Stage
 from graphrewrite.execution.tolerance import Tolerance
-from graphrewrite.ir.model import Kind, Model, meta_graph_of
+from graphrewrite.ir.core.module import Kind, meta_graph_of
+from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.node_facts import is_registered
 from graphrewrite.ir.types.op_families import ARGUMENT, MISSING
 from graphrewrite.loaders.loading import Names, load

@@ -13,7 +13,8 @@ from typing import Any, Literal
 from graphrewrite.errors import ModelError
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.model import Model, checkpoint_of, source_of
+from graphrewrite.ir.core.module import checkpoint_of, source_of
+from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.printer import format_node
 from graphrewrite.ir.serde.canonical_model import ARGUMENTS, FUNCTION, Mention, ModelTraits, Trait
 from graphrewrite.ir.serde.canonical_values import tensor_form

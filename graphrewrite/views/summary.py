@@ -11,11 +11,12 @@ from typing import Any
 
 from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.module import meta_graph_of, source_of
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.metadata.signatures import SignatureTensor
-from graphrewrite.ir.model import Model, meta_graph_of, source_of
+from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.node_facts import is_registered, serialized_size
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import MUST_COMPILE

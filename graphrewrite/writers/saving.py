@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import get_args
 
 from graphrewrite.errors import UsageError, suggestion
-from graphrewrite.ir.core.journal import is_modified
-from graphrewrite.ir.model import Kind, Model, checkpoint_of, require_model, source_of
+from graphrewrite.ir.core.module import Kind, checkpoint_of, is_modified, source_of
+from graphrewrite.ir.model import Model, require_model
 from graphrewrite.ir.serde.convert_kind import converted_message
 from graphrewrite.ir.storage.side_files import MESSAGE_FILES, VARIABLES, checkpoint_beside
 from graphrewrite.ir.storage.weights import Checkpoint

@@ -280,7 +280,7 @@ def test_copying_needs_no_tensorflow_and_gives_the_same_bytes(tmp_path):
         tensors = [("copy", reader.read("string"))]
         bundle.write(pathlib.Path(sys.argv[2]), tensors, keep=reader, keep_keys={*reader.entries})
         print("tensorflow" in sys.modules)
-    """  # noqa: E501
+    """
     for name in ("first", "second"):  # The first run may have to fill the schema cache.
         command = [sys.executable, "-c", script, source, tmp_path / name]
         imported = subprocess.check_output(command, text=True)

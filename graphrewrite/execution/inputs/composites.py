@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from graphrewrite.execution.inputs.domains import Ragged, Sparse
 from graphrewrite.execution.staging.interface import Dims, Entry
 from graphrewrite.execution.staging.scope import Scope, value_of
+from graphrewrite.ir.core.module import meta_graph_of
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.model import meta_graph_of
 from graphrewrite.ir.query.node_facts import inputs_by_port
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import read_shape

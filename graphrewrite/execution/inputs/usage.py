@@ -11,9 +11,9 @@ from graphrewrite.execution.inputs.domains import Domain
 from graphrewrite.execution.staging.files import Files
 from graphrewrite.execution.staging.interface import Dims, narrowed
 from graphrewrite.execution.staging.scope import VARIABLES, Scope
+from graphrewrite.ir.core.module import checkpoint_of
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.model import checkpoint_of
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.runtime.worker.messages import Array
 

@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from graphrewrite.ir.core.journal import is_modified
+from graphrewrite.ir.core.module import Kind, is_modified, source_of
 from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.model import Kind, Model, source_of
+from graphrewrite.ir.model import Model
 from graphrewrite.ir.storage.side_files import MESSAGE_FILES
 from graphrewrite.loaders.loading import load
 from graphrewrite.writers.saving import save

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from graphrewrite.execution.staging import objects
 from graphrewrite.execution.staging.scope import ASSIGNMENTS, Scope, stored_value, value_of
+from graphrewrite.ir.core.module import meta_graph_of, source_of
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.metadata.name_table import assets
-from graphrewrite.ir.model import meta_graph_of, source_of
 
 _VARIABLE_QUERIES = ("ReadVariableOp", "VarIsInitializedOp", "SaveV2")
 

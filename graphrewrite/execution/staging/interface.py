@@ -8,9 +8,10 @@ import numpy as np
 from google.protobuf import text_format
 
 from graphrewrite.errors import UsageError
+from graphrewrite.ir.core.module import meta_graph_of
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.metadata.signatures import SignatureTensor
-from graphrewrite.ir.model import Model, meta_graph_of
+from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.runtime.worker.messages import Address, Array, Run

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.module import meta_graph_of
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.model import Model, meta_graph_of
+from graphrewrite.ir.model import Model
 from graphrewrite.runtime.schema import Proto
 
 _RESOURCE_METHODS = ("_create_resource", "_initialize", "_destroy_resource")

@@ -21,9 +21,9 @@ from graphrewrite.runtime.worker.messages import Array
 VARIABLES = frozenset({"VarHandleOp", "Variable", "VariableV2"})
 ASSIGNMENTS = frozenset({"Assign", "AssignVariableOp"})
 
-_RELAYS = op_families.ENTERS | op_families.EXITS | op_families.NEXT_ITERATIONS | op_families.SWITCHES | {
+_RELAYS = op_families.ENTERS | op_families.EXITS | op_families.NEXT_ITERATIONS | {
     "Identity", "RefIdentity", "Snapshot", "StopGradient", "PreventGradient", "EnsureShape",
-    "CheckNumerics", "PlaceholderWithDefault",
+    "CheckNumerics", "PlaceholderWithDefault", *op_families.SWITCHES,
 }  # fmt: skip
 _RANDOM = re.compile(
     r"(?!Stateless).*(Random|Multinomial|TruncatedNormal|Sampler|Timestamp|Fractional|Shuffle).*"

@@ -17,8 +17,9 @@ from graphrewrite.execution.staging.copies import path_of
 from graphrewrite.execution.staging.files import Files
 from graphrewrite.execution.staging.interface import Entry
 from graphrewrite.execution.staging.scope import ASSIGNMENTS, VARIABLES, Scope, value_of
+from graphrewrite.ir.core.module import Kind, checkpoint_of, meta_graph_of
 from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.model import Kind, Model, checkpoint_of, meta_graph_of
+from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.runtime import schema

@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 from graphrewrite.errors import EditError
-from graphrewrite.ir.core import edges, statefulness
 from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.holds import Hold, Reference
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.core.holds import Hold
+from graphrewrite.ir.core.node import Node, Reference
+from graphrewrite.ir.core.value import Value, top_spelling
+from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import INPUT_SHAPES
 from graphrewrite.ir.types.attrs import Attrs, decode, encode, functions_named_in
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.names import split_tensor_name
 from graphrewrite.ir.types.op_defs import Op
-from graphrewrite.ir.types.op_families import ARGUMENT, CONTROL_RESULT, RESULT
+from graphrewrite.ir.types.op_families import ARGUMENT, CONTROL_RESULT, MISSING, RESULT
 from graphrewrite.ir.types.shapes import Shape, read_shape, write_shape
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
 
 if TYPE_CHECKING:
-    from graphrewrite.ir.model import Model
+    from graphrewrite.ir.core.module import Module
 
 _BOUNDARY_ATTRS = ("T", "index")
 
@@ -35,7 +35,7 @@ class Function(Graph):
     no pass can overlook them, but not among `nodes`.
     """
 
-    def __init__(self, model: Model, proto: Proto) -> None:
+    def __init__(self, model: Module, proto: Proto) -> None:
         super().__init__(model, proto.node_def)
         self._proto = proto
         self._name: str = proto.signature.name
@@ -84,8 +84,8 @@ class Function(Graph):
         self._index()
         old = set(self._exit._control_inputs)
         self._exit.control_inputs = tuple(nodes)
-        if statefulness.any_is_stateful(n for n in self._exit._control_inputs if n not in old):
-            statefulness.announce_effect(self)
+        if any_is_stateful(n for n in self._exit._control_inputs if n not in old):
+            announce_effect(self)
 
     @property
     def is_stateful(self) -> bool:
@@ -176,10 +176,10 @@ class Function(Graph):
 
     def _resolve_input(self, text: str) -> Sequence[Value]:
         name, _, port = text.partition(":")
-        return edges.body_values(self._resolve_name(name), port)
+        return body_values(self._resolve_name(name), port)
 
     def _spell(self, value: Value) -> str:
-        return edges.body_spelling(value)
+        return body_spelling(value)
 
     def _origin(self, node: Node) -> tuple[str, str]:
         return self._origins.get(node) or (self._copied_from, node._name)
@@ -356,3 +356,67 @@ def _unused(wanted: str, taken: Collection[str]) -> str:
         suffix += 1
         name = f"{wanted}_{suffix}"
     return name
+
+
+_STATEFUL_FORMS = {
+    "PartitionedCall": "StatefulPartitionedCall",
+    "StatelessIf": "If",
+    "StatelessCase": "Case",
+    "StatelessWhile": "While",
+}
+_CALLS = op_families.PARTITIONED_CALLS | op_families.IFS | op_families.CASES | op_families.WHILES
+
+
+def any_is_stateful(nodes: Iterable[Node]) -> bool:
+    return any((op := node._definition()) and op.is_stateful for node in nodes)
+
+
+def announce_effect(function: Function) -> None:
+    """TensorFlow runs an effect only if each call on the way to it is a control output too."""
+    pending, seen = [function], {function}
+    while pending:
+        callee = pending.pop()
+        callee.is_stateful = True
+        for caller in callee.callers:
+            if caller._op not in _CALLS and caller._op != callee.name:
+                continue
+            graph = caller._graph
+            graph._set_op(caller, _STATEFUL_FORMS.get(caller._op, caller._op))
+            if graph is graph._model._graph:
+                continue
+            outer = cast("Function", graph)
+            if outer._exit not in caller._control_consumers:
+                outer._exit.add_control_inputs([caller])
+                if outer not in seen:
+                    seen.add(outer)
+                    pending.append(outer)
+
+
+def body_values(node: Node, port: str) -> list[Value]:
+    """The outputs that a body means by `<node>:<port>`; a bare port name is its whole list."""
+    if not port:
+        return [node._output(0)]
+    name, offset = split_tensor_name(port)
+    if (index := split_tensor_name(f":{port}")[1]) is not None and offset is None:
+        return [node._output(index)]
+    slots = node._output_slots() or []
+    if offset is not None and offset < len(slots) and slots[offset][:2] == (name, offset):
+        return [node._output(offset)]  # The first port, which is usually the only one.
+    found = [i for i, s in enumerate(slots) if s.port == name and offset in (None, s.offset)]
+    definition = node._definition()
+    is_empty_list = offset is None and definition and name in (p.name for p in definition.outputs)
+    if found or (is_empty_list and node._output_slots() is not None):
+        return [node._output(index) for index in found]
+    if port not in node._outputs:
+        node._outputs[port] = Value(node, len(slots) + len(node._outputs), port)
+    return [node._outputs[port]]
+
+
+def body_spelling(value: Value) -> str:
+    node = value._node
+    if value._port is not None:
+        return f"{node._name}:{value._port}"
+    slot = value._slot()
+    if slot is None or node._is_boundary or node._op == MISSING:
+        return top_spelling(value)
+    return f"{node._name}:{slot.port}:{slot.offset}"

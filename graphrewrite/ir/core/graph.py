@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from graphrewrite.errors import EditError, UsageError, suggestion
 from graphrewrite.gc_pause import collector_paused
-from graphrewrite.ir.core import copy_nodes, edges, replace, type_checks
+from graphrewrite.ir.core import copy_nodes, replace, type_checks
 from graphrewrite.ir.core.colocation import Colocation
-from graphrewrite.ir.core.holds import Hold, Reference
-from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.holds import Hold
+from graphrewrite.ir.core.node import Node, Reference
 from graphrewrite.ir.core.tf1_frames import Frames
-from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.core.value import Value, top_spelling
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import COLOCATION
 from graphrewrite.ir.types.attrs import encode
@@ -24,13 +24,14 @@ from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
 
 if TYPE_CHECKING:
+    from graphrewrite.ir.core.module import Module
     from graphrewrite.ir.model import Model
 
 
 class Graph:
     """Nodes in any order, perhaps with cycles. An edit either is refused or is made whole."""
 
-    def __init__(self, model: Model, protos: Proto) -> None:
+    def __init__(self, model: Module, protos: Proto) -> None:
         self._model = model
         self._journal = model._journal
         self._protos = protos  # The message's own list of NodeDefs, which is edited in place.
@@ -74,7 +75,8 @@ class Graph:
 
     @property
     def model(self) -> Model:
-        return self._model
+        """The model that this graph belongs to."""
+        return cast("Model", self._model)
 
     @property
     def name(self) -> str:
@@ -285,7 +287,7 @@ class Graph:
         return (self._resolve_name(name)._output(index or 0),)
 
     def _spell(self, value: Value) -> str:
-        return edges.top_spelling(value)
+        return top_spelling(value)
 
     def _flush(self) -> None:
         """Brings the message up to date. Untouched nodes keep their spelling and their place."""

@@ -3,11 +3,6 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from graphrewrite.ir.core.node import Node
 
 
 class Hold(enum.IntEnum):
@@ -19,19 +14,3 @@ class Hold(enum.IntEnum):
     """Follows a rename or a replacement, and keeps the node from being removed."""
     PIN = enum.auto()
     """The name is known outside the model, or to a loader, and must survive."""
-
-
-@dataclass(eq=False)
-class Reference:
-    role: str  # Who holds the name, as in "the signature 'predict'".
-    hold: Hold
-    node: Node | None  # None once it is gone.
-    index: int | None  # The output, where a tensor is named.
-    is_fed: bool = False
-    needs_const: bool = False
-
-    @property
-    def spelling(self) -> str | None:
-        if self.node is None:
-            return None
-        return self.node.name if self.index is None else f"{self.node.name}:{self.index}"

@@ -17,7 +17,7 @@ from graphrewrite.ir.types.attrs import functions_named_in
 from graphrewrite.runtime.schema import Proto
 
 if TYPE_CHECKING:
-    from graphrewrite.ir.model import Model
+    from graphrewrite.ir.core.module import Module
 
 # What ties a function to others that share its signature. A copy is free of all that.
 _GROUP_ATTRS = (
@@ -31,7 +31,7 @@ _GROUP_ATTRS = (
 class Functions(Mapping[str, Function]):
     """The function library, by name. It is safe to edit while going through it."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Module) -> None:
         self._model = model
         self._functions: dict[str, Function] = {}
         self._shadowed: list[Function] = []  # Later functions with a name that is taken.
@@ -253,11 +253,11 @@ class Functions(Mapping[str, Function]):
         self._discarded = []
 
 
-def functions_with_gradients(model: Model) -> list[Function]:
+def functions_with_gradients(model: Module) -> list[Function]:
     """The functions that the library gives a gradient function, as a Defun's `grad_func` does."""
     library = model._functions
     return [library[name] for name in library._gradients if name in library]
 
 
-def remove_orphaned_functions(model: Model) -> None:
+def remove_orphaned_functions(model: Module) -> None:
     model._functions._remove_orphans()

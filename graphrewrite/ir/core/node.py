@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core import type_checks
-from graphrewrite.ir.core.holds import Hold, Reference
+from graphrewrite.ir.core.holds import Hold
 from graphrewrite.ir.core.value import Value, is_handle
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import ASSIGNED_DEVICE, COLOCATION, TPU_REPLICATE
@@ -404,3 +406,38 @@ class Node:
         self._changed()
         if (definition := self._definition()) and name in definition.output_length_attrs:
             self._outputs_changed()
+
+
+@dataclass(eq=False)
+class Reference:
+    role: str  # Who holds the name, as in "the signature 'predict'".
+    hold: Hold
+    node: Node | None  # None once it is gone.
+    index: int | None  # The output, where a tensor is named.
+    is_fed: bool = False
+    needs_const: bool = False
+
+    @property
+    def spelling(self) -> str | None:
+        if self.node is None:
+            return None
+        return self.node.name if self.index is None else f"{self.node.name}:{self.index}"
+
+
+_producer_of = operator.attrgetter("_node")
+
+
+def producers(node: Node) -> list[Node]:
+    """The far end of every data and control edge into `node`."""
+    return [*map(_producer_of, node._inputs), *node._control_inputs]
+
+
+def forward_producers(node: Node) -> list[Node]:
+    """`producers`, without the back edge of a loop."""
+    if node._op in op_families.MERGES:
+        return [
+            producer
+            for producer in producers(node)
+            if producer._op not in op_families.NEXT_ITERATIONS
+        ]
+    return producers(node)

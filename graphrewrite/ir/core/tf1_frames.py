@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import forward_producers
+from graphrewrite.ir.core.node import Node, forward_producers
 from graphrewrite.ir.types import op_families
 
 Frame: TypeAlias = tuple[str, ...]

@@ -3,22 +3,13 @@
 from __future__ import annotations
 
 import heapq
-import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.types import op_families
+from graphrewrite.ir.core.node import Node, forward_producers, producers
 
 if TYPE_CHECKING:
     from graphrewrite.ir.core.graph import Graph
-
-_producer_of = operator.attrgetter("_node")
-
-
-def producers(node: Node) -> list[Node]:
-    """The far end of every data and control edge into `node`."""
-    return [*map(_producer_of, node._inputs), *node._control_inputs]
 
 
 def ancestors(
@@ -65,14 +56,3 @@ def sort_nodes(graph: Graph) -> tuple[list[Node], list[Node]]:
                 for follower in parked.pop(current, ()):
                     heapq.heappush(ready, follower)
     return ordered, list(unsorted)
-
-
-def forward_producers(node: Node) -> list[Node]:
-    """`producers`, without the back edge of a loop."""
-    if node._op in op_families.MERGES:
-        return [
-            producer
-            for producer in producers(node)
-            if producer._op not in op_families.NEXT_ITERATIONS
-        ]
-    return producers(node)

@@ -135,3 +135,8 @@ def is_handle(value: Value) -> bool:
     """Whether a value gives access to mutable state: a TF1 reference or a resource handle."""
     slot = value._slot()
     return slot is not None and (slot.is_ref or slot.dtype is DType.RESOURCE)
+
+
+def top_spelling(value: Value) -> str:
+    name = value._node._name
+    return f"{name}:{value._index}" if value._index else name

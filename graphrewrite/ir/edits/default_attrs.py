@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
 
+from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.types.op_defs import Op
 from graphrewrite.runtime.schema import Proto
 
-if TYPE_CHECKING:
-    from graphrewrite.ir.model import Model
 
-
-def strip_defaults(model: Model) -> int:
+def strip_defaults(model: Module) -> int:
     """Returns how many attributes went. Only the registry is trusted to give them back."""
     count = 0
     for node, op in _nodes_with_ops(model):
@@ -27,7 +24,7 @@ def strip_defaults(model: Model) -> int:
     return count
 
 
-def add_defaults(model: Model) -> int:
+def add_defaults(model: Module) -> int:
     """Returns how many attributes came. Those that the model's exporter did not know stay out."""
     listed = (
         () if model._meta_graph is None else model._meta_graph.meta_info_def.stripped_op_list.op
@@ -45,14 +42,14 @@ def add_defaults(model: Model) -> int:
     return count
 
 
-def _nodes_with_ops(model: Model) -> Iterator[tuple[Node, Op]]:
+def _nodes_with_ops(model: Module) -> Iterator[tuple[Node, Op]]:
     for graph in model.graphs:
         for node in graph.nodes:
             if node._op not in model._functions and (op := node._definition()):
                 yield node, op
 
 
-def _record(model: Model, *, stripped: bool) -> None:
+def _record(model: Module, *, stripped: bool) -> None:
     meta = model._meta_graph
     if meta is not None and meta.meta_info_def.stripped_default_attrs != stripped:
         meta.meta_info_def.stripped_default_attrs = stripped

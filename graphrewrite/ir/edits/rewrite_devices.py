@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Container, Iterator
-from typing import TYPE_CHECKING
 
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.types.attr_names import ASSIGNED_DEVICE
 from graphrewrite.ir.types.attrs import encode
 from graphrewrite.runtime.schema import Proto
-
-if TYPE_CHECKING:
-    from graphrewrite.ir.model import Model
 
 _ARGUMENT_ATTRS = (ASSIGNED_DEVICE, "_composite_device")
 _ALLOWED_DEVICES = "allowed_devices"
@@ -31,7 +28,7 @@ _DEVICE_OPERANDS = {
 _WITH_DEVICE_ATTRS = frozenset({"VarHandleOp", *_DEVICE_OPERANDS})
 
 
-def rewrite_devices(model: Model, rewrite: Callable[[str], str]) -> list[Node]:
+def rewrite_devices(model: Module, rewrite: Callable[[str], str]) -> list[Node]:
     """Puts `rewrite(name)`, which must parse or be `name`, in the place of each device name.
 
     `rewrite` is asked once for each name, and never about the empty one. Returns the nodes
@@ -53,7 +50,7 @@ def rewrite_devices(model: Model, rewrite: Callable[[str], str]) -> list[Node]:
     return with_operands
 
 
-def place_variable_objects(model: Model, names: Container[str], device: str) -> None:
+def place_variable_objects(model: Module, names: Container[str], device: str) -> None:
     """Places the unplaced variables of the object graph that have one of these shared names."""
     for item in _placed_objects(model):
         if not item.device and getattr(item, "name", None) in names:
@@ -112,7 +109,7 @@ def _rewrite_attr(node: Node, name: str, rewrite: Callable[[str], str]) -> None:
         node._store_attr(name, encode(name, new) if new and all(new) else None)
 
 
-def _placed_objects(model: Model) -> Iterator[Proto]:
+def _placed_objects(model: Module) -> Iterator[Proto]:
     """The messages of the object graph that have a `device`."""
     for item in model._meta_graph.object_graph_def.nodes if model._meta_graph else ():
         if item.HasField("resource"):

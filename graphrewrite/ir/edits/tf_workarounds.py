@@ -5,17 +5,17 @@ from __future__ import annotations
 from graphrewrite.ir.core.calls import Call
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.journal import Changes
-from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.node import Node, forward_producers
 from graphrewrite.ir.core.tf1_frames import Frame
-from graphrewrite.ir.core.traversal import ancestors, forward_producers, topological_order
+from graphrewrite.ir.core.traversal import ancestors, topological_order
 from graphrewrite.ir.core.value import Value, is_handle
+from graphrewrite.ir.journal import Changes
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER, LOWERED
 from graphrewrite.ir.types.op_families import RESULT
 
 
-def repair(changes: Changes) -> None:
+def repair(changes: Changes[Node]) -> None:
     _separate_results(changes)
     edited = (*changes.added, *changes.changed, *changes.released)
     for graph in dict.fromkeys(node._graph for node in edited):
@@ -32,7 +32,7 @@ def needs_distinct_results(graph: Graph) -> bool:
     return isinstance(graph, Function) and any(call.op == graph.name for call in graph.callers)
 
 
-def _separate_results(changes: Changes) -> None:
+def _separate_results(changes: Changes[Node]) -> None:
     """Gives an Identity to each such result that edits have made a repeat of another."""
     for graph in dict.fromkeys(node._graph for node in changes.changed if node._op == RESULT):
         if isinstance(graph, Function) and needs_distinct_results(graph):

@@ -6,19 +6,16 @@ import contextlib
 import functools
 import re
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
 from google.protobuf.message import DecodeError
 
-from graphrewrite.ir.core.holds import Hold, Reference
-from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.holds import Hold
+from graphrewrite.ir.core.module import Module
+from graphrewrite.ir.core.node import Node, Reference
 from graphrewrite.ir.metadata import collection_defs
 from graphrewrite.ir.types.names import split_tensor_name
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
-
-if TYPE_CHECKING:
-    from graphrewrite.ir.model import Model
 
 INIT_SIGNATURE = "__saved_model_init_op"
 INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initializer")
@@ -27,10 +24,10 @@ _ASSET_PATHS = "asset_filepaths"
 _TENSOR_NAME = re.compile(rb"[A-Za-z0-9.][A-Za-z0-9_./>-]{0,1000}:[0-9]{1,4}")
 
 
-class Names:
+class NameTable:
     """Ties the names in a model's metadata to nodes, and writes back those that followed edits."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Module) -> None:
         self._model = model
         self._followed: dict[tuple[str, str, Hold], list[Reference]] = {}
         self._siblings: dict[Reference, list[Reference]] = {}
@@ -42,8 +39,8 @@ class Names:
         self._followed, self._siblings = {}, {}
         self.object_graph_functions, self.captured_tensors = [], {}
         model._graph._references.clear()
-        self._pin(model._graph._interface.inputs, "the list of inputs", is_fed=True)
-        self._pin(model._graph._interface.outputs, "the list of outputs")
+        self._pin(model._declared_io.inputs, "the list of inputs", is_fed=True)
+        self._pin(model._declared_io.outputs, "the list of outputs")
         meta = model._meta_graph
         if meta is None:
             return
@@ -171,7 +168,7 @@ def assets(meta_graph: Proto) -> list[Proto]:
 
 
 @contextlib.contextmanager
-def editing_metadata(model: Model) -> Iterator[Proto]:
+def editing_metadata(model: Module) -> Iterator[Proto]:
     """Lends out the MetaGraphDef (None for a bare graph) for edits outside its `graph_def`.
 
     For the modules of the graph view. Its names are current on entry and are tied to nodes anew

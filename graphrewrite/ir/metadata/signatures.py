@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.metadata.name_table import tensor_names
 from graphrewrite.ir.types.dtypes import REF_OFFSET, DType
 from graphrewrite.ir.types.shapes import Shape, read_shape
 from graphrewrite.runtime.schema import Proto
-
-if TYPE_CHECKING:
-    from graphrewrite.ir.core.graph import Graph
 
 INTERNAL_PREFIX = "__saved_model_"
 
@@ -39,7 +38,11 @@ class Signature:
     method_name: str
 
 
-def read_signatures(graph: Graph, meta_graph: Proto) -> dict[str, Signature]:
+def read_signatures(model: Module) -> dict[str, Signature]:
+    graph, meta_graph = model._graph, model._meta_graph
+    if meta_graph is None:
+        return {}
+
     def tensors(infos: Proto) -> dict[str, SignatureTensor]:
         return {key: _read_tensor(graph, infos[key]) for key in sorted(infos)}
 

@@ -2,54 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
 from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.module import DeclaredIO, Module
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.metadata.signatures import INTERNAL_PREFIX
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.names import NODE_NAME, split_tensor_name
 
-if TYPE_CHECKING:
-    from graphrewrite.ir.model import Model
-
-
-@dataclass
-class Interface:
-    """A tensor is spelled with its index, and a node that is run for its effect without."""
-
-    inputs: Sequence[str]
-    outputs: Sequence[str]
-
 
 class TopGraph(Graph):
-    """Indexing it completes the interface, and ties the model's stored names to their nodes."""
+    """Indexing it completes the declared inputs and outputs, and ties stored names to nodes."""
 
-    def __init__(self, model: Model, interface: Interface, *, is_complete: bool = False) -> None:
+    def __init__(self, model: Module, *, is_complete: bool = False) -> None:
         super().__init__(model, model._graph_def.node)
-        self._given = interface
         self._is_complete = is_complete
 
     def __repr__(self) -> str:
         return "<Graph on top>"
 
-    @property
-    def _interface(self) -> Interface:
-        self._index()
-        return self._given
-
     def _read(self) -> None:
         super()._read()
         if not self._is_complete:
-            self._given = _complete(self, self._given)
+            self._model._declared = _complete(self, self._model._declared)
         self._model._names.scan()
 
     def _has_declared_tensors(self) -> bool:
         """Whether a look at the bare message shows that indexing will not refuse a name."""
-        wanted = [*map(split_tensor_name, (*self._given.inputs, *self._given.outputs))]
+        wanted = [
+            *map(split_tensor_name, (*self._model._declared.inputs, *self._model._declared.outputs))
+        ]
         names = {name for name, _ in wanted}
         found: dict[str, Node] = {}
         for proto in self._protos if names else ():
@@ -60,7 +42,7 @@ class TopGraph(Graph):
         )
 
 
-def _complete(graph: Graph, declared: Interface) -> Interface:
+def _complete(graph: Graph, declared: DeclaredIO) -> DeclaredIO:
     fed = [graph.value(name).name for name in declared.inputs]
     fetched = [_fetch_name(graph, name) for name in declared.outputs]
     placeholders = [node for node in graph.find(*op_families.PLACEHOLDERS) if _can_be_named(node)]
@@ -76,7 +58,7 @@ def _complete(graph: Graph, declared: Interface) -> Interface:
     else:
         placeholders = []
     fed = fed or [f"{node._name}:0" for node in placeholders]
-    return Interface(list(dict.fromkeys(fed)), list(dict.fromkeys(fetched)))
+    return DeclaredIO(list(dict.fromkeys(fed)), list(dict.fromkeys(fetched)))
 
 
 def _fetch_name(graph: Graph, given: str) -> str:

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from graphrewrite.gc_pause import collector_paused
 from graphrewrite.ir.core import type_checks
 from graphrewrite.ir.core.calls import Call, type_mismatch
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.module import Module, flush
+from graphrewrite.ir.core.node import Node, forward_producers, producers
 from graphrewrite.ir.core.tf1_frames import straddling
-from graphrewrite.ir.core.traversal import forward_producers, producers, sort_nodes
+from graphrewrite.ir.core.traversal import sort_nodes
+from graphrewrite.ir.metadata.signatures import read_signatures
 from graphrewrite.ir.types.attr_names import READ_ONLY_INPUTS
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.names import NODE_NAME
 from graphrewrite.ir.types.op_families import MISSING
-
-if TYPE_CHECKING:
-    from graphrewrite.ir.model import Model
 
 Severity = Literal["error", "warning"]
 
@@ -49,7 +48,7 @@ def describe_place(function: str, node: str) -> str:
 
 
 @collector_paused()
-def check_model(model: Model) -> list[Problem]:
+def check_model(model: Module) -> list[Problem]:
     flush(model)
     problems = list(_check_names(model))
     for graph in model.graphs:
@@ -61,7 +60,7 @@ def check_model(model: Model) -> list[Problem]:
     return problems
 
 
-def check_edits(model: Model) -> list[Problem]:
+def check_edits(model: Module) -> list[Problem]:
     """The errors in and next to what was edited, at a cost that suits the size of the edits."""
     flush(model)
     problems = list(_check_names(model))
@@ -77,15 +76,7 @@ def first_error(node: Node) -> str | None:
     return next((text for severity, _, text in _node_faults(node) if severity == "error"), None)
 
 
-def flush(model: Model) -> None:
-    """Brings the model's message up to date, but for the elements of lazy constants."""
-    if model._graph._is_dirty:
-        model._graph._flush()
-    model._functions._flush()
-    model._names.flush()
-
-
-def _check_names(model: Model) -> Iterator[Problem]:
+def _check_names(model: Module) -> Iterator[Problem]:
     def problem(kind: str, name: str, message: str, severity: Severity = "error") -> Problem:
         return Problem(severity=severity, kind=kind, message=message, _origin=("", name))
 
@@ -145,7 +136,9 @@ def _node_faults(node: Node) -> Iterator[Fault]:
     if graph._by_name.get(node._name) is not node:
         yield "error", "duplicate_name", "another node has this name"
     if not NODE_NAME.fullmatch(node._name):
-        is_internal = NODE_NAME.fullmatch(node._name.lstrip("_")) and not graph._model.signatures
+        is_internal = NODE_NAME.fullmatch(node._name.lstrip("_")) and not read_signatures(
+            graph._model
+        )
         yield "warning" if is_internal else "error", "illegal_name", "this is not a legal name"
     yield from _edge_faults(node)
     if node in graph._out_of_order and node not in graph._journal.total.changed:

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from graphrewrite.ir.core.function import _handle_data
 from graphrewrite.ir.core.holds import Hold
+from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.type_checks import mismatches
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.op_defs import Op, Slot
 from graphrewrite.ir.types.shapes import Shape, read_shape
-
-if TYPE_CHECKING:
-    from graphrewrite.ir.model import Model
 
 
 def inputs_by_port(node: Node) -> dict[str, list[Value]]:
@@ -45,7 +42,7 @@ def is_registered(node: Node) -> bool:
     return node.op in node.graph.model.functions or bool(definition and definition.is_registered)
 
 
-def is_known_op(model: Model, name: str) -> bool:
+def is_known_op(model: Module, name: str) -> bool:
     """Whether an op has a definition, or else some node of the model has it all the same."""
     return bool(model._find_op(name)) or any(any(graph.find(name)) for graph in model.graphs)
 

@@ -4,30 +4,27 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from graphrewrite.errors import EditError
 from graphrewrite.escaping import printable
-from graphrewrite.ir.core.edges import top_spelling
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import topological_order
-from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.core.value import Value, top_spelling
 from graphrewrite.ir.types.attr_names import ASSIGNED_DEVICE, INPUT_SHAPES
 from graphrewrite.ir.types.attrs import AttrVariable, FunctionRef, decode
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.types.tensors import Tensor, is_lazy
-
-if TYPE_CHECKING:
-    from graphrewrite.ir.model import Model
 
 _NOISE = ("_output_shapes", INPUT_SHAPES, "config_proto", "_construction_context")
 _MAX_ELEMENTS = 8
 _MAX_CHARACTERS = 80
 
 
-def format_model(model: Model) -> str:
+def format_model(model: Module) -> str:
     return "\n\n".join(map(format_graph, model.graphs)) + "\n"
 
 

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from graphrewrite.ir.core.calls import Call, CallKind, type_mismatch
+from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.dtypes import DType
-
-if TYPE_CHECKING:
-    from graphrewrite.ir.model import Model
 
 _PLAIN_CALLS = (CallKind.DIRECT, CallKind.PARTITIONED)
 _NAMED_OPS = {
@@ -21,7 +17,7 @@ _NAMED_OPS = {
 }
 
 
-def name_anonymous_tables(model: Model) -> None:
+def name_anonymous_tables(model: Module) -> None:
     """Makes each one of the top graph a table that lasts from run to run, as its object did."""
     for node in model.graph:
         for value in node.outputs:

@@ -10,13 +10,17 @@ import abc
 from collections.abc import Iterable, Mapping
 
 from graphrewrite.errors import UsageError
-from graphrewrite.ir.core.edges import top_spelling
 from graphrewrite.ir.core.holds import Hold
+from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.core.value import Value, top_spelling
 from graphrewrite.ir.metadata.name_table import editing_metadata
-from graphrewrite.ir.metadata.signatures import INTERNAL_PREFIX, Signature, SignatureTensor
-from graphrewrite.ir.model import Model
+from graphrewrite.ir.metadata.signatures import (
+    INTERNAL_PREFIX,
+    Signature,
+    SignatureTensor,
+    read_signatures,
+)
 from graphrewrite.ir.saved_model import signature_functions
 from graphrewrite.ir.saved_model.endpoint_io import Face, Terminal
 from graphrewrite.ir.types.names import NODE_NAME
@@ -64,7 +68,7 @@ class Endpoint(abc.ABC):
 class SignatureEndpoint(Endpoint):
     key: str
 
-    def __init__(self, model: Model, key: str, signature: Signature) -> None:
+    def __init__(self, model: Module, key: str, signature: Signature) -> None:
         self._model = model
         assert model._meta_graph is not None
         self._meta_graph: Proto = model._meta_graph
@@ -110,7 +114,7 @@ class DeclaredEndpoint(Endpoint):
     A node that is run for its effect is among the outputs, with a tensor that does not exist.
     """
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Module) -> None:
         outputs = [*model.outputs, *(node._output(0) for node in model.targets)]
         super().__init__(Face(model.graph, _by_name(model.inputs), _by_name(outputs)))
         self._model = model
@@ -168,7 +172,7 @@ class DeclaredEndpoint(Endpoint):
             self.top.outputs[key].values = graph.add("Identity", [value], name=key).outputs[:1]
 
     def _publish(self) -> None:
-        interface = self._model._graph._interface
+        interface = self._model._declared_io
         interface.inputs = [value.name for value in self.top.input_values]
         interface.outputs = [
             value.node.name if value.node in self._targets else value.name
@@ -176,15 +180,17 @@ class DeclaredEndpoint(Endpoint):
         ]
 
 
-def endpoints_of(model: Model) -> list[Endpoint]:
+def endpoints_of(model: Module) -> list[Endpoint]:
     """The signatures, and the declared inputs and outputs if there are any or nothing else."""
-    found: list[Endpoint] = [SignatureEndpoint(model, *item) for item in model.signatures.items()]
+    found: list[Endpoint] = [
+        SignatureEndpoint(model, *item) for item in read_signatures(model).items()
+    ]
     if not found or model.inputs or model.outputs or model.targets:
         found.append(DeclaredEndpoint(model))
     return found
 
 
-def write_endpoints(model: Model, endpoints: Iterable[Endpoint]) -> None:
+def write_endpoints(model: Module, endpoints: Iterable[Endpoint]) -> None:
     """Makes the edits to opened endpoints part of the model. They are of no use afterwards."""
     opened = [endpoint for endpoint in endpoints if endpoint._faces]
     for endpoint in reversed(opened):  # Only the declared one can refuse, so it goes first.
@@ -195,7 +201,7 @@ def write_endpoints(model: Model, endpoints: Iterable[Endpoint]) -> None:
                 endpoint._publish()
 
 
-def rekey_signatures(model: Model, keys: Mapping[str, str | None]) -> None:
+def rekey_signatures(model: Module, keys: Mapping[str, str | None]) -> None:
     """Renames signatures, all at once; one whose new key is None goes."""
     with editing_metadata(model) as meta_graph:
         signatures = meta_graph.signature_def
@@ -207,10 +213,10 @@ def rekey_signatures(model: Model, keys: Mapping[str, str | None]) -> None:
         signature_functions.rekey_signatures(meta_graph, keys)
 
 
-def set_interface(model: Model, face: Face, *, signature: str | None) -> None:
+def set_interface(model: Module, face: Face, *, signature: str | None) -> None:
     """Makes `face` the only way to call a model that has no object graph."""
     with editing_metadata(model) as meta_graph:
-        interface = model._graph._interface
+        interface = model._declared_io
         interface.inputs, interface.outputs = [], []
         if signature is None:
             interface.inputs = [value.name for value in face.input_values]

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Container
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from graphrewrite.ir.model import Model
+from graphrewrite.ir.core.module import Module
 
 
-def clear_jit_compile(model: Model, *, keeping: Container[str]) -> None:
+def clear_jit_compile(model: Module, *, keeping: Container[str]) -> None:
     """Keeps `tf.saved_model.load` from compiling a method anew, unless it traced to `keeping`."""
     for item in model._meta_graph.object_graph_def.nodes if model._meta_graph else ():
         if item.HasField("function"):

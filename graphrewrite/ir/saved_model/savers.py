@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.metadata.name_table import editing_metadata
@@ -13,9 +13,6 @@ from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.names import split_tensor_name
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.runtime import schema
-
-if TYPE_CHECKING:
-    from graphrewrite.ir.model import Model
 
 # A saver must name a tensor that saves. Running this one fails, with its name for a message.
 _NO_SAVING = "saver/this_model_is_for_inference_and_cannot_be_saved"
@@ -27,7 +24,7 @@ class Saver:
     restore: Node
 
 
-def saver_of(model: Model) -> Saver | None:
+def saver_of(model: Module) -> Saver | None:
     meta, graph = model._meta_graph, model._graph
     if meta is None or not meta.HasField("saver_def"):
         return None
@@ -38,13 +35,13 @@ def saver_of(model: Model) -> Saver | None:
     return Saver(graph[filename]._output(index or 0), graph[restore])
 
 
-def only_restores(model: Model) -> bool:
+def only_restores(model: Module) -> bool:
     """Whether the saver is one that `set_saver` made."""
     meta = model._meta_graph
     return meta is not None and meta.saver_def.save_tensor_name == f"{_NO_SAVING}:0"
 
 
-def set_saver(model: Model, saver: Saver) -> None:
+def set_saver(model: Module, saver: Saver) -> None:
     """Makes `saver` the model's only one. It restores, and no longer saves."""
     graph = model._graph
     if only_restores(model) and saver == saver_of(model):
@@ -63,7 +60,7 @@ def set_saver(model: Model, saver: Saver) -> None:
         )
 
 
-def drop_saver(model: Model) -> None:
+def drop_saver(model: Module) -> None:
     """Only for a model that lists no variables, for which Python would make up a saver."""
     if model._meta_graph is not None and model._meta_graph.HasField("saver_def"):
         with editing_metadata(model) as meta:
@@ -71,7 +68,7 @@ def drop_saver(model: Model) -> None:
             meta.collection_def.pop("savers", None)
 
 
-def list_variables(model: Model, variables: Iterable[tuple[Node, Node]]) -> None:
+def list_variables(model: Module, variables: Iterable[tuple[Node, Node]]) -> None:
     """Lists resource variables, so that Python owns them. Each is given as a read and a write."""
     payloads = [
         schema.VariableDef(

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model.endpoint_io import Face, Terminal, parameter_name
 from graphrewrite.ir.types.attrs import encode
 from graphrewrite.ir.types.shapes import read_shape, write_shape
@@ -22,7 +22,7 @@ from graphrewrite.runtime.schema import Proto
 class Wrapper:
     """The function behind one signature. Refuses one that is not laid out as described above."""
 
-    def __init__(self, model: Model, entry: Proto, top: Face) -> None:
+    def __init__(self, model: Module, entry: Proto, top: Face) -> None:
         self._objects = model._meta_graph.object_graph_def  # type: ignore[union-attr]
         self._entry = entry
         name = self._object.bare_concrete_function.concrete_function_name if self._exists else ""

@@ -6,24 +6,22 @@ import dataclasses
 from collections import Counter
 from collections.abc import Container, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from google.protobuf.message import DecodeError
 
 from graphrewrite.errors import ModelError
 from graphrewrite.ir.core.holds import Hold
+from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.metadata import collection_defs
 from graphrewrite.ir.metadata.name_table import INIT_COLLECTIONS, INIT_SIGNATURE, editing_metadata
+from graphrewrite.ir.metadata.signatures import read_signatures
 from graphrewrite.ir.saved_model import savers
 from graphrewrite.ir.saved_model.anonymous_tables import name_anonymous_tables
 from graphrewrite.ir.types.attr_names import GRADIENT_OP_TYPE
 from graphrewrite.ir.types.names import split_tensor_name
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
-
-if TYPE_CHECKING:
-    from graphrewrite.ir.model import Model
 
 OBJECT_GRAPH_DROPPED = (
     "The object graph is dropped: tf.saved_model.load now offers `.signatures` only."
@@ -35,11 +33,11 @@ _NEEDED_TO_LOAD = (*INIT_COLLECTIONS, "asset_filepaths")
 _QUEUE_RUNNERS = "queue_runners"
 
 
-def has_object_graph(model: Model) -> bool:
+def has_object_graph(model: Module) -> bool:
     return model._meta_graph is not None and model._meta_graph.HasField("object_graph_def")
 
 
-def drop_object_graph(model: Model, *, listing_variables: bool = True) -> bool:
+def drop_object_graph(model: Module, *, listing_variables: bool = True) -> bool:
     """Makes `tf.saved_model.load` run the top graph, as the other loaders do.
 
     Says whether there was an object graph; tell the user so with `OBJECT_GRAPH_DROPPED`. Variables,
@@ -65,7 +63,7 @@ def drop_object_graph(model: Model, *, listing_variables: bool = True) -> bool:
     return True
 
 
-def list_unlisted_variables(model: Model) -> None:
+def list_unlisted_variables(model: Module) -> None:
     """Has `tf.saved_model.load` make each resource variable once, for all that uses it.
 
     It would otherwise place the variable anew for the restore op and for each signature, and on
@@ -90,9 +88,9 @@ def list_unlisted_variables(model: Model) -> None:
     savers.list_variables(model, [(read, read) for read in reads])
 
 
-def why_object_graph_must_stay(model: Model) -> str | None:
+def why_object_graph_must_stay(model: Module) -> str | None:
     """The top graph runs only what an output needs, so such a signature would do nothing there."""
-    for key, signature in model.signatures.items() if has_object_graph(model) else ():
+    for key, signature in read_signatures(model).items() if has_object_graph(model) else ():
         if not signature.outputs:
             return (
                 f"The signature '{key}' has no outputs, so only the object graph can run it. "
@@ -101,7 +99,7 @@ def why_object_graph_must_stay(model: Model) -> str | None:
     return None
 
 
-def drop_gradients(model: Model) -> None:
+def drop_gradients(model: Module) -> None:
     """Drops custom gradients, unless the model itself differentiates when it runs."""
     if any(node for graph in model.graphs for node in graph.find("SymbolicGradient")):
         return
@@ -132,12 +130,12 @@ class Upkeep:
         return self.collection == "variables" and len(set(self.nodes)) == 2 < len(self.nodes)
 
 
-def upkeep_of(model: Model) -> list[Upkeep]:
+def upkeep_of(model: Module) -> list[Upkeep]:
     model._names.flush()
     return [upkeep for _, upkeep in _upkeep_entries(model)]
 
 
-def drop_bookkeeping(model: Model, *, keeping: Container[Upkeep] = ()) -> None:
+def drop_bookkeeping(model: Module, *, keeping: Container[Upkeep] = ()) -> None:
     """Drops the train op, and the collections that no loader needs but for the entries given.
 
     Collections that only some other library can parse stay. So does the model's own saver.
@@ -169,7 +167,7 @@ def drop_bookkeeping(model: Model, *, keeping: Container[Upkeep] = ()) -> None:
                     meta.collection_def[key].bytes_list.value.extend(kept[key])
 
 
-def interface_nodes(model: Model) -> list[Node]:
+def interface_nodes(model: Module) -> list[Node]:
     """The nodes that stay named when the object graph, the saver and the bookkeeping are gone."""
     going = {"the saver", "the object graph", f"the signature '{_TRAIN_SIGNATURE}'"}
     going.add("the collection 'saved_model_train_op'")
@@ -180,7 +178,7 @@ def interface_nodes(model: Model) -> list[Node]:
     ]
 
 
-def _upkeep_entries(model: Model) -> Iterator[tuple[bytes, Upkeep]]:
+def _upkeep_entries(model: Module) -> Iterator[tuple[bytes, Upkeep]]:
     meta, graph = model._meta_graph, model._graph
     collections: Proto = {} if meta is None else meta.collection_def
     for key in sorted(

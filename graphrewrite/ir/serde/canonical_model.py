@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from google.protobuf import text_format
 from google.protobuf.message import Message
@@ -16,10 +16,11 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.module import Module, flush
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.metadata.signatures import INTERNAL_PREFIX
-from graphrewrite.ir.query import check, printer
+from graphrewrite.ir.metadata.signatures import INTERNAL_PREFIX, read_signatures
+from graphrewrite.ir.query import printer
 from graphrewrite.ir.serde.canonical_values import config_form, sort_keras_variables, tensor_form
 from graphrewrite.ir.types import tensors
 from graphrewrite.ir.types.attrs import decode
@@ -28,9 +29,6 @@ from graphrewrite.ir.types.op_families import ARGUMENT
 from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
-
-if TYPE_CHECKING:
-    from graphrewrite.ir.model import Model
 
 FUNCTION = "function"
 ARGUMENTS = "arguments"
@@ -79,8 +77,8 @@ def function_stem(name: str) -> str:
 class ModelTraits:
     """Reads the traits of a model's parts. The model must not be edited meanwhile."""
 
-    def __init__(self, model: Model) -> None:
-        check.flush(model)
+    def __init__(self, model: Module) -> None:
+        flush(model)
         self.model = model
         self._meta = schema.MetaGraphDef() if model._meta_graph is None else model._meta_graph
         self._library = model._graph_def.library
@@ -167,7 +165,7 @@ class ModelTraits:
         traits = {"kind": Trait(model.kind, model.kind)}
         if tags := ",".join(sorted(set(model.tags))):
             traits["tags"] = Trait(tags, tags)
-        for key, signature in model.signatures.items():
+        for key, signature in read_signatures(model).items():
             stored = self._meta.signature_def[key]
             traits |= _rest(stored, "inputs", "outputs", title=f"signature {key}", even_empty=True)
             for role, infos, described in (

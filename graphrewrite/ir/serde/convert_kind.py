@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from graphrewrite.errors import ModelError
+from graphrewrite.ir.core.module import Kind, Module
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.metadata.name_table import assets
-from graphrewrite.ir.model import Kind, Model
+from graphrewrite.ir.metadata.signatures import read_signatures
 from graphrewrite.ir.serde.serialize import finished_message
 from graphrewrite.ir.storage.side_files import checkpoint_beside
 from graphrewrite.ir.types import op_families
@@ -19,7 +20,7 @@ from graphrewrite.runtime.schema import Proto
 _RESTORE_OPS = ("Restore", "RestoreSlice", "RestoreV2")
 
 
-def converted_message(model: Model, kind: Kind) -> Proto:
+def converted_message(model: Module, kind: Kind) -> Proto:
     """As `finished_message`, of the given kind. Refuses to leave weights or assets behind."""
     if kind == model.kind == "saved_model" and model._source.file is None:
         _check_needs_no_files(model)
@@ -43,7 +44,7 @@ def converted_message(model: Model, kind: Kind) -> Proto:
         function.attr.pop(CLUSTER, None)  # tf.saved_model.load rejects what it does not know.
     if not meta.meta_info_def.tags:
         meta.meta_info_def.tags.append("serve")
-    if not model.signatures and model.outputs:
+    if not read_signatures(model) and model.outputs:
         signature = meta.signature_def["serving_default"]
         signature.method_name = "tensorflow/serving/predict"
         _describe(model.inputs, signature.inputs)
@@ -51,12 +52,12 @@ def converted_message(model: Model, kind: Kind) -> Proto:
     return saved_model if kind == "saved_model" else meta
 
 
-def _restores(model: Model) -> bool:
+def _restores(model: Module) -> bool:
     """Whether anything is read from a checkpoint: variables, but also mutable tables."""
     return any(node.consumers for graph in model.graphs for node in graph.find(*_RESTORE_OPS))
 
 
-def _check_needs_no_files(model: Model) -> None:
+def _check_needs_no_files(model: Module) -> None:
     if assets(model._meta_graph) or (model._checkpoint.is_empty and _restores(model)):
         raise ModelError(
             "The model was made from a message, which holds neither its checkpoint nor its assets. "
@@ -64,7 +65,7 @@ def _check_needs_no_files(model: Model) -> None:
         )
 
 
-def _check_nothing_is_lost(model: Model, kind: Kind) -> None:
+def _check_nothing_is_lost(model: Module, kind: Kind) -> None:
     graphs, has_weights = model.graphs, not model._checkpoint.is_empty
     has_variables = any(any(graph.find(*op_families.VARIABLES)) for graph in graphs)
     restores = _restores(model)

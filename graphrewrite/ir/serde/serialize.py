@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from graphrewrite.errors import ModelError
 from graphrewrite.gc_pause import collector_paused
-from graphrewrite.ir.core.journal import is_modified
+from graphrewrite.ir.core.module import Module, flush, is_modified
 from graphrewrite.ir.query import check
-from graphrewrite.ir.storage.side_files import Source
 from graphrewrite.ir.types.tensors import write_tensor
 from graphrewrite.runtime.schema import MAX_MESSAGE_BYTES, Proto
-
-if TYPE_CHECKING:
-    from graphrewrite.ir.model import Model
 
 TOO_LARGE = (
     "The graph would pass protobuf's limit of 2 GiB. Keep the weights in a checkpoint: write a "
@@ -22,20 +16,18 @@ TOO_LARGE = (
 _PROBLEMS_SHOWN = 5
 
 
-def mark_failed(model: Model, reason: str) -> None:
+def mark_failed(model: Module, reason: str) -> None:
     """Keeps a model that is half rewritten from ever being written."""
     model._failure = reason
 
 
-def original_problems(model: Model) -> list[check.Problem]:
+def original_problems(model: Module) -> list[check.Problem]:
     """What the check finds in the model as it was before any edit."""
-    index = model._meta_graph_index
-    reread = model._reread
-    return type(model)(reread(), reread=reread, source=Source(), meta_graph_index=index).check()
+    return check.check_model(model._original())
 
 
 @collector_paused()
-def new_problems(model: Model) -> list[check.Problem]:
+def new_problems(model: Module) -> list[check.Problem]:
     """The errors that edits brought into the model."""
     problems = check.check_edits(model) if is_modified(model) else []
     if problems:
@@ -44,14 +36,14 @@ def new_problems(model: Model) -> list[check.Problem]:
     return problems
 
 
-def finished_message(model: Model) -> Proto:
+def finished_message(model: Module) -> Proto:
     """The model's own message, up to date and checked. It is lent, not to be changed or kept."""
     if model._failure:
         raise ModelError(f"The model cannot be written, because {model._failure}")
     if problems := new_problems(model):
         listed = "".join(f"\n  {problem}" for problem in problems[:_PROBLEMS_SHOWN])
         raise ModelError(f"The edits broke the model, so it is not written:{listed}")
-    check.flush(model)
+    flush(model)
     lazy = [graph._lazy_values for graph in model.graphs]
     if sum(tensor.nbytes for values in lazy for tensor in values.values()) > MAX_MESSAGE_BYTES:
         raise ModelError(TOO_LARGE)
@@ -62,7 +54,7 @@ def finished_message(model: Model) -> Proto:
     return model._message
 
 
-def standalone_message(model: Model) -> Proto:
+def standalone_message(model: Module) -> Proto:
     if model._checkpoint.added:
         raise ModelError(
             "The model has new checkpoint entries, which a message cannot hold. Save it instead."

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from graphrewrite.ir.core.library import Functions
+from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.metadata.top_graph import TopGraph
-from graphrewrite.ir.model import Model
 from graphrewrite.ir.serde.serialize import finished_message
 from graphrewrite.runtime.schema import Proto
 
 
-def exchange_graph_def(model: Model, rewrite: Callable[[Proto], Proto]) -> None:
+def exchange_graph_def(model: Module, rewrite: Callable[[Proto], Proto]) -> None:
     """Puts `rewrite(graph_def)` in the place of the model's graph and functions.
 
     All nodes are new afterwards. Names in the metadata are tied to the nodes that now have them,
@@ -21,7 +21,8 @@ def exchange_graph_def(model: Model, rewrite: Callable[[Proto], Proto]) -> None:
     result = rewrite(model._graph_def)
     if result == model._graph_def:
         return
-    journal, interface = model._journal, model._graph._interface
+    model._graph._index()
+    journal = model._journal
     for graph in model.graphs:
         for node in graph.nodes:
             node._is_removed = True
@@ -31,7 +32,7 @@ def exchange_graph_def(model: Model, rewrite: Callable[[Proto], Proto]) -> None:
 
     model._graph_def.CopyFrom(result)
     model._functions = Functions(model)
-    model._graph = TopGraph(model, interface, is_complete=True)
+    model._graph = TopGraph(model, is_complete=True)
     model._graph._index()
     for name in model.functions:
         journal.function_added(name)

@@ -8,11 +8,12 @@ import weakref
 from collections.abc import Iterable
 from pathlib import Path
 from shutil import rmtree
+from typing import Any
 
 import numpy as np
 
 from graphrewrite.errors import ModelError
-from graphrewrite.ir.core.journal import Journal
+from graphrewrite.ir.journal import Journal
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import Array, Tensor
 from graphrewrite.runtime.checkpoint import bundle
@@ -21,7 +22,7 @@ from graphrewrite.runtime.checkpoint import bundle
 class Checkpoint:
     """The stored weights, with the changes that a writer is to make. Nothing is read early."""
 
-    def __init__(self, prefix: Path | None, journal: Journal, *, is_shared: bool) -> None:
+    def __init__(self, prefix: Path | None, journal: Journal[Any], *, is_shared: bool) -> None:
         self.prefix = prefix
         self.added: dict[str, Tensor] = {}
         self.dropped: set[str] = set()

@@ -9,8 +9,8 @@ from graphrewrite.analysis.effects import Effects, loose_effects, may_write
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.calls import Call, CallKind, check_editable, has_custom_gradient
 from graphrewrite.ir.core.function import Function
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import ancestors, producers
+from graphrewrite.ir.core.node import Node, producers
+from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.types.attr_names import INTERFACE
 from graphrewrite.ir.types.op_families import RESULT
 

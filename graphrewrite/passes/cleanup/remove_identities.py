@@ -6,8 +6,8 @@ from graphrewrite.analysis.control_deps import Wait, Waiting
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import producers, sort_nodes
+from graphrewrite.ir.core.node import Node, producers
+from graphrewrite.ir.core.traversal import sort_nodes
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.equivalence import special_marks

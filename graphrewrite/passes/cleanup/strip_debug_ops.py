@@ -9,8 +9,8 @@ from graphrewrite.analysis.effects import Effects, accesses_state, may_write
 from graphrewrite.ir.core.calls import Call
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import ancestors, producers
+from graphrewrite.ir.core.node import Node, producers
+from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.edits import change_op, tf1_cond_contexts
 from graphrewrite.ir.model import Model

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.effects import Effects
-from graphrewrite.ir.core.journal import recording
+from graphrewrite.ir.core.module import recording
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types import op_families
 from graphrewrite.passes.control_flow._tf1_conditionals import fold_switches

@@ -9,8 +9,7 @@ from graphrewrite.errors import EditError
 from graphrewrite.ir.core.calls import Call, check_editable
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.library import functions_with_gradients
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import producers
+from graphrewrite.ir.core.node import Node, producers
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types import op_families

@@ -10,8 +10,8 @@ import numpy as np
 
 from graphrewrite.analysis.convolutions import is_channels_first
 from graphrewrite.errors import EditError
+from graphrewrite.ir.core.module import scratch_of
 from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.model import scratch_of
 from graphrewrite.ir.types.tensors import Array, Tensor
 from graphrewrite.passes.folding._channel_steps import Channels
 from graphrewrite.transforms.constants import path_to_constant, scalar_of

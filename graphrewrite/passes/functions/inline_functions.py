@@ -7,8 +7,8 @@ from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.ir.core.calls import Call
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.journal import recording
 from graphrewrite.ir.core.library import remove_orphaned_functions
+from graphrewrite.ir.core.module import recording
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.attr_names import INTERFACE
 from graphrewrite.pipeline.base import ModelPass

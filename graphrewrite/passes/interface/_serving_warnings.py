@@ -6,7 +6,8 @@ import mmap
 from collections.abc import Iterable
 from pathlib import Path
 
-from graphrewrite.ir.model import Model, source_of
+from graphrewrite.ir.core.module import source_of
+from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model.endpoints import Endpoint
 from graphrewrite.pipeline.context import Context
 

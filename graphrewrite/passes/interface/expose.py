@@ -6,10 +6,9 @@ from typing import ClassVar
 
 from graphrewrite.analysis.addresses import Address, Addresses
 from graphrewrite.errors import UsageError
-from graphrewrite.ir.core.edges import top_spelling
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.core.value import Value, top_spelling
 from graphrewrite.ir.edits.expose_values import Route, Surfacer
 from graphrewrite.ir.edits.specialize_calls import loses_gradient
 from graphrewrite.ir.model import Model

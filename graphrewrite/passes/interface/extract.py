@@ -8,10 +8,9 @@ from graphrewrite.analysis.addresses import Address, Addresses
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.v1_regions import V1Regions
 from graphrewrite.errors import UsageError
-from graphrewrite.ir.core.edges import top_spelling
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.core.value import Value, top_spelling
 from graphrewrite.ir.edits.change_op import cut_to_placeholder
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model.endpoint_io import Face, Terminal, check_input_keys, parameter_name

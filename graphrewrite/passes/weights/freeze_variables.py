@@ -6,10 +6,11 @@ from typing import ClassVar
 
 from graphrewrite.analysis.state import identity_of, makes_handle, state_touched_by
 from graphrewrite.analysis.variable_uses import Web, find_webs
+from graphrewrite.ir.core.module import checkpoint_of
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import is_handle
-from graphrewrite.ir.model import Model, checkpoint_of
+from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model import savers, training_state
 from graphrewrite.ir.saved_model.training_state import Upkeep
 from graphrewrite.ir.storage.weights import Checkpoint

@@ -12,10 +12,11 @@ from graphrewrite.ir.core.calls import Call, check_editable
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.library import remove_orphaned_functions
+from graphrewrite.ir.core.module import checkpoint_of
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.edits.change_op import become
-from graphrewrite.ir.model import Model, checkpoint_of
+from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model import savers, training_state
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import INTERFACE

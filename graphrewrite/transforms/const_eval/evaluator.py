@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 from graphrewrite.analysis.shape_rules import MAX_ELEMENTS
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.module import scratch_of
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.model import scratch_of
 from graphrewrite.ir.serde.subgraph_def import bare_node, export_nodes
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape

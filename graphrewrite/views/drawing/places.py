@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.journal import Changes, recording
+from graphrewrite.ir.core.module import recording
 from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.journal import Changes
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.op_families import CONTROL_RESULT, RESULT
 from graphrewrite.views.drawing.sketch import (
@@ -64,7 +65,7 @@ class PlaceRecorder:
         if changes:
             places += self._compare(changes)
 
-    def _compare(self, changes: Changes) -> list[Place]:
+    def _compare(self, changes: Changes[Node]) -> list[Place]:
         touched: dict[Graph, list[Node]] = {}
         for node in (*changes.changed, *changes.added):
             touched.setdefault(node.graph, []).append(node)

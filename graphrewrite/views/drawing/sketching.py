@@ -13,8 +13,8 @@ from graphrewrite.errors import UsageError, suggestion
 from graphrewrite.ir.core.calls import Call, CallKind, type_mismatch
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import ancestors, producers, topological_order
+from graphrewrite.ir.core.node import Node, producers
+from graphrewrite.ir.core.traversal import ancestors, topological_order
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types import op_families

@@ -2,50 +2,41 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import Generic, TypeVar
 
-if TYPE_CHECKING:
-    from graphrewrite.ir.core.node import Node
-    from graphrewrite.ir.model import Model
+NodeT = TypeVar("NodeT")
 
 
-class Changes:
+class Changes(Generic[NodeT]):
     """The net effect of some edits. Dicts stand in for sets, to keep an order."""
 
     def __init__(self) -> None:
-        self.added: dict[Node, None] = {}
-        self.changed: dict[Node, None] = {}
+        self.added: dict[NodeT, None] = {}
+        self.changed: dict[NodeT, None] = {}
         self.changed_unindexed = 0  # In graphs that have no `Node`s yet.
         self.removed = 0
-        self.released: dict[Node, None] = {}  # Nodes that lost a consumer.
+        self.released: dict[NodeT, None] = {}  # Nodes that lost a consumer.
         self.functions_added: dict[str, None] = {}
         self.functions_removed = 0
         self.other = 0  # Edits to function attributes, signatures, collections or weights.
-
-    @property
-    def changed_count(self) -> int:
-        """The changed nodes, without the boundaries of functions."""
-        return self.changed_unindexed + sum(node in node._graph._nodes for node in self.changed)
 
     def __bool__(self) -> bool:
         nodes = self.added or self.changed or self.changed_unindexed or self.removed
         return bool(nodes or self.functions_added or self.functions_removed or self.other)
 
 
-class Journal:
+class Journal(Generic[NodeT]):
     """Passes each edit on to every open record. The first one lasts as long as the model."""
 
     def __init__(self) -> None:
-        self.total = Changes()
+        self.total: Changes[NodeT] = Changes()
         self.records = [self.total]
 
-    def node_added(self, node: Node) -> None:
+    def node_added(self, node: NodeT) -> None:
         for record in self.records:
             record.added[node] = None
 
-    def node_changed(self, node: Node) -> None:
+    def node_changed(self, node: NodeT) -> None:
         for record in self.records:
             if node not in record.added:
                 record.changed[node] = None
@@ -54,11 +45,11 @@ class Journal:
         for record in self.records:
             record.changed_unindexed += count
 
-    def node_released(self, node: Node) -> None:
+    def node_released(self, node: NodeT) -> None:
         if self.records[-1] is not self.total:
             self.records[-1].released[node] = None
 
-    def node_removed(self, node: Node) -> None:
+    def node_removed(self, node: NodeT) -> None:
         for record in self.records:
             record.changed.pop(node, None)
             record.released.pop(node, None)
@@ -81,18 +72,3 @@ class Journal:
     def other_changed(self) -> None:
         for record in self.records:
             record.other += 1
-
-
-@contextlib.contextmanager
-def recording(model: Model) -> Iterator[Changes]:
-    """Collects the edits made to `model` inside the block."""
-    changes = Changes()
-    model._journal.records.append(changes)
-    try:
-        yield changes
-    finally:
-        model._journal.records.pop()
-
-
-def is_modified(model: Model) -> bool:
-    return bool(model._journal.total)
