@@ -16,7 +16,7 @@ from graphrewrite.ir.types.op_families import ARGUMENT
 _INERT = op_families.PLACEHOLDERS | {ARGUMENT, "Identity", "IdentityN"}
 
 
-class Wait(enum.IntEnum):
+class Dependency(enum.IntEnum):
     NOTHING = 0
     """The node and all before it only compute, so an edge from it orders nothing."""
     EFFECT = 1
@@ -25,14 +25,14 @@ class Wait(enum.IntEnum):
     """The node may be dead, or inside a TF1 loop."""
 
 
-class Waiting:
+class ControlDeps:
     """Remembers its answers, which stay on the safe side while edits only remove dependencies."""
 
     def __init__(self, effects: Effects) -> None:
         self._effects = effects
-        self._known: dict[Node, Wait] = {}
+        self._known: dict[Node, Dependency] = {}
 
-    def on(self, node: Node) -> Wait:
+    def on(self, node: Node) -> Dependency:
         known = self._known
         pending = [(node, False)]
         while pending:
@@ -41,7 +41,7 @@ class Waiting:
                 before = (known[producer] for producer in producers(current))
                 known[current] = max([self._own(current), *before])
             elif current not in known:
-                known[current] = Wait.CONTROL_FLOW  # Also the verdict on any cycle.
+                known[current] = Dependency.CONTROL_FLOW  # Also the verdict on any cycle.
                 if current.op not in op_families.V1_CONTROL_FLOW:
                     pending.append((current, True))
                     pending += [(producer, False) for producer in producers(current)]
@@ -51,8 +51,16 @@ class Waiting:
         """Those of `values` for which waiting means something."""
         return [value for value in values if self.on(value.node)]
 
-    def _own(self, node: Node) -> Wait:
+    def _own(self, node: Node) -> Dependency:
         if only_names_state(node):  # Any op that is given a TF1 reference may read through it.
-            return Wait.EFFECT if any(value.is_ref for value in node.outputs) else Wait.NOTHING
+            return (
+                Dependency.EFFECT
+                if any(value.is_ref for value in node.outputs)
+                else Dependency.NOTHING
+            )
         is_inert = node.op in _INERT and not any(value.is_ref for value in node.inputs)
-        return Wait.NOTHING if is_inert or self._effects.is_free_of_effects(node) else Wait.EFFECT
+        return (
+            Dependency.NOTHING
+            if is_inert or self._effects.is_free_of_effects(node)
+            else Dependency.EFFECT
+        )

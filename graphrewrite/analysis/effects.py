@@ -10,7 +10,7 @@ from graphrewrite.ir.core.value import is_handle
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.node_facts import is_pure_op
 from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.attr_names import INTERFACE
+from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
 
 _READS = frozenset(
     {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp"}
@@ -44,7 +44,7 @@ class Effects:
                 self._pure[current] = all(map(self._is_pure_in_body, current.nodes))
             elif current not in self._pure:
                 self._pure[current] = False
-                if INTERFACE not in current.attrs or self._siblings_are_stateless(current):
+                if API_IMPLEMENTS not in current.attrs or self._siblings_are_stateless(current):
                     pending.append((current, True))
                     calls = filter(None, map(Call.of, current.nodes))
                     pending += [(callee, False) for call in calls for callee in call.functions]
@@ -57,9 +57,9 @@ class Effects:
         return node.is_pure or (node.op in op_families.V1_CONTROL_FLOW and not _takes_state(node))
 
     def _siblings_are_stateless(self, function: Function) -> bool:
-        interface = function.attrs[INTERFACE]
+        interface = function.attrs[API_IMPLEMENTS]
         others = self._model.functions.values()
-        return not any(f.is_stateful for f in others if f.attrs.get(INTERFACE) == interface)
+        return not any(f.is_stateful for f in others if f.attrs.get(API_IMPLEMENTS) == interface)
 
 
 def loose_effects(function: Function, effects: Effects) -> list[Node]:

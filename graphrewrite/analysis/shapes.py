@@ -13,14 +13,15 @@ from typing import TypeAlias
 
 from graphrewrite.analysis.shape_rules import UNKNOWN, Fact, ShapeRules
 from graphrewrite.ir.core.calls import Call, CallKind, type_mismatch
-from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.function import Function, holders_of
 from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.holds import Holder
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import sort_nodes
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.attr_names import INTERFACE
+from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
 from graphrewrite.ir.types.shapes import Shape
 
 _MAX_CONTEXTS = 8
@@ -92,7 +93,7 @@ class Shapes:
         if not isinstance(graph, Function):
             return ()
         unknown = (UNKNOWN,) * len(graph.arguments)
-        if INTERFACE in graph.attrs or set(graph.named_by) - {"the object graph"}:
+        if API_IMPLEMENTS in graph.attrs or set(holders_of(graph)) - {Holder.OBJECT_GRAPH}:
             return unknown
         passed: list[Sequence[Fact]] = []
         if graph.named_by:  # Python's loader holds its callers to the recorded shapes.
@@ -176,7 +177,7 @@ def _merge(node: Node, facts: _Facts, position: Mapping[Node, int]) -> list[Fact
 def _through_call(call: Call, operands: Sequence[Fact]) -> _CallAnalysis:
     functions, arguments = call.functions, tuple(operands)
     # Grappler may swap in another implementation, whose results can differ.
-    if type_mismatch(call) or any(INTERFACE in f.attrs or f.is_generic for f in functions):
+    if type_mismatch(call) or any(API_IMPLEMENTS in f.attrs or f.is_generic for f in functions):
         return ()
     if call.kind is CallKind.WHILE:
         while True:

@@ -13,7 +13,7 @@ from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.node_facts import is_fetched, needs_reference
 from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.attr_names import INTERFACE
+from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
 from graphrewrite.ir.types.op_families import ARGUMENT, RESULT
 
 READERS = frozenset(
@@ -151,7 +151,7 @@ class _Tracer:
                 yield found[0]
             else:
                 self._block(f"the {caller.op} '{caller.name}' also runs '{function.name}'")
-        if function.named_by or INTERFACE in function.attrs:
+        if function.named_by or API_IMPLEMENTS in function.attrs:
             self._block(f"'{function.name}' must keep its signature")
 
     def _ends(self, owner: Node | Function) -> tuple[tuple[Value, ...], tuple[Value, ...]]:

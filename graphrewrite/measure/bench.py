@@ -108,10 +108,8 @@ def _choose_entry(interface: Interface, signature: str | None, fed: Sequence[str
 
 def _counterparts(entry: Entry, b: Model) -> tuple[Entry, Entry, list[str]]:
     """The entry as A and B share it, and how it changed."""
-    shared = correspond(Interface(None, {entry.signature: entry}), b)
-    # B's other signatures would be reported as new, since only one of A's was offered.
-    others = {f"Only B has the {other.name}" for other in interface_of(b).entries.values()}
-    changes = [change for change in shared.changes if change not in others] + shared.gaps
+    shared = correspond(Interface(None, {entry.signature: entry}), b, is_partial=True)
+    changes = shared.changes + shared.gaps
     if not shared.pairs:
         raise UsageError(f"A and B cannot be given the same call: {'; '.join(changes)}.")
     return *shared.pairs[0], changes

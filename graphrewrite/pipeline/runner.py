@@ -16,7 +16,7 @@ from graphrewrite.gc_pause import collector_paused
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.library import remove_orphaned_functions
 from graphrewrite.ir.core.module import recording
-from graphrewrite.ir.edits.tf_workarounds import repair
+from graphrewrite.ir.edits.tf_workarounds import apply_workarounds
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.check import describe_place
 from graphrewrite.ir.serde.serialize import mark_failed, original_problems
@@ -84,7 +84,7 @@ def run_pass(model: Model, step: Pass) -> PassReport:
             else:
                 step.run(model, ctx)
             remove_orphaned_functions(model)
-            repair(changes)
+            apply_workarounds(changes)
         except BaseException as error:
             failure = _failure(step, ctx, error)
             if changes or isinstance(failure, PassError):

@@ -15,7 +15,7 @@ from graphrewrite.ir.types import op_families
 from graphrewrite.passes.cleanup.strip_debug_ops import DEBUG_OPS
 from graphrewrite.passes.compatibility.lower_uncommon_ops import LOWERED_OPS
 from graphrewrite.runtime.worker import converters
-from graphrewrite.runtime.worker.converters import Entry, Refusal
+from graphrewrite.runtime.worker.converters import ConverterInput, Refusal
 from graphrewrite.runtime.worker.messages import Crashed, Rejected, Stopped
 from graphrewrite.runtime.worker.process import shared_worker
 from graphrewrite.runtime.worker.sessions import Host
@@ -35,7 +35,7 @@ def obstacles_to_tflite(model: Model, op_libraries: list[str]) -> list[Obstacle]
 
 
 def _obstacles(
-    model: Model, convert: Callable[[Host, Entry], list[Refusal]], op_libraries: list[str]
+    model: Model, convert: Callable[[Host, ConverterInput], list[Refusal]], op_libraries: list[str]
 ) -> list[Obstacle]:
     refusals: list[Refusal] = []
     with tempfile.TemporaryDirectory(prefix="graphrewrite-") as folder, shared_worker() as worker:
@@ -51,14 +51,14 @@ def _obstacles(
     return list(dict.fromkeys(map(locator.obstacle, refusals)))
 
 
-def _entries(model: Model, scratch: Path) -> list[Entry]:
+def _entries(model: Model, scratch: Path) -> list[ConverterInput]:
     if model.kind == "graph_def":
         inputs, outputs = ([v.name for v in values] for values in (model.inputs, model.outputs))
-        entries = [Entry(path_of(on_disk(model, scratch)), inputs=inputs, outputs=outputs)]
+        entries = [ConverterInput(path_of(on_disk(model, scratch)), inputs=inputs, outputs=outputs)]
         entries *= bool(outputs)
     else:
         saved = on_disk(model, scratch, kind="saved_model")
-        entries = [Entry(path_of(saved), saved.tags, key) for key in saved.signatures]
+        entries = [ConverterInput(path_of(saved), saved.tags, key) for key in saved.signatures]
     if not entries:
         raise UsageError(
             "The model has no signature or output to convert. Name one with --outputs."

@@ -7,7 +7,7 @@ that control edges ask for, loses the effects that none waits for, and ignores a
 
 from __future__ import annotations
 
-from graphrewrite.analysis.control_deps import Waiting
+from graphrewrite.analysis.control_deps import ControlDeps
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.node import Node
@@ -20,7 +20,7 @@ class Fencer:
     """Make one for a whole pass: it remembers what it has learnt of the model."""
 
     def __init__(self, effects: Effects) -> None:
-        self._effects, self._waiting = effects, Waiting(effects)
+        self._effects, self._waiting = effects, ControlDeps(effects)
 
     def fence(self, node: Node) -> None:
         """Sees to it that a plain call runs as one step, unless its marks do."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from graphrewrite.analysis.call_graph import CallGraph
-from graphrewrite.analysis.control_deps import Wait, Waiting
+from graphrewrite.analysis.control_deps import ControlDeps, Dependency
 from graphrewrite.analysis.effects import Effects, loose_effects
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.calls import Call, CallKind, has_custom_gradient, type_mismatch
@@ -16,7 +16,7 @@ from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.edits import change_op
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.attr_names import INTERFACE, MUST_COMPILE, TPU_REPLICATE
+from graphrewrite.ir.types.attr_names import API_IMPLEMENTS, MUST_COMPILE, TPU_REPLICATE
 from graphrewrite.ir.types.devices import Device, parse_device
 from graphrewrite.ir.types.dtypes import DType
 
@@ -26,7 +26,7 @@ _PROTECTIONS = {
     TPU_REPLICATE: "it belongs to a TPU cluster",
     "_noinline": "it is marked _noinline",
     "_implements": "it is marked _implements, which converters look for",
-    INTERFACE: "it is one of several implementations; choose with select_implementations",
+    API_IMPLEMENTS: "it is one of several implementations; choose with select_implementations",
     "executor_type": "it asks for its own executor",
 }
 _HOST = Device(job="localhost", replica=0, task=0, type="CPU", index=0)
@@ -50,7 +50,7 @@ class Inliner:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._effects = Effects(model)
-        self._waiting = Waiting(self._effects)
+        self._waiting = ControlDeps(self._effects)
         calls = CallGraph(model)
         self._recursive = calls.recursive()
         self._on_callers_device = calls.on_callers_device()
@@ -69,7 +69,7 @@ class Inliner:
 
         graph = node.graph
         ordered = self._waiting.among(call.operands)
-        is_conditional = self._waiting.on(node) is Wait.CONTROL_FLOW
+        is_conditional = self._waiting.on(node) is Dependency.CONTROL_FLOW
         start = [*node.control_inputs, *graph.control_edges_for(ordered)]
         if len(start) > 1:
             start = [self._add(node, "NoOp", [], "start", start)]
@@ -125,7 +125,7 @@ class Inliner:
             raise EditError("it has a custom gradient")
         if loose_effects(function, self._effects):
             raise EditError("its function has an effect that nothing waits for")
-        if any(self._waiting.on(n) is Wait.CONTROL_FLOW for n in function.control_outputs):
+        if any(self._waiting.on(n) is Dependency.CONTROL_FLOW for n in function.control_outputs):
             raise EditError("its function has an effect inside TF1 control flow")
         if any(value.dtype is None for value in function.results):
             raise EditError("its function returns the output of an unknown op")

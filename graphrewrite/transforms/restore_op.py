@@ -26,7 +26,7 @@ from graphrewrite.transforms.inline_call import Inliner, plain_call
 _READERS = ("RestoreV2", "RestoreSlice", "Restore")
 
 
-class Entry(NamedTuple):
+class RestoreSpec(NamedTuple):
     """A tensor of the checkpoint, or a part of one, as a restore op asks for it."""
 
     key: bytes
@@ -82,14 +82,14 @@ class Restorer:
         self._inline_calls()
         effects = Effects(model)
         self.nodes = ancestors([self._root])
-        self._entries: dict[Value, Entry] = {}
+        self._entries: dict[Value, RestoreSpec] = {}
         self._readers = {node: None for node in self.nodes if self._parse(node)}
         others = (node for node in self.nodes if node not in self._readers)
         self.steps = {
             node: None for node in others if may_write(node, effects) and not makes_handle(node)
         }
 
-    def source_of(self, step: Node) -> tuple[Node, Entry] | None:
+    def source_of(self, step: Node) -> tuple[Node, RestoreSpec] | None:
         """The variable and the entry, if `step` plainly assigns one to the other."""
         if step.op not in ASSIGNMENTS or len(step.inputs) != 2:
             return None
@@ -105,7 +105,7 @@ class Restorer:
             _stop_waiting_for(step)
         self._graph.remove(*steps, drop_bookkeeping=True)
 
-    def finish(self, adding: Sequence[tuple[Node, Entry]] = ()) -> list[Node]:
+    def finish(self, adding: Sequence[tuple[Node, RestoreSpec]] = ()) -> list[Node]:
         """Reads all entries in one op, and drops the others from the checkpoint.
 
         Each of `adding` is restored into its resource variable; the new steps are returned.
@@ -166,7 +166,9 @@ class Restorer:
         keys, *parts = [tensor.numpy().reshape(-1) for tensor in tensors if tensor]
         for value in outputs:
             part = parts[0][value.index] if parts else b""
-            self._entries[value] = Entry(keys[value.index], part, value.dtype or DType.VARIANT)
+            self._entries[value] = RestoreSpec(
+                keys[value.index], part, value.dtype or DType.VARIANT
+            )
         return True
 
     def _reads_unknown_entries(self, needed: Iterable[Node]) -> bool:
@@ -174,7 +176,7 @@ class Restorer:
         others = (node for node in needed if node not in self._readers and node.op != "Identity")
         return any(_behind_identities(v) is filename for node in others for v in node.inputs)
 
-    def _add_reader(self, entries: list[Entry]) -> tuple[Value, ...]:
+    def _add_reader(self, entries: list[RestoreSpec]) -> tuple[Value, ...]:
         graph = self._graph
         keys = graph.add_constant([entry.key for entry in entries], name="saver/keys")
         parts = graph.add_constant([entry.part for entry in entries], name="saver/parts")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from graphrewrite.execution.planning.planner import Step
+from graphrewrite.execution.planning.planner import PlannedCall
 from graphrewrite.execution.staging.stage import Stage
 from graphrewrite.execution.tolerance import (
     Tolerance,
@@ -81,7 +81,7 @@ class Findings:
 class Judge:
     a: Stage
     b: Stage
-    steps: Sequence[Step]
+    steps: Sequence[PlannedCall]
     worker: Worker
     tolerance: Tolerance
     findings: Findings

@@ -16,7 +16,13 @@ from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.module import checkpoint_of, source_of
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.printer import format_node
-from graphrewrite.ir.serde.canonical_model import ARGUMENTS, FUNCTION, Mention, ModelTraits, Trait
+from graphrewrite.ir.serde.canonical_model import (
+    ARGUMENTS,
+    FUNCTION,
+    CanonicalModel,
+    Mention,
+    Trait,
+)
 from graphrewrite.ir.serde.canonical_values import tensor_form
 from graphrewrite.ir.storage.side_files import MESSAGE_FILES
 from graphrewrite.ir.storage.weights import Checkpoint
@@ -72,7 +78,7 @@ class Difference:
 
 
 def compare(before: Model, after: Model) -> Difference:
-    a, b = Side(ModelTraits(before)), Side(ModelTraits(after))
+    a, b = Side(CanonicalModel(before)), Side(CanonicalModel(after))
     pair_up(a, b)
     pairs: list[tuple[Graph, Graph]] = [(before.graph, after.graph)]
     for name in sorted(before.functions):

@@ -18,8 +18,8 @@ from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.serde.canonical_model import (
     FUNCTION,
+    CanonicalModel,
     Mention,
-    ModelTraits,
     Traits,
     function_stem,
 )
@@ -37,7 +37,7 @@ class Outline:
 class Side:
     """One of the two models."""
 
-    def __init__(self, traits: ModelTraits) -> None:
+    def __init__(self, traits: CanonicalModel) -> None:
         self.traits = traits
         self.model = traits.model
         self.outlines = {graph.name: self._outline(graph) for graph in self.model.graphs}

@@ -30,7 +30,7 @@ _LARGEST = 3
 
 
 @dataclass(frozen=True, kw_only=True)
-class Port:
+class TensorSummary:
     key: str = ""
     kind: str = "dense"
     dtype: DType | None = None
@@ -42,12 +42,12 @@ class Port:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry:
+class EntrySummary:
     """A way to run the model: a signature, or, without a name, its inputs and outputs."""
 
     name: str
-    inputs: list[Port]
-    outputs: list[Port]
+    inputs: list[TensorSummary]
+    outputs: list[TensorSummary]
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -78,7 +78,7 @@ class Summary:
     kind: str
     tags: list[str]
     tensorflow_version: str
-    entries: list[Entry]
+    entries: list[EntrySummary]
     graphs: dict[str, GraphSummary]  # The top graph's name is empty.
     ops: dict[str, int]
     needed_ops: dict[str, int]  # Of the nodes that the outputs depend on.
@@ -210,25 +210,27 @@ def _find(model: Model, *op_names: str) -> Iterator[Node]:
     return (node for graph in model.graphs for node in graph.find(*op_names))
 
 
-def entries_of(model: Model) -> Iterator[Entry]:
-    def port(key: str, tensor: SignatureTensor) -> Port:
+def entries_of(model: Model) -> Iterator[EntrySummary]:
+    def port(key: str, tensor: SignatureTensor) -> TensorSummary:
         names = [value.name for value in tensor.values]
-        return Port(
+        return TensorSummary(
             key=key, kind=tensor.kind, dtype=tensor.dtype, shape=tensor.shape, tensors=names
         )
 
-    def ports(values: Sequence[Value]) -> list[Port]:
-        return [Port(dtype=v.dtype, shape=v.shape, tensors=[v.name]) for v in values]
+    def ports(values: Sequence[Value]) -> list[TensorSummary]:
+        return [TensorSummary(dtype=v.dtype, shape=v.shape, tensors=[v.name]) for v in values]
 
     for name, signature in model.signatures.items():
-        yield Entry(
+        yield EntrySummary(
             name=name,
             inputs=[port(*item) for item in signature.inputs.items()],
             outputs=[port(*item) for item in signature.outputs.items()],
         )
-    targets = [Port(kind="no tensor", tensors=[node.name]) for node in model.targets]
+    targets = [TensorSummary(kind="no tensor", tensors=[node.name]) for node in model.targets]
     if model.inputs or model.outputs or targets:
-        yield Entry(name="", inputs=ports(model.inputs), outputs=ports(model.outputs) + targets)
+        yield EntrySummary(
+            name="", inputs=ports(model.inputs), outputs=ports(model.outputs) + targets
+        )
 
 
 def _control_flow(model: Model, op_counts: dict[str, int]) -> dict[str, int]:

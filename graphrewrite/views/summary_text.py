@@ -9,7 +9,7 @@ from graphrewrite.escaping import printable
 from graphrewrite.ir.serde.canonical_model import function_stem
 from graphrewrite.pipeline.base import Pass
 from graphrewrite.pipeline.dry_run import Forecast
-from graphrewrite.views.summary import Entry, Port, Summary
+from graphrewrite.views.summary import EntrySummary, Summary, TensorSummary
 from graphrewrite.views.words import PAGE_WIDTH, aligned, counted, format_bytes, shortened
 
 _KINDS = {"saved_model": "SavedModel", "meta_graph": "MetaGraphDef", "graph_def": "GraphDef"}
@@ -83,7 +83,7 @@ def _heading(summary: Summary) -> Iterator[str]:
     yield f"{counted(total, 'node')}{where}{share}"
 
 
-def _interface(entries: Sequence[Entry], limits: _Limits) -> Iterator[str]:
+def _interface(entries: Sequence[EntrySummary], limits: _Limits) -> Iterator[str]:
     ordered = sorted(entries, key=lambda entry: entry.name != "serving_default")
     shown = ordered[: limits.entries]
     for entry in shown:
@@ -101,7 +101,7 @@ def _interface(entries: Sequence[Entry], limits: _Limits) -> Iterator[str]:
         yield from _wrapped([f"also {names[0]}", *names[1:]], limits.width, limits.list_lines)
 
 
-def _type(port: Port) -> str:
+def _type(port: TensorSummary) -> str:
     if port.kind == "dense":
         return f"{port.dtype or '?'}{port.shape}"
     return f"{port.kind} {port.dtype}{port.shape}" if port.dtype else port.kind

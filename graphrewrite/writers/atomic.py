@@ -17,7 +17,7 @@ _EXCHANGE = 2  # RENAME_EXCHANGE on Linux, RENAME_SWAP on macOS
 
 
 @contextlib.contextmanager
-def workshop(target: Path) -> Iterator[Path]:
+def staging_folder(target: Path) -> Iterator[Path]:
     """A hidden, temporary folder on the file system of `target`. Reports any OSError as ours."""
     created = [folder for folder in target.parents if not folder.exists()]
     try:
@@ -68,7 +68,7 @@ def check_writable(path: str | os.PathLike[str]) -> None:
         if target.is_dir():
             raise UsageError(f"Cannot write {path}: it is a folder.")
         if target.is_file() or not Path(path).exists():
-            with workshop(target) as folder:
+            with staging_folder(target) as folder:
                 (folder / target.name).touch()
     except ModelError as error:
         raise UsageError(str(error)) from None
@@ -79,7 +79,7 @@ def check_writable(path: str | os.PathLike[str]) -> None:
 def write_file(path: str | os.PathLike[str], data: bytes) -> None:
     """Creates or replaces one file, such as a report."""
     target = Path(path).resolve()
-    with workshop(target) as folder:
+    with staging_folder(target) as folder:
         if target.exists() and not target.is_file():  # A device or pipe, such as /dev/stdout.
             Path(path).write_bytes(data)
         else:

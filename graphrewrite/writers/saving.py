@@ -43,7 +43,7 @@ def save(
         is_text = Path(path).name.endswith(".pbtxt")
     pieces = (encode_text if is_text else encode_binary)(converted_message(model, kind))
 
-    with atomic.workshop(target) as workshop:
+    with atomic.staging_folder(target) as workshop:
         draft = workshop / target.name
         if kind == "saved_model":
             draft.mkdir()

@@ -6,14 +6,14 @@ import pytest
 
 from graphrewrite.errors import UsageError
 from graphrewrite.execution.inputs.feeds import assign, read_feeds
-from graphrewrite.execution.staging.interface import Entry, Port
+from graphrewrite.execution.staging.interface import Entry, EntryTensor
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.runtime.worker.messages import Address
+from graphrewrite.runtime.worker.messages import TensorKey
 
 
 def entry(signature, **inputs):
     ports = {
-        key: Port(key, Address(f"{signature}_{key}:0", key), *type_)
+        key: EntryTensor(key, TensorKey(f"{signature}_{key}:0", key), *type_)
         for key, type_ in inputs.items()
     }
     return Entry(signature=signature, inputs=ports, outputs={})

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from graphrewrite.execution.inputs.domains import Ragged, Sparse
-from graphrewrite.execution.staging.interface import Dims, Entry
+from graphrewrite.execution.staging.interface import Entry, RankedDims
 from graphrewrite.execution.staging.scope import Scope, value_of
 from graphrewrite.ir.core.module import meta_graph_of
 from graphrewrite.ir.core.value import Value
@@ -143,7 +143,7 @@ def _by_name(entry: Entry, scope: Scope, names: Mapping[Value, str]) -> Iterator
             yield Ragged(name, tuple(parts))
 
 
-def _multiplied_shape(ports: Mapping[str, list[Value]], scope: Scope) -> Dims | None:
+def _multiplied_shape(ports: Mapping[str, list[Value]], scope: Scope) -> RankedDims | None:
     """The shape that the dense operand of a product demands of the sparse one."""
     for value in scope.lineage(ports["b"][0]) if "b" in ports else ():
         if value.shape.rank == 2 and value.shape.dims:

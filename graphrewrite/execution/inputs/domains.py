@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from graphrewrite.execution.staging.interface import Dims
+from graphrewrite.execution.staging.interface import RankedDims
 
 
 @dataclass(eq=False)
@@ -16,7 +16,7 @@ class Domain:
     # Values that each end up somewhere else, such as in another bucket. Any other is valid too.
     cases: list[Any] = field(default_factory=list)
     is_mask: bool = False  # Integers that are cast to floats and subtracted from 1.
-    shape: Dims | None = None  # What its readers demand, where the interface leaves it open.
+    shape: RankedDims | None = None  # What its readers demand, where the interface leaves it open.
     encoding: "Encoding | None" = None  # How its strings are parsed.
 
     @property
@@ -101,7 +101,7 @@ class Sparse:
     indices: str
     values: str
     dense_shape: str | None  # In a graph file, what nothing reads is no input.
-    shape: Dims | None = None
+    shape: RankedDims | None = None
 
     @property
     def structure(self) -> tuple[str, ...]:

@@ -15,7 +15,7 @@ import numpy as np
 from graphrewrite.errors import UsageError, suggestion
 from graphrewrite.execution.inputs.recipes import Inputs
 from graphrewrite.execution.options import Feeds
-from graphrewrite.execution.staging.interface import Entry, Port
+from graphrewrite.execution.staging.interface import Entry, EntryTensor
 from graphrewrite.runtime.worker.messages import Array
 
 _SOLE_INPUT = ""
@@ -174,7 +174,7 @@ def _addressed(request: Request, entries: Sequence[Entry]) -> Sequence[Entry]:
     return entries
 
 
-def _find(entry: Entry, name: str) -> Port | None:
+def _find(entry: Entry, name: str) -> EntryTensor | None:
     ports = list(entry.inputs.values())
     if name == _SOLE_INPUT:
         return ports[0] if len(ports) == 1 else None
@@ -192,7 +192,7 @@ def _unknown_input(name: str, entries: Sequence[Entry]) -> UsageError:
     )
 
 
-def _convert(value: Any, port: Port) -> Array:
+def _convert(value: Any, port: EntryTensor) -> Array:
     try:
         array = _cast(value.numpy() if hasattr(value, "numpy") else value, port.numpy_dtype)
     except (ValueError, TypeError, OverflowError) as error:

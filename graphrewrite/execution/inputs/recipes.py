@@ -10,7 +10,7 @@ import numpy as np
 
 from graphrewrite.execution.inputs.domains import Domain, Ragged, Sparse
 from graphrewrite.execution.inputs.sampling import Near, Sampler, Style
-from graphrewrite.execution.staging.interface import Dims, Entry, Port, narrowed
+from graphrewrite.execution.staging.interface import Entry, EntryTensor, RankedDims, narrowed
 from graphrewrite.runtime.worker.messages import Array
 
 Inputs: TypeAlias = dict[str, Array]
@@ -62,32 +62,32 @@ class InputMaker:
                 inputs[port.name] = self.draw(port.name, self.shape(port, recipe.layout), recipe)
         return inputs
 
-    def free_ports(self, given: Mapping[str, Array]) -> list[Port]:
+    def free_ports(self, given: Mapping[str, Array]) -> list[EntryTensor]:
         """The inputs that hold data of our choice, rather than the structure of a composite."""
         fixed = set(given)
         for composite in self.composites:
             fixed.update(composite.structure)
         return [port for port in self.entry.inputs.values() if port.name not in fixed]
 
-    def open_shape(self, port: Port) -> Dims | None:
+    def open_shape(self, port: EntryTensor) -> RankedDims | None:
         """The port's shape, narrowed by what its readers demand."""
         demanded = self.domains[port.name].shape
         shape = narrowed(port.shape, demanded)
         return () if shape is None and port.numpy_dtype.kind == "b" else shape
 
-    def shape(self, port: Port, layout: Layout) -> tuple[int, ...]:
+    def shape(self, port: EntryTensor, layout: Layout) -> tuple[int, ...]:
         if port.name == layout.pinned[0]:
             layout = replace(layout, extent=layout.pinned[1], is_oblong=False)
         elif port.name == layout.longer:
             layout = replace(layout, extent=2 * layout.extent)
         return _close(self.open_shape(port), layout)
 
-    def uneven_layouts(self, layout: Layout, ports: Iterable[Port]) -> list[Layout]:
+    def uneven_layouts(self, layout: Layout, ports: Iterable[EntryTensor]) -> list[Layout]:
         """A source and a target may differ in length, and a mask may cover a cache and more."""
         stretchable = self.stretchable(ports)
         return [replace(layout, longer=port.name) for port in stretchable if len(stretchable) > 1]
 
-    def stretchable(self, ports: Iterable[Port]) -> list[Port]:
+    def stretchable(self, ports: Iterable[EntryTensor]) -> list[EntryTensor]:
         """The inputs with an open size besides the batch."""
         return [port for port in ports if None in (self.open_shape(port) or ())[1:]]
 
@@ -137,7 +137,7 @@ class InputMaker:
         yield ragged.values, self.draw(ragged.values, (count, *inner), recipe)
 
 
-def _close(shape: Dims | None, layout: Layout) -> tuple[int, ...]:
+def _close(shape: RankedDims | None, layout: Layout) -> tuple[int, ...]:
     dimensions = (None,) * layout.rank if shape is None else shape
     later = layout.extent // 2 if layout.is_oblong else layout.extent
     extents = itertools.chain([layout.extent], itertools.repeat(later))

@@ -9,7 +9,7 @@ import numpy as np
 from graphrewrite.execution.inputs import domains, examples
 from graphrewrite.execution.inputs.domains import Domain
 from graphrewrite.execution.staging.files import Files
-from graphrewrite.execution.staging.interface import Dims, narrowed
+from graphrewrite.execution.staging.interface import RankedDims, narrowed
 from graphrewrite.execution.staging.scope import VARIABLES, Scope
 from graphrewrite.ir.core.module import checkpoint_of
 from graphrewrite.ir.core.node import Node
@@ -137,7 +137,7 @@ class Usage:
                 return self._integer(node.inputs[2])
         return None
 
-    def _demanded_shape(self, node: Node, index: int) -> Dims | None:
+    def _demanded_shape(self, node: Node, index: int) -> RankedDims | None:
         match node.op, index:
             case "MatMul", 0 if not node.attrs["transpose_a"]:
                 return None, self._dims(node.inputs[1])[int(node.attrs["transpose_b"])]
@@ -203,7 +203,7 @@ class Usage:
     def _integer(self, value: Value) -> int:
         return int(self._scope.constant(value))  # type: ignore[arg-type]
 
-    def _dims(self, value: Value) -> Dims:
+    def _dims(self, value: Value) -> RankedDims:
         """The shape that the model records for a value, or for the weights behind it."""
         dims = None
         for alias in self._scope.lineage(value):

@@ -18,7 +18,7 @@ from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.op_families import RESULT
-from graphrewrite.runtime.worker.messages import Address, Array, Run
+from graphrewrite.runtime.worker.messages import Array, Run, TensorKey
 
 _TRUTH = {1: "the true branch", 0: "the false branch"}
 _LOOP = {1: "the body"}
@@ -86,7 +86,7 @@ def plant_probes(copy: Model, forks: Sequence[Fork]) -> Run:
     types = {"Tkeys": DType.INT64, "Tvalues": DType.INT64}
     keys = copy.graph.add("LookupTableExportV2", table.outputs, attrs=types).outputs[0]
     clear = copy.graph.add("LookupTableRemoveV2", [*table.outputs, keys])
-    fetches = (Address(keys.name, keys.name),)
+    fetches = (TensorKey(keys.name, keys.name),)
     return Run(signature=None, feeds={}, fetches=fetches, targets=(clear.name,))
 
 

@@ -16,7 +16,7 @@ from graphrewrite.execution.inputs.sampling import Near, Style
 from graphrewrite.execution.planning.branches import Arm
 from graphrewrite.execution.planning.trials import Trials
 from graphrewrite.execution.planning.variations import Variations, around
-from graphrewrite.execution.staging.interface import Port
+from graphrewrite.execution.staging.interface import EntryTensor
 from graphrewrite.execution.tolerance import Tolerance, compare, emptiness, is_uniform, nudge
 from graphrewrite.runtime.worker.messages import Array, Rejected
 
@@ -69,7 +69,7 @@ class Explorer:
         return [success.inputs for success in self._found]
 
     @property
-    def _ports(self) -> list[Port]:
+    def _ports(self) -> list[EntryTensor]:
         return self._maker.free_ports(self._given)
 
     def _first_success(self) -> _Success:
@@ -306,7 +306,7 @@ def _is_finite(array: Array) -> bool:
     return array.dtype == object or bool(np.isfinite(array).all())
 
 
-def _suits(style: Style | Near, port: Port, maker: InputMaker) -> bool:
+def _suits(style: Style | Near, port: EntryTensor, maker: InputMaker) -> bool:
     if port.numpy_dtype.kind == "b":
         return isinstance(style, Style)
     if isinstance(style, Style) or maker.domains[port.name].encoding is not None:

@@ -31,14 +31,14 @@ from graphrewrite.writers.saving import save
 _MIN_CALLS = 3
 
 
-class Step(NamedTuple):
+class PlannedCall(NamedTuple):
     entry: int
     inputs: Inputs
 
 
 @dataclass
 class Plan:
-    steps: list[Step] = field(default_factory=list)
+    steps: list[PlannedCall] = field(default_factory=list)
     obstacles: list[str] = field(default_factory=list)
     unreached: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -166,16 +166,18 @@ class Planner:
         if note not in self._plan.notes:
             self._plan.notes.append(note)
 
-    def _sequence(self, calls: Mapping[int, list[Inputs]], has_state: bool) -> Iterator[Step]:
+    def _sequence(
+        self, calls: Mapping[int, list[Inputs]], has_state: bool
+    ) -> Iterator[PlannedCall]:
         if has_state and len(calls) > 1:
             # Each entry gets to see each update before another one can undo it.
             for writer, reader in itertools.product(calls, repeat=2):
                 if self._scopes[writer].has_state and writer != reader:
-                    yield from (Step(index, calls[index][0]) for index in (writer, reader))
+                    yield from (PlannedCall(index, calls[index][0]) for index in (writer, reader))
         for round_ in range(max([_MIN_CALLS, *map(len, calls.values())])):
             for index, own in calls.items():
                 if round_ < max(len(own), _MIN_CALLS if has_state else 0):
-                    yield Step(index, own[round_ % len(own)])
+                    yield PlannedCall(index, own[round_ % len(own)])
 
     def _unreached(self, probes: Probes, *, reload: bool) -> list[str]:
         """Goes through the real sequence, which has neither all the trials nor their states."""

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from graphrewrite.execution.inputs.domains import Words
 from graphrewrite.execution.inputs.recipes import InputMaker, Layout, Recipe
 from graphrewrite.execution.inputs.sampling import Near, Style
-from graphrewrite.execution.staging.interface import Port
+from graphrewrite.execution.staging.interface import EntryTensor
 
 Alternatives: TypeAlias = list[Recipe]
 """Ways to make one call. The first that the model accepts will do."""
@@ -26,7 +26,7 @@ class Variations:
     """Departures from `base`, a recipe that works, in the inputs `ports`."""
 
     maker: InputMaker
-    ports: Sequence[Port]
+    ports: Sequence[EntryTensor]
     base: Recipe
 
     def signs_and_sizes(self) -> Iterator[tuple[Style, list[Layout]]]:
@@ -107,7 +107,7 @@ class Variations:
         batch = min(batch, max(most, layout.batch))
         return [Recipe(self._layout(batch=batch), Style.SWEEP)] if batch else []
 
-    def _plain_numbers(self, *, min_rank: int) -> list[Port]:
+    def _plain_numbers(self, *, min_rank: int) -> list[EntryTensor]:
         """The inputs that hold neither text nor indices."""
         return [
             port
@@ -116,13 +116,13 @@ class Variations:
             if self.maker.domains[port.name].is_unconstrained
         ]
 
-    def _shape(self, port: Port) -> tuple[int, ...]:
+    def _shape(self, port: EntryTensor) -> tuple[int, ...]:
         return self.maker.shape(port, self.base.layout)
 
     def _layout(self, **changes: Any) -> Layout:
         return replace(self.base.layout, **changes)
 
-    def _with(self, ports: Iterable[Port], style: Style | Near) -> Recipe:
+    def _with(self, ports: Iterable[EntryTensor], style: Style | Near) -> Recipe:
         return replace(self.base, exceptions={port.name: style for port in ports})
 
 

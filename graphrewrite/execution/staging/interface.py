@@ -14,21 +14,21 @@ from graphrewrite.ir.metadata.signatures import SignatureTensor
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape
-from graphrewrite.runtime.worker.messages import Address, Array, Run
+from graphrewrite.runtime.worker.messages import Array, Run, TensorKey
 
-Dims: TypeAlias = tuple[int | None, ...]
+RankedDims: TypeAlias = tuple[int | None, ...]
 
 _SPARSE_PARTS = ("indices", "values", "dense_shape")
 
 
 @dataclass(frozen=True)
-class Port:
+class EntryTensor:
     """A dense input or output, or one component of a composite one."""
 
     name: str
-    address: Address
+    address: TensorKey
     dtype: DType
-    shape: Dims | None
+    shape: RankedDims | None
     declaration: str = ""  # What callers are promised. No rewrite may change it.
 
     @property
@@ -47,8 +47,8 @@ class Entry:
     """Something to call: a signature, or else the model's declared outputs."""
 
     signature: str | None
-    inputs: Mapping[str, Port]
-    outputs: Mapping[str, Port]
+    inputs: Mapping[str, EntryTensor]
+    outputs: Mapping[str, EntryTensor]
     targets: tuple[str, ...] = ()
     method: str = ""
 
@@ -104,8 +104,11 @@ def interface_of(model: Model) -> Interface:
     return Interface(frozenset(model.tags) if model.kind == "saved_model" else None, entries)
 
 
-def correspond(a: Interface, model: Model) -> Correspondence:
-    """Finds each part of `a` in another model, under its old name or a new one."""
+def correspond(a: Interface, model: Model, *, is_partial: bool = False) -> Correspondence:
+    """Finds each part of `a` in another model, under its old name or a new one.
+
+    With `is_partial`, `a` lists only some signatures, so further ones are no change.
+    """
     b = interface_of(model)
     result = Correspondence()
     if a.tags is not None and b.tags is not None and a.tags != b.tags:
@@ -123,16 +126,18 @@ def correspond(a: Interface, model: Model) -> Correspondence:
             result.changes.append(f"B lacks the {entry.name}")
             continue
         _pair(entry, other, result)
-    if a.tags is not None or any(key is not None for key in a.entries):
+    if not is_partial and (a.tags is not None or any(key is not None for key in a.entries)):
         result.changes += [f"Only B has the {entry.name}" for entry in added.values()]
     return result
 
 
-def _signature_ports(tensors: Mapping[str, SignatureTensor]) -> dict[str, Port]:
+def _signature_ports(tensors: Mapping[str, SignatureTensor]) -> dict[str, EntryTensor]:
     return {port.name: port for key in tensors for port in _components(key, tensors[key])}
 
 
-def _with_defaults(ports: dict[str, Port], model: Model, signature: str) -> dict[str, Port]:
+def _with_defaults(
+    ports: dict[str, EntryTensor], model: Model, signature: str
+) -> dict[str, EntryTensor]:
     """TF Serving fills these in for the inputs that a request leaves out."""
     meta = meta_graph_of(model)
     defaults = meta.signature_def[signature].defaults if meta is not None else {}
@@ -143,30 +148,32 @@ def _with_defaults(ports: dict[str, Port], model: Model, signature: str) -> dict
     return ports
 
 
-def _components(key: str, tensor: SignatureTensor) -> Iterator[Port]:
+def _components(key: str, tensor: SignatureTensor) -> Iterator[EntryTensor]:
     declaration = f"{tensor.dtype}{tensor.shape}"
     for index, value in enumerate(tensor.values):
         dtype = value.dtype or tensor.dtype
         if tensor.kind == "dense":
             shape = narrowed(value.shape.dims, tensor.shape.dims)
-            yield Port(key, Address(value.name, key), dtype, shape, declaration)
+            yield EntryTensor(key, TensorKey(value.name, key), dtype, shape, declaration)
         else:
             is_sparse = tensor.kind == "sparse"
             part = _SPARSE_PARTS[index] if is_sparse else index
-            address = Address(value.name, key, index, f"_{'' if is_sparse else 'component_'}{part}")
+            address = TensorKey(
+                value.name, key, index, f"_{'' if is_sparse else 'component_'}{part}"
+            )
             promise = f"{dtype} in a {tensor.kind} {declaration}"
-            yield Port(f"{key}.{part}", address, dtype, value.shape.dims, promise)
+            yield EntryTensor(f"{key}.{part}", address, dtype, value.shape.dims, promise)
 
 
-def _graph_port(value: Value) -> Port:
+def _graph_port(value: Value) -> EntryTensor:
     dtype = value.dtype or DType.INVALID
     # Other nodes' shapes are annotations, which a rewrite is free to drop.
     shape = value.shape if value.node.op.startswith("Placeholder") else ""
-    address = Address(value.name, value.name)
-    return Port(value.name, address, dtype, value.shape.dims, f"{dtype}{shape}")
+    address = TensorKey(value.name, value.name)
+    return EntryTensor(value.name, address, dtype, value.shape.dims, f"{dtype}{shape}")
 
 
-def narrowed(shape: Dims | None, by: Dims | None) -> Dims | None:
+def narrowed(shape: RankedDims | None, by: RankedDims | None) -> RankedDims | None:
     """`shape`, with what it leaves open taken from `by`."""
     if shape is None or by is None or len(shape) != len(by):
         return by if shape is None else shape
@@ -180,7 +187,9 @@ def _tensors(entry: Entry) -> set[str]:
 def _by_tensor_names(entry: Entry, model: Model, own: Entry | None) -> Entry:
     """A graph file does not record its interface, so any tensor of the right name will do."""
 
-    def find(ports: Mapping[str, Port], declared: Mapping[str, Port]) -> dict[str, Port]:
+    def find(
+        ports: Mapping[str, EntryTensor], declared: Mapping[str, EntryTensor]
+    ) -> dict[str, EntryTensor]:
         found = {}
         for name, port in ports.items():
             try:
@@ -228,12 +237,12 @@ def _pair(a: Entry, b: Entry, result: Correspondence) -> None:
 
 
 def _match(
-    ours: Mapping[str, Port],
-    theirs: Mapping[str, Port],
+    ours: Mapping[str, EntryTensor],
+    theirs: Mapping[str, EntryTensor],
     kind: str,
     entry: Entry,
     changes: list[str],
-) -> dict[str, Port]:
+) -> dict[str, EntryTensor]:
     """B's port for each of A's: by key, else by tensor, else by being all that is left over."""
     matched = {name: name for name in ours if name in theirs}
     spare = {port.address.tensor: name for name, port in theirs.items() if name not in ours}

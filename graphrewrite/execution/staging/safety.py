@@ -9,7 +9,7 @@ from graphrewrite.execution.staging.stage import Stage
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.query.node_facts import inputs_by_port
-from graphrewrite.ir.types.attr_names import INTERFACE
+from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
 
 _WRITES = "writes files"
 _READS = "reads files that may lie outside its folder"
@@ -60,10 +60,10 @@ def _hazards(scope: Scope, files: Files) -> dict[str, Node]:
 
 def _stand_ins(scope: Scope) -> list[Function]:
     """What TensorFlow may run unnamed: gradients, and other implementations of an interface."""
-    interfaces = {function.attrs.get(INTERFACE) for function in scope.functions} - {None}
+    interfaces = {function.attrs.get(API_IMPLEMENTS) for function in scope.functions} - {None}
     differentiates = bool(scope.find("SymbolicGradient"))
     functions = scope.model.functions.values()
-    return [f for f in functions if differentiates or f.attrs.get(INTERFACE) in interfaces]
+    return [f for f in functions if differentiates or f.attrs.get(API_IMPLEMENTS) in interfaces]
 
 
 def _hazards_of(node: Node, scope: Scope, files: Files) -> Iterator[str]:

@@ -13,8 +13,8 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import (
+    API_IMPLEMENTS,
     GRADIENT_OP_TYPE,
-    INTERFACE,
     READ_ONLY_INPUTS,
 )
 from graphrewrite.ir.types.attrs import FunctionRef, encode
@@ -99,7 +99,7 @@ class Call:
         for index, function in enumerate(functions):
             callers = library._callers_of(function.name)
             is_shared = len(callers) > 1 or callers[self.node] > 1 or function.named_by
-            if is_shared or INTERFACE in function._proto.attr:
+            if is_shared or API_IMPLEMENTS in function._proto.attr:
                 functions[index] = library.copy(function)
                 self.retarget(index, functions[index])
         return functions

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.holds import Hold
+from graphrewrite.ir.core.holds import Hold, Holder
 from graphrewrite.ir.core.node import Node, Reference
 from graphrewrite.ir.core.value import Value, top_spelling
 from graphrewrite.ir.types import op_families
@@ -112,7 +112,7 @@ class Function(Graph):
     @property
     def named_by(self) -> tuple[str, ...]:
         """What needs this function besides its callers, in words."""
-        return self._model._functions._holders_of(self)
+        return tuple(holder.value for holder in holders_of(self))
 
     def add_argument(self, like: Value, *, name: str | None = None) -> Value:
         """Appends an argument with the type and shape of `like`, while nothing calls this yet."""
@@ -165,7 +165,7 @@ class Function(Graph):
         self._references.clear()
         for text in self._model._names.captured_tensors.get(self._name, ()):
             name, index = split_tensor_name(text)
-            reference = Reference("a custom gradient", Hold.PIN, None, index)
+            reference = Reference(Holder.CUSTOM_GRADIENT, Hold.PIN, None, index)
             self._hold(reference, self._resolve_name(name))
 
     def _boundary_node(self, op: str, arg: Proto, index: int) -> Node:
@@ -323,6 +323,11 @@ class Function(Graph):
         self._journal.other_changed()
         if new is not None:
             new._changed()
+
+
+def holders_of(function: Function) -> tuple[Holder, ...]:
+    """What needs a function besides its callers."""
+    return function._model._functions._holders_of(function)
 
 
 def _known_dtype(value: Value) -> DType:

@@ -14,3 +14,17 @@ class Hold(enum.IntEnum):
     """Follows a rename or a replacement, and keeps the node from being removed."""
     PIN = enum.auto()
     """The name is known outside the model, or to a loader, and must survive."""
+
+
+class Holder(enum.Enum):
+    """What stores a name. The value describes it in a message, with any key filled in."""
+
+    DECLARED_INPUTS = "the list of inputs"
+    DECLARED_OUTPUTS = "the list of outputs"
+    SIGNATURE = "the signature '{key}'"
+    COLLECTION = "the collection '{key}'"
+    SAVER = "the saver"
+    ASSET = "an asset"
+    OBJECT_GRAPH = "the object graph"
+    CUSTOM_GRADIENT = "a custom gradient"
+    FUNCTION_ATTR = "a function's attribute"

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph, delete_all
+from graphrewrite.ir.core.holds import Holder
 from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.types.attr_names import INTERFACE
+from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
 from graphrewrite.ir.types.attrs import functions_named_in
 from graphrewrite.runtime.schema import Proto
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 # What ties a function to others that share its signature. A copy is free of all that.
 _GROUP_ATTRS = (
-    INTERFACE,
+    API_IMPLEMENTS,
     "api_preferred_device",
     "forward_function_name",
     "backward_function_name",
@@ -41,7 +42,7 @@ class Functions(Mapping[str, Function]):
                 self._shadowed.append(function)
         self._gradients = {e.function_name: e.gradient_func for e in self._library.gradient}
         self._callers: dict[str, Counter[Node]] | None = None  # Costs a look at every attribute.
-        self._holders: dict[str, list[str]] | None = None
+        self._holders: dict[str, list[Holder]] | None = None
         self._groups: dict[str, list[str]] | None = None
         self._suspects: dict[str, None] = {}  # Functions that may have lost their last use.
         self._discarded: list[Proto] = []
@@ -182,32 +183,30 @@ class Functions(Mapping[str, Function]):
         registered = [entry.gradient_func for entry in self._library.registered_gradients]
         return [*self._model._names.object_graph_functions, *registered]
 
-    def _holders_of(self, function: Function) -> tuple[str, ...]:
+    def _holders_of(self, function: Function) -> tuple[Holder, ...]:
         if self._holders is None:
             held = [
-                (name, "the object graph") for name in self._model._names.object_graph_functions
+                (name, Holder.OBJECT_GRAPH) for name in self._model._names.object_graph_functions
             ]
             for entry in (*self._library.gradient, *self._library.registered_gradients):
-                held.append((entry.gradient_func, "a custom gradient"))
+                held.append((entry.gradient_func, Holder.CUSTOM_GRADIENT))
             for other in self._functions.values():
-                held += [
-                    (n, "a function's attribute") for n in functions_named_in(other._proto.attr)
-                ]
+                held += [(n, Holder.FUNCTION_ATTR) for n in functions_named_in(other._proto.attr)]
             self._holders = {}
-            for name, role in held:
-                self._holders.setdefault(name, []).append(role)
+            for name, holder in held:
+                self._holders.setdefault(name, []).append(holder)
         return tuple(dict.fromkeys(self._holders.get(function.name, ())))
 
     def _group_of(self, function: Function) -> list[str]:
         """The functions that implement the same interface, this one included."""
-        if INTERFACE not in function._proto.attr:
+        if API_IMPLEMENTS not in function._proto.attr:
             return []
         if self._groups is None:
             self._groups = {}
             for name, other in self._functions.items():
-                if INTERFACE in other._proto.attr:
-                    self._groups.setdefault(str(other.attrs[INTERFACE]), []).append(name)
-        return self._groups.get(str(function.attrs[INTERFACE]), [])
+                if API_IMPLEMENTS in other._proto.attr:
+                    self._groups.setdefault(str(other.attrs[API_IMPLEMENTS]), []).append(name)
+        return self._groups.get(str(function.attrs[API_IMPLEMENTS]), [])
 
     def _attrs_changed(self) -> None:
         self._groups = None
@@ -220,11 +219,11 @@ class Functions(Mapping[str, Function]):
             if caller._graph.name not in doomed:
                 return f"'{caller._name}' calls it"
         holders = self._holders_of(function)
-        if holders == ("a custom gradient",) and function.name not in self._roots():
+        if holders == (Holder.CUSTOM_GRADIENT,) and function.name not in self._roots():
             entries = (e for e in self._library.gradient if e.gradient_func == function.name)
             if all(entry.function_name in doomed for entry in entries):
                 return None
-        return f"{holders[0]} names it" if holders else None
+        return f"{holders[0].value} names it" if holders else None
 
     def _remove_gradient_entries(self, names: Container[str]) -> None:
         entries = self._library.gradient

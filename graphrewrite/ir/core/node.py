@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core import type_checks
-from graphrewrite.ir.core.holds import Hold
+from graphrewrite.ir.core.holds import Hold, Holder
 from graphrewrite.ir.core.value import Value, is_handle
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import ASSIGNED_DEVICE, COLOCATION, TPU_REPLICATE
@@ -410,12 +410,20 @@ class Node:
 
 @dataclass(eq=False)
 class Reference:
-    role: str  # Who holds the name, as in "the signature 'predict'".
+    """A node's name as something outside the edge list stores it."""
+
+    holder: Holder
     hold: Hold
     node: Node | None  # None once it is gone.
     index: int | None  # The output, where a tensor is named.
+    key: str = ""  # Of the signature or collection.
     is_fed: bool = False
     needs_const: bool = False
+
+    @property
+    def role(self) -> str:
+        """The holder in words, for messages only."""
+        return self.holder.value.format(key=self.key)
 
     @property
     def spelling(self) -> str | None:

@@ -16,13 +16,13 @@ Route: TypeAlias = tuple[tuple[str, ...], str]
 """The names of nested calls, from the outside in, and of a tensor in the innermost."""
 
 
-class Surfacer:
+class ValueExposer:
     """Brings tensors out of plain calls, as further results after the old ones."""
 
     def __init__(self) -> None:
         self._copies: dict[tuple[Function, tuple[Route, ...]], Function] = {}
 
-    def surface(self, graph: Graph, routes: Sequence[Route]) -> list[Value]:
+    def expose(self, graph: Graph, routes: Sequence[Route]) -> list[Value]:
         """The value in `graph`, which is edited in place, for each route."""
         needed = list(_inner_routes(graph, routes).values())
         for function, inner in needed:

@@ -11,7 +11,7 @@ from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types.attr_names import INTERFACE
+from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
 from graphrewrite.ir.types.attrs import encode
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape
@@ -30,7 +30,7 @@ def declare_shape(value: Value, shape: Shape) -> None:
 
 
 @dataclass
-class Region:
+class DependentNodes:
     """The part of one graph that depends on some inputs."""
 
     origin: str
@@ -47,19 +47,19 @@ class Downstream:
     """
 
     def __init__(self, inputs: Iterable[Value]) -> None:
-        self.regions: dict[Graph, Region] = {}
+        self.regions: dict[Graph, DependentNodes] = {}
         self.unentered: list[Node] = []
         """The nodes there that run functions in some way of their own, such as BatchFunction."""
         self._copies: dict[tuple[Function, tuple[int, ...], bool], Function] = {}
         sources: dict[Graph, list[Node]] = {}
         for value in inputs:
             sources.setdefault(value.node.graph, []).append(value.node)
-            self.regions.setdefault(value.node.graph, Region(value.node.graph.name, False))
+            self.regions.setdefault(value.node.graph, DependentNodes(value.node.graph.name, False))
         self._pending = list(sources.items())
         while self._pending:
             self._spread(*self._pending.pop())
 
-    def record(self, shape_of: Callable[[Region, Value, Shape], Shape]) -> None:
+    def record(self, shape_of: Callable[[DependentNodes, Value, Shape], Shape]) -> None:
         """Rewrites every record there. `shape_of` is given a tensor with what was recorded."""
         updates: list[tuple[Node, str, list[Shape]]] = []
         for region in self.regions.values():
@@ -93,7 +93,7 @@ class Downstream:
             elif node._called_functions():
                 self.unentered.append(node)
 
-    def _enter(self, call: Call, reached: dict[Node, None], outer: Region) -> None:
+    def _enter(self, call: Call, reached: dict[Node, None], outer: DependentNodes) -> None:
         # A loop can hand any variable on to any other. A handle is a scalar whatever is fed.
         indices = tuple(
             index
@@ -117,11 +117,11 @@ class Downstream:
         interface = None
         for member in (function, *group):
             copy = self._copies[member, indices, is_conditional] = library.copy(member)
-            if INTERFACE in member.attrs:
-                interface = interface or f"{member.attrs[INTERFACE]}_{copy.name}"
+            if API_IMPLEMENTS in member.attrs:
+                interface = interface or f"{member.attrs[API_IMPLEMENTS]}_{copy.name}"
                 _join_group(copy, member, interface)
             arguments = [copy.arguments[i].node for i in indices if i < len(copy.arguments)]
-            self.regions[copy] = Region(member.name, is_conditional, arguments)
+            self.regions[copy] = DependentNodes(member.name, is_conditional, arguments)
             self._pending.append((copy, arguments))
 
 
@@ -131,7 +131,7 @@ def _types(function: Function) -> list[list[DType | None]]:
 
 def _join_group(copy: Function, original: Function, interface: str) -> None:
     """The implementations of an interface are copied together, and form a group of their own."""
-    copy.attrs[INTERFACE] = interface
+    copy.attrs[API_IMPLEMENTS] = interface
     if device := original.attrs.get("api_preferred_device"):
         copy.attrs["api_preferred_device"] = device
 

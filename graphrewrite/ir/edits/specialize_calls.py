@@ -12,7 +12,7 @@ from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types.attr_names import INTERFACE
+from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
 from graphrewrite.ir.types.tensors import Tensor
 
 
@@ -53,7 +53,7 @@ def _can_specialize(call: Call) -> bool:
     return not type_mismatch(call) and not any(
         function.is_generic
         or function._has_custom_gradient()
-        or INTERFACE in function.attrs
+        or API_IMPLEMENTS in function.attrs
         or "_implements" in function.attrs
         for function in call.functions
     )

@@ -7,23 +7,26 @@ from collections.abc import Collection
 from google.protobuf.message import DecodeError
 
 from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.holds import Hold
-from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.holds import Hold, Holder
+from graphrewrite.ir.core.node import Node, Reference
 from graphrewrite.ir.metadata.name_table import editing_metadata
 from graphrewrite.ir.types.names import split_tensor_name
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
 
 _COLLECTIONS = {"cond_ctxt": "cond_context", "while_ctxt": "while_context"}
-_CONTEXT_ROLES = frozenset(f"the collection '{key}'" for key in _COLLECTIONS.values())
 
 
 def is_named(node: Node, port: int | None = None) -> bool:
     """Whether more than the records of control flow name `node`, or its output `port`."""
     return any(
-        ref.hold >= Hold.FOLLOW and ref.role not in _CONTEXT_ROLES and port in (None, ref.index)
+        ref.hold >= Hold.FOLLOW and not _is_context(ref) and port in (None, ref.index)
         for ref in node._references()
     )
+
+
+def _is_context(reference: Reference) -> bool:
+    return reference.holder is Holder.COLLECTION and reference.key in _COLLECTIONS.values()
 
 
 def dissolve_contexts(graph: Graph, pivots: Collection[Node]) -> None:
@@ -35,7 +38,11 @@ def dissolve_contexts(graph: Graph, pivots: Collection[Node]) -> None:
     meta = graph._model._meta_graph
     if meta is None or graph is not graph._model._graph:
         return
-    names = {node._name for node in pivots if not _CONTEXT_ROLES.isdisjoint(node.named_by)}
+    names = {
+        node._name
+        for node in pivots
+        if any(ref.hold >= Hold.FOLLOW and _is_context(ref) for ref in node._references())
+    }
     if not names:
         return
     with editing_metadata(graph._model):

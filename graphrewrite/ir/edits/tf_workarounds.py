@@ -15,7 +15,7 @@ from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER, LOWERED
 from graphrewrite.ir.types.op_families import RESULT
 
 
-def repair(changes: Changes[Node]) -> None:
+def apply_workarounds(changes: Changes[Node]) -> None:
     _separate_results(changes)
     edited = (*changes.added, *changes.changed, *changes.released)
     for graph in dict.fromkeys(node._graph for node in edited):

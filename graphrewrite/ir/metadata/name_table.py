@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 
 from google.protobuf.message import DecodeError
 
-from graphrewrite.ir.core.holds import Hold
+from graphrewrite.ir.core.holds import Hold, Holder
 from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node, Reference
 from graphrewrite.ir.metadata import collection_defs
@@ -39,18 +39,18 @@ class NameTable:
         self._followed, self._siblings = {}, {}
         self.object_graph_functions, self.captured_tensors = [], {}
         model._graph._references.clear()
-        self._pin(model._declared_io.inputs, "the list of inputs", is_fed=True)
-        self._pin(model._declared_io.outputs, "the list of outputs")
+        self._pin(model._declared_io.inputs, Holder.DECLARED_INPUTS, is_fed=True)
+        self._pin(model._declared_io.outputs, Holder.DECLARED_OUTPUTS)
         meta = model._meta_graph
         if meta is None:
             return
         for key in sorted(meta.signature_def):
-            signature, role = meta.signature_def[key], f"the signature '{key}'"
+            signature = meta.signature_def[key]
             for infos, is_fed in ((signature.inputs, True), (signature.outputs, False)):
                 for name in sorted(infos):
-                    self._pin(tensor_names(infos[name]), role, is_fed=is_fed)
+                    self._pin(tensor_names(infos[name]), Holder.SIGNATURE, key, is_fed=is_fed)
         self._pin_saver(meta.saver_def)
-        self._pin((asset.tensor_info.name for asset in assets(meta)), "an asset", is_fed=True)
+        self._pin((asset.tensor_info.name for asset in assets(meta)), Holder.ASSET, is_fed=True)
         self._scan_object_graph(meta.object_graph_def)
         for key in sorted(meta.collection_def):
             self._scan_collection(key, meta.collection_def[key])
@@ -71,7 +71,7 @@ class NameTable:
         """Lists `node` in the TF1 control flow contexts of `like`, which gradients rely on."""
         for reference in like._references() if node.outputs else ():
             if reference.hold is Hold.MEMBER:
-                new = Reference(reference.role, Hold.MEMBER, node, 0)
+                new = Reference(reference.holder, Hold.MEMBER, node, 0, reference.key)
                 node._graph._hold(new, node)
                 self._siblings[new] = self._siblings[reference]
                 self._siblings[new].append(new)
@@ -80,27 +80,27 @@ class NameTable:
         spellings = (reference.spelling for reference in self._followed[key, name, hold])
         return [spelling for spelling in spellings if spelling is not None]
 
-    def _hold(self, name: str, role: str, hold: Hold, **flags: bool) -> Reference:
+    def _hold(self, name: str, holder: Holder, key: str, hold: Hold, **flags: bool) -> Reference:
         graph = self._model._graph
         node_name, index = split_tensor_name(name)
-        reference = Reference(role, hold, None, index, **flags)
+        reference = Reference(holder, hold, None, index, key, **flags)
         graph._hold(reference, graph._resolve_name(node_name))
         return reference
 
-    def _pin(self, names: Iterable[str], role: str, **flags: bool) -> None:
+    def _pin(self, names: Iterable[str], holder: Holder, key: str = "", **flags: bool) -> None:
         for name in filter(None, names):
-            self._hold(name.removeprefix("^"), role, Hold.PIN, **flags)
+            self._hold(name.removeprefix("^"), holder, key, Hold.PIN, **flags)
 
     def _pin_saver(self, saver: Proto) -> None:
-        self._pin([saver.filename_tensor_name], "the saver", is_fed=True)
-        self._pin([saver.save_tensor_name, saver.restore_op_name], "the saver")
+        self._pin([saver.filename_tensor_name], Holder.SAVER, is_fed=True)
+        self._pin([saver.save_tensor_name, saver.restore_op_name], Holder.SAVER)
 
     def _scan_object_graph(self, objects: Proto) -> None:
         functions = sorted(objects.concrete_functions)
         for item in objects.nodes:
             match item.WhichOneof("kind"):
                 case "constant":
-                    self._pin([item.constant.operation], "the object graph", needs_const=True)
+                    self._pin([item.constant.operation], Holder.OBJECT_GRAPH, needs_const=True)
                 case "function":
                     functions += item.function.concrete_functions
                 case "bare_concrete_function":
@@ -112,16 +112,16 @@ class NameTable:
         self.object_graph_functions = list(dict.fromkeys(functions))
 
     def _scan_collection(self, key: str, collection: Proto) -> None:
-        role = f"the collection '{key}'"
-
         def follow(name: str, hold: Hold) -> list[str]:
             if (key, name, hold) not in self._followed:
-                reference = self._hold(name, role, hold)
+                reference = self._hold(name, Holder.COLLECTION, key, hold)
                 self._siblings[reference] = self._followed[key, name, hold] = [reference]
             return [name]
 
         if key in (*INIT_COLLECTIONS, "saved_model_train_op", _ASSET_PATHS):
-            self._pin(collection.node_list.value, role, is_fed=key == _ASSET_PATHS)
+            self._pin(
+                collection.node_list.value, Holder.COLLECTION, key, is_fed=key == _ASSET_PATHS
+            )
         elif key == "savers":
             for payload in collection.bytes_list.value:
                 with contextlib.suppress(DecodeError):
@@ -129,7 +129,7 @@ class NameTable:
         elif collection_defs.is_bookkeeping(key, collection):
             collection_defs.walk(key, collection, follow)
         elif key != ASSET_COLLECTION:
-            self._pin(self._names_in_opaque(collection), role, is_fed=True)
+            self._pin(self._names_in_opaque(collection), Holder.COLLECTION, key, is_fed=True)
 
     def _names_in_opaque(self, collection: Proto) -> Iterator[str]:
         """What looks like a tensor's name in payloads that only some other library can parse."""

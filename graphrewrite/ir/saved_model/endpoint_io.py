@@ -15,7 +15,7 @@ from graphrewrite.runtime.schema import Proto
 
 
 @dataclass(eq=False)
-class Terminal:
+class IOTensor:
     """One input or output."""
 
     values: tuple[Value, ...]
@@ -27,17 +27,17 @@ class Terminal:
     """What described it under `stored_key`, so that all we do not model passes through."""
 
     @staticmethod
-    def of(value: Value, shape: Shape | None = None) -> Terminal:
-        return Terminal((value,), value.shape if shape is None else shape)
+    def of(value: Value, shape: Shape | None = None) -> IOTensor:
+        return IOTensor((value,), value.shape if shape is None else shape)
 
 
 @dataclass(eq=False)
-class Face:
+class EndpointIO:
     """How a loader calls a graph. The dicts are edited freely, and written back by their owner."""
 
     graph: Graph
-    inputs: dict[str, Terminal] = field(default_factory=dict)
-    outputs: dict[str, Terminal] = field(default_factory=dict)
+    inputs: dict[str, IOTensor] = field(default_factory=dict)
+    outputs: dict[str, IOTensor] = field(default_factory=dict)
 
     @property
     def input_values(self) -> list[Value]:
@@ -81,5 +81,5 @@ def check_input_keys(keys: Collection[str], new: Collection[str]) -> None:
                 )
 
 
-def _values(terminals: Iterable[Terminal]) -> list[Value]:
+def _values(terminals: Iterable[IOTensor]) -> list[Value]:
     return [value for terminal in terminals for value in terminal.values]

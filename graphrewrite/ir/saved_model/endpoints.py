@@ -10,7 +10,7 @@ import abc
 from collections.abc import Iterable, Mapping
 
 from graphrewrite.errors import UsageError
-from graphrewrite.ir.core.holds import Hold
+from graphrewrite.ir.core.holds import Hold, Holder
 from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value, top_spelling
@@ -22,7 +22,7 @@ from graphrewrite.ir.metadata.signatures import (
     read_signatures,
 )
 from graphrewrite.ir.saved_model import signature_functions
-from graphrewrite.ir.saved_model.endpoint_io import Face, Terminal
+from graphrewrite.ir.saved_model.endpoint_io import EndpointIO, IOTensor
 from graphrewrite.ir.types.names import NODE_NAME
 from graphrewrite.ir.types.shapes import write_shape
 from graphrewrite.runtime import schema
@@ -34,26 +34,26 @@ PREDICT = "tensorflow/serving/predict"
 class Endpoint(abc.ABC):
     """One way to call a model. Read `top`, edit what `open` returns, and then `write_endpoints`."""
 
-    def __init__(self, top: Face, *, key: str | None = None, method_name: str = "") -> None:
+    def __init__(self, top: EndpointIO, *, key: str | None = None, method_name: str = "") -> None:
         self.top = top
         self.key = key  # A signature's.
         self.method_name = method_name
-        self._faces: list[Face] = []
+        self._faces: list[EndpointIO] = []
 
     def key_for(self, name: str) -> str:
         """The key that a user means by `name`."""
         return name
 
-    def find_wrapper(self) -> signature_functions.Wrapper | None:
+    def find_function(self) -> signature_functions.SignatureFunction | None:
         """The function in the object graph, if any. An EditError says why it cannot be edited."""
         return None
 
-    def open(self) -> list[Face]:
+    def open(self) -> list[EndpointIO]:
         """`top`, and after it any face in the object graph, on a function of its own."""
         self._faces = self._faces or self._make_faces()
         return self._faces
 
-    def _make_faces(self) -> list[Face]:
+    def _make_faces(self) -> list[EndpointIO]:
         return [self.top]
 
     @abc.abstractmethod
@@ -75,20 +75,24 @@ class SignatureEndpoint(Endpoint):
         stored = schema.SignatureDef()
         stored.CopyFrom(self._meta_graph.signature_def[key])
         inputs = _terminals(signature.inputs, stored.inputs)
-        top = Face(model.graph, inputs, _terminals(signature.outputs, stored.outputs))
+        top = EndpointIO(model.graph, inputs, _terminals(signature.outputs, stored.outputs))
         super().__init__(top, key=key, method_name=signature.method_name)
         self._stored = stored
-        self._wrapper: signature_functions.Wrapper | None = None
+        self._wrapper: signature_functions.SignatureFunction | None = None
 
     def __str__(self) -> str:
         return f"the signature '{self.key}'"
 
-    def find_wrapper(self) -> signature_functions.Wrapper | None:
+    def find_function(self) -> signature_functions.SignatureFunction | None:
         entry = signature_functions.signature_entries(self._meta_graph).get(self.key)
-        return None if entry is None else signature_functions.Wrapper(self._model, entry, self.top)
+        return (
+            None
+            if entry is None
+            else signature_functions.SignatureFunction(self._model, entry, self.top)
+        )
 
-    def _make_faces(self) -> list[Face]:
-        self._wrapper = self.find_wrapper()
+    def _make_faces(self) -> list[EndpointIO]:
+        self._wrapper = self.find_function()
         return [self.top, self._wrapper.open()] if self._wrapper else [self.top]
 
     def _arrange(self) -> None:
@@ -116,7 +120,7 @@ class DeclaredEndpoint(Endpoint):
 
     def __init__(self, model: Module) -> None:
         outputs = [*model.outputs, *(node._output(0) for node in model.targets)]
-        super().__init__(Face(model.graph, _by_name(model.inputs), _by_name(outputs)))
+        super().__init__(EndpointIO(model.graph, _by_name(model.inputs), _by_name(outputs)))
         self._model = model
         self._targets = set(model.targets)
 
@@ -157,10 +161,9 @@ class DeclaredEndpoint(Endpoint):
         node = value.node
         if len(node.outputs) > 1:
             return "its node has other outputs too"
-        pins = (ref.role for ref in node._references() if ref.hold is Hold.PIN)
-        return next(
-            (f"{role} names it" for role in pins if not role.startswith("the list of")), None
-        )
+        declared = (Holder.DECLARED_INPUTS, Holder.DECLARED_OUTPUTS)
+        pins = (ref for ref in node._references() if ref.hold is Hold.PIN)
+        return next((f"{ref.role} names it" for ref in pins if ref.holder not in declared), None)
 
     def _arrange(self) -> None:
         graph, renamed = self.top.graph, self._plan_names()
@@ -213,7 +216,7 @@ def rekey_signatures(model: Module, keys: Mapping[str, str | None]) -> None:
         signature_functions.rekey_signatures(meta_graph, keys)
 
 
-def set_interface(model: Module, face: Face, *, signature: str | None) -> None:
+def set_interface(model: Module, face: EndpointIO, *, signature: str | None) -> None:
     """Makes `face` the only way to call a model that has no object graph."""
     with editing_metadata(model) as meta_graph:
         interface = model._declared_io
@@ -231,23 +234,23 @@ def set_interface(model: Module, face: Face, *, signature: str | None) -> None:
         _describe(face.outputs, stored.outputs)
 
 
-def _terminals(tensors: Mapping[str, SignatureTensor], infos: Proto) -> dict[str, Terminal]:
+def _terminals(tensors: Mapping[str, SignatureTensor], infos: Proto) -> dict[str, IOTensor]:
     return {
-        key: Terminal(t.values, t.shape, t.kind == "dense", stored_key=key, stored=infos[key])
+        key: IOTensor(t.values, t.shape, t.kind == "dense", stored_key=key, stored=infos[key])
         for key, t in tensors.items()
     }
 
 
-def _by_name(values: Iterable[Value]) -> dict[str, Terminal]:
-    return {top_spelling(value): Terminal.of(value) for value in values}
+def _by_name(values: Iterable[Value]) -> dict[str, IOTensor]:
+    return {top_spelling(value): IOTensor.of(value) for value in values}
 
 
-def _misnamed(terminals: Mapping[str, Terminal]) -> list[tuple[str, Value]]:
+def _misnamed(terminals: Mapping[str, IOTensor]) -> list[tuple[str, Value]]:
     pairs = ((key, terminal.values[0]) for key, terminal in terminals.items())
     return [(key, value) for key, value in pairs if key != top_spelling(value)]
 
 
-def _describe(terminals: Mapping[str, Terminal], infos: Proto) -> None:
+def _describe(terminals: Mapping[str, IOTensor], infos: Proto) -> None:
     infos.clear()
     for key, terminal in terminals.items():
         info = infos[key]

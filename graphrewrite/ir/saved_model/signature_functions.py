@@ -12,17 +12,17 @@ from graphrewrite.errors import EditError
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.saved_model.endpoint_io import Face, Terminal, parameter_name
+from graphrewrite.ir.saved_model.endpoint_io import EndpointIO, IOTensor, parameter_name
 from graphrewrite.ir.types.attrs import encode
 from graphrewrite.ir.types.shapes import read_shape, write_shape
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
 
 
-class Wrapper:
+class SignatureFunction:
     """The function behind one signature. Refuses one that is not laid out as described above."""
 
-    def __init__(self, model: Module, entry: Proto, top: Face) -> None:
+    def __init__(self, model: Module, entry: Proto, top: EndpointIO) -> None:
         self._objects = model._meta_graph.object_graph_def  # type: ignore[union-attr]
         self._entry = entry
         name = self._object.bare_concrete_function.concrete_function_name if self._exists else ""
@@ -41,11 +41,11 @@ class Wrapper:
         ):
             raise EditError("its outputs are not those of the SignatureDef")
 
-    def open(self) -> Face:
+    def open(self) -> EndpointIO:
         """A face on a copy of the function, which nothing else uses."""
         return self._face_on(self.function.model.functions.copy(self.function))
 
-    def twins_of(self, top: Face) -> dict[Value, Value]:
+    def twins_of(self, top: EndpointIO) -> dict[Value, Value]:
         """For each input and output of the top graph's face, the function's own."""
         face = self._face_on(self.function)
         return {
@@ -55,8 +55,8 @@ class Wrapper:
             for ours, theirs in zip(terminal.values, other[key].values, strict=False)
         }
 
-    def _face_on(self, function: Function) -> Face:
-        face = Face(function)
+    def _face_on(self, function: Function) -> EndpointIO:
+        face = EndpointIO(function)
         for (key, parameter), value in zip(
             self._parameters.items(), function.arguments, strict=False
         ):
@@ -67,7 +67,7 @@ class Wrapper:
             face.outputs[key], start = _terminal(key, spec, results[start:end]), end
         return face
 
-    def arrange(self, face: Face) -> None:
+    def arrange(self, face: EndpointIO) -> None:
         """Gives the copy the arguments and results that its face now has."""
         function = face.graph
         assert isinstance(function, Function)
@@ -85,7 +85,7 @@ class Wrapper:
             for value in face.outputs[key].values:
                 function._append_result(value)
 
-    def publish(self, face: Face) -> None:
+    def publish(self, face: EndpointIO) -> None:
         """Puts the arranged copy into the object graph, inside `editing_metadata`."""
         saved = self._objects.concrete_functions[face.graph.name]
         saved.CopyFrom(self._saved)
@@ -138,11 +138,11 @@ class Wrapper:
             raise EditError("its keywords and its arguments do not match")
         return parameters
 
-    def _parameter(self, key: str, face: Face) -> str:
+    def _parameter(self, key: str, face: EndpointIO) -> str:
         is_old = face.inputs[key].stored_key == key
         return self._parameters[key] if is_old else parameter_name(key)
 
-    def _in_argument_order(self, face: Face) -> list[str]:
+    def _in_argument_order(self, face: EndpointIO) -> list[str]:
         return sorted(face.inputs, key=lambda key: self._parameter(key, face))
 
 
@@ -199,12 +199,12 @@ def _loosely(key: str) -> str:
     return parameter_name(key).lower()
 
 
-def _terminal(key: str, spec: Proto, values: tuple[Value, ...]) -> Terminal:
+def _terminal(key: str, spec: Proto, values: tuple[Value, ...]) -> IOTensor:
     shape, is_dense = read_shape(spec.tensor_spec_value.shape), spec.HasField("tensor_spec_value")
-    return Terminal(values, shape, is_dense, stored_key=key, stored=spec)
+    return IOTensor(values, shape, is_dense, stored_key=key, stored=spec)
 
 
-def _describe(key: str, terminal: Terminal, spec: Proto) -> None:
+def _describe(key: str, terminal: IOTensor, spec: Proto) -> None:
     spec.CopyFrom(terminal.stored or schema.StructuredValue())
     if terminal.is_dense:
         dense = spec.tensor_spec_value

@@ -10,7 +10,7 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from graphrewrite.errors import ModelError
-from graphrewrite.ir.core.holds import Hold
+from graphrewrite.ir.core.holds import Hold, Holder
 from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.metadata import collection_defs
@@ -74,7 +74,7 @@ def list_unlisted_variables(model: Module) -> None:
     handles = (node for graph in model.graphs for node in graph.find("VarHandleOp"))
     names = {node: node.attrs.get("shared_name") or node.name for node in handles}
     counts = Counter(names.values())
-    listed = {entry.state for entry in upkeep_of(model)}
+    listed = {entry.state for entry in init_entries(model)}
     reads = [
         node.graph.add(
             "ReadVariableOp",
@@ -117,7 +117,7 @@ def drop_gradients(model: Module) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Upkeep:
+class InitEntry:
     """An entry of a collection that says how a variable is initialized or a queue is filled."""
 
     collection: str
@@ -130,12 +130,12 @@ class Upkeep:
         return self.collection == "variables" and len(set(self.nodes)) == 2 < len(self.nodes)
 
 
-def upkeep_of(model: Module) -> list[Upkeep]:
+def init_entries(model: Module) -> list[InitEntry]:
     model._names.flush()
     return [upkeep for _, upkeep in _upkeep_entries(model)]
 
 
-def drop_bookkeeping(model: Module, *, keeping: Container[Upkeep] = ()) -> None:
+def drop_bookkeeping(model: Module, *, keeping: Container[InitEntry] = ()) -> None:
     """Drops the train op, and the collections that no loader needs but for the entries given.
 
     Collections that only some other library can parse stay. So does the model's own saver.
@@ -169,16 +169,16 @@ def drop_bookkeeping(model: Module, *, keeping: Container[Upkeep] = ()) -> None:
 
 def interface_nodes(model: Module) -> list[Node]:
     """The nodes that stay named when the object graph, the saver and the bookkeeping are gone."""
-    going = {"the saver", "the object graph", f"the signature '{_TRAIN_SIGNATURE}'"}
-    going.add("the collection 'saved_model_train_op'")
+    going = {(Holder.SAVER, ""), (Holder.OBJECT_GRAPH, ""), (Holder.SIGNATURE, _TRAIN_SIGNATURE)}
+    going.add((Holder.COLLECTION, "saved_model_train_op"))
     return [
         node
         for node in model._graph.nodes
-        if any(r.hold is Hold.PIN and r.role not in going for r in node._references())
+        if any(r.hold is Hold.PIN and (r.holder, r.key) not in going for r in node._references())
     ]
 
 
-def _upkeep_entries(model: Module) -> Iterator[tuple[bytes, Upkeep]]:
+def _upkeep_entries(model: Module) -> Iterator[tuple[bytes, InitEntry]]:
     meta, graph = model._meta_graph, model._graph
     collections: Proto = {} if meta is None else meta.collection_def
     for key in sorted(
@@ -192,7 +192,7 @@ def _upkeep_entries(model: Module) -> Iterator[tuple[bytes, Upkeep]]:
             names = [split_tensor_name(name)[0] for name in names if name]
             if names and all(name in graph for name in names):
                 nodes = tuple(graph[name] for name in names)
-                yield payload, Upkeep(key, nodes[0], nodes)
+                yield payload, InitEntry(key, nodes[0], nodes)
 
 
 def _names_in(key: str, payload: bytes) -> list[str]:

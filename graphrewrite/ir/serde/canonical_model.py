@@ -74,7 +74,7 @@ def function_stem(name: str) -> str:
     return _FUNCTION_NUMBER.sub("", name)
 
 
-class ModelTraits:
+class CanonicalModel:
     """Reads the traits of a model's parts. The model must not be edited meanwhile."""
 
     def __init__(self, model: Module) -> None:

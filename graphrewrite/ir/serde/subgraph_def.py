@@ -13,7 +13,7 @@ from graphrewrite.runtime.schema import Proto
 
 
 @dataclass(frozen=True)
-class Excerpt:
+class SubgraphDef:
     """Some nodes as a GraphDef, in which whatever they read from outside is a placeholder."""
 
     graph_def: Proto
@@ -21,7 +21,7 @@ class Excerpt:
     outputs: dict[Value, str]
 
 
-def export_nodes(nodes: Sequence[Node]) -> Excerpt:
+def export_nodes(nodes: Sequence[Node]) -> SubgraphDef:
     """Exports nodes of registered ops, producers first, without devices and control edges."""
     graph_def = schema.GraphDef()
     graph_def.versions.producer = nodes[0]._graph._model._graph_def.versions.producer
@@ -38,7 +38,7 @@ def export_nodes(nodes: Sequence[Node]) -> Excerpt:
         proto.input[:] = [outputs.get(value) or inputs[value] for value in node._inputs]
         graph_def.node.append(proto)
         outputs.update({value: f"{proto.name}:{value._index}" for value in node.outputs})
-    return Excerpt(graph_def, inputs, outputs)
+    return SubgraphDef(graph_def, inputs, outputs)
 
 
 def bare_node(node: Node) -> Proto:

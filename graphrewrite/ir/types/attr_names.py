@@ -12,7 +12,7 @@ READ_ONLY_INPUTS = "_read_only_resource_inputs"
 INPUT_SHAPES = "_input_shapes"
 CLUSTER = "_graphrewrite_xla_cluster"
 
-INTERFACE = "api_implements"
+API_IMPLEMENTS = "api_implements"
 
 KEPT_BY_GRAPPLER = "_grappler_do_not_remove"
 

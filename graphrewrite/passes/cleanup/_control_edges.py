@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from graphrewrite.analysis.control_deps import Wait, Waiting
+from graphrewrite.analysis.control_deps import ControlDeps, Dependency
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
@@ -24,7 +24,9 @@ _NEED_ONLY_SOME_INPUTS = op_families.V1_CONTROL_FLOW | IGNORE_DEADNESS
 _READ_ONLY_THE_SHAPE = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
 
 
-def redundant_control_edges(graph: Graph, waiting: Waiting) -> Iterator[tuple[Node, list[Node]]]:
+def redundant_control_edges(
+    graph: Graph, waiting: ControlDeps
+) -> Iterator[tuple[Node, list[Node]]]:
     """Nodes, each with control inputs that it can do without."""
     if isinstance(graph, Function):
         for node in graph.control_outputs:
@@ -42,10 +44,10 @@ def redundant_control_edges(graph: Graph, waiting: Waiting) -> Iterator[tuple[No
                 yield node, idle
 
 
-def orders_nothing(node: Node, waiting: Waiting) -> bool:
+def orders_nothing(node: Node, waiting: ControlDeps) -> bool:
     # What computes an argument is the caller's secret.
     is_signal = node.op in (ARGUMENT, "EnsureShape") or "_pivot_for_cluster" in node.attrs
-    return not is_signal and waiting.on(node) is Wait.NOTHING
+    return not is_signal and waiting.on(node) is Dependency.NOTHING
 
 
 def is_plain(node: Node) -> bool:

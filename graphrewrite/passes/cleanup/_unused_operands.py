@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Set
 
-from graphrewrite.analysis.control_deps import Waiting
+from graphrewrite.analysis.control_deps import ControlDeps
 from graphrewrite.analysis.effects import Effects, loose_effects, may_write
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.calls import Call, CallKind, check_editable, has_custom_gradient
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.node import Node, producers
 from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.types.attr_names import INTERFACE
+from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
 from graphrewrite.ir.types.op_families import RESULT
 
 # The gradient of a While takes these for the loop's counter and its limit.
@@ -20,7 +20,11 @@ _FIXED_LOOP_VARIABLES = 2
 
 def is_private(function: Function) -> bool:
     """Whether one call alone runs it. Copying any other to narrow it would grow the model."""
-    return len(function.callers) == 1 and not function.named_by and INTERFACE not in function.attrs
+    return (
+        len(function.callers) == 1
+        and not function.named_by
+        and API_IMPLEMENTS not in function.attrs
+    )
 
 
 def can_narrow(call: Call, private: Set[Function]) -> bool:
@@ -45,7 +49,7 @@ def drop_unused_results(call: Call, effects: Effects) -> int:
     return len(unused)
 
 
-def drop_unused_arguments(call: Call, waiting: Waiting) -> int:
+def drop_unused_arguments(call: Call, waiting: ControlDeps) -> int:
     if call.kind is CallKind.WHILE:
         return 0
     rows = enumerate(zip(*(function.arguments for function in call.functions), strict=True))
@@ -54,7 +58,7 @@ def drop_unused_arguments(call: Call, waiting: Waiting) -> int:
     return len(unused)
 
 
-def drop_unused_loop_variables(call: Call, effects: Effects, waiting: Waiting) -> int:
+def drop_unused_loop_variables(call: Call, effects: Effects, waiting: ControlDeps) -> int:
     """Drops the variables that feed only themselves and each other."""
     if call.kind is not CallKind.WHILE or call.node.named_by:
         return 0
@@ -84,7 +88,7 @@ def drop_unused_loop_variables(call: Call, effects: Effects, waiting: Waiting) -
     return len(unused)
 
 
-def _remove_operands(call: Call, indices: list[int], waiting: Waiting) -> None:
+def _remove_operands(call: Call, indices: list[int], waiting: ControlDeps) -> None:
     """The call still waits for an operand that has effects behind it, or that can be dead."""
     operands = call.operands
     awaited = waiting.among(operands[index] for index in indices)

@@ -3,7 +3,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from graphrewrite.analysis.call_graph import CallGraph
-from graphrewrite.analysis.control_deps import Waiting
+from graphrewrite.analysis.control_deps import ControlDeps
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.ir.core.calls import Call
 from graphrewrite.ir.core.function import Function
@@ -43,7 +43,7 @@ def _narrow_calls(model: Model, ctx: Context) -> bool:
     if not model.functions:
         return False
     effects = Effects(model)
-    calls, waiting = CallGraph(model), Waiting(effects)
+    calls, waiting = CallGraph(model), ControlDeps(effects)
     ordered = calls.callees_first()
     ordered += [graph for graph in [model.graph] if graph not in ordered]
     private = set(filter(_unused_operands.is_private, model.functions.values()))

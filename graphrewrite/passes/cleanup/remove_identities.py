@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from graphrewrite.analysis.control_deps import Wait, Waiting
+from graphrewrite.analysis.control_deps import ControlDeps, Dependency
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
@@ -43,7 +43,7 @@ class RemoveIdentities(ModelPass):
     """
 
     def run(self, model: Model, ctx: Context) -> None:
-        waiting = Waiting(Effects(model))
+        waiting = ControlDeps(Effects(model))
         for graph in model.graphs:
             kept: dict[Node, str] = {}
             while _drop_control_edges(graph, waiting, ctx) | _bypass_all(graph, waiting, kept):
@@ -52,7 +52,7 @@ class RemoveIdentities(ModelPass):
                 ctx.skip(node, reason)
 
 
-def _drop_control_edges(graph: Graph, waiting: Waiting, ctx: Context) -> bool:
+def _drop_control_edges(graph: Graph, waiting: ControlDeps, ctx: Context) -> bool:
     redundant = list(redundant_control_edges(graph, waiting))
     for node, controls in redundant:
         node.remove_control_inputs(controls)
@@ -61,7 +61,7 @@ def _drop_control_edges(graph: Graph, waiting: Waiting, ctx: Context) -> bool:
     return bool(redundant)
 
 
-def _bypass_all(graph: Graph, waiting: Waiting, kept: dict[Node, str]) -> bool:
+def _bypass_all(graph: Graph, waiting: ControlDeps, kept: dict[Node, str]) -> bool:
     if not any(graph.find(*_FORWARDERS)):
         return False
     count = graph.node_count
@@ -87,14 +87,14 @@ def _is_candidate(node: Node) -> bool:
     return all(new.dtype is old.dtype for old, new in zip(node.outputs, node.inputs, strict=True))
 
 
-def _waits(node: Node, waiting: Waiting) -> dict[Node, Value | None]:
+def _waits(node: Node, waiting: ControlDeps) -> dict[Node, Value | None]:
     """What the users of `node` would have to wait for, with the input that it stands for."""
     waits: dict[Node, Value | None] = dict.fromkeys(node.control_inputs)
     if len(node.inputs) > 1 or node.control_consumers:
         for value in node.inputs:
             if value.node.op == ARGUMENT and not node.control_consumers:
                 continue
-            if value.node.op == ARGUMENT or waiting.on(value.node) is not Wait.NOTHING:
+            if value.node.op == ARGUMENT or waiting.on(value.node) is not Dependency.NOTHING:
                 waits.setdefault(value.node, value)
     return waits
 

@@ -15,7 +15,7 @@ from graphrewrite.ir.edits.change_op import become_identity, become_identity_n
 from graphrewrite.ir.types import op_families
 from graphrewrite.pipeline.context import Context
 
-Edge: TypeAlias = Value | Node
+EdgeSource: TypeAlias = Value | Node
 """The source of a data edge or of a control edge."""
 
 _PLUMBING = op_families.SWITCHES | op_families.ENTERS | {"Identity", "RefIdentity"}
@@ -73,14 +73,14 @@ class _Folder:
     def _worth_waiting_for(self) -> tuple[dict[Node, None], ...]:
         return self._conditional, self._after_effects, self._after_reads
 
-    def _is_dead(self, edge: Edge) -> bool:
+    def _is_dead(self, edge: EdgeSource) -> bool:
         return edge in self._dead if isinstance(edge, Node) else self._deadness.is_dead(edge)
 
     # An op outside a conditional runs even if only the dead branch reads it. Where that op has an
     # effect, what takes the place of the Merge must go on needing it.
 
-    def _find_effects_above_dead_nodes(self) -> dict[Node, dict[Edge, None]]:
-        above: dict[Node, dict[Edge, None]] = {node: {} for node in self._dead}
+    def _find_effects_above_dead_nodes(self) -> dict[Node, dict[EdgeSource, None]]:
+        above: dict[Node, dict[EdgeSource, None]] = {node: {} for node in self._dead}
         pending = [(node, edge) for node in self._dead for edge in self._effects_entering(node)]
         while pending:
             node, edge = pending.pop()
@@ -89,17 +89,17 @@ class _Folder:
                 pending += [(user, edge) for user in (*node.consumers, *node.control_consumers)]
         return above
 
-    def _effects_entering(self, node: Node) -> list[Edge]:
+    def _effects_entering(self, node: Node) -> list[EdgeSource]:
         """The live edges that lead from an effect into `node`, or into a Switch that kills it."""
-        edges: list[Edge] = []
+        edges: list[EdgeSource] = []
         for edge in _edges(node):
             source = _source(edge)
             if source in self._after_effects:
                 edges += _edges(source) if self._is_dead(edge) else [edge]
         return [edge for edge in edges if _source(edge) in self._after_effects]
 
-    def _effects_to_keep(self, merge: Node) -> list[Edge]:
-        found: dict[Edge, None] = {}
+    def _effects_to_keep(self, merge: Node) -> list[EdgeSource]:
+        found: dict[EdgeSource, None] = {}
         for edge in filter(self._is_dead, _edges(merge)):
             source = _source(edge)
             is_switch = source in self._live_port
@@ -132,7 +132,7 @@ class _Folder:
     def _loses_an_edge(self, merge: Node) -> bool:
         return merge not in self._dead and any(map(self._is_dead, _edges(merge)))
 
-    def _why_not(self, merge: Node, effects: list[Edge]) -> str | None:
+    def _why_not(self, merge: Node, effects: list[EdgeSource]) -> str | None:
         if merge.can_be_fed:
             return "it can be fed"
         if len(effects) > _MAX_EFFECTS:
@@ -142,7 +142,7 @@ class _Folder:
             return "its value_index is in use"
         return None
 
-    def _fold_merge(self, merge: Node, effects: list[Edge]) -> None:
+    def _fold_merge(self, merge: Node, effects: list[EdgeSource]) -> None:
         graph = self._graph
         live = [value for value in merge.inputs if not self._is_dead(value)]
         edges = [*effects, *(c for c in merge.control_inputs if c not in self._dead)]
@@ -216,9 +216,9 @@ def _index_is_needed(merge: Node) -> bool:
     return bool(merge.outputs[1].use_count) or tf1_cond_contexts.is_named(merge, 1)
 
 
-def _edges(node: Node) -> list[Edge]:
+def _edges(node: Node) -> list[EdgeSource]:
     return [*node.inputs, *node.control_inputs]
 
 
-def _source(edge: Edge) -> Node:
+def _source(edge: EdgeSource) -> Node:
     return edge if isinstance(edge, Node) else edge.node

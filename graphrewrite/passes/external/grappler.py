@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from graphrewrite.analysis.call_graph import CallGraph
-from graphrewrite.analysis.control_deps import Wait, Waiting
+from graphrewrite.analysis.control_deps import ControlDeps, Dependency
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.errors import EditError, ModelError, PassError, UsageError, suggestion
 from graphrewrite.ir.core.graph import Graph
@@ -73,7 +73,7 @@ class Grappler(ModelPass):
             )
         if training_state.drop_object_graph(model):
             ctx.warn(training_state.OBJECT_GRAPH_DROPPED)
-        training_state.drop_bookkeeping(model, keeping=set(training_state.upkeep_of(model)))
+        training_state.drop_bookkeeping(model, keeping=set(training_state.init_entries(model)))
         remove_orphaned_functions(model)
         optimizers = list(self.optimizers)
         for unsafe, reason in _hazards(model):
@@ -83,7 +83,7 @@ class Grappler(ModelPass):
         if not optimizers:  # Grappler would take an empty list for its defaults.
             return
 
-        waiting = Waiting(Effects(model))
+        waiting = ControlDeps(Effects(model))
         for graph in model.graphs:
             _tie_calls_to_branches(graph, waiting)
             _veil(graph, waiting)
@@ -143,15 +143,17 @@ def _rejoin(graph: Graph, cuts: dict[str, str]) -> None:
         graph.remove(stand_in, drop_bookkeeping=True)
 
 
-def _tie_calls_to_branches(graph: Graph, waiting: Waiting) -> None:
+def _tie_calls_to_branches(graph: Graph, waiting: ControlDeps) -> None:
     """Only a control edge keeps the constants of an inlined body inside a TF1 branch."""
     for node in graph if graph.has_v1_control_flow else ():
         if plain_call(node) or node.attrs.get(LOWERED):
-            gates = [value for value in node.inputs if waiting.on(value.node) is Wait.CONTROL_FLOW]
+            gates = [
+                value for value in node.inputs if waiting.on(value.node) is Dependency.CONTROL_FLOW
+            ]
             node.add_control_inputs(graph.control_edges_for(gates))
 
 
-def _veil(graph: Graph, waiting: Waiting) -> None:
+def _veil(graph: Graph, waiting: ControlDeps) -> None:
     """Hides from Grappler what it would simplify without keeping the order of effects.
 
     It folds a Case to a stateless call that no longer waits for the selector, and lets the reader

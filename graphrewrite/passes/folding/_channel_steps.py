@@ -29,7 +29,7 @@ class Channels:
 
 
 @dataclass(frozen=True)
-class Step:
+class AffineOp:
     """`node` computes `x * scale + shift`. A scalar among these has no dimensions."""
 
     node: Node
@@ -37,24 +37,24 @@ class Step:
     shift: Array | None = None
 
 
-def read_step(node: Node, x: Value, channels: Channels) -> Step:
+def read_step(node: Node, x: Value, channels: Channels) -> AffineOp:
     """What `node`, one of `STEPS`, does to `x`. Refuses what varies within a channel."""
     if node.op == "Identity":
-        return Step(node)
+        return AffineOp(node)
     if node.op in BATCH_NORMS | BIAS_ADDS:
         return _read_layer(node, x, channels)
     left, right = node.inputs
     other = _per_channel(right if left is x else left, channels)
     if node.op == "Mul":
-        return Step(node, scale=other)
+        return AffineOp(node, scale=other)
     if node.op in ("Add", "AddV2"):
-        return Step(node, shift=other)
+        return AffineOp(node, shift=other)
     if left is not x:
         raise EditError("it subtracts from a constant, or divides one")
-    return Step(node, shift=-other) if node.op == "Sub" else Step(node, scale=1 / other)
+    return AffineOp(node, shift=-other) if node.op == "Sub" else AffineOp(node, scale=1 / other)
 
 
-def _read_layer(node: Node, x: Value, channels: Channels) -> Step:
+def _read_layer(node: Node, x: Value, channels: Channels) -> AffineOp:
     attrs = node.attrs
     if node.op in FUSED_BATCH_NORMS and attrs["is_training"]:
         raise EditError("it is in training mode, and takes its statistics from the batch")
@@ -66,7 +66,7 @@ def _read_layer(node: Node, x: Value, channels: Channels) -> Step:
     if any(vector.shape != (channels.count,) for vector in vectors):
         raise EditError("its parameters are not one for each channel")
     if node.op in BIAS_ADDS:
-        return Step(node, shift=vectors[0])
+        return AffineOp(node, shift=vectors[0])
     if node.op in FUSED_BATCH_NORMS:
         gamma, beta, mean, variance = vectors
         scale = gamma / np.sqrt(variance + attrs["epsilon"])
@@ -74,7 +74,7 @@ def _read_layer(node: Node, x: Value, channels: Channels) -> Step:
         mean, variance, beta, gamma = vectors
         factor = gamma if attrs["scale_after_normalization"] else 1
         scale = factor / np.sqrt(variance + attrs["variance_epsilon"])
-    return Step(node, scale, beta - mean * scale)
+    return AffineOp(node, scale, beta - mean * scale)
 
 
 def _per_channel(value: Value, channels: Channels) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from graphrewrite.analysis.control_deps import Waiting
+from graphrewrite.analysis.control_deps import ControlDeps
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.shape_rules import SHAPE_READERS
 from graphrewrite.analysis.shapes import Shapes
@@ -23,7 +23,7 @@ from graphrewrite.transforms.const_eval.foldable import Objections, is_computed
 
 def fold_static_shapes(model: Model, ctx: Context) -> None:
     graphs = [graph for graph in model.graphs if any(graph.find(*SHAPE_READERS))]
-    shapes, waiting = Shapes(model, trust_variables=False), Waiting(Effects(model))
+    shapes, waiting = Shapes(model, trust_variables=False), ControlDeps(Effects(model))
     # The analysis knows the model as it is now, so every question comes before the first edit.
     results = {node: found for graph in graphs for node, found in _known(graph, shapes).items()}
     reshapes = [node for graph in graphs for node in graph.find("Reshape") if node not in results]
@@ -76,7 +76,7 @@ def _if_it_fits(sizes: object, dtype: DType | None) -> Tensor | None:
         return None
 
 
-def _fold(node: Node, tensors: list[Tensor | None], waiting: Waiting, ctx: Context) -> None:
+def _fold(node: Node, tensors: list[Tensor | None], waiting: ControlDeps, ctx: Context) -> None:
     if all(tensors):
         unread = [value for value in node.inputs if not value.constant]
         after = _still_to_wait_for(unread, waiting)
@@ -90,14 +90,14 @@ def _fold(node: Node, tensors: list[Tensor | None], waiting: Waiting, ctx: Conte
     node.graph.remove_unused([node])
 
 
-def _stand_in(value: Value, tensor: Tensor, name: str, waiting: Waiting) -> Value:
+def _stand_in(value: Value, tensor: Tensor, name: str, waiting: ControlDeps) -> Value:
     constant = value.node.graph.add_constant(tensor, name=name)
     constant.add_control_inputs(_still_to_wait_for([value], waiting))
     constant.tpu_replicate = value.node.tpu_replicate
     return constant.outputs[0]
 
 
-def _still_to_wait_for(values: list[Value], waiting: Waiting) -> list[Node]:
+def _still_to_wait_for(values: list[Value], waiting: ControlDeps) -> list[Node]:
     """What keeps the effects behind `values` running, and a constant in their branch or loop."""
     ordered = [value for value in values if waiting.on(value.node)]
     return ordered[0].node.graph.control_edges_for(ordered) if ordered else []

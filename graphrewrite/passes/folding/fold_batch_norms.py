@@ -22,7 +22,7 @@ from graphrewrite.passes.folding._channel_steps import (
     FUSED_BATCH_NORMS,
     SCALES,
     STEPS,
-    Step,
+    AffineOp,
     read_step,
 )
 from graphrewrite.passes.folding._linear_layers import (
@@ -117,9 +117,9 @@ def _layers(graph: Graph, ctx: Context) -> list[Layer]:
     return list(layers.values())
 
 
-def _steps(layer: Layer, ctx: Context) -> list[Step]:
+def _steps(layer: Layer, ctx: Context) -> list[AffineOp]:
     """The steps after a layer that are to be folded into it."""
-    steps: list[Step] = []
+    steps: list[AffineOp] = []
     length, is_shifted = 0, False
     takes_a_shift = True  # Only the first addition after the layer or a scale can be the last step.
     for node in _readers_in_line(layer.last, STEPS):
@@ -140,7 +140,7 @@ def _steps(layer: Layer, ctx: Context) -> list[Step]:
     return [] if is_done else steps
 
 
-def _read(node: Node, before: Node, layer: Layer) -> Step:
+def _read(node: Node, before: Node, layer: Layer) -> AffineOp:
     if before.outputs[0].dtype not in (DType.FLOAT32, DType.FLOAT64):
         raise EditError("only float32 and float64 weights can take a scale with little rounding")
     step = read_step(node, before.outputs[0], layer.channels)
@@ -153,7 +153,7 @@ def _read(node: Node, before: Node, layer: Layer) -> Step:
     return step
 
 
-def _can_take_bias(layer: Layer, steps: list[Step], shapes: Shapes, ctx: Context) -> bool:
+def _can_take_bias(layer: Layer, steps: list[AffineOp], shapes: Shapes, ctx: Context) -> bool:
     """TensorFlow fuses a convolution with a BiasAdd, even across a Squeeze, into a CPU kernel that
     knows no groups."""
     conv = layer.last.inputs[0].node if layer.last.op == "Squeeze" else layer.last
@@ -166,7 +166,7 @@ def _can_take_bias(layer: Layer, steps: list[Step], shapes: Shapes, ctx: Context
     return groups == 1
 
 
-def _fold(layer: Layer, steps: list[Step], made: ScaledWeights) -> None:
+def _fold(layer: Layer, steps: list[AffineOp], made: ScaledWeights) -> None:
     last, result = steps[-1].node, layer.last.outputs[0]
     graph = last.graph
     scale, shift = _compose(steps)
@@ -197,7 +197,7 @@ def _bias(shift: Array, layer: Layer) -> Array:
     return bias
 
 
-def _compose(steps: list[Step]) -> tuple[Array | None, Array | None]:
+def _compose(steps: list[AffineOp]) -> tuple[Array | None, Array | None]:
     scale = shift = None
     for step in steps:
         if step.scale is not None:

@@ -3,7 +3,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.analysis.control_deps import Waiting
+from graphrewrite.analysis.control_deps import ControlDeps
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.in_place_ops import needs_its_copies
 from graphrewrite.analysis.shapes import Shapes
@@ -39,7 +39,7 @@ class SimplifyOps(ModelPass):
     guarantee: ClassVar[Guarantee] = "inference"
 
     def run(self, model: Model, ctx: Context) -> None:
-        shapes, waiting = Shapes(model, trust_variables=False), Waiting(Effects(model))
+        shapes, waiting = Shapes(model, trust_variables=False), ControlDeps(Effects(model))
         ops = _OPS if needs_its_copies(model) else _OPS.union(_MAY_BE_COPIES)
         for node in (node for graph in model.graphs for node in sort_nodes(graph)[0]):
             if node.op not in ops or node.is_removed or not _is_plain(node):
@@ -82,7 +82,7 @@ def _unchanged_input(node: Node, shapes: Shapes) -> Value | None:
     return x if is_idle else None
 
 
-def _become_identity(node: Node, value: Value, waiting: Waiting) -> None:
+def _become_identity(node: Node, value: Value, waiting: ControlDeps) -> None:
     dropped = [other.node for other in node.inputs if other is not value]
     reshape_node(node, "Identity", [value])
     node.add_control_inputs([other for other in dropped if waiting.on(other)])

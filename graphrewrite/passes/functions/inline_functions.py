@@ -10,7 +10,7 @@ from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.library import remove_orphaned_functions
 from graphrewrite.ir.core.module import recording
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.types.attr_names import INTERFACE
+from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
 from graphrewrite.pipeline.base import ModelPass
 from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.inline_call import Inliner, plain_call, protection
@@ -101,7 +101,7 @@ class InlineFunctions(ModelPass):
 
 
 def _is_held(function: Function) -> bool:
-    return bool(function.named_by) or INTERFACE in function.attrs
+    return bool(function.named_by) or API_IMPLEMENTS in function.attrs
 
 
 def _is_orphan(function: Function, going: set[Graph]) -> bool:

@@ -7,7 +7,7 @@ from graphrewrite.analysis.effects import Effects
 from graphrewrite.ir.core.calls import Call
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.types.attr_names import INTERFACE
+from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
 from graphrewrite.ir.types.devices import parse_device, parse_device_type
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
@@ -41,8 +41,8 @@ class SelectImplementations(ModelPass):
     def run(self, model: Model, ctx: Context) -> None:
         groups: dict[str, list[Function]] = {}
         for function in model.functions.values():
-            if INTERFACE in function.attrs:
-                groups.setdefault(str(function.attrs[INTERFACE]), []).append(function)
+            if API_IMPLEMENTS in function.attrs:
+                groups.setdefault(str(function.attrs[API_IMPLEMENTS]), []).append(function)
         unmarked: dict[Function, Function] = {}
         pending = [node for group in groups.values() for f in group for node in f.callers]
         for node in pending:
@@ -51,12 +51,14 @@ class SelectImplementations(ModelPass):
                 ctx.skip(node, "it is not a plain call")
             elif _is_for_training(call.functions[0]):
                 ctx.skip(node, "it runs one half of a gradient")
-            elif INTERFACE in call.functions[0].attrs:
-                chosen = self._choose(call, groups[str(call.functions[0].attrs[INTERFACE])], ctx)
+            elif API_IMPLEMENTS in call.functions[0].attrs:
+                chosen = self._choose(
+                    call, groups[str(call.functions[0].attrs[API_IMPLEMENTS])], ctx
+                )
                 if chosen not in unmarked:
                     unmarked[chosen] = model.functions.copy(chosen)
                     inner = filter(None, map(plain_call, unmarked[chosen].nodes))
-                    pending += [c.node for c in inner if INTERFACE in c.functions[0].attrs]
+                    pending += [c.node for c in inner if API_IMPLEMENTS in c.functions[0].attrs]
                 call.retarget(0, unmarked[chosen])
                 ctx.count("calls resolved")
         fencer = Fencer(Effects(model))

@@ -8,7 +8,7 @@ from graphrewrite.analysis.addresses import Address
 from graphrewrite.errors import EditError, UsageError
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.edits.expose_values import Surfacer
+from graphrewrite.ir.edits.expose_values import ValueExposer
 from graphrewrite.passes.interface._find_tensor import route_to
 from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.inline_call import Inliner, plain_call, protection
@@ -24,7 +24,7 @@ def hoist(
     """
     graph = ctx.model.graph
     # A reader keeps each tensor alive, and follows it when inlining replaces it.
-    surfaced = Surfacer().surface(graph, [route_to(address) for address in addresses])
+    surfaced = ValueExposer().expose(graph, [route_to(address) for address in addresses])
     readers = {a: graph.add("Identity", [v]) for a, v in zip(addresses, surfaced, strict=True)}
     inliner = Inliner(ctx.model)
     calls = {address: address.top_node for address in addresses if address.path}

@@ -9,9 +9,9 @@ from graphrewrite.ir.core.node import Node, producers
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.saved_model.endpoint_io import Face
+from graphrewrite.ir.saved_model.endpoint_io import EndpointIO
 from graphrewrite.ir.saved_model.endpoints import Endpoint
-from graphrewrite.ir.saved_model.signature_functions import Wrapper
+from graphrewrite.ir.saved_model.signature_functions import SignatureFunction
 from graphrewrite.ir.saved_model.training_state import OBJECT_GRAPH_DROPPED, drop_object_graph
 from graphrewrite.ir.types import op_families
 from graphrewrite.pipeline.context import Context
@@ -51,7 +51,7 @@ def keys_feeding(endpoint: Endpoint, values: Collection[Value]) -> dict[str, Val
     return {key: value for key, terminal in inputs for value in terminal.values if value in values}
 
 
-def nodes_run_by(face: Face) -> dict[Node, None]:
+def nodes_run_by(face: EndpointIO) -> dict[Node, None]:
     """The nodes that the outputs need when the inputs are fed, those inputs' own included."""
     fed = set(face.input_values)
 
@@ -76,16 +76,16 @@ def check_nobody_computes(values: Iterable[Value], endpoints: Sequence[Endpoint]
                 )
 
 
-def editable_wrapper(endpoint: Endpoint, ctx: Context) -> Wrapper | None:
+def editable_wrapper(endpoint: Endpoint, ctx: Context) -> SignatureFunction | None:
     """The endpoint's function in the object graph, which is dropped if it cannot follow edits."""
     try:
-        return endpoint.find_wrapper()
+        return endpoint.find_function()
     except EditError as problem:
         give_up_object_graph(ctx, f"Its function for {endpoint} is unusual: {problem}.")
         return None
 
 
-def open_faces(endpoints: Sequence[Endpoint], ctx: Context) -> dict[Endpoint, list[Face]]:
+def open_faces(endpoints: Sequence[Endpoint], ctx: Context) -> dict[Endpoint, list[EndpointIO]]:
     for endpoint in endpoints:
         editable_wrapper(endpoint, ctx)
     return {endpoint: endpoint.open() for endpoint in endpoints}

@@ -11,7 +11,7 @@ from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.edits.change_op import cut_to_constant
 from graphrewrite.ir.edits.specialize_calls import push_constants
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.saved_model.endpoint_io import Face
+from graphrewrite.ir.saved_model.endpoint_io import EndpointIO
 from graphrewrite.ir.saved_model.endpoints import endpoints_of, write_endpoints
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape, are_compatible
@@ -75,7 +75,7 @@ class BindInputs(ModelPass):
         warn_of_fixed_keys(ctx, bound)
 
 
-def _bind(value: Value, tensor: Tensor, faces: Iterable[Face]) -> Value:
+def _bind(value: Value, tensor: Tensor, faces: Iterable[EndpointIO]) -> Value:
     sources = [source.node for source in value.node.inputs]
     constant = cut_to_constant(value, tensor)
     constant.node.graph.remove_unused(sources)

@@ -9,10 +9,10 @@ from graphrewrite.errors import UsageError
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value, top_spelling
-from graphrewrite.ir.edits.expose_values import Route, Surfacer
+from graphrewrite.ir.edits.expose_values import Route, ValueExposer
 from graphrewrite.ir.edits.specialize_calls import loses_gradient
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.saved_model.endpoint_io import Face, Terminal
+from graphrewrite.ir.saved_model.endpoint_io import EndpointIO, IOTensor
 from graphrewrite.ir.saved_model.endpoints import Endpoint, endpoints_of, write_endpoints
 from graphrewrite.ir.types.names import NODE_NAME, legal_name
 from graphrewrite.ir.types.shapes import Shape
@@ -59,17 +59,17 @@ class Expose(ModelPass):
             if any(loses_gradient(hop.function) for hop in address.path):
                 ctx.warn(f"A call around {address} loses its custom gradient in the signature.")
 
-        surfacer = Surfacer()
+        surfacer = ValueExposer()
         # All at once, because signatures of the top graph may share a call.
         on_top = dict(
-            zip(shapes, surfacer.surface(model.graph, [*map(route_to, shapes)]), strict=True)
+            zip(shapes, surfacer.expose(model.graph, [*map(route_to, shapes)]), strict=True)
         )
         for endpoint, (top, *wrappers) in open_faces(list(plan), ctx).items():
             found = plan[endpoint]
             _add_outputs(top, {key: (on_top[a], shapes[a]) for key, a in found.items()})
             for face in wrappers:
                 routes = in_wrappers[endpoint]
-                values = surfacer.surface(face.graph, [routes[key] for key in found])
+                values = surfacer.expose(face.graph, [routes[key] for key in found])
                 pairs = zip(found.items(), values, strict=True)
                 _add_outputs(face, {key: (value, shapes[a]) for (key, a), value in pairs})
         write_endpoints(model, plan)
@@ -87,7 +87,7 @@ class Expose(ModelPass):
         return {endpoint: found for endpoint, found in plan.items() if found}
 
 
-def _computable(face: Face) -> set[Node]:
+def _computable(face: EndpointIO) -> set[Node]:
     """The nodes that need no placeholder besides the inputs."""
     fed = {value.node for value in face.input_values}
 
@@ -123,7 +123,7 @@ def _check_key(key: str, endpoint: Endpoint, address: Address) -> None:
             raise UsageError(f"The graph already has a node named '{key}'.")
 
 
-def _is_named(value: Value, key: str, face: Face) -> bool:
+def _is_named(value: Value, key: str, face: EndpointIO) -> bool:
     return value.node.graph is face.graph and top_spelling(value) == key
 
 
@@ -155,8 +155,8 @@ def _kind(value: Value) -> object:
     return value.node.op, value.dtype
 
 
-def _add_outputs(face: Face, outputs: Mapping[str, tuple[Value, Shape]]) -> None:
+def _add_outputs(face: EndpointIO, outputs: Mapping[str, tuple[Value, Shape]]) -> None:
     for key, (value, shape) in outputs.items():
         if not _is_named(value, key, face):
             value = face.graph.add("Identity", [value], name=legal_name(key)).outputs[0]
-        face.outputs[key] = Terminal.of(value, shape)
+        face.outputs[key] = IOTensor.of(value, shape)

@@ -13,7 +13,12 @@ from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value, top_spelling
 from graphrewrite.ir.edits.change_op import cut_to_placeholder
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.saved_model.endpoint_io import Face, Terminal, check_input_keys, parameter_name
+from graphrewrite.ir.saved_model.endpoint_io import (
+    EndpointIO,
+    IOTensor,
+    check_input_keys,
+    parameter_name,
+)
 from graphrewrite.ir.saved_model.endpoints import (
     Endpoint,
     endpoints_of,
@@ -21,7 +26,7 @@ from graphrewrite.ir.saved_model.endpoints import (
     set_interface,
 )
 from graphrewrite.ir.saved_model.savers import saver_of
-from graphrewrite.ir.saved_model.training_state import drop_bookkeeping, upkeep_of
+from graphrewrite.ir.saved_model.training_state import drop_bookkeeping, init_entries
 from graphrewrite.ir.types import op_families
 from graphrewrite.passes.interface._find_tensor import ShapeFinder, check_usable
 from graphrewrite.passes.interface._inline_to_top import hoist
@@ -71,14 +76,14 @@ class Extract(ModelPass):
         if idle := [key for key in old_keys if not model.signatures[key].outputs]:
             rekey_signatures(model, dict.fromkeys(idle))  # They would hold on to the object graph.
         give_up_object_graph(ctx, "Its methods belong to the whole model.")
-        drop_bookkeeping(model, keeping=set(upkeep_of(model)))
+        drop_bookkeeping(model, keeping=set(init_entries(model)))
         values = hoist(list(shapes), ctx, fed=[a for a in addresses if a in inputs.values()])
-        face = Face(model.graph)
+        face = EndpointIO(model.graph)
         for side, found in ((face.inputs, inputs), (face.outputs, outputs)):
             for key, at in found.items():
-                side[key] = Terminal.of(values[at], shapes[at]) if isinstance(at, Address) else at
+                side[key] = IOTensor.of(values[at], shapes[at]) if isinstance(at, Address) else at
         if not self.inputs:
-            run = nodes_run_by(Face(model.graph, old.top.inputs, face.outputs))
+            run = nodes_run_by(EndpointIO(model.graph, old.top.inputs, face.outputs))
             face.inputs = {k: t for k, t in old.top.inputs.items() if _is_among(t, run)}
         _cut_at_inputs(face)
         _stop_waiting_for_the_rest(face, ctx)
@@ -107,7 +112,7 @@ class Extract(ModelPass):
         located: dict[str, _Located] = {role: {} for role in sides}
         for role, names in sides.items():
             for name in names:
-                found: Terminal | Address | None = _terminal(endpoint, role, name)
+                found: IOTensor | Address | None = _terminal(endpoint, role, name)
                 key = endpoint.key_for(name)
                 if found is None:
                     found = addresses.find(name, run) or addresses.resolve(name)
@@ -118,20 +123,20 @@ class Extract(ModelPass):
         return endpoint, located["input"], located["output"]
 
 
-_Located = dict[str, Terminal | Address]
+_Located = dict[str, IOTensor | Address]
 """By key: an old input or output, or a new one."""
 
 
-def _terminal(endpoint: Endpoint, role: str, name: str) -> Terminal | None:
+def _terminal(endpoint: Endpoint, role: str, name: str) -> IOTensor | None:
     terminals = endpoint.top.inputs if role == "input" else endpoint.top.outputs
     return terminals.get(endpoint.key_for(name))
 
 
-def _is_among(terminal: Terminal, nodes: Mapping[Node, None]) -> bool:
+def _is_among(terminal: IOTensor, nodes: Mapping[Node, None]) -> bool:
     return any(value.node in nodes for value in terminal.values)
 
 
-def _check_cuts(model: Model, inputs: Iterable[Terminal | Address]) -> None:
+def _check_cuts(model: Model, inputs: Iterable[IOTensor | Address]) -> None:
     saver = saver_of(model)
     loading = ancestors([*model.initializers, *([saver.restore] if saver else [])])
     seen = set()
@@ -145,19 +150,19 @@ def _check_cuts(model: Model, inputs: Iterable[Terminal | Address]) -> None:
         seen.add(address)
 
 
-def _cut_at_inputs(face: Face) -> None:
+def _cut_at_inputs(face: EndpointIO) -> None:
     for terminal in face.inputs.values():
         value = terminal.values[0]
         if terminal.is_dense and value.node.op not in op_families.PLACEHOLDERS:
             face.follow(value, cut_to_placeholder(value, terminal.shape))
 
 
-def _unfed(face: Face) -> list[Node]:
+def _unfed(face: EndpointIO) -> list[Node]:
     fed = {value.node for value in face.input_values}
     return [node for node in face.graph.find("Placeholder", "PlaceholderV2") if node not in fed]
 
 
-def _stop_waiting_for_the_rest(face: Face, ctx: Context) -> None:
+def _stop_waiting_for_the_rest(face: EndpointIO, ctx: Context) -> None:
     """Drops the control edges from what can no longer run, unless they decide a TF1 branch."""
     fed = {value.node for value in face.input_values}
     starved = ancestors(_unfed(face), lambda node: (n for n in node.consumers if n not in fed))
@@ -177,7 +182,7 @@ def _stop_waiting_for_the_rest(face: Face, ctx: Context) -> None:
             ctx.skip(node, "it is outside the part, which no longer waits for its effects")
 
 
-def _check_complete(face: Face, old: Endpoint, ctx: Context) -> None:
+def _check_complete(face: EndpointIO, old: Endpoint, ctx: Context) -> None:
     run = nodes_run_by(face)
     keys: dict[Value, str] = {v: key for key, t in old.top.inputs.items() for v in t.values}
     missing = [node.outputs[0] for node in _unfed(face) if node in run]

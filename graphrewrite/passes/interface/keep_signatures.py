@@ -7,14 +7,13 @@ from typing import ClassVar
 from graphrewrite.errors import UsageError
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
+from graphrewrite.ir.edits.tf1_cond_contexts import is_named
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model.endpoints import endpoints_of, rekey_signatures
 from graphrewrite.passes.interface._serving_warnings import warn_of_lost_signatures
 from graphrewrite.passes.interface._shared import no_such
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
-
-_CONTEXTS = {"the collection 'cond_context'", "the collection 'while_context'"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +49,7 @@ class KeepSignatures(ModelPass):
 def _remove_released(model: Model, released: Iterable[Node]) -> None:
     """Removes what `released` needed and nothing named needs, with whatever hangs on that."""
     graph = model.graph
-    needed = ancestors(node for node in graph if set(node.named_by) - _CONTEXTS)
+    needed = ancestors(filter(is_named, graph))
     unneeded = (node for node in ancestors(released) if node not in needed and node in graph)
     doomed = ancestors(unneeded, lambda node: (*node.consumers, *node.control_consumers))
     graph.remove(*doomed, drop_bookkeeping=True)

@@ -12,14 +12,14 @@ from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import is_handle
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model import savers, training_state
-from graphrewrite.ir.saved_model.training_state import Upkeep
+from graphrewrite.ir.saved_model.training_state import InitEntry
 from graphrewrite.ir.storage.weights import Checkpoint
 from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.passes.weights._variable_to_const import make_constant, why_not_constant
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.dead_code import remove_dead_code
-from graphrewrite.transforms.restore_op import Entry, Restorer
+from graphrewrite.transforms.restore_op import Restorer, RestoreSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +51,7 @@ class FreezeVariables(ModelPass):
         has_saver = savers.saver_of(model) is not None
         is_restored = has_saver and not checkpoint_of(model).is_empty
         upkeep = _needed_upkeep(model, is_restored=is_restored)
-        listings = [entry for entry in training_state.upkeep_of(model) if entry.only_lists]
+        listings = [entry for entry in training_state.init_entries(model) if entry.only_lists]
         training_state.drop_bookkeeping(model, keeping={*upkeep, *listings})
         restorer = Restorer(model) if has_saver else None
         remove_dead_code(model)
@@ -78,7 +78,7 @@ class FreezeVariables(ModelPass):
             training_state.list_unlisted_variables(model)
 
 
-def _roots(model: Model, upkeep: Iterable[Upkeep]) -> list[Node]:
+def _roots(model: Model, upkeep: Iterable[InitEntry]) -> list[Node]:
     return [
         *training_state.interface_nodes(model),
         *(node for entry in upkeep for node in entry.nodes),
@@ -92,13 +92,15 @@ def _state_in(model: Model, nodes: Iterable[Node]) -> set[Hashable]:
     return {identity_of(node) for node in (*nodes, *named) if makes_handle(node)}
 
 
-def _needed_upkeep(model: Model, *, is_restored: bool) -> dict[Upkeep, None]:
+def _needed_upkeep(model: Model, *, is_restored: bool) -> dict[InitEntry, None]:
     """The entries for the queues in use, and for the variables in use that nothing restores."""
     unrestored = ("local_variables", "queue_runners")
     entries = [
-        e for e in training_state.upkeep_of(model) if e.collection in unrestored or not is_restored
+        e
+        for e in training_state.init_entries(model)
+        if e.collection in unrestored or not is_restored
     ]
-    needed: dict[Upkeep, None] = {}
+    needed: dict[InitEntry, None] = {}
     while entries:
         state = _state_in(model, ancestors(_roots(model, needed)))
         found = [entry for entry in entries if identity_of(entry.state) in state]
@@ -112,9 +114,11 @@ def _is_in_vain(step: Node, live_state: Container[Hashable]) -> bool:
     return bool(touched) and not any(identity_of(node) in live_state for node in touched)
 
 
-def _freeze(model: Model, sources: Mapping[Node, tuple[Node, Entry]], ctx: Context) -> list[Node]:
+def _freeze(
+    model: Model, sources: Mapping[Node, tuple[Node, RestoreSpec]], ctx: Context
+) -> list[Node]:
     """Freezes what it can, given each restoring step's source. Returns the steps left idle."""
-    steps: dict[Hashable, dict[Node, Entry]] = {}
+    steps: dict[Hashable, dict[Node, RestoreSpec]] = {}
     for step, (variable, entry) in sources.items():
         steps.setdefault(identity_of(variable), {})[step] = entry
     checkpoint = checkpoint_of(model)
@@ -136,7 +140,7 @@ def _freeze(model: Model, sources: Mapping[Node, tuple[Node, Entry]], ctx: Conte
 
 
 def _values(
-    web: Web, restored_by: Mapping[Node, Mapping[Node, Entry]], checkpoint: Checkpoint
+    web: Web, restored_by: Mapping[Node, Mapping[Node, RestoreSpec]], checkpoint: Checkpoint
 ) -> dict[Node, Tensor] | str:
     """The value of each variable, or why the web must stay."""
     if checkpoint.is_empty and checkpoint.prefix is None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from graphrewrite.analysis.call_graph import CallGraph
-from graphrewrite.analysis.control_deps import Wait, Waiting
+from graphrewrite.analysis.control_deps import ControlDeps, Dependency
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.errors import EditError, UsageError
 from graphrewrite.ir.core.calls import Call, check_editable
@@ -19,7 +19,7 @@ from graphrewrite.ir.edits.change_op import become
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model import savers, training_state
 from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.attr_names import INTERFACE
+from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape
@@ -27,7 +27,7 @@ from graphrewrite.ir.types.tensors import Tensor, is_lazy, stored_bytes
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.dead_code import remove_dead_code
-from graphrewrite.transforms.restore_op import Entry, Restorer
+from graphrewrite.transforms.restore_op import Restorer, RestoreSpec
 
 # What a checkpoint and a variable can hold in every supported TensorFlow.
 _STORABLE = frozenset(
@@ -111,7 +111,7 @@ def _why_not(model: Model) -> str | None:
         return "a signature without outputs needs the object graph"
     checkpoint = checkpoint_of(model)
     if savers.saver_of(model) is None:
-        if any(entry.collection == "variables" for entry in training_state.upkeep_of(model)):
+        if any(entry.collection == "variables" for entry in training_state.init_entries(model)):
             return "it lists variables but has no saver, and one for the weights would hide them"
     elif checkpoint.is_empty:
         return "its saver restores from a checkpoint that is not here"
@@ -124,7 +124,7 @@ def _pass_in(function: Function, weights: list[Node], ctx: Context) -> bool:
     """Moves constants into every caller, leaving Identities of new arguments. Says if any moved."""
     calls = [Call.of(caller) for caller in function.callers]
     try:
-        is_substituted = INTERFACE in function.attrs or "_implements" in function.attrs
+        is_substituted = API_IMPLEMENTS in function.attrs or "_implements" in function.attrs
         if None in calls or function.named_by or is_substituted:
             raise EditError("its function must keep its signature")
         for call in filter(None, calls):
@@ -163,14 +163,14 @@ def _pass_in(function: Function, weights: list[Node], ctx: Context) -> bool:
 
 def _store(model: Model, weights: list[Node], ctx: Context) -> None:
     graph, checkpoint = model.graph, checkpoint_of(model)
-    restorer, waiting = Restorer(model), Waiting(Effects(model))
+    restorer, waiting = Restorer(model), ControlDeps(Effects(model))
     taken = {
         node.attrs.get("shared_name") or node.name
         for other in model.graphs
         for node in other.find(*op_families.VARIABLES)
     }
     variables: dict[Tensor, Node] = {}
-    entries: list[tuple[Node, Entry]] = []
+    entries: list[tuple[Node, RestoreSpec]] = []
     aliased: set[Node] = set()
     reads: dict[Node, Node] = {}
     for node in weights:
@@ -184,10 +184,12 @@ def _store(model: Model, weights: list[Node], ctx: Context) -> None:
             variables[tensor] = graph.add("VarHandleOp", name=name, attrs=attrs)
             variables[tensor].requested_device = node.requested_device
             key = checkpoint.add(name, tensor).encode()
-            entries.append((variables[tensor], Entry(key, b"", tensor.dtype)))
+            entries.append((variables[tensor], RestoreSpec(key, b"", tensor.dtype)))
             ctx.count("bytes stored", tensor.nbytes)
         handle = variables[tensor]
-        if waiting.on(node) is Wait.CONTROL_FLOW:  # A handle must be made in the same loop frame.
+        if (
+            waiting.on(node) is Dependency.CONTROL_FLOW
+        ):  # A handle must be made in the same loop frame.
             aliased.add(handle)
             handle = graph.copy([handle])[handle]
             handle.add_control_inputs(node.control_inputs)

@@ -31,7 +31,7 @@ _SHARD_PATTERN = f"-{'[0-9]' * 5}-of-{'[0-9]' * 5}"
 
 
 @dataclasses.dataclass(frozen=True)
-class Entry:
+class BundleEntry:
     """What a checkpoint says about one tensor."""
 
     dtype: int
@@ -66,7 +66,7 @@ class Reader:
 
     def __init__(self, prefix: Path) -> None:
         self.prefix = prefix
-        self.entries: Mapping[str, Entry]
+        self.entries: Mapping[str, BundleEntry]
         self._records: dict[bytes, Proto] = {}
         self._pieces: dict[str, dict[bytes, Part]] = {}  # By the keys of their records.
         self._shards = 0
@@ -91,7 +91,7 @@ class Reader:
             whole = self._decode(key, self._records[_encoded(key)])
         return whole[part].copy() if part else whole
 
-    def _entry(self, key: str) -> Entry:
+    def _entry(self, key: str) -> BundleEntry:
         if key not in self.entries:
             hint = suggestion(key, self.entries)
             raise ModelError(f"The checkpoint {self.prefix} has no tensor {key!r}.{hint}")
@@ -114,11 +114,11 @@ class Reader:
         self._shards = header.num_shards
         self._is_native = header.endianness == header.LITTLE
 
-    def _describe(self, key: str) -> Entry:
+    def _describe(self, key: str) -> BundleEntry:
         record = self._records[_encoded(key)]
         shape = _shape(record)
         if not record.slices:
-            return Entry(record.dtype, shape, record.size, record.crc32c)
+            return BundleEntry(record.dtype, shape, record.size, record.crc32c)
         pieces = {
             partitions.key_of(_encoded(key), piece): partitions.part_of(piece, shape)
             for piece in record.slices
@@ -126,7 +126,7 @@ class Reader:
         if not all(stored in self._records for stored in pieces):
             raise ValueError(f"a piece of {key!r} is missing")
         self._pieces[key] = pieces
-        return Entry(record.dtype, shape, sum(self._records[k].size for k in pieces), None)
+        return BundleEntry(record.dtype, shape, sum(self._records[k].size for k in pieces), None)
 
     def _assemble(self, key: str, part: Part) -> Array:
         """Reads only the pieces that reach into `part`."""
@@ -163,12 +163,12 @@ class Reader:
     def _shard_of(self, record: Proto) -> Path:
         return _shard_path(self.prefix, record.shard_id, self._shards)
 
-    def _list_with_tensorflow(self) -> dict[str, Entry]:
+    def _list_with_tensorflow(self) -> dict[str, BundleEntry]:
         with self._calling_tensorflow("the checkpoint") as pattern:
             reader = tf_import.tensorflow().compat.v1.train.NewCheckpointReader(pattern)
             shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
         return {
-            key: Entry(
+            key: BundleEntry(
                 dtype.as_datatype_enum,
                 tuple(shapes[key]),
                 math.prod(shapes[key]) * np.dtype(dtype.as_numpy_dtype).itemsize,

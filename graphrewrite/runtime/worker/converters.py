@@ -14,7 +14,7 @@ from graphrewrite.runtime.worker.sessions import Host
 _MAX_REASON_LENGTH = 400
 
 
-class Entry(NamedTuple):
+class ConverterInput(NamedTuple):
     """One signature of a SavedModel, or else a GraphDef file with its inputs and outputs."""
 
     path: str
@@ -35,7 +35,7 @@ def has_tf2onnx() -> bool:
     return importlib.util.find_spec("tf2onnx") is not None
 
 
-def refusals_of_tf2onnx(host: Host, entry: Entry) -> list[Refusal]:
+def refusals_of_tf2onnx(host: Host, entry: ConverterInput) -> list[Refusal]:
     """tf2onnx logs what it cannot translate, and goes on to write an invalid model."""
     tf = tf_import.tensorflow()
     import onnx
@@ -61,7 +61,7 @@ def refusals_of_tf2onnx(host: Host, entry: Entry) -> list[Refusal]:
     return refusals or ([failure] if failure else [])
 
 
-def _load_for_tf2onnx(loader: Any, entry: Entry) -> tuple[Any, ...]:
+def _load_for_tf2onnx(loader: Any, entry: ConverterInput) -> tuple[Any, ...]:
     if entry.signature is None:
         return (*loader.from_graphdef(entry.path, list(entry.inputs), list(entry.outputs)), None)
     return loader.from_saved_model(
@@ -95,7 +95,7 @@ def _errors_logged_by(name: str) -> Iterator[list[logging.LogRecord]]:
         logger.removeHandler(recorder)
 
 
-def refusals_of_tflite(host: Host, entry: Entry) -> list[Refusal]:
+def refusals_of_tflite(host: Host, entry: ConverterInput) -> list[Refusal]:
     """With built-in ops only, which is the converter's default."""
     try:
         _tflite_converter(entry).convert()
@@ -105,7 +105,7 @@ def refusals_of_tflite(host: Host, entry: Entry) -> list[Refusal]:
     return []
 
 
-def _tflite_converter(entry: Entry) -> Any:
+def _tflite_converter(entry: ConverterInput) -> Any:
     tf = tf_import.tensorflow()
     if entry.signature is None:
         inputs, outputs = (

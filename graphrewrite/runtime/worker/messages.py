@@ -42,7 +42,7 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Address:
+class TensorKey:
     """One dense tensor of an interface, as each kind of loader addresses it."""
 
     tensor: str
@@ -54,8 +54,8 @@ class Address:
 @dataclass(frozen=True, kw_only=True)
 class Run:
     signature: str | None
-    feeds: Mapping[Address, Array]
-    fetches: tuple[Address, ...]
+    feeds: Mapping[TensorKey, Array]
+    fetches: tuple[TensorKey, ...]
     targets: tuple[str, ...] = ()
     patience: float | None = None  # Seconds after which a session cancels the run.
 

@@ -118,7 +118,7 @@ def test_a_partitioned_variable_is_read_whole_and_kept_in_pieces(partitioned, tm
     reader = bundle.Reader(partitioned)
     assert len(bundle.files(partitioned)) == 3
     assert set(reader.entries) == {"w", "w2"}
-    assert reader.entries["w"] == bundle.Entry(tf.float32, (4, 3), 48, None)
+    assert reader.entries["w"] == bundle.BundleEntry(tf.float32, (4, 3), 48, None)
     assert_same(reader.read("w"), WHOLE)
 
     out = tmp_path / "out"
@@ -191,7 +191,7 @@ def test_v1_checkpoints_are_read_and_converted(tmp_path, suffixes):
         (tmp_path / "old").write_text("another file that has the name of the prefix")
     assert bundle.files(tmp_path / "old") == paths
     reader = bundle.Reader(tmp_path / "old")
-    assert reader.entries == {"w": bundle.Entry(tf.float32, (4, 3), 48, None)}
+    assert reader.entries == {"w": bundle.BundleEntry(tf.float32, (4, 3), 48, None)}
     bundle.write(tmp_path / "new", [], keep=reader, keep_keys=["w"])
     assert_same(restore(tmp_path / "new", "w", tf.float32), WHOLE)
 
