@@ -1,10 +1,12 @@
 from . import passes
 from .api import rewrite, run
 from .errors import EditError, Error, ModelError, PassError, UsageError
+from .ir.core.builder import Builder
 from .ir.core.calls import Call, CallKind
 from .ir.core.function import Function
 from .ir.core.graph import Graph
 from .ir.core.node import Node
+from .ir.core.traversal import ancestors
 from .ir.core.value import Value
 from .ir.model import Model
 from .ir.query.check import Problem
@@ -13,7 +15,7 @@ from .ir.types.dtypes import DType
 from .ir.types.shapes import Shape
 from .ir.types.tensors import Tensor
 from .loaders.loading import from_proto, load
-from .pipeline.base import GraphPass, ModelPass
+from .pipeline.base import GraphPass, ModelPass, Preset, UntilStable
 from .pipeline.context import Context
 from .pipeline.report import Report
 from .pipeline.rules import Rules, rule
@@ -24,6 +26,7 @@ from .writers.saving import save
 __version__: str
 
 __all__ = [
+    "Builder",
     "Call",
     "CallKind",
     "Context",
@@ -39,14 +42,17 @@ __all__ = [
     "ModelPass",
     "Node",
     "PassError",
+    "Preset",
     "Problem",
     "Report",
     "Rules",
     "Shape",
     "Tensor",
+    "UntilStable",
     "UsageError",
     "Value",
     "Verification",
+    "ancestors",
     "from_proto",
     "load",
     "passes",

@@ -30,7 +30,7 @@ DEMO = TESTDATA / "demo"
 RESULTS = [Attrs, Comparison, Functions, Outcome, PassReport, Signature, SignatureTensor]
 RESULTS += [Size, Skip]
 # Users make these themselves. The other classes are only handed to them.
-CONSTRUCTED = [gr.FunctionRef, gr.Rules, gr.Shape, gr.Tensor]
+CONSTRUCTED = [gr.Builder, gr.FunctionRef, gr.Rules, gr.Shape, gr.Tensor, gr.UntilStable]
 PROTOCOLS = ("__contains__", "__getitem__", "__iter__", "__len__")
 # JSON objects whose keys come from the model.
 KEYED_BY_MODEL = re.compile(
@@ -50,7 +50,8 @@ def members(cls):
         yield from (f".{f.name}" for f in dataclasses.fields(cls) if not f.name.startswith("_"))
     else:
         ours = [base for base in cls.__mro__ if base.__module__.startswith("graphrewrite.")]
-        yield from (f".{name}" for base in ours for name in inspect.get_annotations(base))
+        annotated = (name for base in ours for name in inspect.get_annotations(base))
+        yield from (f".{name}" for name in annotated if not name.startswith("_"))
     if cls in CONSTRUCTED:
         yield parameters(cls)
     if "__match_args__" in vars(cls) and not dataclasses.is_dataclass(cls):

@@ -26,6 +26,7 @@ The presets and passes that a [pipeline](command-line.md#pipelines) can name.
 | --- | --- |
 | `exact` | The same values when nodes run where they are placed. It can still be trained. |
 | `inference` | The same signature outputs, up to float rounding. |
+| `approximate` | The same interface. Values move by an amount that the report states. |
 | `edit` | Its interface or meaning changes, in the way that you ask for. |
 """
 

@@ -40,7 +40,10 @@ def needed_by(roots: Iterable[Node]) -> dict[Node, None]:
             places[anchor] = bool(anchor.colocated_with or any(node.device for node in group))
         return places[anchor]
 
-    return ancestors(roots, lambda n: [*producers(n), *filter(decides_place, n.colocated_with)])
+    def step(node: Node) -> list[Node]:
+        return [*producers(node), *filter(decides_place, node.colocated_with)]
+
+    return dict.fromkeys(ancestors(roots, step))
 
 
 def _with_initializers(graph: Graph, live: dict[Node, None]) -> dict[Node, None]:

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import functools
 import heapq
-from collections.abc import Generator, Mapping, Sequence
+import itertools
+from collections import OrderedDict
+from collections.abc import Generator, Hashable, Mapping, Sequence
 from typing import TypeAlias
 
 from graphrewrite.analysis.shape_rules import UNKNOWN, Fact, ShapeRules
@@ -19,6 +21,7 @@ from graphrewrite.ir.core.holds import Holder
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import sort_nodes
 from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.journal import Changes
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
@@ -27,7 +30,16 @@ from graphrewrite.ir.types.shapes import Shape
 _MAX_CONTEXTS = 8
 """How many different argument lists a function is analysed for. This keeps the work linear."""
 
-_Facts: TypeAlias = dict[Value, Fact]
+
+class _Facts(dict[Value, Fact]):
+    """The facts about one graph, for one list of arguments."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # What went into each call, Merge and result. If that changes, other facts may too.
+        self.crossings: dict[Node, Hashable] = {}
+
+
 _Context: TypeAlias = tuple[Graph, tuple[Fact, ...]]
 # An analysis yields the callees that it needs and is sent their facts, so calls can nest deeply.
 _Analysis: TypeAlias = Generator[_Context, _Facts, _Facts]
@@ -37,8 +49,8 @@ _CallAnalysis: TypeAlias = Generator[_Context, _Facts, Sequence[Fact]]
 class Shapes:
     """Answers for any graph of a model. Each graph is analysed when it is first asked about.
 
-    A value that is added after that is unknown, and an edit that changes shapes needs a new
-    instance. `given` overrides what some values would have. With `trust_variables`, a variable has
+    A value that is added after that is unknown, until `follow` is told of the edits.
+    `given` overrides what some values would have. With `trust_variables`, a variable has
     the shape that it is declared with, as TensorFlow assumes but does not always enforce.
     """
 
@@ -69,6 +81,40 @@ class Shapes:
         if not Call.of(node):
             self._rules.apply(node, inputs)
         return self._rules.rejections.get(node)
+
+    def follow(self, changes: Changes[Node]) -> bool:
+        """Brings the facts up to date with some edits, at a cost that suits their size.
+
+        Returns False, and is of no further use, where that would reach across a call or a loop.
+        """
+        if changes.other or changes.functions_added or changes.changed_unindexed:
+            return False
+        edited: dict[Graph, list[Node]] = {}
+        for node in (*changes.added, *changes.changed):
+            edited.setdefault(node.graph, []).append(node)
+        return all(
+            self._follow(nodes, facts)
+            for graph, nodes in edited.items()
+            for facts in self._contexts.get(graph, {}).values()
+        )
+
+    def _follow(self, nodes: list[Node], facts: _Facts) -> bool:
+        queue = OrderedDict.fromkeys(nodes)
+        while queue:
+            node, _ = queue.popitem(last=False)
+            inputs = [facts.get(value, UNKNOWN) for value in node.inputs]
+            if node not in node.graph or node.op in op_families.MERGES or Call.of(node):
+                if node.op == op_families.ARGUMENT or facts.crossings.get(node) != _crossing(
+                    node, inputs
+                ):
+                    return False
+                continue
+            found = self._rules.apply(node, inputs)
+            for value, fact in itertools.zip_longest(node.outputs, found, fillvalue=UNKNOWN):
+                if isinstance(value, Value) and facts.get(value) != fact:
+                    facts[value] = fact
+                    queue.update(dict.fromkeys(value.consumers))
+        return True
 
     def _fact(self, value: Value) -> Fact:
         graph = value.node.graph
@@ -128,15 +174,15 @@ class Shapes:
             known = self._contexts.get(callee, {})
             if passed not in known and len(known) >= _MAX_CONTEXTS:
                 passed = (UNKNOWN,) * len(passed)
-            reply = {} if callee in active else known.get(passed)
+            reply = _Facts() if callee in active else known.get(passed)
             if reply is None:
                 active.add(callee)
                 stack.append(((callee, passed), self._analyse(callee, passed)))
-        return reply or {}
+        return _Facts() if reply is None else reply
 
     def _analyse(self, graph: Graph, arguments: Sequence[Fact]) -> _Analysis:
         """Goes through a graph in order, and again from each Merge that a back edge widens."""
-        facts: _Facts = {}
+        facts = _Facts()
         if isinstance(graph, Function):
             for value, fact in zip(graph.arguments, arguments, strict=False):
                 facts[value] = self._given.get(value, fact)
@@ -144,14 +190,17 @@ class Shapes:
         position = {node: index for index, node in enumerate(order)}
         queue = list(range(len(order)))
         queued = set(queue)
+        crossings: set[Node] = set()
         while queue:
             queued.remove(index := heapq.heappop(queue))
             node = order[index]
             inputs = [facts.get(value, UNKNOWN) for value in node.inputs]
             if node.op in op_families.MERGES and not node.can_be_fed:
                 found: Sequence[Fact] = _merge(node, facts, position)
+                crossings.add(node)
             elif (call := Call.of(node)) and not node.can_be_fed:
                 found = yield from _through_call(call, inputs[call.first_operand :])
+                crossings.add(node)
             else:
                 found = self._rules.apply(node, inputs)
             for slot, value in enumerate(node.outputs):
@@ -162,7 +211,16 @@ class Shapes:
                         if reader in position and position[reader] not in queued:
                             queued.add(position[reader])
                             heapq.heappush(queue, position[reader])
+        results = graph.results if isinstance(graph, Function) else ()
+        returns = [node for value in results for node in value.consumers if node not in graph]
+        for node in (*crossings, *returns):
+            facts.crossings[node] = _crossing(node, [facts.get(v, UNKNOWN) for v in node.inputs])
         return facts
+
+
+def _crossing(node: Node, inputs: list[Fact]) -> Hashable:
+    call = Call.of(node)
+    return node.op, tuple(call.functions if call else ()), tuple(inputs)
 
 
 def _merge(node: Node, facts: _Facts, position: Mapping[Node, int]) -> list[Fact]:

@@ -6,7 +6,6 @@ from typing import TypeAlias
 
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import topological_order
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types import op_families
 
@@ -17,7 +16,7 @@ Region: TypeAlias = str | tuple[Value, int]
 class V1Regions:
     def __init__(self, graph: Graph) -> None:
         self._around: dict[Node, frozenset[Region]] = {}
-        for node in topological_order(graph) if graph.has_v1_control_flow else ():
+        for node in graph.sorted() if graph.has_v1_control_flow else ():
             self._around[node] = self._enclosing(node)
 
     def encloses(self, node: Node) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Iterable
 from typing import Generic, TypeVar
 
 NodeT = TypeVar("NodeT")
@@ -26,23 +28,35 @@ class Changes(Generic[NodeT]):
 
 
 class Journal(Generic[NodeT]):
-    """Passes each edit on to every open record. The first one lasts as long as the model."""
+    """Passes each edit on to every open record. The first one lasts as long as the model.
+
+    `records` nest like the blocks that opened them. A watcher lasts as long as its owner holds it.
+    """
 
     def __init__(self) -> None:
         self.total: Changes[NodeT] = Changes()
         self.records = [self.total]
+        self.watchers: list[weakref.ref[Changes[NodeT]]] = []
+
+    def _open(self) -> list[Changes[NodeT]]:
+        if not self.watchers:
+            return self.records
+        alive = [record for watcher in self.watchers if (record := watcher()) is not None]
+        if len(alive) < len(self.watchers):
+            self.watchers = list(map(weakref.ref, alive))
+        return self.records + alive
 
     def node_added(self, node: NodeT) -> None:
-        for record in self.records:
+        for record in self._open():
             record.added[node] = None
 
     def node_changed(self, node: NodeT) -> None:
-        for record in self.records:
+        for record in self._open():
             if node not in record.added:
                 record.changed[node] = None
 
     def unindexed_nodes_changed(self, count: int) -> None:
-        for record in self.records:
+        for record in self._open():
             record.changed_unindexed += count
 
     def node_released(self, node: NodeT) -> None:
@@ -50,7 +64,7 @@ class Journal(Generic[NodeT]):
             self.records[-1].released[node] = None
 
     def node_removed(self, node: NodeT) -> None:
-        for record in self.records:
+        for record in self._open():
             record.changed.pop(node, None)
             record.released.pop(node, None)
             if node in record.added:
@@ -58,17 +72,25 @@ class Journal(Generic[NodeT]):
             else:
                 record.removed += 1
 
+    def forget(self, nodes: Iterable[NodeT]) -> None:
+        """Drops the edits to the nodes of a function that has been removed."""
+        for node in nodes:
+            for record in self._open():
+                for edits in (record.added, record.changed, record.released):
+                    edits.pop(node, None)
+
     def function_added(self, name: str) -> None:
-        for record in self.records:
+        for record in self._open():
             record.functions_added[name] = None
 
     def function_removed(self, name: str) -> None:
-        for record in self.records:
+        for record in self._open():
             if name in record.functions_added:
                 del record.functions_added[name]
             else:
                 record.functions_removed += 1
 
-    def other_changed(self) -> None:
-        for record in self.records:
-            record.other += 1
+    def other_changed(self, *, function: str = "") -> None:
+        """An edit to a `function` is part of its addition, where that is in the same record."""
+        for record in self._open():
+            record.other += function not in record.functions_added

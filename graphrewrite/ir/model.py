@@ -9,10 +9,12 @@ from graphrewrite.gc_pause import collector_paused
 from graphrewrite.ir.core.module import (
     DeclaredIO,
     Module,
+    flush,
+    is_modified,
 )
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.metadata.name_table import INIT_COLLECTIONS, INIT_SIGNATURE, NameTable
-from graphrewrite.ir.metadata.signatures import Signature, read_signatures
+from graphrewrite.ir.metadata.signatures import ReadOnly, Signature, read_signatures
 from graphrewrite.ir.metadata.top_graph import TopGraph
 from graphrewrite.ir.query import check, printer
 from graphrewrite.ir.serde import serialize
@@ -36,9 +38,12 @@ class Model(Module):
         outputs: Sequence[str] = (),
     ) -> None:
         super().__init__(message, source, meta_graph_index, DeclaredIO(inputs, outputs))
+        self._open(reread, is_complete=False)
+
+    def _open(self, reread: Callable[[], Proto], *, is_complete: bool) -> None:
         self._reread = reread
         self._names = NameTable(self)
-        self._graph = top = TopGraph(self)
+        self._graph = top = TopGraph(self, is_complete=is_complete)
         # A bare graph is indexed on first use, like a function. A MetaGraph's names pin functions.
         if self._meta_graph is not None or not top._has_declared_tensors():
             self._graph._index()
@@ -53,7 +58,7 @@ class Model(Module):
     @property
     def signatures(self) -> Mapping[str, Signature]:
         """The signatures that users call, by key."""
-        return read_signatures(self)
+        return ReadOnly(read_signatures(self))
 
     @property
     def initializers(self) -> tuple[Node, ...]:
@@ -67,6 +72,29 @@ class Model(Module):
                     names += meta.collection_def[key].node_list.value
         names = list(dict.fromkeys(split_tensor_name(name)[0] for name in names))
         return tuple(self._graph[name] for name in names if name in self._graph)
+
+    def copy(self) -> Model:
+        """An independent model, as `copy.deepcopy` also gives. Weights on disk are shared."""
+        flush(self)
+        message = type(self._message)()
+        message.CopyFrom(self._message)
+        other = object.__new__(Model)
+        declared = DeclaredIO(list(self._declared.inputs), list(self._declared.outputs))
+        Module.__init__(other, message, self._source, self._meta_graph_index, declared)
+        other._open(self._reread, is_complete=self._graph._is_indexed)
+        other._failure = self._failure
+        other._checkpoint = self._checkpoint.copy(other._journal)
+        for ours, theirs in zip(self.graphs, other.graphs, strict=True):
+            theirs._take_state_from(ours)
+        if is_modified(self):
+            other._journal.other_changed()
+        return other
+
+    def __copy__(self) -> Model:
+        return self.copy()
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Model:
+        return self.copy()
 
     def check(self) -> list[check.Problem]:
         """The invariants that the model breaks, whether it came that way or was edited so."""

@@ -16,7 +16,8 @@ from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.model import Model
 from graphrewrite.pipeline.context import Context
 
-Guarantee: TypeAlias = Literal["exact", "inference", "edit"]
+Guarantee: TypeAlias = Literal["exact", "inference", "approximate", "edit"]
+"""From the strongest to the weakest."""
 
 
 def snake_case(class_name: str) -> str:
@@ -29,7 +30,8 @@ class Step:
     name: ClassVar[str]
     guarantee: ClassVar[Guarantee] = "exact"
     """`exact`: the same values, and still trainable. `inference`: the same signature outputs up
-    to float rounding. `edit`: another interface or meaning, because the user asked."""
+    to float rounding. `approximate`: the same interface, with values that move by a stated amount.
+    `edit`: another interface or meaning, because the user asked."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -69,7 +71,10 @@ class Preset(Step, abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class UntilStable(Step):
-    """For presets: repeats passes that feed each other until none of them changes anything."""
+    """Repeats passes that feed each other until none of them changes anything.
+
+    After `max_rounds` it goes on with the pipeline, and warns of the passes that still do.
+    """
 
     passes: Sequence[Pass]
     max_rounds: int = 20

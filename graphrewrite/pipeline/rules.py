@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import get_args
 
 from graphrewrite.errors import PassError, UsageError
 from graphrewrite.ir.core.graph import Graph
@@ -12,7 +13,7 @@ from graphrewrite.ir.core.module import recording
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.journal import Changes
 from graphrewrite.ir.query.node_facts import is_known_op
-from graphrewrite.pipeline.base import GraphPass
+from graphrewrite.pipeline.base import GraphPass, Guarantee
 from graphrewrite.pipeline.context import Context
 
 RuleFunction = Callable[[Node, Context], None]
@@ -20,7 +21,7 @@ RuleFunction = Callable[[Node, Context], None]
 _REWRITES_PER_NODE = 20
 _MIN_BUDGET = 1000
 _RECENT_REWRITES = 100
-_PATTERN_REACH = 2  # How many consumers away from an edit a pattern may newly match.
+_PATTERN_REACH = 2  # Nodes this near to an edit are tried again at once, others in the next sweep.
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Rule:
 
     function: RuleFunction
     ops: frozenset[str]
+    guarantee: Guarantee = "exact"
 
     @property
     def name(self) -> str:
@@ -41,16 +43,26 @@ class Rule:
         return self.name
 
 
-def rule(*ops: str) -> Callable[[RuleFunction], Rule]:
-    """Makes a function a rule for the nodes of some ops; without any, for all nodes."""
+def rule(*ops: str, guarantee: Guarantee = "exact") -> Callable[[RuleFunction], Rule]:
+    """Makes a function a rule for the nodes of some ops; without any, for all nodes.
+
+    `guarantee` says what the rewrite keeps, as for a pass.
+    """
+    if guarantee not in get_args(Guarantee):
+        raise UsageError(
+            f"A guarantee is one of {', '.join(get_args(Guarantee))}, not {guarantee!r}."
+        )
     if not all(isinstance(op, str) for op in ops):
         raise UsageError("A rule names its ops, as in @rule('Neg'); for all ops, write @rule().")
-    return lambda function: Rule(function, frozenset(ops))
+    return lambda function: Rule(function, frozenset(ops), guarantee)
 
 
 @dataclass(frozen=True)
 class Rules(GraphPass):
-    """Applies rules until none changes anything. A refused edit is reported as a skip."""
+    """Applies rules until none changes anything. A refused edit is reported as a skip.
+
+    Its guarantee is the weakest of its rules'.
+    """
 
     rules: Sequence[Rule]
 
@@ -58,15 +70,32 @@ class Rules(GraphPass):
         for given in self.rules:
             if not isinstance(given, Rule):
                 raise UsageError(f"{given!r} is not a rule. Decorate it with @rule(...).")
+        guarantees = [self.guarantee, *(rule.guarantee for rule in self.rules)]
+        object.__setattr__(self, "guarantee", max(guarantees, key=get_args(Guarantee).index))
 
     def run(self, graph: Graph, ctx: Context) -> None:
         if graph is graph.model.graph:
             self._warn_of_unknown_ops(ctx)
+        budget = max(_MIN_BUDGET, _REWRITES_PER_NODE * graph.node_count)
+        recent: deque[str] = deque(maxlen=_RECENT_REWRITES)
+        skip_count, has_changed = len(ctx._skips), True
+        while has_changed:
+            # Only the last sweep's reasons describe the result.
+            while len(ctx._skips) > skip_count:
+                ctx._skips.popitem()
+            has_changed = False
+            for name in self._sweep(graph, ctx):
+                has_changed = True
+                recent.append(name)
+                if (budget := budget - 1) < 0:
+                    firing = ", ".join(name for name, _ in Counter(recent).most_common())
+                    raise PassError(f"the rules do not settle; these still fire: {firing}")
+
+    def _sweep(self, graph: Graph, ctx: Context) -> Iterator[str]:
+        """Tries every candidate, and yields the name of each rule that fires."""
         for_all_ops = any(not rule.ops for rule in self.rules)
         ops = [op for rule in self.rules for op in rule.ops]
         worklist = OrderedDict.fromkeys(graph.nodes if for_all_ops else graph.find(*ops))
-        budget = max(_MIN_BUDGET, _REWRITES_PER_NODE * graph.node_count)
-        recent: deque[str] = deque(maxlen=_RECENT_REWRITES)
         while worklist:
             node, _ = worklist.popitem(last=False)
             for rule in self.rules:
@@ -76,12 +105,8 @@ class Rules(GraphPass):
                     rule(node, ctx)
                 if changes:
                     worklist.update({n: None for n in (node, *_neighbours(changes)) if n in graph})
-                    recent.append(rule.name)
-                    budget -= 1
+                    yield rule.name
                     break
-            if budget < 0:
-                firing = ", ".join(name for name, _ in Counter(recent).most_common())
-                raise PassError(f"the rules do not settle; these still fire: {firing}")
 
     def _warn_of_unknown_ops(self, ctx: Context) -> None:
         for rule in self.rules:

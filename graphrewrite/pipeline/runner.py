@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import TypeAlias
 
+from graphrewrite.analysis.cache import Analyses
 from graphrewrite.analysis.inner_feeds import update_behind_a_feed
 from graphrewrite.errors import Error, ModelError, PassBug, PassError, UsageError
 from graphrewrite.gc_pause import collector_paused
@@ -51,10 +52,12 @@ def run_pipeline(
 ) -> Report:
     """Edits `model` in place. The callbacks see every single run of a pass."""
 
+    analyses = Analyses(model)
+
     def run_observed(step: Pass) -> PassReport:
         if before_pass:
             before_pass(step)
-        report = run_pass(model, step)
+        report = run_pass(model, step, analyses)
         if after_pass:
             after_pass(step, report)
         return report
@@ -73,8 +76,8 @@ def run_pipeline(
     )
 
 
-def run_pass(model: Model, step: Pass) -> PassReport:
-    ctx = Context(model)
+def run_pass(model: Model, step: Pass, analyses: Analyses | None = None) -> PassReport:
+    ctx = Context(model, analyses)
     start = time.perf_counter()
     is_large = _size(model).nodes > _MANY_NODES
     with recording(model) as changes, collector_paused() if is_large else nullcontext():
@@ -110,7 +113,7 @@ def run_pass(model: Model, step: Pass) -> PassReport:
 
 
 def _warn_of_inner_feeds(model: Model, reports: list[PassReport]) -> None:
-    """Adds to the last report that removed a node, since that may have bared a path to Grappler."""
+    """Adds to the last report that removed a node, which can expose a Grappler bug."""
     removals = [index for index, report in enumerate(reports) if report.nodes_removed]
     if removals and (update := update_behind_a_feed(model)):
         warning = (
@@ -118,8 +121,11 @@ def _warn_of_inner_feeds(model: Model, reports: list[PassReport]) -> None:
             "TensorFlow's Grappler may skip that update, even if it did not before. Check with "
             "--verify, or make the input a placeholder with extract."
         )
-        last = reports[removals[-1]]
-        reports[removals[-1]] = dataclasses.replace(last, warnings=(*last.warnings, warning))
+        reports[removals[-1]] = _with_warning(reports[removals[-1]], warning)
+
+
+def _with_warning(report: PassReport, warning: str) -> PassReport:
+    return dataclasses.replace(report, warnings=(*report.warnings, warning))
 
 
 def _plan(steps: Sequence[Step]) -> list[Pass | UntilStable]:
@@ -139,14 +145,20 @@ def _plan(steps: Sequence[Step]) -> list[Pass | UntilStable]:
 def _run_until_stable(group: UntilStable, run: Callable[[Pass], PassReport]) -> list[PassReport]:
     reports = [run(step) for step in group.passes]
     count = len(reports)
-    last_change = max((turn for turn in range(count) if reports[turn].changed), default=0)
+    changed = [turn for turn in range(count) if reports[turn].changed]
+    turn = count
     # Each pass leaves nothing for itself, so the last to change anything need not run again.
-    for turn in range(count, count * group.max_rounds):
-        if turn - last_change >= count:
+    while changed and turn - changed[-1] < count:
+        if turn >= count * group.max_rounds:
+            names = dict.fromkeys(reports[t % count].name for t in changed if turn - t <= count)
+            warning = f"After {group.max_rounds} rounds these passes still change the model: "
+            index = changed[-1] % count
+            reports[index] = _with_warning(reports[index], f"{warning}{', '.join(names)}.")
             break
         report = run(group.passes[turn % count])
         reports[turn % count] = merge_rounds(reports[turn % count], report)
-        last_change = turn if report.changed else last_change
+        changed += [turn] * report.changed
+        turn += 1
     return reports
 
 

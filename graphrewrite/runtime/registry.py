@@ -16,6 +16,13 @@ def find_op(name: str) -> Proto | None:
     return op_def_registry.get(name)
 
 
+def op_names() -> list[str]:
+    """The names of all registered ops."""
+    if not tf_import.is_imported():
+        return list(_cached_ops())
+    return [op.name for op in schema.OpList.FromString(schema_cache.live_ops()).op]
+
+
 @functools.cache
 def _cached_ops() -> dict[str, Proto]:
     cached = schema_cache.cached()

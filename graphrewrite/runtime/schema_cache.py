@@ -66,9 +66,18 @@ def _cache_folder() -> Path:
     return platformdirs.user_cache_path("graphrewrite")
 
 
-def _take() -> Snapshot:
+def live_ops() -> bytes:
+    """The serialized OpList of this process. It imports TensorFlow."""
     from tensorflow.python.client import pywrap_tf_session
 
+    buffer = pywrap_tf_session.TF_GetAllOpList()
+    try:
+        return bytes(pywrap_tf_session.TF_GetBuffer(buffer))
+    finally:
+        pywrap_tf_session.TF_DeleteBuffer(buffer)
+
+
+def _take() -> Snapshot:
     files: dict[str, bytes] = {}
 
     def add(file: Any) -> None:
@@ -79,13 +88,9 @@ def _take() -> Snapshot:
 
     for module in MESSAGE_MODULES:
         add(importlib.import_module(module).DESCRIPTOR)
-    buffer = pywrap_tf_session.TF_GetAllOpList()
-    try:
-        ops = bytes(pywrap_tf_session.TF_GetBuffer(buffer))
-    finally:
-        pywrap_tf_session.TF_DeleteBuffer(buffer)
     # The well-known types belong to the installed protobuf, which can change on its own.
-    return Snapshot([data for name, data in files.items() if not name.startswith("google/")], ops)
+    ours = [data for name, data in files.items() if not name.startswith("google/")]
+    return Snapshot(ours, live_ops())
 
 
 def _read(path: Path) -> Snapshot | None:

@@ -93,7 +93,7 @@ class Restorer:
         """The variable and the entry, if `step` plainly assigns one to the other."""
         if step.op not in ASSIGNMENTS or len(step.inputs) != 2:
             return None
-        handle, value = map(_behind_identities, step.inputs)
+        handle, value = (value.source for value in step.inputs)
         entry = self._entries.get(value)
         return (handle.node, entry) if entry and handle.node.op in op_families.VARIABLES else None
 
@@ -158,7 +158,7 @@ class Restorer:
             return False
         filename, *lists = node.inputs
         tensors = [value.constant for value in lists]
-        if _behind_identities(filename) is not _behind_identities(self._filename):
+        if filename.source is not self._filename.source:
             return False
         outputs = node.outputs
         if any(t is None or t.dtype is not DType.STRING or t.size != len(outputs) for t in tensors):
@@ -172,9 +172,9 @@ class Restorer:
         return True
 
     def _reads_unknown_entries(self, needed: Iterable[Node]) -> bool:
-        filename = _behind_identities(self._filename)
+        filename = self._filename.source
         others = (node for node in needed if node not in self._readers and node.op != "Identity")
-        return any(_behind_identities(v) is filename for node in others for v in node.inputs)
+        return any(v.source is filename for node in others for v in node.inputs)
 
     def _add_reader(self, entries: list[RestoreSpec]) -> tuple[Value, ...]:
         graph = self._graph
@@ -189,13 +189,3 @@ def _stop_waiting_for(node: Node) -> None:
     for consumer in node.control_consumers:
         consumer.add_control_inputs(node.control_inputs)
         consumer.remove_control_inputs([node])
-
-
-def _behind_identities(value: Value) -> Value:
-    seen = set()
-    while value.node.op == "Identity" and value.node.inputs and not value.node.can_be_fed:
-        if value in seen:
-            break
-        seen.add(value)
-        value = value.node.inputs[0]
-    return value

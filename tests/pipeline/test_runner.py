@@ -35,7 +35,7 @@ def test_rules_reach_a_fixed_point_in_every_graph():
     assert (entry.changed, entry.nodes_removed, entry.nodes_added) == (True, 10, 0)
 
 
-def test_only_the_neighbours_of_an_edit_are_revisited():
+def test_an_edit_costs_its_neighbours_and_one_more_sweep():
     visits = []
 
     @gr.rule("Neg")
@@ -45,7 +45,7 @@ def test_only_the_neighbours_of_an_edit_are_revisited():
             node.name = "renamed"
 
     gr.run(negations(100), [gr.Rules([rename_one])])
-    assert len(visits) == 101
+    assert len(visits) == 100 + 1 + 100
 
 
 def test_a_refusal_is_a_skip_and_leaves_nothing_behind():

@@ -97,7 +97,7 @@ class Function(Graph):
         if is_stateful != self.is_stateful:
             self._proto.signature.is_stateful = is_stateful
             self._signature = None
-            self._journal.other_changed()
+            self._journal.other_changed(function=self._name)
 
     @property
     def is_generic(self) -> bool:
@@ -124,6 +124,9 @@ class Function(Graph):
         self._check_unused()
         self._check_members(value._node)
         self._append_result(value)
+
+    def _boundary(self) -> list[Node]:
+        return [*self._arguments, *self._results, self._exit]
 
     def _has_custom_gradient(self) -> bool:
         """Whether a gradient function goes with this one, or captures one of its tensors."""
@@ -183,6 +186,11 @@ class Function(Graph):
 
     def _origin(self, node: Node) -> tuple[str, str]:
         return self._origins.get(node) or (self._copied_from, node._name)
+
+    def _take_state_from(self, original: Graph) -> None:
+        assert isinstance(original, Function)
+        self._copied_from = original._copied_from
+        super()._take_state_from(original)
 
     def _flush(self) -> None:
         proto = self._proto
@@ -245,7 +253,7 @@ class Function(Graph):
             attrs.pop(name, None)
             if attr is not None:
                 attrs[name].CopyFrom(attr)
-            self._model._functions._attrs_changed()
+            self._model._functions._attrs_changed(self)
 
     # Changing the signature. `Call` keeps the callers in step.
 
@@ -320,7 +328,7 @@ class Function(Graph):
     def _signature_changed(self, new: Node | None = None) -> None:
         self._signature = self._argument_values = None
         self._is_dirty = True
-        self._journal.other_changed()
+        self._journal.other_changed(function=self._name)
         if new is not None:
             new._changed()
 

@@ -9,10 +9,13 @@ from graphrewrite.errors import EditError, UsageError, suggestion
 from graphrewrite.gc_pause import collector_paused
 from graphrewrite.ir.core import copy_nodes, replace, type_checks
 from graphrewrite.ir.core.colocation import Colocation
+from graphrewrite.ir.core.feeds import Feeds
 from graphrewrite.ir.core.holds import Hold
 from graphrewrite.ir.core.node import Node, Reference
+from graphrewrite.ir.core.replace import Replacement
 from graphrewrite.ir.core.tf1_frames import Frames
-from graphrewrite.ir.core.value import Value, top_spelling
+from graphrewrite.ir.core.traversal import sort_nodes
+from graphrewrite.ir.core.value import Shortcuts, Value, top_spelling
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import COLOCATION
 from graphrewrite.ir.types.attrs import encode
@@ -43,7 +46,8 @@ class Graph:
         self._frames = Frames()
         self._references: dict[Node, list[Reference]] = {}
         self._lazy_values: dict[Node, Tensor] = {}
-        self._shortcuts: dict[Node, Node] = {}  # From an Identity up its chain of Identities.
+        self._shortcuts = Shortcuts()
+        self._feeds = Feeds(self)
         self._origins: dict[Node, tuple[str, str]] = {}  # Where renamed nodes and copies began.
         self._unnamed: set[Node] = set()  # Added without a name, so free to inherit one.
         self._next_suffix: dict[str, int] = {}
@@ -100,6 +104,14 @@ class Graph:
         found = [node for op in sorted(set(op_names)) for node in by_op.get(op, ())]
         return (node for node in found if not node._is_removed)
 
+    def sorted(self) -> list[Node]:
+        """The nodes, each after its producers, and otherwise as stored.
+
+        The back edges of TF1 loops do not count. Nodes on or behind any other cycle come last.
+        """
+        ordered, stuck = sort_nodes(self)
+        return ordered + stuck
+
     def value(self, name: str) -> Value:
         """The tensor with a name such as `dense/MatMul:0`; a bare node name means its first."""
         node_name, index = split_tensor_name(name)
@@ -129,7 +141,8 @@ class Graph:
         replaces.
         """
         definition = type_checks.require_op(self._index(), op)
-        control_inputs = list(control_inputs)
+        control_inputs = self._listed_nodes(control_inputs)
+        inputs = type_checks.listed_inputs(inputs)
         self._check_members(*(value._node for value in inputs), *control_inputs)
         if COLOCATION in (attrs or {}):
             raise EditError(f"'{COLOCATION}' names nodes; set `colocated_with` instead")
@@ -147,6 +160,8 @@ class Graph:
             type_checks.check_new_attrs(definition, given)
             node = self._create(schema.NodeDef(op=op, attr=given), name)
             node._connect(inputs)
+            if op == "PlaceholderWithDefault":
+                self._feeds.reset()
         node.add_control_inputs(control_inputs)
         return node
 
@@ -179,14 +194,15 @@ class Graph:
         )
 
     def replace(
-        self, node: Node, replacement: Node | Sequence[Value], *, ignoring: Iterable[Value] = ()
+        self, node: Node, replacement: Replacement, *, ignoring: Iterable[Value] = ()
     ) -> None:
         """Gives the job of `node` to another node, or to one value for each output, and removes it.
 
-        Newly added nodes in the replacement inherit the device and colocation. The control edges
-        of `node`, and of the nodes that it no longer reads through, still hold, and a pinned name
-        lives on; an Identity is added where either needs one. What is left unused goes too.
-        So add new nodes for each replacement: used again, they bring what they have inherited.
+        `None` stands for an output that nothing reads. Newly added nodes in the replacement inherit
+        the device and colocation. The control edges of `node`, and of the nodes that it no longer
+        reads through, still hold, and a pinned name lives on; an Identity is added where either
+        needs one. What is left unused goes too. So add new nodes for each replacement: used again,
+        they bring what they have inherited.
 
         `ignoring` lists inputs of `node` on whose elements the result does not depend. It is
         refused to bypass any other value that can be fed.
@@ -298,16 +314,32 @@ class Graph:
         delete_all(self._protos, self._discarded)
         self._misspelled, self._discarded, self._is_dirty = {}, [], False
 
+    def _take_state_from(self, original: Graph) -> None:
+        """Has the copy of a flushed graph know what the message does not say."""
+        self._may_have_new_cycle = original._may_have_new_cycle
+        if original._origins or original._unchecked or original._lazy_values:
+            copies = dict(zip(original.nodes, self.nodes, strict=True))
+            self._origins = {copies[n]: v for n, v in original._origins.items() if n in copies}
+            self._unchecked = {copies[node]: None for node in original._unchecked if node in copies}
+            self._lazy_values = {copies[node]: t for node, t in original._lazy_values.items()}
+
     # The steps that edits are made of
 
     def _check_members(self, *nodes: Node) -> None:
         for node in nodes:
             if not isinstance(node, Node):
-                raise EditError(f"{node!r} is not a node")
+                hint = "; write `value.node`" if isinstance(node, Value) else ""
+                hint = "; write `graph[name]`" if isinstance(node, str) else hint
+                raise EditError(f"{node!r} is not a node{hint}")
             if node._graph is not self:
                 raise EditError(f"'{node._name}' belongs to another graph")
             if node._is_removed:
                 raise EditError(f"'{node._name}' has been removed")
+
+    def _listed_nodes(self, nodes: Iterable[Node]) -> list[Node]:
+        if not isinstance(nodes, Iterable):
+            raise EditError(f"{nodes!r} is not a list of nodes; write it in brackets")
+        return list(nodes)
 
     def _has_v1_loops(self) -> bool:
         return any(self._by_op.get(op) for op in op_families.ENTERS)
@@ -370,6 +402,7 @@ class Graph:
 
     def _set_op(self, node: Node, op: str) -> None:
         if op != node._op:
+            self._shortcuts.forget(node)
             functions = self._model._functions
             functions._release(node, [node._op])
             del self._by_op[node._op][node]
@@ -381,7 +414,9 @@ class Graph:
 
     def _hold(self, reference: Reference, node: Node) -> None:
         reference.node = node
-        self._shortcuts.clear()  # One may lead past a node that can now be fed.
+        if reference.is_fed:
+            self._shortcuts.forget(node)
+            self._feeds.reset()
         self._references.setdefault(node, []).append(reference)
 
     def _obstacle_to_removal(

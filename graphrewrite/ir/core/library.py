@@ -79,17 +79,10 @@ class Functions(Mapping[str, Function]):
         for name in _GROUP_ATTRS:
             proto.attr.pop(name, None)
         copy = Function(self._model, proto)
-        copy._copied_from = function._copied_from
-        copy._may_have_new_cycle = function._may_have_new_cycle
         self._register(copy)
-        for old, new in zip(function.nodes, copy.nodes, strict=True):
-            if old in function._origins:
-                copy._origins[new] = function._origins[old]
-            if old in function._unchecked:
-                copy._unchecked[new] = None
-            if old in function._lazy_values:
-                copy._lazy_values[new] = function._lazy_values[old]
-            self._acquire(new, new._called_functions())
+        copy._take_state_from(function)
+        for node in copy.nodes:
+            self._acquire(node, node._called_functions())
         return copy
 
     def remove(self, *functions: Function) -> None:
@@ -105,6 +98,7 @@ class Functions(Mapping[str, Function]):
                 self._release(node, node._called_functions())
             for node in function.nodes:
                 node._is_removed = True
+            self._model._journal.forget((*function.nodes, *function._boundary()))
             del self._functions[name]
             self._discarded.append(function._proto)
             self._model._journal.function_removed(name)
@@ -208,9 +202,9 @@ class Functions(Mapping[str, Function]):
                     self._groups.setdefault(str(other.attrs[API_IMPLEMENTS]), []).append(name)
         return self._groups.get(str(function.attrs[API_IMPLEMENTS]), [])
 
-    def _attrs_changed(self) -> None:
+    def _attrs_changed(self, function: Function) -> None:
         self._groups = None
-        self._model._journal.other_changed()
+        self._model._journal.other_changed(function=function.name)
 
     def _obstacle_to_removal(
         self, function: Function, doomed: Mapping[str, Function]

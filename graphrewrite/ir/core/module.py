@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeAlias
@@ -155,6 +156,13 @@ def recording(model: Module) -> Iterator[Changes[Node]]:
         yield changes
     finally:
         model._journal.records.pop()
+
+
+def watch(model: Module) -> Changes[Node]:
+    """Collects the edits made to `model` from now on, for as long as the result is held."""
+    changes: Changes[Node] = Changes()
+    model._journal.watchers.append(weakref.ref(changes))
+    return changes
 
 
 def is_modified(model: Module) -> bool:

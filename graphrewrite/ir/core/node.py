@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core import type_checks
 from graphrewrite.ir.core.holds import Hold, Holder
-from graphrewrite.ir.core.value import Value, is_handle
+from graphrewrite.ir.core.value import Value, check_values, is_handle
 from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.attr_names import ASSIGNED_DEVICE, COLOCATION, TPU_REPLICATE
+from graphrewrite.ir.types.attr_names import ANNOTATIONS, ASSIGNED_DEVICE, COLOCATION, TPU_REPLICATE
 from graphrewrite.ir.types.attrs import Attrs, decode, encode, functions_named_in
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.op_defs import Op, Slot
@@ -22,6 +22,10 @@ from graphrewrite.runtime.schema import Proto
 
 if TYPE_CHECKING:
     from graphrewrite.ir.core.graph import Graph
+
+
+class _NoSuchInput(EditError, IndexError):
+    pass
 
 
 class Node:
@@ -69,11 +73,20 @@ class Node:
     @op.setter
     def op(self, op: str) -> None:
         if op != self._op:
-            type_checks.reshape_node(self, op, self._inputs)
+            self.become(op, self._inputs)
 
     @property
     def attrs(self) -> Attrs:
         return Attrs(self)
+
+    def become(
+        self, op: str, inputs: Sequence[Value], *, attrs: Mapping[str, Any] | None = None
+    ) -> None:
+        """Changes the op, the inputs and `attrs` in one step, keeping the name and the readers.
+
+        Control edges, placement and the attributes that the new op also has stay as they are.
+        """
+        type_checks.change_op(self, op, inputs, attrs or {})
 
     # Edges
 
@@ -85,12 +98,18 @@ class Node:
     @inputs.setter
     def inputs(self, values: Sequence[Value]) -> None:
         if list(values) != self._inputs:
-            type_checks.reshape_node(self, self._op, list(values))
+            self.become(self._op, values)
 
     def set_input(self, index: int, value: Value) -> None:
         """Reads `value`, which must be of the same type, in place of one input."""
-        index = range(len(self._inputs))[index]
+        check_values([value])
+        if not -len(self._inputs) <= index < len(self._inputs):
+            raise _NoSuchInput(
+                f"'{self._name}' has {len(self._inputs)} inputs, and no input {index}"
+            )
+        index %= len(self._inputs)
         self._check_input(index, value)
+        self._graph._feeds.check_not_bypassed(self, [self._inputs[index]], [value])
         self._rewire(index, value)
 
     @property
@@ -104,6 +123,11 @@ class Node:
         if self._output_list is None:  # Kept, since callers index it in loops.
             self._output_list = tuple(map(self._output, range(len(slots))))
         return self._output_list
+
+    @property
+    def producers(self) -> tuple[Node, ...]:
+        """The nodes that this one reads or waits for."""
+        return tuple(dict.fromkeys(producers(self)))
 
     @property
     def consumers(self) -> tuple[Node, ...]:
@@ -121,7 +145,9 @@ class Node:
         self.remove_control_inputs([node for node in self._control_inputs if node not in wanted])
 
     def add_control_inputs(self, nodes: Iterable[Node]) -> None:
-        new = [node for node in nodes if node not in self._control_inputs]
+        new = [
+            node for node in self._graph._listed_nodes(nodes) if node not in self._control_inputs
+        ]
         self._graph._check_members(self)
         for node in new:
             self._check_producer(node)
@@ -250,6 +276,12 @@ class Node:
             return True
         return any(map(is_handle, self._inputs))
 
+    def _marks(self) -> dict[str, Any]:
+        """The underscore attributes that may give the node a job beyond that of its op."""
+        stored = self._proto.attr
+        names = (name for name in stored if name.startswith("_") and name not in ANNOTATIONS)
+        return {name: stored[name] for name in names}
+
     def _references(self) -> Sequence[Reference]:
         return self._graph._references.get(self, ())
 
@@ -294,6 +326,7 @@ class Node:
     def _rewire(self, index: int, value: Value) -> None:
         old = self._inputs[index]
         if old is not value:
+            self._graph._shortcuts.forget(self)
             del old._uses[self, index]
             self._graph._journal.node_released(old._node)
             self._inputs[index] = value
@@ -302,6 +335,7 @@ class Node:
 
     def _connect(self, values: Sequence[Value]) -> None:
         """Swaps the whole list of data inputs, unchecked."""
+        self._graph._shortcuts.forget(self)
         for index, old in enumerate(self._inputs):
             del old._uses[self, index]
             self._graph._journal.node_released(old._node)
@@ -316,8 +350,6 @@ class Node:
         self._inputs.append(value)
 
     def _changed(self) -> None:
-        if self in self._graph._shortcuts:
-            self._graph._shortcuts.clear()
         self._graph._is_dirty = True
         self._graph._journal.node_changed(self)
 

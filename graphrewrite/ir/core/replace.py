@@ -4,24 +4,28 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.holds import Hold
 from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.core.tf1_frames import loop_pivots
+from graphrewrite.ir.core.value import Value, check_values
 from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.attr_names import ASSIGNED_DEVICE, CLUSTER_ATTRS
+from graphrewrite.ir.types.attr_names import ASSIGNED_DEVICE, CLUSTER_ATTRS, OUTPUT_SHAPES
+from graphrewrite.ir.types.attrs import encode
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.dtypes import HOST_ONLY_DTYPES
+from graphrewrite.ir.types.shapes import Shape, read_shape
 
 if TYPE_CHECKING:
     from graphrewrite.ir.core.graph import Graph
 
 
-def replace(
-    graph: Graph, node: Node, replacement: Node | Sequence[Value], ignoring: list[Value]
-) -> None:
+Replacement: TypeAlias = Node | Value | Sequence[Value | None]
+
+
+def replace(graph: Graph, node: Node, replacement: Replacement, ignoring: list[Value]) -> None:
     plan = _Replacement(graph, node, replacement, ignoring)
     plan.check()
     plan.commit()
@@ -40,24 +44,25 @@ class _Replacement:
     """
 
     def __init__(
-        self, graph: Graph, node: Node, replacement: Node | Sequence[Value], ignoring: list[Value]
+        self, graph: Graph, node: Node, replacement: Replacement, ignoring: list[Value]
     ) -> None:
         self.graph, self.node = graph, node
-        if isinstance(replacement, Node):
-            self.values, self.roots = list(replacement.outputs), [replacement]
-        elif isinstance(replacement, Sequence) and all(isinstance(v, Value) for v in replacement):
-            self.values = list(replacement)
-            self.roots = list({value._node: None for value in self.values})
-        else:
-            raise EditError(f"a replacement is a node or a list of values, not {replacement!r}")
-        graph._check_members(node, *self.roots, *(value._node for value in ignoring))
+        graph._check_members(node)
+        self.given = _listed(replacement)
+        self.values = [value for value in self.given if value is not None]
+        roots = [replacement] if isinstance(replacement, Node) else (v._node for v in self.values)
+        self.roots = list(dict.fromkeys(roots))
+        graph._check_members(*self.roots, *(value._node for value in ignoring))
         self._check_fit()
+        while self.given and self.given[-1] is None:
+            self.given.pop()
+        self.has_gaps = None in self.given
         self.fresh = self._find_fresh()
         self.controls = dict(node._control_inputs)
         self.gates: dict[Value, None] = {}  # Values that the replacement must still wait for.
         self._trace_bypassed(ignoring)
 
-        whole = len(self.roots) == 1 and self.values == list(self.roots[0].outputs)
+        whole = len(self.roots) == 1 and self.given == list(self.roots[0].outputs)
         self.heir = self.roots[0] if whole and self.roots[0] in self.fresh else None
         self.carrier_reason = None if self.heir else self._why_a_carrier()
 
@@ -139,7 +144,8 @@ class _Replacement:
         return None
 
     def _pairs(self) -> list[tuple[Value, Value]]:
-        return list(zip(self.node.outputs, self.values, strict=False))
+        pairs = zip(self.node.outputs, self.given, strict=False)
+        return [(old, new) for old, new in pairs if new is not None]
 
     def _check_fit(self) -> None:
         node = self.node
@@ -152,8 +158,16 @@ class _Replacement:
         if node._output_slots() is None:
             raise EditError(f"the outputs of the op '{node._op}' are not known")
         outputs = node.outputs
-        if len(self.values) != len(outputs):
-            raise EditError(f"'{node._name}' has {len(outputs)} outputs, not {len(self.values)}")
+        if len(self.given) != len(outputs):
+            hint = "; give None for each that nothing reads" * (len(self.given) < len(outputs))
+            raise EditError(
+                f"'{node._name}' has {len(outputs)} outputs, not {len(self.given)}{hint}"
+            )
+        named = {ref.index: ref for ref in node._references() if ref.hold >= Hold.FOLLOW}
+        for old, new in zip(outputs, self.given, strict=True):
+            if new is None and (old._uses or old._index in named):
+                user = f"'{old.consumers[0]._name}'" if old._uses else named[old._index].role
+                raise EditError(f"{old.name} needs a replacement, since {user} uses it")
         if any(value._uses and value._slot() is None for value in node._outputs.values()):
             raise EditError(f"an output that '{node._name}' does not have is in use")
         for old, new in self._pairs():
@@ -176,7 +190,7 @@ class _Replacement:
             raise EditError(f"'{node._name}' must stay: {self.carrier_reason}")
 
     def _carrier_op(self) -> str:
-        return {0: "NoOp", 1: "Identity"}.get(len(self.values), "IdentityN")
+        return {0: "NoOp", 1: "Identity"}.get(len(self.given), "IdentityN")
 
     def commit(self) -> None:
         graph, node = self.graph, self.node
@@ -188,17 +202,17 @@ class _Replacement:
         if graph._has_v1_loops():
             self._tie_into_loop([n for n in entries if not (n._inputs or n._control_inputs)])
         if self.carrier_reason:
-            dtypes = [value.dtype for value in node.outputs]
+            # An output that nothing reads only has to keep the places of those after it.
+            carried = [value or self.values[0] for value in self.given]
+            olds = zip(node.outputs, self.given, strict=False)
+            dtypes = [(old if new else self.values[0]).dtype for old, new in olds]
             attrs = {"T": dtypes if len(dtypes) > 1 else dtypes[0]} if dtypes else {}
             waits += [] if self.values else self.roots
-            self.heir = graph.add(
-                self._carrier_op(), self.values, attrs=attrs, control_inputs=waits
-            )
+            self.heir = graph.add(self._carrier_op(), carried, attrs=attrs, control_inputs=waits)
             self.fresh[self.heir] = None
-            self.values, self.roots = list(self.heir.outputs), [self.heir]
+            self.given, self.roots = list(self.heir.outputs), [self.heir]
         for new in self.fresh:
-            self._inherit_placement(new)
-            graph._model._names.join_contexts(new, like=node)
+            inherit_placement(new, like=node)
 
         for old, new_value in self._pairs():
             for consumer, slot in list(old._uses):
@@ -212,24 +226,31 @@ class _Replacement:
         self._move_references()
 
         producers = [*(value._node for value in node._inputs), *node._control_inputs]
-        origin = graph._origin(node)
+        origin, shapes = graph._origin(node), self._recorded_shapes()
         graph.remove(node)
         if self.heir and takes_name:
             graph._set_name(self.heir, node._name)
             graph._origins[self.heir] = origin
-            if "_output_shapes" in node._proto.attr and "_output_shapes" not in self.heir.attrs:
-                self.heir._store_attr("_output_shapes", node._proto.attr["_output_shapes"])
+            if shapes and None not in shapes and OUTPUT_SHAPES not in self.heir.attrs:
+                self.heir._store_attr(OUTPUT_SHAPES, encode(OUTPUT_SHAPES, shapes))
         graph.remove_unused(producer for producer in producers if producer not in self.roots)
 
     def _tie_into_loop(self, sources: list[Node]) -> None:
         """Only an edge puts a new node without inputs, such as a Const, into a TF1 loop."""
-        graph, node = self.graph, self.node
+        node = self.node
         if not sources or any(n._op in op_families.V1_CONTROL_FLOW for n in (node, *self.fresh)):
             return
-        if graph._frames.of(node):
-            waits = [*graph.control_edges_for(node._inputs), *node._control_inputs]
-            for source in sources:
-                source.add_control_inputs(waits)
+        pivots = loop_pivots(node)
+        for source in sources:
+            source.add_control_inputs(pivots)
+
+    def _recorded_shapes(self) -> list[Shape | None]:
+        """Those of the old outputs that the heir has too; None where one is not recorded."""
+        attrs = self.node._proto.attr
+        if OUTPUT_SHAPES not in attrs or self.has_gaps:
+            return []
+        shapes = list(map(read_shape, attrs[OUTPUT_SHAPES].list.shape))
+        return [*shapes, *[None] * len(self.given)][: len(self.given)]
 
     def _move_references(self) -> None:
         for reference in self.graph._references.pop(self.node, ()):
@@ -237,24 +258,39 @@ class _Replacement:
                 reference.node = None
             elif self.heir:
                 self.graph._hold(reference, self.heir)
-            elif reference.index is not None and reference.index < len(self.values):
-                value = self.values[reference.index]
+            elif reference.index is not None and reference.index < len(self.given):
+                value = self.given[reference.index]
+                assert value is not None
                 reference.index = value._index
                 self.graph._hold(reference, value._node)
 
-    def _inherit_placement(self, new: Node) -> None:
-        old = self.node
-        for name in CLUSTER_ATTRS:
-            if name in old._proto.attr and name not in new._proto.attr:
-                new._store_attr(name, old._proto.attr[name])
-        # A node that follows its variable may request a device that it never runs on.
-        if new.device or new.colocated_with or (old._touches_state() and not new._touches_state()):
-            return
-        device = parse_device(old.device)
-        needs_host = new._op == "Const" and new.outputs[0].dtype in HOST_ONLY_DTYPES
-        if needs_host and (old.colocated_with or (device and device.is_accelerator)):
-            return
-        new._proto.device = old.requested_device
-        if old.assigned_device:
-            new._store_attr(ASSIGNED_DEVICE, old._proto.attr[ASSIGNED_DEVICE])
-        self.graph._colocation.set(new, old.colocated_with)
+
+def _listed(replacement: Replacement) -> list[Value | None]:
+    if isinstance(replacement, Node):
+        return list(replacement.outputs)
+    if isinstance(replacement, Value):
+        return [replacement]
+    if isinstance(replacement, Sequence) and not isinstance(replacement, str):
+        check_values([item for item in replacement if item is not None])
+        return list(replacement)
+    raise EditError(f"a replacement is a node, a value or a list of values, not {replacement!r}")
+
+
+def inherit_placement(new: Node, *, like: Node) -> None:
+    """Gives a new node the cluster, TF1 context and, unless it has one, the device of another."""
+    graph, marks = new._graph, like._proto.attr
+    graph._model._names.join_contexts(new, like=like)
+    for name in CLUSTER_ATTRS:
+        if name in marks and name not in new._proto.attr:
+            new._store_attr(name, marks[name])
+    # A node that follows its variable may request a device that it never runs on.
+    if new.device or new.colocated_with or (like._touches_state() and not new._touches_state()):
+        return
+    device = parse_device(like.device)
+    needs_host = new._op == "Const" and new.outputs[0].dtype in HOST_ONLY_DTYPES
+    if needs_host and (like.colocated_with or (device and device.is_accelerator)):
+        return
+    new._proto.device = like.requested_device
+    if like.assigned_device:
+        new._store_attr(ASSIGNED_DEVICE, marks[ASSIGNED_DEVICE])
+    graph._colocation.set(new, like.colocated_with)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
 from graphrewrite.ir.core.node import Node, forward_producers
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types import op_families
 
 Frame: TypeAlias = tuple[str, ...]
@@ -32,6 +33,32 @@ class Frames:
                 frame = frame[:-1]
             self._known[current] = frame
         return frame
+
+
+def loop_pivots(beside: Value | Node) -> list[Node]:
+    """What a node without inputs must wait for to be in the same TF1 loop as a value or a node.
+
+    These are control flow nodes, or those that a constant nearby waits for: an edge from the node
+    itself would keep it running after a rewrite has replaced it.
+    """
+    node = beside if isinstance(beside, Node) else beside._node
+    graph = node._graph
+    if not graph._has_v1_loops() or not graph._frames.of(node):
+        return []
+    value = beside if isinstance(beside, Value) else None
+    seen = set()
+    while node not in seen and node._op not in op_families.V1_CONTROL_FLOW:
+        seen.add(node)
+        for source in (node, *(operand._node for operand in node._inputs)):
+            if not source._inputs and source._control_inputs:
+                return list(source._control_inputs)
+        if not node._inputs:
+            return []
+        value = node._inputs[0]
+        node = value._node
+    if value is None and node._op in op_families.SWITCHES:
+        value = node._inputs[-1]  # Either output may be dead, but the predicate is not.
+    return graph.control_edges_for([value]) if value else [node]
 
 
 def straddling(nodes: Iterable[Node]) -> Iterator[tuple[Node, Node, Node]]:

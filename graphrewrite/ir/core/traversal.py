@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, KeysView
 from typing import TYPE_CHECKING
 
+from graphrewrite.errors import EditError
 from graphrewrite.ir.core.node import Node, forward_producers, producers
 
 if TYPE_CHECKING:
@@ -13,26 +14,25 @@ if TYPE_CHECKING:
 
 
 def ancestors(
-    roots: Iterable[Node], step: Callable[[Node], Iterable[Node]] = producers
-) -> dict[Node, None]:
-    """`roots` and every node that `step` leads to from them, as an ordered set."""
-    found = dict.fromkeys(roots)
+    nodes: Iterable[Node], step: Callable[[Node], Iterable[Node]] | None = None
+) -> KeysView[Node]:
+    """`nodes` and all that they depend on through data and control edges, as an ordered set.
+
+    `step` gives the nodes to go on to from one, for a walk along other edges.
+    """
+    if not isinstance(nodes, Iterable):
+        raise EditError(f"{nodes!r} is not a list of nodes; write it in brackets")
+    found = dict.fromkeys(nodes)
     pending = list(found)
+    step = step or producers
+    if pending and step is producers and not isinstance(pending[0], Node):
+        raise EditError(f"{pending[0]!r} is not a node; for a value, write `value.node`")
     while pending:
         for node in step(pending.pop()):
             if node not in found:
                 found[node] = None
                 pending.append(node)
-    return found
-
-
-def topological_order(graph: Graph) -> list[Node]:
-    """Producers before consumers, and otherwise as stored. A loop's back edges do not count.
-
-    Nodes on or behind any other cycle come last.
-    """
-    ordered, stuck = sort_nodes(graph)
-    return ordered + stuck
+    return found.keys()
 
 
 def sort_nodes(graph: Graph) -> tuple[list[Node], list[Node]]:

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from graphrewrite.errors import EditError, suggestion
 from graphrewrite.ir.core.holds import Hold
+from graphrewrite.ir.core.value import Value, check_values
+from graphrewrite.ir.types.attr_names import (
+    ASSIGNED_DEVICE,
+    CLUSTER_ATTRS,
+    COLOCATION,
+    OUTPUT_SHAPES,
+)
 from graphrewrite.ir.types.attrs import decode, encode, functions_named_in, is_of_kind
 from graphrewrite.ir.types.op_defs import Op, Slot
+from graphrewrite.ir.types.tensors import Tensor, is_lazy, wrap_tensor
 from graphrewrite.runtime.schema import Proto
 
 if TYPE_CHECKING:
     from graphrewrite.ir.core.graph import Graph
     from graphrewrite.ir.core.node import Node
-    from graphrewrite.ir.core.value import Value
 
 
 def require_op(graph: Graph, name: str) -> Op:
@@ -124,44 +131,86 @@ def check_attr(node: Node, name: str, attr: Proto | None) -> None:
     _check_outputs_survive(node, op.slots(op.outputs, attrs))
 
 
-def reshape_node(node: Node, op_name: str, inputs: list[Value]) -> None:
-    """Gives a node another op or other inputs, and the attributes that go with them."""
-    graph = node._graph
+def listed_inputs(inputs: Sequence[Value]) -> list[Value]:
+    if not isinstance(inputs, Iterable):
+        raise EditError(f"{inputs!r} is not a list of inputs; write it in brackets")
+    check_values(listed := list(inputs))
+    return listed
+
+
+def change_op(
+    node: Node,
+    op_name: str,
+    inputs: Sequence[Value],
+    given: Mapping[str, Any],
+    *,
+    is_retyping: bool = False,
+) -> None:
+    """`Node.become`. With `is_retyping`, the caller sees to it that readers take the new types."""
+    graph, inputs = node._graph, listed_inputs(inputs)
     graph._check_members(node)
     for value in inputs:
         node._check_producer(value._node)
-    if op_name == node._op and len(inputs) == len(node._inputs):
+    old_inputs, new_inputs = set(node._inputs), set(inputs)
+    dropped = [value for value in node._inputs if value not in new_inputs]
+    graph._feeds.check_not_bypassed(node, dropped, [v for v in inputs if v not in old_inputs])
+    if op_name == node._op and len(inputs) == len(node._inputs) and not given:
         pairs = zip(inputs, node._inputs, strict=True)
         if node._definition() is None or all(new.dtype is old.dtype for new, old in pairs):
             for index, value in enumerate(inputs):
                 node._check_input(index, value)
             node._connect(inputs)
             return
-    if node._is_boundary or (op_name == node._op and node._called_functions()):
+    if node._is_boundary or (op_name == node._op and node._called_functions() and not given):
         raise EditError(f"the types of '{node._name}' belong to a function's signature")
     if op_name != node._op and any(ref.needs_const for ref in node._references()):
         raise EditError(f"'{node._name}' must stay a Const for the object graph")
+    if COLOCATION in given:
+        raise EditError(f"'{COLOCATION}' names nodes; set `colocated_with` instead")
     op = require_op(graph, op_name)
-    implied = {n for p in op.inputs for n in (p.type_attr, p.number_attr, p.type_list_attr)}
+    tensor = given.get("value") if op_name == "Const" else None
+    if tensor is not None:  # A lazy tensor leaves only its dtype and shape in the attribute.
+        dtype = given.get("dtype") or (node.outputs[0].dtype if len(node.outputs) == 1 else None)
+        tensor = tensor if isinstance(tensor, Tensor) else Tensor(tensor, dtype)
+        given = {**given, "value": wrap_tensor(tensor._proto), "dtype": tensor.dtype}
     stored = dict(node._proto.attr.items())
-    kept = {n: a for n, a in stored.items() if n.startswith("_") or n in op.attr_kinds}
-    attrs = kept | infer_attrs(op, inputs, {n: a for n, a in kept.items() if n not in implied})
+    chosen = {name: encode(name, value, op.attr_kinds.get(name)) for name, value in given.items()}
+    kept = _surviving_attrs(node, op, stored)
+    implied = {n for p in op.inputs for n in (p.type_attr, p.number_attr, p.type_list_attr)}
+    fixed = {name: attr for name, attr in kept.items() if name not in implied} | chosen
+    attrs = kept | infer_attrs(op, inputs, fixed) | chosen
     check_node(graph, op, inputs, attrs)
     is_same_op = op_name == node._op
     check_new_attrs(op, {n: a for n, a in attrs.items() if not is_same_op or a != stored.get(n)})
     outputs = op.slots(op.outputs, attrs)
-    _check_outputs_survive(node, outputs)
-    if outputs is None or len(outputs) != len(node.outputs):
-        attrs.pop("_output_shapes", None)
+    if not is_retyping:
+        _check_outputs_survive(node, outputs)
+    if is_retyping or outputs is None or len(outputs) != len(node.outputs) or not op.inputs:
+        if OUTPUT_SHAPES not in given:
+            attrs.pop(OUTPUT_SHAPES, None)
         node._proto.ClearField("experimental_type")
 
     graph._set_op(node, op_name)
     for name in sorted(stored.keys() | attrs.keys()):
         if attrs.get(name) is not stored.get(name):
             node._store_attr(name, attrs.get(name))
-    if "value" not in attrs:
+    if "value" in given or "value" not in attrs:
         graph._lazy_values.pop(node, None)
+    if tensor is not None and is_lazy(tensor):
+        graph._lazy_values[node] = tensor
     node._connect(inputs)
+
+
+def _surviving_attrs(node: Node, op: Op, stored: Mapping[str, Proto]) -> dict[str, Proto]:
+    """Those that `op` has, and the underscore ones unless they were about a call or an input."""
+    is_call = op.takes_functions or op.name in node._graph._model._functions
+    loses_marks = (node._called_functions() and not is_call) or (node._inputs and not op.inputs)
+    about_any_node = (COLOCATION, ASSIGNED_DEVICE, OUTPUT_SHAPES, *CLUSTER_ATTRS)
+    return {
+        name: attr
+        for name, attr in stored.items()
+        if name in op.attr_kinds or name in about_any_node or (name[:1] == "_" and not loses_marks)
+    }
 
 
 def _check_outputs_survive(node: Node, slots: list[Slot] | None) -> None:

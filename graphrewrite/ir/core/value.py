@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import reprlib
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from graphrewrite.errors import EditError
@@ -76,9 +78,26 @@ class Value:
         return Shape()
 
     @property
+    def source(self) -> Value:
+        """The value that this one is, behind any Identity nodes that cannot be fed."""
+        if self._node._op != "Identity":
+            return self
+        # Each step is remembered, or the readers along one chain would take quadratic time.
+        shortcuts = self._node._graph._shortcuts
+        value = self
+        path: dict[Node, None] = {}
+        while (node := value._node)._op == "Identity" and len(node._inputs) == 1:
+            if node in path or node.can_be_fed:
+                break
+            path[node] = None
+            value = shortcuts.find(node)
+        shortcuts.remember(path, value)
+        return value
+
+    @property
     def constant(self) -> Tensor | None:
         """What this always is: the value of a Const, through Identity nodes, if none can be fed."""
-        node = _behind_identities(self._node) if self._node._op == "Identity" else self._node
+        node = self.source._node
         return node._constant() if node._op == "Const" and not node.can_be_fed else None
 
     @property
@@ -95,16 +114,46 @@ class Value:
         """The nodes that read this value, a function's `_Retval` nodes among them."""
         return tuple({node: None for node, _ in self._uses})
 
+    @property
+    def is_exclusive(self) -> bool:
+        """Whether its node may be absorbed by the one node that reads this value.
+
+        The node is then pure, not named and not fed, nothing else depends on it, and it has no mark
+        that its reader lacks.
+        """
+        node, readers = self._node, self._node.consumers
+        if len(readers) != 1 or not self._uses or node._control_consumers or not node.is_pure:
+            return False
+        if node.named_by or node.can_be_fed or node._graph._colocation.is_anchor(node):
+            return False
+        return not readers[0]._is_boundary and node._marks().items() <= readers[0]._marks().items()
+
     def redirect(self, replacement: Value) -> None:
-        """Makes every consumer read `replacement` instead, except for its own producer.
+        """Makes every consumer read `replacement` instead, except for those that compute it.
 
         This moves data edges and nothing else; `Graph.replace` is for getting rid of a node.
         """
-        uses = [(node, slot) for node, slot in self._uses if node is not replacement._node]
+        check_values([replacement])
+        spared = self._nodes_computing(replacement)
+        uses = [(node, slot) for node, slot in self._uses if node not in spared]
         for node, slot in uses:
             node._check_input(slot, replacement)
+            node._graph._feeds.check_not_bypassed(node, [self], [replacement])
         for node, slot in uses:
             node._rewire(slot, replacement)
+
+    def _nodes_computing(self, replacement: Value) -> set[Node]:
+        """Its producer, and the new nodes on the way there. Old ones would take a whole search."""
+        new = self._node._graph._journal.records[-1].added
+        upstream = {self._node, *(value._node for value in self._node._inputs)}
+        found, pending = {replacement._node}, [replacement._node]
+        while pending:
+            node = pending.pop()
+            if node in new and node not in upstream:
+                sources = {*(value._node for value in node._inputs), *node._control_inputs} - found
+                found |= sources
+                pending += sources
+        return found
 
     def _slot(self) -> Slot | None:
         slots = self._node._slots or self._node._output_slots()
@@ -118,17 +167,39 @@ class Value:
             raise EditError(f"{self.name} is {ours} and cannot stand for the {theirs} {other.name}")
 
 
-def _behind_identities(node: Node) -> Node:
-    """Remembers where it got to, or the readers along one chain would take quadratic time."""
-    shortcuts = node._graph._shortcuts
-    path: dict[Node, None] = {}
-    while node._op == "Identity" and len(node._inputs) == 1 and node not in path:
-        if node.can_be_fed:
-            break
-        path[node] = None
-        node = shortcuts.get(node) or node._inputs[0]._node
-    shortcuts.update(dict.fromkeys(path, node))
-    return node
+class Shortcuts:
+    """From an Identity to a value further up its chain of Identity nodes."""
+
+    def __init__(self) -> None:
+        self._targets: dict[Node, Value] = {}
+
+    def find(self, node: Node) -> Value:
+        return self._targets.get(node) or node._inputs[0]
+
+    def remember(self, nodes: Iterable[Node], target: Value) -> None:
+        self._targets.update(dict.fromkeys(nodes, target))
+
+    def forget(self, node: Node) -> None:
+        """Drops the shortcuts that pass `node`, whose op or input is about to change."""
+        pending = [node]
+        while pending:
+            current = pending.pop()
+            if self._targets.pop(current, None) is not None:
+                pending += current.consumers
+
+    def clear(self) -> None:
+        self._targets.clear()
+
+
+def check_values(items: Iterable[object]) -> None:
+    """Refuses anything but values, and says what a beginner may have meant."""
+    for item in items:
+        if not isinstance(item, Value):
+            is_node = hasattr(item, "outputs")
+            hint = (
+                "`node.outputs[0]`" if is_node else "`gr.Builder(node).constant(...)` for a literal"
+            )
+            raise EditError(f"{reprlib.repr(item)} is not a value; write {hint}")
 
 
 def is_handle(value: Value) -> bool:

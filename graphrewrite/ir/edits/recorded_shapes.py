@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass, field
 
 from graphrewrite.ir.core.calls import Call, CallKind, type_mismatch
@@ -93,7 +93,7 @@ class Downstream:
             elif node._called_functions():
                 self.unentered.append(node)
 
-    def _enter(self, call: Call, reached: dict[Node, None], outer: DependentNodes) -> None:
+    def _enter(self, call: Call, reached: Set[Node], outer: DependentNodes) -> None:
         # A loop can hand any variable on to any other. A handle is a scalar whatever is fed.
         indices = tuple(
             index

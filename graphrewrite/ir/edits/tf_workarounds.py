@@ -7,7 +7,7 @@ from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node, forward_producers
 from graphrewrite.ir.core.tf1_frames import Frame
-from graphrewrite.ir.core.traversal import ancestors, topological_order
+from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value, is_handle
 from graphrewrite.ir.journal import Changes
 from graphrewrite.ir.types import op_families
@@ -135,6 +135,6 @@ def _store_producers_first(function: Function) -> None:
     if any(
         not node.attrs.get(LOWERED) for node in function.find(*op_families.IFS, *op_families.CASES)
     ):
-        function._nodes = dict.fromkeys(topological_order(function))
+        function._nodes = dict.fromkeys(function.sorted())
         places = {id(node._proto): place for place, node in enumerate(function._nodes)}
         function._protos.sort(key=lambda proto: places.get(id(proto), len(places)))

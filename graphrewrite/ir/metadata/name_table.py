@@ -70,11 +70,15 @@ class NameTable:
     def join_contexts(self, node: Node, *, like: Node) -> None:
         """Lists `node` in the TF1 control flow contexts of `like`, which gradients rely on."""
         for reference in like._references() if node.outputs else ():
-            if reference.hold is Hold.MEMBER:
+            if reference.hold is Hold.MEMBER and not self._is_listed(node, reference):
                 new = Reference(reference.holder, Hold.MEMBER, node, 0, reference.key)
                 node._graph._hold(new, node)
                 self._siblings[new] = self._siblings[reference]
                 self._siblings[new].append(new)
+
+    def _is_listed(self, node: Node, like: Reference) -> bool:
+        listed = self._siblings[like]
+        return any(self._siblings.get(reference) is listed for reference in node._references())
 
     def _current(self, key: str, name: str, hold: Hold) -> list[str]:
         spellings = (reference.spelling for reference in self._followed[key, name, hold])

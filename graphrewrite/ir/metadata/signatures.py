@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, NoReturn, TypeAlias, TypeVar
 
+from graphrewrite.errors import EditError
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.value import Value
@@ -13,6 +14,8 @@ from graphrewrite.ir.metadata.name_table import tensor_names
 from graphrewrite.ir.types.dtypes import REF_OFFSET, DType
 from graphrewrite.ir.types.shapes import Shape, read_shape
 from graphrewrite.runtime.schema import Proto
+
+ItemT = TypeVar("ItemT")
 
 INTERNAL_PREFIX = "__saved_model_"
 
@@ -38,13 +41,28 @@ class Signature:
     method_name: str
 
 
+class ReadOnly(dict[str, ItemT]):
+    """A snapshot, which refuses the edits that would not reach the model."""
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise EditError(
+            "signatures cannot be edited in place; call `model.set_signature` or "
+            "`model.remove_signature`"
+        )
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[type, tuple[dict[str, ItemT]]]:
+        return dict, (dict(self),)  # A copy belongs to whoever made it.
+
+
 def read_signatures(model: Module) -> dict[str, Signature]:
     graph, meta_graph = model._graph, model._meta_graph
     if meta_graph is None:
         return {}
 
-    def tensors(infos: Proto) -> dict[str, SignatureTensor]:
-        return {key: _read_tensor(graph, infos[key]) for key in sorted(infos)}
+    def tensors(infos: Proto) -> Mapping[str, SignatureTensor]:
+        return ReadOnly({key: _read_tensor(graph, infos[key]) for key in sorted(infos)})
 
     return {
         key: Signature(

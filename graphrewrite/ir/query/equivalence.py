@@ -8,20 +8,16 @@ from collections.abc import Hashable
 import numpy as np
 
 from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.types.attr_names import ASSIGNED_DEVICE, COLOCATION
+from graphrewrite.ir.types.attr_names import ANNOTATIONS
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import Tensor, is_lazy
 
-_REMARKS = frozenset({"_output_shapes", COLOCATION, ASSIGNED_DEVICE})
-# What tracing notes about a node's control edges, and nothing reads after the export.
-_TRACING_NOTES = frozenset({"_has_manual_control_dependencies", "_acd_function_control_output"})
 _SMALL_SIZE = 2**12
 
 
 def special_marks(node: Node) -> list[str]:
     """The underscore attributes that may give a node a job beyond that of its op."""
-    marks = (name for name in node._proto.attr if name.startswith("_"))
-    return sorted(name for name in marks if name not in _REMARKS and name not in _TRACING_NOTES)
+    return sorted(node._marks())
 
 
 def attrs_key(node: Node) -> Hashable:
@@ -31,7 +27,7 @@ def attrs_key(node: Node) -> Hashable:
     for name, attr in node._proto.attr.items():
         if name == "value" and node._op == "Const":
             key.append((name, tuple(dim.size for dim in attr.tensor.tensor_shape.dim)))
-        elif name not in _REMARKS and name not in _TRACING_NOTES:
+        elif name not in ANNOTATIONS:
             # Bytes, since 0.0 equals -0.0 and NaN does not equal itself.
             spelled = attr.SerializeToString(deterministic=True)
             if name not in defaults or spelled != defaults[name].SerializeToString():

@@ -12,7 +12,6 @@ from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import topological_order
 from graphrewrite.ir.core.value import Value, top_spelling
 from graphrewrite.ir.types.attr_names import ASSIGNED_DEVICE, INPUT_SHAPES
 from graphrewrite.ir.types.attrs import AttrVariable, FunctionRef, decode
@@ -29,7 +28,7 @@ def format_model(model: Module) -> str:
 
 
 def format_graph(graph: Graph) -> str:
-    lines = [f"  {format_node(node)}" for node in topological_order(graph)]
+    lines = [f"  {format_node(node)}" for node in graph.sorted()]
     if not isinstance(graph, Function):
         return "\n".join(["graph:", *lines])
     arguments = ", ".join(f"{v.node.name}: {_format_type(v)}" for v in graph.arguments)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import tempfile
 import weakref
@@ -29,6 +30,11 @@ class Checkpoint:
         self._journal = journal
         self._is_shared = is_shared
         self._stamps = self._current_stamps()
+
+    def copy(self, journal: Journal[Any]) -> Checkpoint:
+        other = copy.copy(self)
+        other.added, other.dropped, other._journal = dict(self.added), set(self.dropped), journal
+        return other
 
     @functools.cached_property
     def reader(self) -> bundle.Reader | None:

@@ -16,7 +16,20 @@ API_IMPLEMENTS = "api_implements"
 
 KEPT_BY_GRAPPLER = "_grappler_do_not_remove"
 
-CLUSTER_ATTRS = (TPU_REPLICATE, "_xla_outside_compilation", "_XlaScope", "_XlaCompile")
+OUTPUT_SHAPES = "_output_shapes"
+
+CLUSTER_ATTRS = (
+    *(TPU_REPLICATE, "_replication_info", "_xla_outside_compilation", "_xla_compile_device_type"),
+    *("_xla_compile_id", "_XlaScope", "_XlaCompile", "_XlaSeparateCompiledGradients"),
+)
+"""These put a node into a cluster for a compiler. A node that replaces it must carry them too."""
+
+ANNOTATIONS = frozenset(
+    {OUTPUT_SHAPES, COLOCATION, ASSIGNED_DEVICE}
+    # Tracing leaves these, and nothing reads them after the export.
+    | {"_has_manual_control_dependencies", "_acd_function_control_output"}
+)
+"""The underscore attributes that do not change what a node computes."""
 
 GRADIENT_OP_TYPE = "_gradient_op_type"
 

@@ -45,7 +45,7 @@ class Tensor:
         """Holds an array, or anything that NumPy turns into one."""
         self._load: Callable[[], Array] | None = None
         self._proto = schema.TensorProto()
-        _encode(_as_array(value, dtype), self._proto)
+        _encode(as_array(value, dtype), self._proto)
 
     @classmethod
     def lazy(cls, dtype: DType, shape: Sequence[int], load: Callable[[], Array]) -> Tensor:
@@ -111,12 +111,12 @@ def stored_bytes(tensor: Tensor) -> int:
 def write_tensor(tensor: Tensor, proto: Proto) -> None:
     """Stores a tensor with its elements, fetching them if it is lazy."""
     if is_lazy(tensor):
-        _encode(_as_array(tensor.numpy(), tensor.dtype), proto)
+        _encode(as_array(tensor.numpy(), tensor.dtype), proto)
     else:
         proto.CopyFrom(tensor._proto)
 
 
-def _as_array(value: Any, dtype: DType | None) -> Array:
+def as_array(value: Any, dtype: DType | None) -> Array:
     if dtype is not None and dtype.numpy is None:
         raise EditError(f"a {dtype} constant cannot be made from an array")
     if dtype is not None and (dtype.is_integer or dtype is DType.BOOL):

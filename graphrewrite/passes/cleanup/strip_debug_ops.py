@@ -70,7 +70,7 @@ class _Sweeper:
         before_a_write = graph if isinstance(graph, Function) else ancestors(writers)
         roots = [*graph.find(*op_families.V1_CONTROL_FLOW), *writers]
         roots += filter(accesses_state, before_a_write)
-        self._worth_waiting_for = ancestors(roots, _users)
+        self._worth_waiting_for = dict.fromkeys(ancestors(roots, _users))
 
     def sweep(self, stripped: list[Node]) -> None:
         guards = {merge: edges for merge in self._merges(stripped) if (edges := _guarded(merge))}
@@ -177,11 +177,6 @@ def _branches(merge: Node) -> list[Node]:
     return list(ancestors(sources, lambda node: producers(node) if node.op in _SIGNALS else ()))
 
 
-def _behind_identities(value: Value) -> Value:
-    chain = ancestors([value.node], lambda n: [v.node for v in n.inputs] * (n.op == "Identity"))
-    return next((n.inputs[0] for n in reversed(chain) if n.op == "Identity" and n.inputs), value)
-
-
 def _guarded(merge: Node) -> list[Value]:
     """The inputs of the TF1 conditional that `merge` ends, if both its branches do nothing."""
     nodes = _branches(merge)
@@ -189,7 +184,7 @@ def _guarded(merge: Node) -> list[Value]:
     if any(node.op not in ("Switch", "RefSwitch") or node.control_consumers for node in switches):
         return []
     ports = {v.index for n in (merge, *nodes) for v in n.inputs if v.node in switches}
-    predicates = {_behind_identities(switch.inputs[1]) for switch in switches}
+    predicates = {switch.inputs[1].source for switch in switches}
     if ports != {0, 1} or len(predicates) != 1:
         return []
     return list(dict.fromkeys(value for switch in switches for value in switch.inputs))

@@ -11,7 +11,7 @@ from graphrewrite.ir.core.node import Node, producers
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.edits import change_op, tf1_cond_contexts
-from graphrewrite.ir.edits.change_op import become_identity, become_identity_n
+from graphrewrite.ir.edits.change_op import become_identity
 from graphrewrite.ir.types import op_families
 from graphrewrite.pipeline.context import Context
 
@@ -68,7 +68,7 @@ class _Folder:
         def live_users(node: Node) -> list[Node]:
             return [n for n in (*node.consumers, *node.control_consumers) if n not in self._dead]
 
-        return ancestors((root for root in roots if root not in self._dead), live_users)
+        return dict.fromkeys(ancestors((n for n in roots if n not in self._dead), live_users))
 
     def _worth_waiting_for(self) -> tuple[dict[Node, None], ...]:
         return self._conditional, self._after_effects, self._after_reads
@@ -158,7 +158,7 @@ class _Folder:
             index = graph.add_constant(merge.inputs.index(live[0]), name=f"{merge.name}/index")
             index.add_control_inputs(graph.control_edges_for(live))
             change_op.join_contexts([index], like=merge)
-            become_identity_n(merge, [live[0], index.outputs[0]])
+            merge.become("IdentityN", [live[0], index.outputs[0]])
         else:
             become_identity(merge, live[0])
         merge.control_inputs = tuple(waits)

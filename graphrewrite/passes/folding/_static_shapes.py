@@ -11,7 +11,6 @@ from graphrewrite.analysis.shapes import Shapes
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import topological_order
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.dtypes import DType
@@ -44,7 +43,7 @@ def _known(graph: Graph, shapes: Shapes) -> dict[Node, list[Tensor | None]]:
     """The nodes of which some outputs are known, producers first."""
     objections = Objections(graph)
     found = {}
-    for node in topological_order(graph):
+    for node in graph.sorted():
         tensors = [_tensor(value, shapes) for value in node.outputs]
         if any(tensors) and is_computed(node) and not objections.to(node):
             found[node] = tensors

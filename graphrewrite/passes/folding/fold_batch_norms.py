@@ -12,7 +12,6 @@ from graphrewrite.errors import EditError
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors, sort_nodes
-from graphrewrite.ir.core.type_checks import reshape_node
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.node_facts import is_well_formed
 from graphrewrite.ir.types.dtypes import DType
@@ -176,13 +175,13 @@ def _fold(layer: Layer, steps: list[AffineOp], made: ScaledWeights) -> None:
     controls = [control for node in bypassed for control in node.control_inputs]
     unread = [value.node for value in last.inputs]
     biases = None if shift is None else _bias(shift, layer)
-    reshape_node(last, "Identity", [result])  # This sheds a layout that BiasAdd has no name for.
+    last.become("Identity", [result])  # This sheds a layout that BiasAdd has no name for.
     if biases is None:
         last.add_control_inputs(controls)
     else:
         bias = graph.add_constant(biases, name=f"{last.name}/bias")
         bias.add_control_inputs(controls)
-        reshape_node(last, "BiasAdd", [result, bias.outputs[0]])
+        last.become("BiasAdd", [result, bias.outputs[0]])
         last.attrs["data_format"] = "NHWC" if layer.channels.are_last else "NCHW"
     graph.remove_unused(unread)
     for op, tensor in zip(layer.ops, weights, strict=False):

@@ -9,7 +9,6 @@ from graphrewrite.analysis.in_place_ops import needs_its_copies
 from graphrewrite.analysis.shapes import Shapes
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import sort_nodes
-from graphrewrite.ir.core.type_checks import reshape_node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.equivalence import special_marks
@@ -84,7 +83,7 @@ def _unchanged_input(node: Node, shapes: Shapes) -> Value | None:
 
 def _become_identity(node: Node, value: Value, waiting: ControlDeps) -> None:
     dropped = [other.node for other in node.inputs if other is not value]
-    reshape_node(node, "Identity", [value])
+    node.become("Identity", [value])
     node.add_control_inputs([other for other in dropped if waiting.on(other)])
     node.graph.remove_unused(dropped)
 
@@ -137,5 +136,5 @@ def _add_bias_first(node: Node) -> None:
     biased = graph.add("BiasAdd", [product, bias], name=f"{product.node.name}/bias_add")
     biased.requested_device = node.requested_device
     biased.add_control_inputs(reshaped.node.control_inputs)
-    reshape_node(node, "Reshape", [biased.outputs[0], target])
+    node.become("Reshape", [biased.outputs[0], target])
     graph.remove_unused([reshaped.node])

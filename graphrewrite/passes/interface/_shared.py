@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence, Set
 
 from graphrewrite.errors import EditError, UsageError, suggestion
 from graphrewrite.ir.core.node import Node, producers
@@ -51,7 +51,7 @@ def keys_feeding(endpoint: Endpoint, values: Collection[Value]) -> dict[str, Val
     return {key: value for key, terminal in inputs for value in terminal.values if value in values}
 
 
-def nodes_run_by(face: EndpointIO) -> dict[Node, None]:
+def nodes_run_by(face: EndpointIO) -> Set[Node]:
     """The nodes that the outputs need when the inputs are fed, those inputs' own included."""
     fed = set(face.input_values)
 

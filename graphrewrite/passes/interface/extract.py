@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -132,7 +132,7 @@ def _terminal(endpoint: Endpoint, role: str, name: str) -> IOTensor | None:
     return terminals.get(endpoint.key_for(name))
 
 
-def _is_among(terminal: IOTensor, nodes: Mapping[Node, None]) -> bool:
+def _is_among(terminal: IOTensor, nodes: Set[Node]) -> bool:
     return any(value.node in nodes for value in terminal.values)
 
 

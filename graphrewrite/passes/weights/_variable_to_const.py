@@ -9,7 +9,7 @@ from graphrewrite.ir.core.calls import Call
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.edits import retype_values
-from graphrewrite.ir.edits.change_op import become
+from graphrewrite.ir.edits.change_op import variable_to_constant
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape
@@ -71,7 +71,7 @@ def make_constant(webs: Sequence[Web], values: Mapping[Node, Tensor]) -> None:
 
 
 def _hold(variable: Node, tensor: Tensor) -> None:
-    become(variable, "Const", [], tensor)
+    variable_to_constant(variable, tensor)
     device = parse_device(variable.device)
     if tensor.dtype is DType.STRING and device and device.is_accelerator:
         variable.requested_device = variable.assigned_device = ""
@@ -82,17 +82,17 @@ def _hold(variable: Node, tensor: Tensor) -> None:
 
 def _read_plainly(reader: Node) -> None:
     if reader.op in _PLAIN_OPS:
-        become(reader, _PLAIN_OPS[reader.op], reader.inputs)
+        reader.become(_PLAIN_OPS[reader.op], reader.inputs)
     elif reader.op == "ResourceGather":
         axis = reader.graph.add_constant(reader.attrs["batch_dims"], name=f"{reader.name}/axis")
         _stay_beside(axis, reader.inputs[1])
-        become(reader, "GatherV2", [*reader.inputs, *axis.outputs])
+        reader.become("GatherV2", [*reader.inputs, *axis.outputs])
     else:
         _stay_beside(reader, reader.inputs[0])
         if reader.outputs:
-            become(reader, "Const", [], Tensor(True))
+            reader.become("Const", [], attrs={"value": True})
         else:
-            become(reader, "NoOp", [])
+            reader.become("NoOp", [])
 
 
 def _stay_beside(node: Node, value: Value) -> None:

@@ -62,7 +62,9 @@ class FreezeVariables(ModelPass):
         if restorer.steps and all(step in live for step in restorer.steps):
             ctx.warn("The restore op counts as an output, so training stays. Declare the outputs.")
         restored = (v.node for step in restorer.steps for v in step.inputs if not is_handle(v))
-        state = _state_in(model, live | ancestors(restored, lambda n: (v.node for v in n.inputs)))
+        state = _state_in(
+            model, [*live, *ancestors(restored, lambda n: (v.node for v in n.inputs))]
+        )
         own_steps = [step for step in restorer.steps if step not in live and not step.consumers]
         restorer.drop(step for step in own_steps if _is_in_vain(step, state))
         sources = {s: restorer.source_of(s) for s in own_steps if not s.is_removed}

@@ -15,7 +15,6 @@ from graphrewrite.ir.core.library import remove_orphaned_functions
 from graphrewrite.ir.core.module import checkpoint_of
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.edits.change_op import become
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model import savers, training_state
 from graphrewrite.ir.types import op_families
@@ -157,7 +156,7 @@ def _pass_in(function: Function, weights: list[Node], ctx: Context) -> bool:
         for position in positions:
             for argument, each in zip(arguments[position], names.values(), strict=True):
                 for name in each:
-                    become(call.functions[position][name], "Identity", [argument])
+                    call.functions[position][name].become("Identity", [argument])
     return bool(names and calls)
 
 
@@ -193,7 +192,7 @@ def _store(model: Model, weights: list[Node], ctx: Context) -> None:
             aliased.add(handle)
             handle = graph.copy([handle])[handle]
             handle.add_control_inputs(node.control_inputs)
-        become(node, "ReadVariableOp", handle.outputs)
+        node.become("ReadVariableOp", handle.outputs)
         reads[handle] = node
     steps = restorer.finish(entries)
     # Python gives a listed variable a new identity, which an alias would not share.

@@ -14,7 +14,7 @@ from graphrewrite.ir.core.calls import Call, CallKind, type_mismatch
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node, producers
-from graphrewrite.ir.core.traversal import ancestors, topological_order
+from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types import op_families
@@ -120,7 +120,7 @@ class _Sketcher:
         self._clusters: dict[tuple[Box | None, str], Box] = {}
         for argument in graph.arguments if isinstance(graph, Function) else ():
             self.vertices[argument.node] = vertex_of(argument.node)
-        nodes = [node for node in topological_order(graph) if within is None or node in within]
+        nodes = [node for node in graph.sorted() if within is None or node in within]
         self._add_nodes(nodes, None, "", 0)
         for index, value in enumerate(graph.results if isinstance(graph, Function) else ()):
             self.add_output(f"result {index}", [value], type_of(value))
@@ -181,7 +181,7 @@ class _Sketcher:
             [function] = functions
             box = _function_box(node, function, "", parent)
             box = replace(box, name=node.name, title=box.title + where, detail=prefix + node.name)
-            self._add_nodes(topological_order(function), box, f"{prefix}{node.name}/", depth)
+            self._add_nodes(function.sorted(), box, f"{prefix}{node.name}/", depth)
             self._stands_for.update(zip(node.outputs, function.results, strict=False))
             is_awaited = any(other in node.graph for other in node.control_consumers)
             if is_awaited or node.control_inputs or not function.node_count:
@@ -198,7 +198,7 @@ class _Sketcher:
         for function, names in parts_of.items():
             inner = _function_box(node, function, ", ".join(names), box)
             inside = f"{prefix}{node.name}/{names[0]}/"
-            self._add_nodes(topological_order(function), inner, inside, depth)
+            self._add_nodes(function.sorted(), inner, inside, depth)
         self.vertices[node] = replace(vertex_of(node, box=box, prefix=prefix), detail="")
 
     def _add_loop_variables(self, call: Call, box: Box) -> None:

@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 import graphrewrite as gr
-from graphrewrite.ir.model import checkpoint_of
+from graphrewrite.ir.core.module import checkpoint_of
 from tests.support.graphs import export, model_of, nodes_of, placeholder, reasons, rewritten
 from tests.support.loaders import (
     LOADERS,

@@ -2,7 +2,7 @@ import numpy as np
 import tensorflow as tf
 
 import graphrewrite as gr
-from graphrewrite.ir.model import checkpoint_of
+from graphrewrite.ir.core.module import checkpoint_of
 from graphrewrite.ir.types.tensors import Tensor
 from tests.support.graphs import export, model_of, nodes_of, reasons, rewritten
 from tests.support.loaders import assert_same_results, assert_same_values, run_saved_model

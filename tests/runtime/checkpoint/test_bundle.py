@@ -275,7 +275,7 @@ def test_copying_needs_no_tensorflow_and_gives_the_same_bytes(tmp_path):
     source = save(tmp_path / "in", {key: TENSORS[key] for key in ("float32", "string", "qint8")})
     script = """if True:
         import pathlib, sys
-        from graphrewrite.runtime import checkpoints
+        from graphrewrite.runtime.checkpoint import bundle
         reader = bundle.Reader(pathlib.Path(sys.argv[1]))
         tensors = [("copy", reader.read("string"))]
         bundle.write(pathlib.Path(sys.argv[2]), tensors, keep=reader, keep_keys={*reader.entries})

@@ -1,0 +1,32 @@
+"""Analyses that are kept from pass to pass, and brought up to date with the edits in between."""
+
+from __future__ import annotations
+
+from graphrewrite.analysis.effects import Effects
+from graphrewrite.analysis.shapes import Shapes
+from graphrewrite.ir.core.module import watch
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.journal import Changes
+from graphrewrite.ir.model import Model
+
+
+class Analyses:
+    """Ask again after each edit: what these methods return knows nothing of later ones."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._shapes: tuple[Shapes, Changes[Node]] | None = None
+        self._effects: tuple[Effects, Changes[Node]] | None = None
+
+    def shapes(self) -> Shapes:
+        shapes, changes = self._shapes or (None, None)
+        if shapes is None or changes:
+            if shapes is None or changes is None or not shapes.follow(changes):
+                shapes = Shapes(self._model)
+            self._shapes = shapes, watch(self._model)
+        return shapes
+
+    def effects(self) -> Effects:
+        if self._effects is None or self._effects[1]:
+            self._effects = Effects(self._model), watch(self._model)
+        return self._effects[0]

@@ -1,0 +1,52 @@
+"""Keeps edits from routing around an inner tensor that a caller may feed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from graphrewrite.errors import EditError
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors
+from graphrewrite.ir.core.value import Value
+
+if TYPE_CHECKING:
+    from graphrewrite.ir.core.graph import Graph
+
+
+class Feeds:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._fed_behind: dict[Node, list[Node]] | None = None  # A filter; it may be out of date.
+
+    def reset(self) -> None:
+        self._fed_behind = None
+
+    def check_not_bypassed(self, reader: Node, old: Sequence[Value], new: Sequence[Value]) -> None:
+        """Refuses to swap inputs that come through a fed node for ones from before it."""
+        fed_behind = self._index()
+        for value in new if fed_behind else ():
+            for fed in fed_behind.get(value._node, ()):
+                if fed is reader or fed in fed_behind.get(reader, ()) or fed._is_removed:
+                    continue
+                if fed.can_be_fed and _leads_to(fed, old) and not _leads_to(fed, new):
+                    raise EditError(f"'{fed._name}' can be fed, so it cannot be bypassed")
+
+    def _index(self) -> dict[Node, list[Node]]:
+        if self._fed_behind is None:
+            self._fed_behind = {}
+            graph = self._graph
+            for fed in dict.fromkeys((*graph.find("PlaceholderWithDefault"), *graph._references)):
+                if fed._inputs and fed.can_be_fed:
+                    for node in ancestors(_data_producers(fed), _data_producers):
+                        self._fed_behind.setdefault(node, []).append(fed)
+        return self._fed_behind
+
+
+def _leads_to(node: Node, values: Sequence[Value]) -> bool:
+    sources = [value._node for value in values]
+    return node in sources or node in ancestors(sources, _data_producers)
+
+
+def _data_producers(node: Node) -> list[Node]:
+    return [value._node for value in node._inputs]
