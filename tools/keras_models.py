@@ -1,6 +1,8 @@
-"""Builds and exports the Keras 3 models that the benchmarks measure.
+"""Builds and exports the Keras models that the benchmarks measure.
 
     python tools/keras_models.py FOLDER [NAME ...]
+
+A name that ends in `_keras2` is built with Keras 2 (`tf_keras`), any other with Keras 3.
 
 The weights are random, but arranged so that a wrong rewrite shows: no bias is zero, no scale is
 one, batch norms hold statistics near those of their inputs, and the outputs are logits of about
@@ -8,15 +10,23 @@ unit size that follow the input. All of this holds for float inputs of about uni
 """
 
 import argparse
+import contextlib
+import importlib
+import io
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
-IMAGE_SHAPE = (64, 64, 3)
-SEQUENCE_LENGTH = 64
-VOCABULARY = 8000
+IMAGE_SHAPE = (224, 224, 3)
 CLASSES = 1000
+VOCABULARY = 8000
+MAX_TOKENS = 512
+# Of the recurrent models.
+STEPS = 100
+FEATURES = 32
+UNITS = 64
+RNN_CLASSES = 10
 
 
 def mobilenet_v2(keras):
@@ -38,11 +48,13 @@ def convnext_tiny(keras):
     return _image_classifier(keras.applications.ConvNeXtTiny, include_preprocessing=False)
 
 
-def transformer(keras, depth=4, width=256, heads=4):
+def transformer(keras, depth=6, width=384, heads=6):
+    """An encoder as in BERT, for any number of tokens."""
     layers = keras.layers
-    tokens = keras.Input((SEQUENCE_LENGTH,), dtype="int32")
+    tokens = keras.Input((None,), dtype="int32")
     x = layers.Embedding(VOCABULARY, width, embeddings_initializer=_unit_normal(keras))(tokens)
-    x += np.sin(np.outer(np.arange(SEQUENCE_LENGTH), np.geomspace(1, 1e-4, width)), dtype="float32")
+    positions = keras.ops.cumsum(keras.ops.ones_like(tokens), axis=1) - 1
+    x += layers.Embedding(MAX_TOKENS, width, embeddings_initializer=_unit_normal(keras))(positions)
     for _ in range(depth):
         attended = layers.MultiHeadAttention(heads, width // heads)(x, x)
         x = layers.LayerNormalization()(x + layers.Dropout(0.1)(attended))
@@ -51,17 +63,30 @@ def transformer(keras, depth=4, width=256, heads=4):
     return keras.Model(tokens, layers.Dense(CLASSES)(layers.GlobalAveragePooling1D()(x)))
 
 
-def lstm(keras, features=64, width=256):
-    steps = keras.Input((SEQUENCE_LENGTH, features))
-    x = keras.layers.LSTM(width, return_sequences=True)(steps)
-    x = keras.layers.LSTM(width)(x)
-    return keras.Model(steps, keras.layers.Dense(CLASSES)(x))
+def lstm(keras):
+    return _two_recurrent_layers(keras, keras.layers.LSTM)
 
 
-MODELS = {
-    build.__name__: build
-    for build in (mobilenet_v2, resnet50, efficientnet_b0, convnext_tiny, transformer, lstm)
-}
+def gru(keras):
+    return _two_recurrent_layers(keras, keras.layers.GRU)
+
+
+def masked_bilstm(keras):
+    """A text classifier that skips the token 0, wherever it stands."""
+    layers = keras.layers
+    tokens = keras.Input((STEPS,), dtype="int32")
+    embed = layers.Embedding(
+        VOCABULARY, UNITS, embeddings_initializer=_unit_normal(keras), mask_zero=True
+    )
+    x = layers.Bidirectional(layers.LSTM(UNITS))(embed(tokens))
+    return keras.Model(tokens, layers.Dense(RNN_CLASSES)(x))
+
+
+_IMAGE_MODELS = (mobilenet_v2, resnet50, efficientnet_b0, convnext_tiny)
+_RECURRENT_MODELS = (lstm, gru, masked_bilstm)
+_KERAS_2 = "_keras2"
+MODELS = {build.__name__: build for build in (*_IMAGE_MODELS, transformer, *_RECURRENT_MODELS)}
+MODELS |= {build.__name__ + _KERAS_2: build for build in _RECURRENT_MODELS}
 
 
 def export(name: str, folder: Path) -> Path:
@@ -70,20 +95,21 @@ def export(name: str, folder: Path) -> Path:
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".") as scratch:
-            draft = Path(scratch, name)
-            build(name).export(str(draft), verbose=False)
+            draft, model = Path(scratch, name), build(name)
+            with contextlib.redirect_stdout(io.StringIO()):  # Keras describes the export.
+                model.export(str(draft))
             draft.rename(path)
     return path
 
 
 def build(name: str):
-    import keras
-
-    keras.utils.clear_session()
+    keras = importlib.import_module("tf_keras" if name.endswith(_KERAS_2) else "keras")
+    keras.backend.clear_session()
     keras.utils.set_random_seed(0)
     random = np.random.default_rng(0)
     model = MODELS[name](keras)
-    batch = random_input(model.input.dtype, (16, *model.input.shape[1:]), random)
+    shape = (8, *(size or 16 for size in model.input.shape[1:]))
+    batch = random_input(getattr(model.input.dtype, "name", model.input.dtype), shape, random)
     _vary_scales_and_shifts(model, random)
     norms = [layer for layer in model.layers if isinstance(layer, keras.layers.BatchNormalization)]
     if norms:
@@ -94,7 +120,8 @@ def build(name: str):
 
 def random_input(dtype: str, shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
     if np.issubdtype(dtype, np.integer):
-        return random.integers(VOCABULARY, size=shape, dtype=dtype)
+        is_padding = random.random(shape) < 0.1
+        return np.where(is_padding, 0, random.integers(VOCABULARY, size=shape)).astype(dtype)
     # Averaged over an image, plain noise always looks the same; so vary its level and contrast.
     per_channel = (shape[0], *[1] * (len(shape) - 2), shape[-1])
     level, contrast = random.normal(0, 0.5, per_channel), random.uniform(0.3, 1.2, per_channel)
@@ -111,20 +138,28 @@ def _image_classifier(application, **options):
     )
 
 
+def _two_recurrent_layers(keras, layer):
+    steps = keras.Input((STEPS, FEATURES))
+    x = layer(UNITS)(layer(UNITS, return_sequences=True)(steps))
+    return keras.Model(steps, keras.layers.Dense(RNN_CLASSES)(x))
+
+
 def _unit_normal(keras):
     return keras.initializers.RandomNormal(stddev=1.0)
 
 
 def _vary_scales_and_shifts(model, random):
     for weight in model.trainable_weights:
-        if weight.name == "gamma" or "layer_scale" in weight.path:
+        path = getattr(weight, "path", weight.name.removesuffix(":0"))  # Keras 2 has no `path`.
+        name = path.rpartition("/")[2]
+        if name == "gamma" or "layer_scale" in path:
             weight.assign(random.uniform(0.5, 1.2, weight.shape))
-        elif weight.name == "beta":
+        elif name == "beta":
             # Mostly above zero: with half of all units off, a deep random network is chaotic,
             # and magnifies rounding until it looks like a fault.
             weight.assign(random.normal(0.6, 0.3, weight.shape))
-        elif weight.name == "bias":
-            weight.assign_add(random.normal(0, 0.05, weight.shape))
+        elif name == "bias":
+            weight.assign_add(random.normal(0, 0.05, weight.shape).astype("float32"))
 
 
 def _fit_statistics(model, norms, batch, random):
