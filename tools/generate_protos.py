@@ -1,4 +1,4 @@
-"""Writes graphrewrite/pipeline/*_pb2.py from protos/*.proto. With --check, only compares.
+"""Writes the *_pb2.py modules from protos/*.proto. With --check, only compares.
 
 protoc's own Python output refuses to load on a protobuf older than itself, and TensorFlow
 2.15 to 2.22 span protobuf 4 to 7. So protoc only compiles the descriptors.
@@ -13,6 +13,7 @@ from google.protobuf import descriptor_pb2
 from grpc_tools import protoc
 
 ROOT = Path(__file__).resolve().parent.parent
+PACKAGES = {"pipeline": "pipeline", "report": "pipeline", "warmup": "ir/saved_model"}
 
 
 def compile_descriptor(proto):
@@ -47,7 +48,7 @@ def module_text(proto):
 
 def main():
     for proto in sorted((ROOT / "protos").glob("*.proto")):
-        module = ROOT / "graphrewrite" / "pipeline" / f"{proto.stem}_pb2.py"
+        module = ROOT / "graphrewrite" / PACKAGES[proto.stem] / f"{proto.stem}_pb2.py"
         if "--check" not in sys.argv:
             module.write_text(module_text(proto))
         elif module.read_text() != module_text(proto):
