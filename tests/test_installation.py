@@ -1,14 +1,18 @@
-"""No way to install graphrewrite may put `tensorflow` over another build of it."""
+"""The package requires what it imports, and explains a TensorFlow that does not load."""
 
+import ast
+import importlib.metadata
 import os
+import re
 import runpy
-import shutil
 import subprocess
 import sys
 import types
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import graphrewrite as gr
 
@@ -25,41 +29,47 @@ def install_tensorflow(site, builds, code=""):
         (folder / "top_level.txt").write_text("tensorflow\n")
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads a command line from /proc")
-@pytest.mark.parametrize(
-    ("command", "builds", "is_archive", "asks"),
-    [
-        ("pip install -e .", [], False, True),
-        ("pip install wheel .", ["tensorflow"], False, True),
-        ("pip install .", ["tensorflow-cpu"], False, False),
-        ("pip install .", ["tf-nightly"], False, False),
-        ("pip install graphrewrite.tar.gz", [], True, False),
-        ("pip wheel .", [], False, False),
-        ("uv pip install .", [], False, False),
-    ],
-)
-def test_tensorflow_is_required_only_where_it_is_known_to_be_safe(
-    tmp_path, monkeypatch, command, builds, is_archive, asks
-):
-    install_tensorflow(tmp_path, builds)
-    for name in ("setup.py", "README.md"):
-        shutil.copy(ROOT / name, tmp_path)
-    if is_archive:
-        (tmp_path / "PKG-INFO").touch()
+@pytest.fixture
+def metadata(monkeypatch):
     given = {}
     setuptools = types.SimpleNamespace(setup=given.update, find_packages=dict)
     monkeypatch.setitem(sys.modules, "setuptools", setuptools)
-    monkeypatch.setattr("sysconfig.get_path", lambda name: str(tmp_path))
-    monkeypatch.setattr("site.getusersitepackages", lambda: str(tmp_path))
-    monkeypatch.setattr(os, "environ", {"PIP_BUILD_TRACKER": ""} if command[:3] == "pip" else {})
-    front_end = ["sh", "-c", "echo; read line", *command.split()]
-    with subprocess.Popen(front_end, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
-        parent.stdout.readline()
-        monkeypatch.setattr(os, "getppid", lambda: parent.pid)
-        runpy.run_path(str(tmp_path / "setup.py"))
-    [tensorflow] = given["extras_require"]["tensorflow"]
-    assert (tensorflow in given["install_requires"]) is asks
-    assert given["version"] == gr.__version__
+    runpy.run_path(str(ROOT / "setup.py"))
+    return given
+
+
+def names(requirements):
+    return {canonicalize_name(Requirement(text).name) for text in requirements}
+
+
+def top_level_imports():
+    """The packages that a module imports as soon as it is loaded."""
+    for path in (ROOT / "graphrewrite").rglob("*.py"):
+        for statement in ast.parse(path.read_text(encoding="utf-8")).body:
+            if isinstance(statement, ast.Import):
+                yield from (alias.name.partition(".")[0] for alias in statement.names)
+            elif isinstance(statement, ast.ImportFrom):
+                yield statement.module.partition(".")[0]
+
+
+def test_tensorflow_is_always_required(metadata):
+    [tensorflow] = metadata["extras_require"]["tensorflow"]
+    assert tensorflow in metadata["install_requires"]
+    assert metadata["version"] == gr.__version__
+
+
+def test_every_imported_package_is_required(metadata):
+    providers = importlib.metadata.packages_distributions()
+    required = names(metadata["install_requires"])
+    for package in set(top_level_imports()) - sys.stdlib_module_names - {"graphrewrite"}:
+        assert names(providers.get(package, [package])) & required, package
+
+
+def test_the_manual_lists_what_an_installation_without_dependencies_lacks(metadata):
+    manual = (ROOT / "docs" / "compatibility.md").read_text(encoding="utf-8")
+    listed = re.search(r"--no-deps \.\npip install (.*)", manual)[1].split()
+    brought_by_tensorflow = {"tensorflow", "absl-py", "ml-dtypes", "numpy", "protobuf"}
+    assert names(listed) == names(metadata["install_requires"]) - brought_by_tensorflow
 
 
 def failure_of_inspect(site, prelude=""):

@@ -1,4 +1,4 @@
-"""Element types and shapes."""
+"""Element types."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphrewrite.errors import EditError
+from graphrewrite.runtime.numpy_types import NUMPY_TYPES
 
 REF_OFFSET = 100  # DT_FLOAT_REF is DT_FLOAT plus this.
 
@@ -68,16 +69,7 @@ class DType(enum.IntEnum):
     @property
     def numpy(self) -> np.dtype[Any] | None:
         """The NumPy type that holds such elements, if there is one."""
-        if self is DType.STRING:
-            return np.dtype(object)
-        if self is DType.BFLOAT16:
-            import ml_dtypes
-
-            return np.dtype(ml_dtypes.bfloat16)
-        if self in (DType.RESOURCE, DType.VARIANT) or not DType.FLOAT32 <= self <= DType.UINT64:
-            return None
-        name = str(self)
-        return np.dtype([(name, name[1:])] if name.startswith("q") else name)
+        return NUMPY_TYPES.get(self)
 
     @property
     def is_floating(self) -> bool:

@@ -12,33 +12,13 @@ import numpy.typing as npt
 from graphrewrite.runtime import tf_import
 from graphrewrite.runtime.checkpoint import crc32c
 from graphrewrite.runtime.checkpoint.sorted_table import read_varint, take, varint
+from graphrewrite.runtime.numpy_types import NUMPY_TYPES
 
 Array = npt.NDArray[Any]
 
 STRING, RESOURCE, VARIANT = 7, 20, 21
 
-_NUMPY_TYPES: dict[int, np.dtype[Any]] = {
-    1: np.dtype("float32"),
-    2: np.dtype("float64"),
-    3: np.dtype("int32"),
-    4: np.dtype("uint8"),
-    5: np.dtype("int16"),
-    6: np.dtype("int8"),
-    8: np.dtype("complex64"),
-    9: np.dtype("int64"),
-    10: np.dtype("bool"),
-    11: np.dtype([("qint8", "int8")]),
-    12: np.dtype([("quint8", "uint8")]),
-    13: np.dtype([("qint32", "int32")]),
-    15: np.dtype([("qint16", "int16")]),
-    16: np.dtype([("quint16", "uint16")]),
-    17: np.dtype("uint16"),
-    18: np.dtype("complex128"),
-    19: np.dtype("float16"),
-    22: np.dtype("uint32"),
-    23: np.dtype("uint64"),
-}
-_DATA_TYPES = {element: dtype for dtype, element in _NUMPY_TYPES.items()}
+_DATA_TYPES = {element: dtype for dtype, element in NUMPY_TYPES.items()}
 
 
 def encode(array: Array) -> tuple[int, memoryview, int]:
@@ -56,7 +36,7 @@ def encode(array: Array) -> tuple[int, memoryview, int]:
 
 
 def decode(data: Array, dtype: int, shape: tuple[int, ...], checksum: int) -> Array:
-    """The array that the bytes in `data` stand for. Numbers share their memory."""
+    """The array that `data` encodes. A numeric one shares its memory."""
     count = math.prod(shape)
     if dtype == STRING:
         return _decode_strings(data, count, checksum).reshape(shape)
@@ -90,10 +70,8 @@ def _checksum_of_lengths(lengths: Sequence[int]) -> bytes:
 
 
 def numpy_type(dtype: int) -> np.dtype[Any]:
-    if dtype == STRING:
-        return np.dtype(object)
-    if dtype in _NUMPY_TYPES:
-        return _NUMPY_TYPES[dtype]
+    if dtype in NUMPY_TYPES:
+        return NUMPY_TYPES[dtype]
     try:
         return np.dtype(tf_import.tensorflow().as_dtype(dtype).as_numpy_dtype)
     except (KeyError, TypeError):

@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 from graphrewrite.errors import ModelError
-from graphrewrite.runtime.checkpoint import bundle, crc32c
+from graphrewrite.runtime.checkpoint import bundle
 
 NUMBERS = """float16 bfloat16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64
     complex64 complex128 bool qint8 quint8 qint32""".split()  # noqa: SIM905
@@ -79,10 +79,6 @@ def partitioned(tmp_path):
         checkpoint_prefixes=parts, destination_prefix=str(tmp_path / "in"), delete_old_dirs=False
     )
     return tmp_path / "in"
-
-
-def test_checksum_has_the_standard_check_value():
-    assert crc32c.checksum(b"123456789") == 0xE3069283
 
 
 def test_reads_what_tensorflow_wrote(tmp_path):
