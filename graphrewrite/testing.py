@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Callable
+from dataclasses import replace
 
 from graphrewrite.api import Pipeline, resolve_pipeline, run
+from graphrewrite.errors import UsageError
 from graphrewrite.execution.options import Feeds, Options
 from graphrewrite.ir.model import Model
 from graphrewrite.loaders.loading import Names, from_proto, load
 from graphrewrite.pipeline.base import Step, passes_in
 from graphrewrite.runtime.schema import Proto
+from graphrewrite.runtime.worker.process import shared_worker
 from graphrewrite.verification.verifier import compare_models
 
 __all__ = ["assert_pass_contract"]
@@ -27,12 +31,19 @@ def assert_pass_contract(
     outputs: Names = (),
     feeds: Feeds | None = None,
     verify: bool = True,
+    rtol: float | None = None,
+    atol: float | None = None,
+    min_cosine: float | None = None,
+    min_top1: float | None = None,
 ) -> Model:
     """Runs passes on a model, given as a path or a message, and returns the result.
 
     Raises AssertionError if the check finds a new error. Unless a pass's guarantee is `edit`, the
     interface and unknown ops must also survive, a second run must change nothing, and TensorFlow
     must compute the same values. `verify=False` is for a model that cannot run here.
+
+    `rtol`, `atol`, `min_cosine` and `min_top1` bound the error of `approximate` passes, and mean
+    what they do in `graphrewrite.verify`. The other passes keep the default tolerance.
     """
 
     def open_model() -> Model:
@@ -40,18 +51,35 @@ def assert_pass_contract(
         return opener(source, tags=tags, inputs=inputs, outputs=outputs)
 
     steps = resolve_pipeline(passes)
+    strict = Options(feeds=feeds)
+    bounded = replace(strict, rtol=rtol, atol=atol, min_cosine=min_cosine, min_top1=min_top1)
+    if any(bound is not None for bound in (rtol, atol, min_cosine, min_top1)) and not any(
+        map(_is_approximate, steps)
+    ):
+        raise UsageError("Only a pass whose guarantee is 'approximate' takes a bound on its error.")
     original, model = open_model(), open_model()
-    run(model, steps)
+    comparisons = []
+    before = original
+    for is_approximate, group in itertools.groupby(steps, _is_approximate):
+        run(model, list(group))
+        after = model.copy()
+        comparisons.append((before, after, bounded if is_approximate else strict))
+        before = after
     _require(not _errors(model) - _errors(original), f"the check fails: {model.check()}")
     if all(step.guarantee != "edit" for step in passes_in(steps)):
         _require(_interface(model) == _interface(original), "the interface changed")
         _assert_unknown_ops_survive(open_model(), steps)
-        if verify:
-            result = compare_models(original, model, Options(feeds=feeds))
-            _require(bool(result), f"TensorFlow does not confirm the rewrite:\n{result}")
+        with shared_worker():
+            for before, after, options in comparisons if verify else ():
+                result = compare_models(before, after, options)
+                _require(bool(result), f"TensorFlow does not confirm the rewrite:\n{result}")
         changed = [entry.name for entry in run(model, steps).passes if entry.changed]
         _require(not changed, f"a second run changes the model again: {', '.join(changed)}")
     return model
+
+
+def _is_approximate(step: Step) -> bool:
+    return any(each.guarantee == "approximate" for each in passes_in([step]))
 
 
 def _require(holds: bool, message: str) -> None:

@@ -32,6 +32,18 @@ def add_verify_flags(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--rtol", type=float, metavar="R", help="default: by the output's dtype")
     group.add_argument("--atol", type=float, metavar="A", help="default: R times its typical size")
+    group.add_argument(
+        "--min_cosine",
+        type=float,
+        metavar="C",
+        help="judge floats by their cosine similarity, such as 0.999, and not by tolerance",
+    )
+    group.add_argument(
+        "--min_top1",
+        type=float,
+        metavar="SHARE",
+        help="judge scores and labels by how often the best class stays, such as 0.99",
+    )
     group.add_argument("--seed", type=int, metavar="N", help="for generated inputs (default: 0)")
     group.add_argument(
         "--timeout",
@@ -49,7 +61,7 @@ def add_verify_flags(parser: argparse.ArgumentParser) -> None:
 
 def verify_options(args: argparse.Namespace) -> dict[str, Any]:
     """The flags of `add_verify_flags` that were given."""
-    names = ("feeds", "rtol", "atol", "seed", "timeout", "allow_unsafe")
+    names = ("feeds", "rtol", "atol", "min_cosine", "min_top1", "seed", "timeout", "allow_unsafe")
     return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
 
 

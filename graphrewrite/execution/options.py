@@ -18,6 +18,8 @@ class Options:
     feeds: Feeds | None = None
     rtol: float | None = None
     atol: float | None = None
+    min_cosine: float | None = None
+    min_top1: float | None = None
     seed: int = 0
     timeout: float = DEFAULT_TIMEOUT
     allow_unsafe: bool = False
@@ -28,6 +30,10 @@ class Options:
             value = getattr(self, name)
             if value is not None and not 0 <= value < math.inf:
                 raise UsageError(f"{name} must be a finite number of at least 0, not {value}.")
+        for name in ("min_cosine", "min_top1"):
+            value = getattr(self, name)
+            if value is not None and not 0 <= value <= 1:
+                raise UsageError(f"{name} must be between 0 and 1, such as 0.99, not {value}.")
         if not 0 < self.timeout < math.inf:
             raise UsageError(f"timeout must be a positive number of seconds, not {self.timeout}.")
         if self.seed < 0:

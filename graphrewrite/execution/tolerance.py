@@ -65,8 +65,8 @@ def compare(
         wrong = _wrong(a, b, scale, tolerance, nudged[call] if nudged else None)
         for variant in variants:
             wrong &= _wrong(variant[call], b, scale, tolerance)
-        if not _is_alike(a, b):
-            if wrong.any() or not any(_is_alike(variant[call], b) for variant in variants):
+        if not is_alike(a, b):
+            if wrong.any() or not any(is_alike(variant[call], b) for variant in variants):
                 mismatches.append((f"A gives {summary(a)}, B gives {summary(b)}", call))
                 wrong_elements += 1
             continue
@@ -88,8 +88,8 @@ def emptiness(series: Sequence[Array]) -> str | None:
     filled = [array for array in series if array.size]
     if not filled:
         return "empty"
-    if all(_is_inexact(array) and not np.isfinite(_widen(array)).any() for array in filled):
-        return "all NaN" if all(np.isnan(_widen(a)).all() for a in filled) else "never finite"
+    if all(is_inexact(array) and not np.isfinite(widen(array)).any() for array in filled):
+        return "all NaN" if all(np.isnan(widen(a)).all() for a in filled) else "never finite"
     return None
 
 
@@ -118,7 +118,8 @@ def summary(array: Array) -> str:
     return f"{dtype} {_element(array[()])}" if array.ndim == 0 else f"{dtype}{list(array.shape)}"
 
 
-def _is_alike(a: Array, b: Array) -> bool:
+def is_alike(a: Array, b: Array) -> bool:
+    """Whether two arrays have the same dtype and shape."""
     return a.dtype == b.dtype and a.shape == b.shape
 
 
@@ -126,9 +127,9 @@ def _wrong(
     a: Array, b: Array, scale: float, tolerance: Tolerance, nudged: Array | None = None
 ) -> Array:
     """For each element of `b`, whether it disagrees with `a`."""
-    if not _is_alike(a, b):
+    if not is_alike(a, b):
         return np.ones(b.shape, bool)
-    if not _is_inexact(a):
+    if not is_inexact(a):
         return np.asarray(a != b)
     size, error = _size_and_error(a, b)
     allowed = _allowed(a, size, scale, tolerance)
@@ -158,7 +159,7 @@ def _sensitivity(a: Array, nudged: Array, allowed: Array) -> float:
 
 def _size_and_error(a: Array, b: Array) -> tuple[Array, Array]:
     """NaN and infinity have no size. Matching them is no error, missing them an infinite one."""
-    x, y = _widen(a), _widen(b)
+    x, y = widen(a), widen(b)
     with np.errstate(all="ignore"):
         error = np.where((x == y) | (np.isnan(x) & np.isnan(y)), 0.0, np.abs(x - y))
     return np.where(np.isfinite(x), np.abs(x), 0.0), np.where(np.isnan(error), np.inf, error)
@@ -166,9 +167,9 @@ def _size_and_error(a: Array, b: Array) -> tuple[Array, Array]:
 
 def _magnitudes(array: Array) -> Array:
     """Sorted, and each counted once, so that a mask's -1e9 or a ReLU's zeros set no scale."""
-    if not _is_inexact(array):
+    if not is_inexact(array):
         return np.empty(0)
-    sizes = np.abs(_widen(array)).ravel()
+    sizes = np.abs(widen(array)).ravel()
     return np.unique(sizes[np.isfinite(sizes) & (sizes > 0)])
 
 
@@ -176,11 +177,13 @@ def _median(ascending: Array) -> float:
     return float(ascending[(ascending.size - 1) // 2]) if ascending.size else 0.0
 
 
-def _is_inexact(array: Array) -> bool:
+def is_inexact(array: Array) -> bool:
+    """Whether the elements are floats of any width, or complex numbers."""
     return "float" in array.dtype.name or array.dtype.kind == "c"
 
 
-def _widen(array: Array) -> Array:
+def widen(array: Array) -> Array:
+    """The numbers in double precision."""
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from graphrewrite.execution.planning.planner import PlannedCall
+from graphrewrite.execution.similarity import Similarity, Thresholds, measure
 from graphrewrite.execution.staging.stage import Stage
 from graphrewrite.execution.tolerance import (
     Tolerance,
@@ -84,6 +85,7 @@ class Judge:
     steps: Sequence[PlannedCall]
     worker: Worker
     tolerance: Tolerance
+    thresholds: Thresholds
     findings: Findings
     scratch: Path
 
@@ -252,14 +254,21 @@ class Judge:
             # Where rounding decides most of an output, any answer of B would find its excuse.
             if _are_few(compare(ours, variant, self.tolerance).wrong_elements, elements)
         ]
-        result = compare(ours, series(evidence.theirs), self.tolerance, nudged, variants)
+        theirs = series(evidence.theirs)
+        result = compare(ours, theirs, self.tolerance, nudged, variants)
+        similarity = measure(ours, theirs) if self.thresholds or result.mismatch else Similarity()
+        if quantity.entry is None:  # A variable has no classes.
+            similarity = replace(similarity, top1=None)
+        mismatch = result.mismatch and f"{result.mismatch}, in {self._call(steps[result.call])}"
+        if self.thresholds.apply_to(similarity):
+            mismatch = self.thresholds.shortfall(similarity)
+            result = replace(result, wrong_elements=elements)
         outcome, reason = Outcome.EQUAL, ""
         if (step := self._unrepeatable_step(quantity, evidence)) is not None:
             outcome = Outcome.UNVERIFIED
             reason = f"differs between two runs of A, in {self._call(step)}"
-        elif result.mismatch:
-            outcome = Outcome.DIFFERENT
-            reason = f"{result.mismatch}, in {self._call(steps[result.call])}"
+        elif mismatch:
+            outcome, reason = Outcome.DIFFERENT, mismatch
         elif quantity.entry is not None and (kind := emptiness(ours)):
             outcome, reason = Outcome.UNVERIFIED, f"is {kind} for every input that was tried"
         comparison = Comparison(
@@ -269,6 +278,8 @@ class Judge:
             calls=len(steps),
             max_absolute_error=result.max_absolute_error,
             max_relative_error=result.max_relative_error,
+            cosine=similarity.cosine,
+            top1=similarity.top1,
             reason=reason,
         )
         wrong_elements = result.wrong_elements if outcome is Outcome.DIFFERENT else 0

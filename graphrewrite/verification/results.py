@@ -32,6 +32,9 @@ class Comparison:
     max_absolute_error: float | None = None  # None where the values are not numbers.
     max_relative_error: float | None = None
     reason: str = ""
+    # Measured where a threshold is given or the tolerance is exceeded, if they apply.
+    cosine: float | None = None
+    top1: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,9 +85,14 @@ def _table(comparisons: Sequence[Comparison]) -> Iterator[str]:
         own = [comparison for comparison in comparisons if comparison.loader == loader]
         title = f"Loader: {loader}"
         width = max(len(title), *(len(comparison.name) + 2 for comparison in own))
-        yield f"{title:{width}}  calls  abs. error  rel. error"
+        is_measured = any(row.cosine is not None or row.top1 is not None for row in own)
+        yield (
+            f"{title:{width}}  calls  abs. error  rel. error" + "     cosine   top-1" * is_measured
+        )
         for row in own:
             errors = f"{_number(row.max_absolute_error):>10}  {_number(row.max_relative_error):>10}"
+            if is_measured:
+                errors += f"  {_number(row.cosine, '.6f'):>9}  {_number(row.top1, '.4f'):>6}"
             yield f"  {row.name:{width - 2}}  {row.calls:5}  {errors}  {row.outcome}"
         yield ""
 
@@ -98,8 +106,8 @@ def _section(title: str, items: Sequence[str]) -> Iterator[str]:
         yield ""
 
 
-def _number(error: float | None) -> str:
-    return "-" if error is None else f"{error:.3g}"
+def _number(value: float | None, spec: str = ".3g") -> str:
+    return "-" if value is None else format(value, spec)
 
 
 def _plain(value: Any) -> Any:

@@ -10,6 +10,7 @@ from graphrewrite.execution.inputs.feeds import assign, read_feeds
 from graphrewrite.execution.inputs.recipes import Inputs
 from graphrewrite.execution.options import DEFAULT_TIMEOUT, Feeds, Options
 from graphrewrite.execution.planning.planner import Planner
+from graphrewrite.execution.similarity import Thresholds
 from graphrewrite.execution.staging import devices, safety
 from graphrewrite.execution.staging.copies import on_disk
 from graphrewrite.execution.staging.interface import Entry, correspond, interface_of
@@ -25,7 +26,7 @@ from graphrewrite.runtime.worker.messages import Crashed, Loader, Stopped
 from graphrewrite.runtime.worker.process import Worker, shared_worker
 from graphrewrite.runtime.worker.sessions import Host
 from graphrewrite.verification.compare_runs import Findings, Judge
-from graphrewrite.verification.results import Verification
+from graphrewrite.verification.results import Comparison, Outcome, Verification
 
 _LOADERS: dict[Kind, tuple[Loader, ...]] = {
     "saved_model": (Loader.SESSION, Loader.OBJECTS),
@@ -41,6 +42,8 @@ def verify(
     feeds: Feeds | None = None,
     rtol: float | None = None,
     atol: float | None = None,
+    min_cosine: float | None = None,
+    min_top1: float | None = None,
     seed: int = 0,
     timeout: float = DEFAULT_TIMEOUT,
     allow_unsafe: bool = False,
@@ -52,14 +55,18 @@ def verify(
     """Compares the interfaces of two models, and then their results on the same inputs.
 
     `feeds` is a dict from input names to arrays, a list of those for several calls, or the path
-    of an `.npz` or JSON file; whatever it leaves out is generated from `seed`. `timeout` is the
-    limit in seconds for each load and each call. `allow_unsafe` lets a model touch files, Python
+    of an `.npz` or JSON file; whatever it leaves out is generated from `seed`. `min_cosine` and
+    `min_top1` judge by cosine similarity and top-1 agreement in place of `rtol` and `atol`.
+    `timeout` is the limit in seconds for each load and each call.
+    `allow_unsafe` lets a model touch files, Python
     or the network. `tags`, `inputs` and `outputs` are for opening paths, as in `load`.
     """
     options = Options(
         feeds=feeds,
         rtol=rtol,
         atol=atol,
+        min_cosine=min_cosine,
+        min_top1=min_top1,
         seed=seed,
         timeout=timeout,
         allow_unsafe=allow_unsafe,
@@ -112,6 +119,8 @@ def compare_models(
         findings.notes.append("--outputs chooses what is run; by default, all that nothing reads")
     if not (findings.comparisons or findings.differences or findings.obstacles):
         findings.obstacles.append("A and B have no output in common that could be compared")
+    if options.min_cosine is None and options.min_top1 is None:
+        findings.notes += _notes_on_measures(findings.comparisons)
     return Verification(
         differences=tuple(dict.fromkeys(findings.differences)),
         obstacles=tuple(dict.fromkeys(findings.obstacles)),
@@ -179,7 +188,8 @@ def _run(
     findings.obstacles += plan.obstacles
     findings.notes += plan.notes
     tolerance = Tolerance(options.rtol, options.atol)
-    judge = Judge(a, b, plan.steps, worker, tolerance, findings, folder)
+    thresholds = Thresholds(options.min_cosine, options.min_top1)
+    judge = Judge(a, b, plan.steps, worker, tolerance, thresholds, findings, folder)
     for route in routes if plan.steps else ():
         is_accepted = judge.judge(*route)
         # A MetaGraph's second loader runs nothing that its first does not.
@@ -216,6 +226,14 @@ def _unusable_ports(entry: Entry) -> Iterator[str]:
     outputs = [port for port in entry.outputs.values() if port.dtype and port.dtype.numpy is None]
     for port in outputs[:1]:
         yield f"The output {port.name!r} of {entry.name} is a {port.dtype}, and cannot be compared"
+
+
+def _notes_on_measures(comparisons: Sequence[Comparison]) -> Iterator[str]:
+    if any(each.outcome is Outcome.DIFFERENT and each.cosine is not None for each in comparisons):
+        yield (
+            "If values were meant to move, as with compressed weights, judge them with "
+            "--min_cosine or --min_top1"
+        )
 
 
 def _notes_on_weights(*stages: Stage) -> Iterator[str]:

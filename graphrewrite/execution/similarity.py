@@ -1,0 +1,110 @@
+"""Cosine similarity and top-1 agreement, which judge a change that was meant to move values."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphrewrite.execution.tolerance import is_alike, is_inexact, widen
+from graphrewrite.runtime.worker.messages import Array
+
+# The angle between shorter vectors says little: for a single value it is only the sign.
+_MIN_VECTOR_SIZE = 16
+
+
+@dataclass(frozen=True)
+class Similarity:
+    """How near two series of arrays are. A measure that does not apply to them is None."""
+
+    cosine: float | None = None  # Of the worst example.
+    top1: float | None = None
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """The least similarity that counts as equal. None leaves a measure out."""
+
+    min_cosine: float | None = None
+    min_top1: float | None = None
+
+    def __bool__(self) -> bool:
+        return self != Thresholds()
+
+    def apply_to(self, similarity: Similarity) -> bool:
+        """Whether there is a threshold for any of the measures that an output has."""
+        return any(self._checks(similarity))
+
+    def shortfall(self, similarity: Similarity) -> str | None:
+        """The first threshold that is missed, in words."""
+        for name, value, least in self._checks(similarity):
+            if value < least:
+                return f"its {name} is {value:.9g}, below {least}"
+        return None
+
+    def _checks(self, similarity: Similarity) -> Iterator[tuple[str, float, float]]:
+        if similarity.cosine is not None and self.min_cosine is not None:
+            yield "cosine similarity", similarity.cosine, self.min_cosine
+        if similarity.top1 is not None and self.min_top1 is not None:
+            yield "top-1 agreement", similarity.top1, self.min_top1
+
+
+def measure(expected: Sequence[Array], actual: Sequence[Array]) -> Similarity:
+    """Measures the values that one output took in a series of calls.
+
+    Neither measure applies if a shape differs, or if only one side has a NaN or an infinity.
+    """
+    pairs = list(zip(expected, actual, strict=True))
+    if not all(is_alike(a, b) for a, b in pairs):
+        return Similarity()
+    pairs = [(a, b) for a, b in pairs if a.size]
+    if not all(is_inexact(a) for a, _ in pairs):  # These are labels already.
+        return Similarity(top1=_share([np.asarray(a == b) for a, b in pairs]))
+    pairs = [(widen(a), widen(b)) for a, b in pairs]
+    if not all(np.array_equal(_non_finite(a), _non_finite(b), equal_nan=True) for a, b in pairs):
+        return Similarity()
+    has_classes = all(a.ndim and a.shape[-1] > 1 and a.dtype.kind == "f" for a, _ in pairs)
+    return Similarity(
+        cosine=min((_cosine(a, b) for a, b in _vectors(pairs) if a.size > 1), default=None),
+        top1=_share([_same_class(a, b) for a, b in pairs]) if has_classes else None,
+    )
+
+
+def _non_finite(array: Array) -> Array:
+    return np.where(np.isfinite(array), 0, array)
+
+
+def _share(matches: Sequence[Array]) -> float | None:
+    total = sum(each.size for each in matches)
+    return sum(int(each.sum()) for each in matches) / total if total else None
+
+
+def _same_class(a: Array, b: Array) -> Array:
+    """Along the last axis, whether the class that `b` picks has the best score in `a`."""
+    picked = np.take_along_axis(a, b.argmax(-1)[..., None], -1)[..., 0]
+    return np.asarray((picked == a.max(-1)) | np.isnan(picked))
+
+
+def _vectors(pairs: Sequence[tuple[Array, Array]]) -> list[Array]:
+    """Each example as two rows, of A and of B. Short examples are joined with their neighbours."""
+    groups: list[list[Array]] = []
+    size = _MIN_VECTOR_SIZE
+    for a, b in pairs:
+        both = np.stack([a, b]).reshape(2, len(a) if a.ndim else 1, -1)
+        for example in np.where(np.isfinite(both), both, 0).swapaxes(0, 1):
+            if size >= _MIN_VECTOR_SIZE:
+                groups.append([])
+                size = 0
+            groups[-1].append(example)
+            size += example.shape[1]
+    if size < _MIN_VECTOR_SIZE and len(groups) > 1:
+        groups[-2:] = [groups[-2] + groups[-1]]
+    return [np.concatenate(group, axis=1) for group in groups]
+
+
+def _cosine(a: Array, b: Array) -> float:
+    if np.array_equal(a, b):
+        return 1.0
+    if not (a.any() and b.any()):
+        return 0.0
+    a, b = a / np.abs(a).max(), b / np.abs(b).max()  # The squares could overflow.
+    return float(np.clip(np.vdot(a, b).real / np.linalg.norm(a) / np.linalg.norm(b), -1, 1))
