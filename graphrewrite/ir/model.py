@@ -13,13 +13,14 @@ from graphrewrite.ir.core.module import (
     is_modified,
 )
 from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.metadata.name_table import INIT_COLLECTIONS, INIT_SIGNATURE, NameTable
+from graphrewrite.ir.metadata.name_table import NameTable
 from graphrewrite.ir.metadata.signatures import ReadOnly, Signature, read_signatures
 from graphrewrite.ir.metadata.top_graph import TopGraph
 from graphrewrite.ir.query import check, printer
+from graphrewrite.ir.saved_model import endpoints
+from graphrewrite.ir.saved_model.init_op import initializers_of
 from graphrewrite.ir.serde import serialize
 from graphrewrite.ir.storage.side_files import Source
-from graphrewrite.ir.types.names import split_tensor_name
 from graphrewrite.runtime.schema import Proto
 
 
@@ -63,15 +64,20 @@ class Model(Module):
     @property
     def initializers(self) -> tuple[Node, ...]:
         """What is run once after the weights are restored, such as the filling of tables."""
-        meta, names = self._meta_graph, []
-        if meta is not None:
-            if INIT_SIGNATURE in meta.signature_def:
-                names += [info.name for info in meta.signature_def[INIT_SIGNATURE].outputs.values()]
-            for key in INIT_COLLECTIONS:
-                if key in meta.collection_def:
-                    names += meta.collection_def[key].node_list.value
-        names = list(dict.fromkeys(split_tensor_name(name)[0] for name in names))
-        return tuple(self._graph[name] for name in names if name in self._graph)
+        return initializers_of(self)
+
+    def set_signature(
+        self, key: str, *, inputs: endpoints.Tensors, outputs: endpoints.Tensors
+    ) -> None:
+        """Adds or replaces a signature, for every loader. Its tensors are values of the top graph.
+
+        A sparse or ragged tensor of an existing signature is given as its entry in `signatures`.
+        """
+        endpoints.set_signature(self, key, inputs, outputs)
+
+    def remove_signature(self, key: str) -> None:
+        """Removes a signature from every loader. Its nodes stay until they are pruned."""
+        endpoints.remove_signature(self, key)
 
     def copy(self) -> Model:
         """An independent model, as `copy.deepcopy` also gives. Weights on disk are shared."""

@@ -48,6 +48,7 @@ def save(
         if kind == "saved_model":
             draft.mkdir()
             _copy_side_files(model, draft)
+            _write_added_files(model, draft)
             atomic.write_pieces(draft / MESSAGE_FILES[is_text], pieces)
             _write_checkpoint(checkpoint_of(model), draft / VARIABLES)
         else:
@@ -125,6 +126,15 @@ def _copy_side_files(model: Model, draft: Path) -> None:
             (draft / name).mkdir()
         else:
             shutil.copyfile(source.folder / name, draft / name)
+
+
+def _write_added_files(model: Model, draft: Path) -> None:
+    for name, contents in source_of(model).added_files.items():
+        (draft / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(contents, bytes):
+            (draft / name).write_bytes(contents)
+        else:
+            (shutil.copytree if contents.is_dir() else shutil.copyfile)(contents, draft / name)
 
 
 def _write_checkpoint(checkpoint: Checkpoint, prefix: Path) -> None:

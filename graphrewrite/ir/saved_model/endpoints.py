@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Iterable, Mapping
+from typing import TypeAlias
 
-from graphrewrite.errors import UsageError
+from graphrewrite.errors import EditError, UsageError, suggestion
 from graphrewrite.ir.core.holds import Hold, Holder
 from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value, top_spelling
+from graphrewrite.ir.core.value import Value, check_values, top_spelling
 from graphrewrite.ir.metadata.name_table import editing_metadata
 from graphrewrite.ir.metadata.signatures import (
     INTERNAL_PREFIX,
@@ -23,12 +24,15 @@ from graphrewrite.ir.metadata.signatures import (
 )
 from graphrewrite.ir.saved_model import signature_functions
 from graphrewrite.ir.saved_model.endpoint_io import EndpointIO, IOTensor
+from graphrewrite.ir.saved_model.training_state import drop_object_graph
 from graphrewrite.ir.types.names import NODE_NAME
 from graphrewrite.ir.types.shapes import write_shape
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
 
 PREDICT = "tensorflow/serving/predict"
+
+Tensors: TypeAlias = Mapping[str, Value | SignatureTensor]
 
 
 class Endpoint(abc.ABC):
@@ -232,6 +236,55 @@ def set_interface(model: Module, face: EndpointIO, *, signature: str | None) -> 
         stored.method_name = PREDICT
         _describe(face.inputs, stored.inputs)
         _describe(face.outputs, stored.outputs)
+
+
+def set_signature(model: Module, key: str, inputs: Tensors, outputs: Tensors) -> None:
+    meta = model._meta_graph
+    if meta is None:
+        raise EditError("a GraphDef has no signatures; load it with `inputs=` and `outputs=`")
+    if not isinstance(key, str) or not key or key.startswith(INTERNAL_PREFIX):
+        raise EditError(f"{key!r} cannot be the key of a signature")
+    old = read_signatures(model)
+    known = [SignatureEndpoint(model, k, old[k]).top for k in sorted(old, key=key.__eq__)]
+    stored = {t.values: t for io in known for t in (*io.outputs.values(), *io.inputs.values())}
+    new_inputs, new_outputs = (_io_tensors(model, side, stored) for side in (inputs, outputs))
+    fed = [value for tensor in new_inputs.values() for value in tensor.values]
+    if len(set(fed)) < len(fed):
+        raise EditError(f"two inputs of the signature '{key}' are the same tensor")
+    if not new_outputs:
+        raise EditError(f"the signature '{key}' needs an output")
+    drop_object_graph(model)
+    with editing_metadata(model):
+        signature = meta.signature_def[key]
+        signature.method_name = signature.method_name or PREDICT
+        _describe(new_inputs, signature.inputs)
+        _describe(new_outputs, signature.outputs)
+        for name in list(signature.defaults):
+            if name not in new_inputs or new_inputs[name].stored_key != name:
+                del signature.defaults[name]
+
+
+def remove_signature(model: Module, key: str) -> None:
+    if key not in (keys := read_signatures(model)):
+        raise EditError(f"there is no signature '{key}'.{suggestion(key, keys)}")
+    rekey_signatures(model, {key: None})
+
+
+def _io_tensors(
+    model: Module, given: Tensors, stored: Mapping[tuple[Value, ...], IOTensor]
+) -> dict[str, IOTensor]:
+    """A tensor that some signature already has keeps the shape that it declares."""
+    if not isinstance(given, Mapping) or not all(isinstance(key, str) and key for key in given):
+        raise EditError("a signature's inputs and outputs are dicts from keys to values")
+    tensors = {}
+    for key, tensor in given.items():
+        values = tensor.values if isinstance(tensor, SignatureTensor) else (tensor,)
+        check_values(values)
+        model._graph._check_members(*(value.node for value in values))
+        if values not in stored and len(values) != 1:
+            raise EditError(f"no signature describes the composite tensor '{key}' any longer")
+        tensors[key] = stored.get(values) or IOTensor.of(values[0])
+    return tensors
 
 
 def _terminals(tensors: Mapping[str, SignatureTensor], infos: Proto) -> dict[str, IOTensor]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 MESSAGE_FILES = ("saved_model.pb", "saved_model.pbtxt")  # In TensorFlow's order of preference.
@@ -24,3 +25,4 @@ class Source:
     folder: Path | None = None  # A SavedModel's folder.
     checkpoint: Path | None = None  # The prefix of a checkpoint that exists.
     side_files: tuple[Path, ...] = ()  # Relative to `folder`; folders too.
+    added_files: Mapping[Path, bytes | Path] = field(default_factory=dict)  # Contents, or a file.

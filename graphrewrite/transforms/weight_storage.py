@@ -1,0 +1,177 @@
+"""Moves large constants to the checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from graphrewrite.analysis.call_graph import CallGraph
+from graphrewrite.analysis.control_deps import ControlDeps, Dependency
+from graphrewrite.analysis.effects import Effects
+from graphrewrite.errors import EditError
+from graphrewrite.ir.core.calls import Call, check_editable
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.library import remove_orphaned_functions
+from graphrewrite.ir.core.module import checkpoint_of
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.saved_model import savers, training_state
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
+from graphrewrite.ir.types.devices import parse_device
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.shapes import Shape
+from graphrewrite.ir.types.tensors import Tensor, is_lazy, stored_bytes
+from graphrewrite.pipeline.context import Context
+from graphrewrite.transforms.dead_code import remove_dead_code
+from graphrewrite.transforms.restore_op import Restorer, RestoreSpec
+
+MIN_BYTES = 2**16
+# What a checkpoint and a variable can hold in every supported TensorFlow.
+_STORABLE = frozenset(
+    {DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64, DType.BOOL, DType.STRING}
+    | {DType.INT8, DType.INT16, DType.INT32, DType.INT64, DType.UINT8, DType.UINT16}
+    | {DType.COMPLEX64, DType.COMPLEX128}
+)
+_MAX_SHAPE_SIZE = 64  # Shape inference and XLA need shapes, axes and paddings to be constants.
+
+
+def store_weights(model: Model, ctx: Context, *, min_bytes: int = MIN_BYTES) -> None:
+    if model.kind == "graph_def" or not any(any(_weights(g, min_bytes)) for g in model.graphs):
+        return
+    if reason := _why_not(model):
+        ctx.skip(model.graph, reason)
+        return
+    if training_state.drop_object_graph(model):
+        ctx.warn(training_state.OBJECT_GRAPH_DROPPED)
+    training_state.drop_gradients(model)
+    remove_dead_code(model)
+    while _empty_functions(model, ctx, min_bytes):  # A call's edits may copy its other functions.
+        remove_orphaned_functions(model)
+    if weights := list(_weights(model.graph, min_bytes)):
+        _store(model, weights, ctx)
+        remove_dead_code(model)
+
+
+def _empty_functions(model: Model, ctx: Context, min_bytes: int) -> bool:
+    has_moved = False
+    for graph in CallGraph(model).callees_first():
+        if isinstance(graph, Function) and (weights := list(_weights(graph, min_bytes))):
+            has_moved |= _pass_in(graph, weights, ctx)
+    return has_moved
+
+
+def _weights(graph: Graph, min_bytes: int) -> Iterator[Node]:
+    large = [node for node in graph.find("Const") if _is_weight(node, min_bytes)]
+    saver = savers.saver_of(graph.model) if large else None
+    # The restore op cannot wait for what it is to restore.
+    early = ancestors([saver.restore]) if saver else {}
+    return (node for node in large if node not in early)
+
+
+def _is_weight(node: Node, min_bytes: int) -> bool:
+    tensor = node.outputs[0].constant
+    if tensor is None or tensor.dtype not in _STORABLE or node.tpu_replicate:
+        return False
+    devices = (parse_device(other.device) for other in (node, *node.colocated_with))
+    if not tensor.dtype.is_floating and any(d and d.is_accelerator for d in devices):
+        return False  # An accelerator has no variables of some of these types.
+    may_be_shape = tensor.dtype in (DType.INT32, DType.INT64) and tensor.size <= _MAX_SHAPE_SIZE
+    return not may_be_shape and stored_bytes(tensor) >= min_bytes
+
+
+def _why_not(model: Model) -> str | None:
+    if training_state.why_object_graph_must_stay(model):
+        return "a signature without outputs needs the object graph"
+    checkpoint = checkpoint_of(model)
+    if savers.saver_of(model) is None:
+        if any(entry.collection == "variables" for entry in training_state.init_entries(model)):
+            return "it lists variables but has no saver, and one for the weights would hide them"
+    elif checkpoint.is_empty:
+        return "its saver restores from a checkpoint that is not here"
+    if model.kind == "meta_graph" and checkpoint.prefix is None:
+        return "it came without a checkpoint"
+    return None
+
+
+def _pass_in(function: Function, weights: list[Node], ctx: Context) -> bool:
+    """Moves constants into every caller, leaving Identities of new arguments. Says if any moved."""
+    calls = [Call.of(caller) for caller in function.callers]
+    try:
+        is_substituted = API_IMPLEMENTS in function.attrs or "_implements" in function.attrs
+        if None in calls or function.named_by or is_substituted:
+            raise EditError("its function must keep its signature")
+        for call in filter(None, calls):
+            check_editable(call)
+    except EditError as refusal:
+        for node in weights:
+            ctx.skip(node, str(refusal))
+        return False
+    names: dict[Tensor, list[str]] = {}
+    for node in weights:
+        if node.control_inputs and function.has_v1_control_flow:
+            ctx.skip(node, "it is inside TF1 control flow in a function")
+            continue
+        # Being lazy, the tensor is one object however many callers come to hold it.
+        if not is_lazy(tensor := node.attrs["value"]):
+            tensor = Tensor.lazy(tensor.dtype, tensor.shape, tensor.numpy)
+        names.setdefault(tensor, []).append(node.name)
+    for call in filter(None, calls if names else ()):
+        graph = call.node.graph
+        # A name with a slash could be the one that TensorFlow gives a node when it inlines a call.
+        constants = [
+            graph.add_constant(tensor, name=each[0].replace("/", "_"))
+            for tensor, each in names.items()
+        ]
+        for constant in constants if graph.has_v1_control_flow else ():
+            anchors = graph.control_edges_for(call.node.inputs[:1])
+            constant.add_control_inputs(anchors or call.node.control_inputs)
+        positions = [i for i, other in enumerate(call.functions) if other is function]
+        arguments = call.add_operands([constant.outputs[0] for constant in constants])
+        for position in positions:
+            for argument, each in zip(arguments[position], names.values(), strict=True):
+                for name in each:
+                    call.functions[position][name].become("Identity", [argument])
+    return bool(names and calls)
+
+
+def _store(model: Model, weights: list[Node], ctx: Context) -> None:
+    graph, checkpoint = model.graph, checkpoint_of(model)
+    restorer, waiting = Restorer(model), ControlDeps(Effects(model))
+    taken = {
+        node.attrs.get("shared_name") or node.name
+        for other in model.graphs
+        for node in other.find(*op_families.VARIABLES)
+    }
+    variables: dict[Tensor, Node] = {}
+    entries: list[tuple[Node, RestoreSpec]] = []
+    aliased: set[Node] = set()
+    reads: dict[Node, Node] = {}
+    for node in weights:
+        tensor = node.attrs["value"]
+        if tensor not in variables:
+            name = f"{node.name}/weight"
+            while name in taken or name in checkpoint:
+                name += "_"
+            taken.add(name)
+            attrs = {"dtype": tensor.dtype, "shape": Shape(tensor.shape), "shared_name": name}
+            variables[tensor] = graph.add("VarHandleOp", name=name, attrs=attrs)
+            variables[tensor].requested_device = node.requested_device
+            key = checkpoint.add(name, tensor).encode()
+            entries.append((variables[tensor], RestoreSpec(key, b"", tensor.dtype)))
+            ctx.count("bytes stored", tensor.nbytes)
+        handle = variables[tensor]
+        if (
+            waiting.on(node) is Dependency.CONTROL_FLOW
+        ):  # A handle must be made in the same loop frame.
+            aliased.add(handle)
+            handle = graph.copy([handle])[handle]
+            handle.add_control_inputs(node.control_inputs)
+        node.become("ReadVariableOp", handle.outputs)
+        reads[handle] = node
+    steps = restorer.finish(entries)
+    # Python gives a listed variable a new identity, which an alias would not share.
+    pairs = zip(variables.values(), steps, strict=True)
+    savers.list_variables(model, [(reads[v], step) for v, step in pairs if v not in aliased])
+    ctx.count("weights stored", len(entries))
