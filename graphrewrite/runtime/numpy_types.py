@@ -1,30 +1,46 @@
 """The NumPy type for each of TensorFlow's DataType numbers, without importing TensorFlow."""
 
+import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-NUMPY_TYPES: dict[int, np.dtype[Any]] = {
-    1: np.dtype("float32"),
-    2: np.dtype("float64"),
-    3: np.dtype("int32"),
-    4: np.dtype("uint8"),
-    5: np.dtype("int16"),
-    6: np.dtype("int8"),
-    7: np.dtype(object),
-    8: np.dtype("complex64"),
-    9: np.dtype("int64"),
-    10: np.dtype("bool"),
-    11: np.dtype([("qint8", "int8")]),
-    12: np.dtype([("quint8", "uint8")]),
-    13: np.dtype([("qint32", "int32")]),
-    14: np.dtype(ml_dtypes.bfloat16),
-    15: np.dtype([("qint16", "int16")]),
-    16: np.dtype([("quint16", "uint16")]),
-    17: np.dtype("uint16"),
-    18: np.dtype("complex128"),
-    19: np.dtype("float16"),
-    22: np.dtype("uint32"),
-    23: np.dtype("uint64"),
+_BFLOAT16 = 14
+_TYPES: dict[int, Any] = {
+    1: "float32",
+    2: "float64",
+    3: "int32",
+    4: "uint8",
+    5: "int16",
+    6: "int8",
+    7: object,
+    8: "complex64",
+    9: "int64",
+    10: "bool",
+    11: [("qint8", "int8")],
+    12: [("quint8", "uint8")],
+    13: [("qint32", "int32")],
+    15: [("qint16", "int16")],
+    16: [("quint16", "uint16")],
+    17: "uint16",
+    18: "complex128",
+    19: "float16",
+    22: "uint32",
+    23: "uint64",
 }
+
+
+@functools.cache
+def to_numpy(data_type: int) -> np.dtype[Any] | None:
+    """None for a resource, a variant, and the types that are narrower than these."""
+    if data_type == _BFLOAT16:
+        import ml_dtypes  # It can take longer to import than a small rewrite takes.
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(_TYPES[data_type]) if data_type in _TYPES else None
+
+
+@functools.cache
+def from_numpy(dtype: np.dtype[Any]) -> int | None:
+    """The DataType of an array in the machine's byte order."""
+    return next((number for number in (*_TYPES, _BFLOAT16) if to_numpy(number) == dtype), None)

@@ -156,3 +156,39 @@ def test_an_update_that_a_feed_may_cut_off_is_pointed_out(inputs, is_awaited, is
     warnings = [text for entry in report.passes for text in entry.warnings]
     assert report.changed
     assert any("behind the update 'update'" in text for text in warnings) == is_warned
+
+
+@pytest.mark.parametrize("depth", [3, 8])
+def test_a_rule_sees_an_edit_however_deep_its_pattern_is(depth):
+    @gr.rule("Exp")
+    def deep(node, ctx):
+        if any(producer.op == "Relu" for producer in gr.ancestors([node])):
+            node.op = "Log"
+
+    @gr.rule("Softplus")
+    def enabling(node, ctx):
+        node.op = "Relu"
+
+    def build():
+        h = tf.nn.softplus(placeholder("x"))
+        for _ in range(depth):
+            h = tf.tanh(h)
+        tf.exp(h, name="y")
+
+    model = model_of(build)
+    gr.run(model, [gr.Rules([enabling, deep])])
+    assert model.graph["y"].op == "Log"
+
+
+def test_passes_that_never_settle_are_named():
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Flip(gr.GraphPass):
+        to: str
+
+        def run(self, graph, ctx):
+            graph["y"].op = self.to
+
+    model = model_of(lambda: tf.negative(placeholder("x"), name="y"))
+    report = gr.run(model, [gr.UntilStable([Flip(to="Abs"), Flip(to="Neg")])])
+    [warning] = [warning for entry in report.passes for warning in entry.warnings]
+    assert "still change the model: flip" in warning

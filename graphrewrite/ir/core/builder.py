@@ -13,9 +13,10 @@ from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node, producers
 from graphrewrite.ir.core.replace import inherit_placement
-from graphrewrite.ir.core.tf1_frames import loop_pivots
+from graphrewrite.ir.core.tf1_frames import is_pivot, loop_pivots
 from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.core.type_checks import listed_inputs
+from graphrewrite.ir.core.value import Value, check_values
 from graphrewrite.ir.types.attr_names import COLOCATION, OUTPUT_SHAPES
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.names import legal_name
@@ -66,24 +67,27 @@ class Builder:
 
     def constant(self, value: Any, dtype: DType | None = None, *, name: str | None = None) -> Value:
         """A Const that holds a `Tensor`, an array or a Python value. A large one waits on disk."""
-        return self._constant(value, dtype, name, self._anchor)
+        return self._constant(value, literals.as_dtype(dtype), name, self._anchor)
 
     def copy(self, values: Sequence[Value], *, inputs: Mapping[Value, Any]) -> tuple[Value, ...]:
         """Computes `values`, of any one graph, here: from `inputs` in place of that map's keys.
 
         All nodes between the two are copied, with the nodes that they wait for.
         """
+        values = listed_inputs(values)
+        check_values(inputs)
         given = {old: self._operand(new, old.dtype) for old, new in inputs.items()}
         cut = {old.node: self._graph.control_edges_for([new]) for old, new in given.items()}
 
         def needed(node: Node) -> list[Node]:
+            if node not in node.graph or node.can_be_fed:
+                raise EditError(f"the copy reads the input '{node.name}'; map it in `inputs`")
+            if not node.inputs:  # `_place` ties it into the anchor's TF1 loop instead.
+                cut.update({control: [] for control in node.control_inputs if is_pivot(control)})
             data = [value.node for value in node.inputs if value not in given]
             return data + [control for control in node.control_inputs if control not in cut]
 
         nodes = ancestors((value.node for value in values if value not in given), needed)
-        for node in nodes:
-            if node not in node.graph:
-                raise EditError(f"the copy reads the argument '{node.name}'; map it in `inputs`")
         copies = self._graph.copy(
             reversed(list(nodes)), rename=self._scope.__add__, values=given, controls=cut
         )
@@ -136,6 +140,8 @@ class Builder:
 
         A variable may change its shape, unless the attribute `output_shapes` gives one for each.
         """
+        if not isinstance(variables, list | tuple):
+            raise EditError("a loop's variables are a list; write them in brackets")
         stem, values = name or "while", [self._operand(variable) for variable in variables]
         shapes = [
             shape if isinstance(shape, Shape) else Shape(shape)
@@ -160,12 +166,19 @@ class Builder:
         # These describe the node that `**node.attrs` came from, and may not fit the new one.
         attrs = {key: v for key, v in attrs.items() if key not in (COLOCATION, OUTPUT_SHAPES)}
         if op.name == "Const" and "value" in attrs:
-            return self.constant(attrs["value"], literals.as_dtype(attrs.get("dtype")), name=name)
+            return self.constant(attrs["value"], attrs.get("dtype"), name=name)
         typed = literals.typed_operands(op, operands, attrs)
         sibling = next(literals.values_in([operand for operand, _ in typed]), None)
         beside = self._operand(sibling) if sibling else self._anchor
         inputs = [self._operand(operand, dtype, beside) for operand, dtype in typed]
-        node = self._add(op.name, inputs, name, attrs)
+        try:
+            node = self._add(op.name, inputs, name, attrs)
+        except EditError:
+            pairs = zip(inputs, typed, strict=True)
+            self._graph.remove(
+                *(v.node for v, (old, _) in pairs if not any(literals.values_in(old)))
+            )
+            raise
         is_single = len(op.outputs) == 1 and not op.output_length_attrs
         return node.outputs[0] if is_single else node.outputs if op.outputs else node
 
@@ -180,8 +193,12 @@ class Builder:
         return self._constant(operand, dtype, None, beside)
 
     def _capture(self, value: Value) -> Value:
-        if value.node.graph is self._graph or self._outer is None:
+        if value.node.graph is self._graph:
             return value
+        if self._outer is None:
+            raise EditError(
+                f"{value.name} belongs to another graph; in a body, use the body's own builder"
+            )
         value = self._outer._capture(value)
         if value not in self._captures:
             assert isinstance(self._graph, Function)
@@ -226,7 +243,8 @@ class Builder:
             inner._outer = self
             for value in captured:
                 inner._capture(value)
-            returned = body(inner, *arguments)
+            if (returned := body(inner, *arguments)) is None:
+                raise EditError(f"the body of '{name}' returns None; return its values, or []")
             results = returned if isinstance(returned, list | tuple) else [returned]
             for result in [inner._operand(result) for result in results]:
                 function.add_result(result)

@@ -15,7 +15,7 @@ from graphrewrite.ir.storage.weights import Scratch
 from graphrewrite.ir.types.attrs import decode, encode
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.op_defs import Op, Port
-from graphrewrite.ir.types.tensors import Tensor, as_array
+from graphrewrite.ir.types.tensors import Array, Tensor, as_array
 
 
 def typed_operands(
@@ -43,13 +43,7 @@ def typed_operands(
 
 def values_in(operand: Any) -> Iterator[Value]:
     """The values in an operand, at any depth of lists."""
-    if isinstance(operand, Value):
-        yield operand
-    elif isinstance(operand, Node):
-        raise EditError(f"'{operand.name}' is a node, not a value; write `node.outputs[0]`")
-    elif isinstance(operand, list | tuple):
-        for item in operand:
-            yield from values_in(item)
+    return (item for item in _leaves(operand) if isinstance(item, Value))
 
 
 def as_dtype(given: Any) -> DType | None:
@@ -57,20 +51,40 @@ def as_dtype(given: Any) -> DType | None:
 
 
 def as_tensor(literal: Any, dtype: DType | None, scratch: Scratch) -> Tensor:
-    """Refuses what a dtype would turn into another integer, or into infinity."""
+    """Refuses a literal that `dtype` cannot hold. Floats may be rounded."""
     if isinstance(literal, Tensor):
         return literal
-    if any(values_in(literal)) or literal is None:
-        raise EditError(f"{literal!r} is not a number, a string or an array")
+    if any(item is None or isinstance(item, Value) for item in _leaves(literal)):
+        raise EditError(f"{reprlib.repr(literal)} is not a number, a string or an array")
     try:
         with np.errstate(over="ignore"):
-            array = as_array(literal, as_dtype(dtype))
-        has_overflowed = array.dtype.kind == "f" and array is not literal and np.isinf(array).any()
-        if has_overflowed and (np.isinf(array) != np.isinf(np.asarray(literal, float))).any():
-            raise EditError(f"{dtype or DType.FLOAT32} cannot hold {reprlib.repr(literal)}")
+            array = as_array(literal, dtype)
+        dtype = DType.from_numpy(array.dtype)
+        if array is not literal and _loses_meaning(np.asarray(literal), array, dtype):
+            raise EditError(f"{dtype} cannot hold {reprlib.repr(literal)}")
         return scratch.hold(array)
     except (TypeError, ValueError):
         raise EditError(f"{reprlib.repr(literal)} cannot be a {dtype or 'constant'}") from None
+
+
+def _loses_meaning(given: Array, converted: Array, dtype: DType) -> bool:
+    """Whether NumPy has parsed a string, dropped an imaginary part or overflowed."""
+    if not dtype.is_floating:
+        return False
+    if given.dtype.kind in "SUc":
+        return True
+    is_infinite = np.isinf(converted)
+    return bool(is_infinite.any() and (is_infinite != np.isinf(given.astype(float))).any())
+
+
+def _leaves(operand: Any) -> Iterator[Any]:
+    if isinstance(operand, Node):
+        raise EditError(f"'{operand.name}' is a node, not a value; write `node.outputs[0]`")
+    if isinstance(operand, list | tuple):
+        for item in operand:
+            yield from _leaves(item)
+    else:
+        yield operand
 
 
 def _is_list(port: Port) -> bool:

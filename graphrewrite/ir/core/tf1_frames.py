@@ -61,6 +61,13 @@ def loop_pivots(beside: Value | Node) -> list[Node]:
     return graph.control_edges_for([value]) if value else [node]
 
 
+def is_pivot(node: Node) -> bool:
+    """Whether a control edge from `node` only puts its consumer into a TF1 loop or branch."""
+    if node._op == "Identity" and node._inputs and not node._control_inputs:
+        return node._inputs[0]._node._op in op_families.SWITCHES
+    return node._op in op_families.MERGES or node._op in op_families.ENTERS
+
+
 def straddling(nodes: Iterable[Node]) -> Iterator[tuple[Node, Node, Node]]:
     """Each node that has producers in different frames, with two such."""
     frames = Frames()

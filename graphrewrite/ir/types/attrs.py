@@ -188,6 +188,7 @@ def _convert(value: Any, kind: str | None) -> tuple[str, Any]:
         case "f", int() | float() | np.number():
             return which, float(value)
         case "type", _:
+            value = getattr(value, "as_datatype_enum", value)  # Such as `tf.float32`.
             return which, int(value if isinstance(value, int) else DType.from_numpy(value))
         case "shape", Shape() | Sequence() | None:
             shape = schema.TensorShapeProto()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphrewrite.errors import EditError
-from graphrewrite.runtime.numpy_types import NUMPY_TYPES
+from graphrewrite.runtime import numpy_types
 
 REF_OFFSET = 100  # DT_FLOAT_REF is DT_FLOAT plus this.
 
@@ -58,6 +58,7 @@ class DType(enum.IntEnum):
 
     @classmethod
     def from_numpy(cls, dtype: Any) -> DType:
+        """The type for a NumPy dtype, or for anything that `np.dtype` takes."""
         dtype = np.dtype(dtype)
         if dtype.kind in "OSU":
             return cls.STRING
@@ -69,14 +70,16 @@ class DType(enum.IntEnum):
     @property
     def numpy(self) -> np.dtype[Any] | None:
         """The NumPy type that holds such elements, if there is one."""
-        return NUMPY_TYPES.get(self)
+        return numpy_types.to_numpy(self)
 
     @property
     def is_floating(self) -> bool:
+        """Whether it is float16, bfloat16, float32 or float64."""
         return self in (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64)
 
     @property
     def is_integer(self) -> bool:
+        """Whether it is a signed or unsigned integer type. Quantized types are not."""
         return self.name.startswith(("INT", "UINT"))
 
 

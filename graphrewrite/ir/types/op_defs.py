@@ -18,11 +18,13 @@ MAX_LIST_LENGTH = 2**20
 
 
 # Ops that are registered as stateless, yet do more than compute outputs from inputs.
-_SECRETLY_IMPURE = re.compile(
+# testdata/op_purity.txt holds the verdict on every op, so a new TensorFlow shows what changed.
+_IMPURE_THOUGH_STATELESS = re.compile(
     r"_.*|Placeholder.*|.*(Queue|Save|Restore|Reader|Inplace|Dataset|Iterator|PyFunc).*"
     r"|(TPU|Xla|Collective|Nccl|TensorArray|Stack|Debug|Fractional|Unbatch).*"
     r"|Abort|Batch|ControlTrigger|FakeParam|MatchingFiles|ReadFile|WriteFile|ImmutableConst"
     r"|(Get|Delete)Session.*|DecodeProtoV2|EncodeProto|GenerateVocabRemapping"
+    r"|(DTensor|Relayout|CopyToMesh).*|CustomAggregator|GetTpuTaskId|MlirPassthroughOp"
 )
 
 
@@ -73,9 +75,10 @@ class Op:
         self.is_pure = (
             is_registered
             and not self.is_stateful
+            and (bool(self.outputs) or self.name == "NoOp")  # Any other runs for its effect.
             and not self.takes_functions
             and self.name not in V1_CONTROL_FLOW
-            and not _SECRETLY_IMPURE.fullmatch(self.name)
+            and not _IMPURE_THOUGH_STATELESS.fullmatch(self.name)
             and not any(port.is_ref for port in (*self.inputs, *self.outputs))
         )
 

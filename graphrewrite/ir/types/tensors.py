@@ -60,14 +60,17 @@ class Tensor:
 
     @property
     def dtype(self) -> DType:
+        """The element type."""
         return DType(self._proto.dtype)
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The size of each dimension."""
         return tuple(dim.size for dim in self._proto.tensor_shape.dim)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
@@ -79,7 +82,7 @@ class Tensor:
         return self.size * dtype.itemsize
 
     def numpy(self) -> Array:
-        """The elements, read-only; strings are `bytes`. Refuses a malformed or absurd tensor."""
+        """The elements, read-only; strings are `bytes`. Refuses a malformed tensor."""
         if self._load is not None:
             return self._load()
         try:
@@ -102,7 +105,7 @@ def is_lazy(tensor: Tensor) -> bool:
 
 
 def stored_bytes(tensor: Tensor) -> int:
-    """The room that a tensor takes in a graph: little, if one element is repeated to fill it."""
+    """The bytes that a tensor takes in a graph: few, if one element is repeated to fill it."""
     if is_lazy(tensor):
         return tensor.nbytes
     return min(tensor.nbytes, tensor._proto.ByteSize())
@@ -134,9 +137,14 @@ def as_array(value: Any, dtype: DType | None) -> Array:
 
 
 def _converted_exactly(value: Any, dtype: DType) -> Array:
-    """NumPy by itself would round and wrap around without a word."""
+    """Refuses a conversion in which NumPy would silently round or wrap around."""
     if isinstance(value, np.ndarray) and value.dtype == dtype.numpy:
         return value
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        with np.errstate(invalid="ignore"):
+            array = value.astype(dtype.numpy)
+        if np.array_equal(array, value) and np.array_equal(array.astype(value.dtype), value):
+            return array
     given = np.asarray(value, dtype=object)  # Python's own numbers compare exactly.
     with contextlib.suppress(OverflowError, TypeError, ValueError):
         array = given.astype(dtype.numpy)
@@ -152,7 +160,7 @@ def _encode(array: Array, proto: Proto) -> None:
     if dtype is DType.STRING:
         proto.string_val.extend(s.encode() if isinstance(s, str) else s for s in array.flat)
     elif array.ndim == 0 and dtype in (DType.INT32, DType.INT64, DType.BOOL, DType.FLOAT32):
-        # Foreign parsers look for a scalar where TensorFlow puts it.
+        # Other tools expect a scalar in the typed field, where TensorFlow writes it.
         getattr(proto, _ELEMENT_FIELDS.get(dtype, "int_val")).append(array.item())
     else:
         proto.tensor_content = array.astype(dtype.numpy, copy=False).tobytes()

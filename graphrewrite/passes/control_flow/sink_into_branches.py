@@ -106,7 +106,7 @@ def _why_it_stays(
         return "it is control flow"
     if not effects.is_free_of_effects(node):
         return "it has effects, reads state or is not known"
-    if any(v.dtype in (None, DType.RESOURCE, DType.VARIANT) or v.is_ref for v in node.inputs):
+    if any(v.dtype in (None, DType.RESOURCE) or v.is_ref for v in node.inputs):
         return "it reads a handle or a tensor of unknown type"
     if node.colocated_with or node.colocated_nodes:
         return "it is colocated"

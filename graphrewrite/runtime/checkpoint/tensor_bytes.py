@@ -9,16 +9,13 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from graphrewrite.runtime import tf_import
+from graphrewrite.runtime import numpy_types, tf_import
 from graphrewrite.runtime.checkpoint import crc32c
 from graphrewrite.runtime.checkpoint.sorted_table import read_varint, take, varint
-from graphrewrite.runtime.numpy_types import NUMPY_TYPES
 
 Array = npt.NDArray[Any]
 
 STRING, RESOURCE, VARIANT = 7, 20, 21
-
-_DATA_TYPES = {element: dtype for dtype, element in NUMPY_TYPES.items()}
 
 
 def encode(array: Array) -> tuple[int, memoryview, int]:
@@ -70,8 +67,8 @@ def _checksum_of_lengths(lengths: Sequence[int]) -> bytes:
 
 
 def numpy_type(dtype: int) -> np.dtype[Any]:
-    if dtype in NUMPY_TYPES:
-        return NUMPY_TYPES[dtype]
+    if (known := numpy_types.to_numpy(dtype)) is not None:
+        return known
     try:
         return np.dtype(tf_import.tensorflow().as_dtype(dtype).as_numpy_dtype)
     except (KeyError, TypeError):
@@ -79,6 +76,6 @@ def numpy_type(dtype: int) -> np.dtype[Any]:
 
 
 def _data_type(element: np.dtype[Any]) -> int:
-    if element in _DATA_TYPES:
-        return _DATA_TYPES[element]
-    return tf_import.tensorflow().as_dtype(element).as_datatype_enum
+    return (
+        numpy_types.from_numpy(element) or tf_import.tensorflow().as_dtype(element).as_datatype_enum
+    )
