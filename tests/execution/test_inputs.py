@@ -6,6 +6,11 @@ import tensorflow as tf
 
 import graphrewrite as gr
 from graphrewrite.execution.planning import exploring
+from graphrewrite.execution.planning.planner import Planner
+from graphrewrite.execution.staging.copies import on_disk
+from graphrewrite.execution.staging.interface import interface_of
+from graphrewrite.execution.staging.stage import Stage
+from graphrewrite.runtime.worker.messages import Loader
 from tests.support.verifying import export, graph, placeholder, v1
 
 
@@ -350,3 +355,10 @@ def test_a_model_that_always_answers_the_same_gets_a_note():
 def test_the_seed_decides_the_inputs():
     a, b = graph(only_negative_values, 2.0), graph(only_negative_values, 3.0)
     assert gr.verify(a, b, seed=1) == gr.verify(a, b, seed=1) != gr.verify(a, b, seed=2)
+
+
+def test_the_first_call_keeps_the_batch_size_that_is_asked_for(tmp_path, worker):
+    model = on_disk(graph(unknown_image_size, 2.0), tmp_path / "model.pb")
+    stage = Stage("A", model, list(interface_of(model).entries.values()))
+    load = stage.load(Loader.GRAPH_DEF, soft_placement=True)
+    assert Planner(stage, worker, {}, 0).first_call(load, batch=7)["x:0"].shape[::3] == (7, 6)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
@@ -61,6 +61,11 @@ class InputMaker:
             if port.name not in inputs:
                 inputs[port.name] = self.draw(port.name, self.shape(port, recipe.layout), recipe)
         return inputs
+
+    def without(self, names: Collection[str]) -> "InputMaker":
+        """A maker that leaves these inputs out."""
+        inputs = {name: port for name, port in self.entry.inputs.items() if name not in names}
+        return replace(self, entry=replace(self.entry, inputs=inputs))
 
     def free_ports(self, given: Mapping[str, Array]) -> list[EntryTensor]:
         """The inputs that hold data of our choice, rather than the structure of a composite."""

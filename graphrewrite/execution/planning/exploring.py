@@ -50,11 +50,23 @@ class _Success(NamedTuple):
 class Explorer:
     """Finds the calls for one signature. What is `given` is part of each."""
 
-    def __init__(self, trials: Trials, maker: InputMaker, given: Mapping[str, Array]) -> None:
+    def __init__(
+        self,
+        trials: Trials,
+        maker: InputMaker,
+        given: Mapping[str, Array],
+        *,
+        batch: int = Layout.batch,
+    ) -> None:
         self._trials = trials
         self._maker = maker
         self._given = dict(given)
+        self._batch = self._given_batch() or batch
         self._found: list[_Success] = []
+
+    def first_call(self) -> Inputs:
+        """The first inputs on which the model runs. Raises the first error if there are none."""
+        return self._first_success().inputs
 
     def explore(self) -> list[Inputs]:
         """Raises the first error if the model runs on nothing that was tried."""
@@ -127,17 +139,17 @@ class Explorer:
 
     def _is_affordable(self, layout: Layout) -> bool:
         size = self._maker.size
-        return size(layout) <= max(MAX_ELEMENTS, size(Layout(self._given_batch() or Layout.batch)))
+        return size(layout) <= max(MAX_ELEMENTS, size(Layout(self._batch)))
 
     def _first_recipes(self) -> list[Recipe]:
-        usual = Layout(batch=self._given_batch() or Layout.batch)
+        usual = Layout(self._batch)
         shapes = [self._maker.open_shape(port) for port in self._maker.entry.inputs.values()]
         encodings = [self._maker.domains[port.name].encoding for port in self._ports]
         ranks = range(5) if None in shapes else [0]
         sizes = [(usual.batch, usual.extent)]
         if any(encodings) or any(shape is None or None in shape for shape in shapes):
-            sizes += [(usual.batch, usual.batch), (1, 1)]
-            sizes += [(usual.batch, extent) for extent in _EXTENTS]
+            sizes += [(usual.batch, extent) for extent in (Layout.batch, *_EXTENTS)]
+            sizes += [(1, 1)]
             sizes += [(extent, extent) for extent in (3, 4, *_EXTENTS[1:])]
         integers: list[range | None] = [None]
         if any(encodings) or any(port.numpy_dtype.kind in "iu" for port in self._ports):

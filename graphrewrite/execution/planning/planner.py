@@ -82,6 +82,21 @@ class Planner:
             plan.notes.append("It could not be observed which branches the inputs reached")
         return plan
 
+    def first_call(self, load: Load, *, batch: int) -> Inputs:
+        """Loads the model, and finds inputs on which its first entry runs, or raises `Rejected`.
+
+        They have the batch size `batch` unless the feeds or the model demand another. Inputs with
+        a default are left out where that works.
+        """
+        self._worker.ask(Host.load, load)
+        entry = self._stage.entries[0]
+        trials, maker = Trials(self._worker, entry, self._scopes[0], None), self._input_maker(0)
+        given = (self._feeds.get(entry.name) or [{}])[0]
+        if optional := self._optional_inputs(0) - given.keys():
+            with contextlib.suppress(Rejected):
+                return Explorer(trials, maker.without(optional), given, batch=batch).first_call()
+        return Explorer(trials, maker, given, batch=batch).first_call()
+
     def _plant_probes(self, forks: list[Fork], load: Load, folder: Path) -> Probes | None:
         try:
             copy = reopened(self._stage.model)
@@ -112,19 +127,27 @@ class Planner:
                     errors[index] = error
         return calls
 
-    def _explore(self, index: int, probes: Probes | None) -> list[Inputs]:
+    def _input_maker(self, index: int) -> InputMaker:
         entry, scope = self._stage.entries[index], self._scopes[index]
-        trials = Trials(self._worker, entry, scope, probes)
         values = {k: value_of(scope.model, port.address.tensor) for k, port in entry.inputs.items()}
         usage = Usage(scope, self._stage.whole, self._stage.files)
-        maker = InputMaker(
+        return InputMaker(
             entry,
             {name: usage.domain(value) if value else Domain() for name, value in values.items()},
             find_composites(entry, scope),
             np.random.default_rng([self._seed, zlib.crc32(entry.name.encode())]),
             lambda pixels, codec: self._worker.ask(Host.encode_image, pixels, codec),
         )
-        optional = {name for name, value in values.items() if value and has_default(value)}
+
+    def _optional_inputs(self, index: int) -> set[str]:
+        inputs = self._stage.entries[index].inputs
+        values = {k: value_of(self._stage.model, port.address.tensor) for k, port in inputs.items()}
+        return {name for name, value in values.items() if value and has_default(value)}
+
+    def _explore(self, index: int, probes: Probes | None) -> list[Inputs]:
+        entry = self._stage.entries[index]
+        trials = Trials(self._worker, entry, self._scopes[index], probes)
+        maker, optional = self._input_maker(index), self._optional_inputs(index)
         calls = [
             call
             for given in self._feeds.get(entry.name) or [{}]
@@ -140,10 +163,8 @@ class Planner:
         """Calls that leave these inputs at their defaults, and calls that feed them."""
         calls = []
         if optional:
-            required = {k: port for k, port in maker.entry.inputs.items() if k not in optional}
-            without = replace(maker, entry=replace(maker.entry, inputs=required))
             with contextlib.suppress(Rejected):
-                calls = self._run_explorer(trials, without, given)
+                calls = self._run_explorer(trials, maker.without(optional), given)
         # An input with a default is mostly a switch for training, and so for dropout.
         if calls and (given or trials.is_random):
             self._note(f"{_listed([repr(name) for name in sorted(optional)])} kept the default")

@@ -23,7 +23,7 @@ class Host:
         tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], cpus)
         # On a GPU, float32 would otherwise be rounded far more coarsely than any tolerance allows.
         tf.config.experimental.enable_tensor_float_32_execution(False)
-        self._model: _SessionModel | _ObjectModel | None = None
+        self._model: SessionModel | _ObjectModel | None = None
 
     def device_types(self) -> frozenset[str]:
         devices = tf_import.tensorflow().config.list_physical_devices()
@@ -38,10 +38,10 @@ class Host:
 
     def load(self, load: Load) -> None:
         self.unload()
-        self._model = (_ObjectModel if load.loader is Loader.OBJECTS else _SessionModel)(load)
+        self._model = (_ObjectModel if load.loader is Loader.OBJECTS else SessionModel)(load)
 
     def unload(self) -> None:
-        if isinstance(self._model, _SessionModel):
+        if isinstance(self._model, SessionModel):
             self._model.close()
         self._model = None
 
@@ -50,40 +50,40 @@ class Host:
         return [_as_array(value) for value in self._model.run(run)]
 
     def read_variable(self, name: str) -> Array:
-        assert isinstance(self._model, _SessionModel)
+        assert isinstance(self._model, SessionModel)
         return _as_array(self._model.read_variable(name))
 
 
-class _SessionModel:
+class SessionModel:
+    """A model in a `Session`, loaded as a SavedModel or imported from a graph file."""
+
     def __init__(self, load: Load) -> None:
         tf = tf_import.tensorflow()
-        self._session = tf.compat.v1.Session(graph=tf.Graph(), config=_config(load))
+        self.session = tf.compat.v1.Session(graph=tf.Graph(), config=_config(load))
         self._reads: dict[str, Any] = {}
-        with contextlib.ExitStack() as on_failure, self._session.graph.as_default():
+        with contextlib.ExitStack() as on_failure, self.session.graph.as_default():
             on_failure.callback(self.close)
             if load.loader is Loader.SESSION:
                 tf.compat.v1.saved_model.load(
-                    self._session, list(load.tags), load.path, clear_devices=load.clear_devices
+                    self.session, list(load.tags), load.path, clear_devices=load.clear_devices
                 )
             else:
                 _import_graph(load)
                 self._assign(load)
                 for names in load.initializers:
                     operations = [self._operation(name) for name in names]
-                    self._session.run(operations, dict(load.initializer_feeds))
+                    self.session.run(operations, dict(load.initializer_feeds))
             # Placement waits for the first run, and its errors belong to the load.
-            self._session.run(tf.no_op())
+            self.session.run(tf.no_op())
             on_failure.pop_all()
 
     def close(self) -> None:
-        self._session.close()
+        self.session.close()
 
     def run(self, run: Run) -> list[Any]:
         tf = tf_import.tensorflow()
-        fetches = [
-            self._session.graph.get_tensor_by_name(address.tensor) for address in run.fetches
-        ]
-        values, _ = self._session.run(
+        fetches = [self.session.graph.get_tensor_by_name(address.tensor) for address in run.fetches]
+        values, _ = self.session.run(
             (fetches, [self._operation(name) for name in run.targets]),
             {address.tensor: value for address, value in run.feeds.items()},
             options=tf.compat.v1.RunOptions(timeout_in_ms=int((run.patience or 0) * 1000)),
@@ -95,10 +95,10 @@ class _SessionModel:
             op = self._operation(name)
             self._reads[name] = op.outputs[0]
             if op.type == "VarHandleOp":
-                with self._session.graph.as_default():
+                with self.session.graph.as_default():
                     read = tf_import.tensorflow().raw_ops.ReadVariableOp
                     self._reads[name] = read(resource=op.outputs[0], dtype=op.get_attr("dtype"))
-        return self._session.run(self._reads[name])
+        return self.session.run(self._reads[name])
 
     def _assign(self, load: Load) -> None:
         tf = tf_import.tensorflow()
@@ -114,10 +114,10 @@ class _SessionModel:
                 assignment = tf.raw_ops.Assign(ref=ref, value=source, validate_shape=False).op
             assignments.append(assignment)
         if assignments:
-            self._session.run(assignments, feeds)
+            self.session.run(assignments, feeds)
 
     def _operation(self, name: str) -> Any:
-        return self._session.graph.get_operation_by_name(name)
+        return self.session.graph.get_operation_by_name(name)
 
 
 class _ObjectModel:
