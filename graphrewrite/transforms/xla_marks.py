@@ -2,11 +2,37 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from graphrewrite.analysis.effects import Effects
 from graphrewrite.ir.core.calls import Call
 from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.types.attr_names import CLUSTER, MUST_COMPILE
+from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.call_ordering import Fencer
+from graphrewrite.transforms.inline_call import Inliner, plain_call, protection
+
+
+def must_compile(graph: Graph) -> bool:
+    """Whether a graph is a function that is marked for XLA, itself or in one of its calls."""
+    if not isinstance(graph, Function):
+        return False
+    marked = (graph.attrs, *(caller.attrs for caller in graph.callers))
+    return any(attrs.get(MUST_COMPILE) for attrs in marked)
+
+
+def unmark_and_inline(functions: Sequence[Function], ctx: Context) -> None:
+    """Takes XLA's marks from some functions, and inlines their calls where that is allowed."""
+    fencer, inliner = Fencer(Effects(ctx.model)), Inliner(ctx.model)
+    for function in functions:
+        function.attrs.pop("_noinline", None)
+        unmark(function, [*filter(plain_call, function.callers)], fencer)
+        for call in filter(None, map(plain_call, function.callers)):
+            if not protection(call):
+                with ctx.attempt(call.node):
+                    inliner.inline(call)
 
 
 def unmark(function: Function, calls: list[Node], fencer: Fencer) -> None:

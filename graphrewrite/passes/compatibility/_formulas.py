@@ -5,17 +5,19 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from graphrewrite.errors import EditError
+from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.dtypes import DType
 
 # The degree that reaches a type's precision, and about where Erfc underflows in it.
 _ERFC_FITS = {DType.FLOAT32: (9, 10.0), DType.FLOAT64: (22, 26.5)}
+# In half precision their kernels compute in float32, and round only the result.
+_ROUNDED_ONCE = frozenset({"Cosh", "Erfc", "Expm1", "Log1p", "Sinh", "Tan"})
 
 
 def spell_out(node: Node) -> Value:
@@ -23,36 +25,22 @@ def spell_out(node: Node) -> Value:
     dtype = node.attrs.get("T")
     if not isinstance(dtype, DType) or not dtype.is_floating:
         raise EditError("it does not compute on real floating-point numbers")
-    return FORMULAS[node.op](_Builder(node, dtype), *node.inputs)
+    b, formula = Builder(node), FORMULAS[node.op]
+    if node.op == "Erfc" and (gelu := _gelu_operands(node)):
+        return b.AddV2(b.Erf(b.Mul(*gelu)), 1)
+    if node.op in _ROUNDED_ONCE and dtype not in (DType.FLOAT32, DType.FLOAT64):
+        wide = [b.Cast(value, DstT=DType.FLOAT32) for value in node.inputs]
+        return b.Cast(formula(b, *wide), DstT=dtype)
+    options = {name: node.attrs[name] for name in ("keep_dims", "tolerance") if name in node.attrs}
+    return formula(b, *node.inputs, **options)
 
 
-class _Builder:
-    """Adds the nodes that take the place of one: `add("Mul", x, 0.5)`."""
-
-    def __init__(self, node: Node, dtype: DType) -> None:
-        self.node, self.dtype = node, dtype
-
-    def __call__(self, op: str, *operands: Value | float, **attrs: Any) -> Value:
-        inputs = [x if isinstance(x, Value) else self.constant(x, self.dtype) for x in operands]
-        name = f"{self.node.name}/{op}"
-        return self.node.graph.add(op, inputs, name=name, attrs=attrs).outputs[0]
-
-    def constant(self, value: Any, dtype: DType) -> Value:
-        graph = self.node.graph
-        constant = graph.add_constant(value, dtype=dtype, name=f"{self.node.name}/Const")
-        if graph.has_v1_control_flow:  # Only an edge puts it into the loop or branch.
-            constant.add_control_inputs(graph.control_edges_for(self.node.inputs[:1]))
-        return constant.outputs[0]
-
-
-def _erfc(add: _Builder, x: Value) -> Value:
-    if gelu := _gelu_operands(add.node):
-        return add("AddV2", add("Erf", add("Mul", *gelu)), 1)
-    if add.dtype in _ERFC_FITS:
-        return _erfc_with_its_tail(add, x)
-    wide = _Builder(add.node, DType.FLOAT32)
-    result = _erfc_with_its_tail(wide, add("Cast", x, DstT=wide.dtype))
-    return add("Cast", result, DstT=add.dtype)
+def _erfc(b: Builder, x: Value) -> Value:
+    """exp(-x * x) * t * p(t - 1/2), where t = 2 / (2 + |x|). 1 - Erf would round the tail to 0."""
+    t = b.RealDiv(2, b.AddV2(b.Abs(x), 2))
+    factor = b.Mul(t, _polynomial(b, _erfc_coefficients(x.dtype), b.Sub(t, 0.5)))
+    tail = b.Mul(b.Exp(b.Neg(b.Square(x))), factor)
+    return b.SelectV2(b.Less(x, 0), b.Sub(2, tail), tail)
 
 
 def _gelu_operands(erfc: Node) -> tuple[Value, Value] | None:
@@ -72,14 +60,6 @@ def _gelu_operands(erfc: Node) -> tuple[Value, Value] | None:
     return (x, scale) if is_gelu and x.dtype is not DType.FLOAT64 else None
 
 
-def _erfc_with_its_tail(add: _Builder, x: Value) -> Value:
-    """exp(-x * x) * t * p(t - 1/2), where t = 2 / (2 + |x|). 1 - Erf would round the tail to 0."""
-    t = add("RealDiv", 2, add("AddV2", add("Abs", x), 2))
-    factor = add("Mul", t, _polynomial(add, _erfc_coefficients(add.dtype), add("Sub", t, 0.5)))
-    tail = add("Mul", add("Exp", add("Neg", add("Square", x))), factor)
-    return add("SelectV2", add("Less", x, 0), add("Sub", 2, tail), tail)
-
-
 @functools.cache
 def _erfc_coefficients(dtype: DType) -> list[float]:
     """Those of `p` above, fitted to Python's own erfc."""
@@ -96,59 +76,50 @@ def _erfc_coefficients(dtype: DType) -> list[float]:
     return found.coef.astype(np.float64).tolist()
 
 
-def _polynomial(add: _Builder, coefficients: Sequence[float], x: Value) -> Value:
+def _polynomial(b: Builder, coefficients: Sequence[float], x: Value) -> Value:
     """The constant term comes first."""
     *others, second, highest = coefficients
-    result = add("AddV2", add("Mul", x, highest), second)
+    result = b.AddV2(b.Mul(x, highest), second)
     for coefficient in reversed(others):
-        result = add("AddV2", add("Mul", x, result), coefficient)
+        result = b.AddV2(b.Mul(x, result), coefficient)
     return result
 
 
-def _expm1(add: _Builder, x: Value) -> Value:
-    return add("Mul", add("Tanh", add("Mul", x, 0.5)), add("AddV2", add("Exp", x), 1))
+def _expm1(b: Builder, x: Value) -> Value:
+    return b.Mul(b.Tanh(b.Mul(x, 0.5)), b.AddV2(b.Exp(x), 1))
 
 
-def _log1p(add: _Builder, x: Value) -> Value:
+def _log1p(b: Builder, x: Value) -> Value:
     """Near zero, where 1 + x would round x away, the series of 2 atanh(x / (2 + x))."""
-    z = add("RealDiv", x, add("AddV2", x, 2))
-    terms = 10 if add.dtype is DType.FLOAT64 else 4
-    series = _polynomial(add, [2 / (2 * k + 1) for k in range(terms)], add("Mul", z, z))
-    is_small = add("Less", add("Abs", x), 0.25)
-    return add("SelectV2", is_small, add("Mul", z, series), add("Log", add("AddV2", x, 1)))
+    z = b.RealDiv(x, b.AddV2(x, 2))
+    terms = 10 if x.dtype is DType.FLOAT64 else 4
+    series = _polynomial(b, [2 / (2 * k + 1) for k in range(terms)], b.Mul(z, z))
+    is_small = b.Less(b.Abs(x), 0.25)
+    return b.SelectV2(is_small, b.Mul(z, series), b.Log(b.AddV2(x, 1)))
 
 
-def _cosh(add: _Builder, x: Value) -> Value:
-    root = add("Exp", add("Mul", add("Abs", x), 0.5))  # Exp(x) overflows before Cosh does.
-    rising = add("Mul", add("Mul", root, 0.5), root)
-    return add("AddV2", rising, add("RealDiv", 0.25, rising))
+def _cosh(b: Builder, x: Value) -> Value:
+    root = b.Exp(b.Mul(b.Abs(x), 0.5))  # Exp(x) overflows before Cosh does.
+    rising = b.Mul(b.Mul(root, 0.5), root)
+    return b.AddV2(rising, b.RealDiv(0.25, rising))
 
 
-def _l2_loss(add: _Builder, x: Value) -> Value:
-    flat = add("Reshape", x, add.constant([-1], DType.INT32))
-    return add("Mul", add("Sum", add("Square", flat), add.constant(0, DType.INT32)), 0.5)
-
-
-def _unless_zero(add: _Builder, test: Value, value: Value) -> Value:
-    return add("SelectV2", add("Equal", test, 0), 0, value)
+def _unless_zero(b: Builder, test: Value, value: Value) -> Value:
+    return b.SelectV2(b.Equal(test, 0), 0, value)
 
 
 FORMULAS: dict[str, Callable[..., Value]] = {
-    "ApproximateEqual": lambda add, x, y: add(
-        "Less", add("Abs", add("Sub", x, y)), add.node.attrs["tolerance"]
-    ),
+    "ApproximateEqual": lambda b, x, y, tolerance: b.LessEqual(b.Abs(b.Sub(x, y)), tolerance),
     "Cosh": _cosh,
     "Erfc": _erfc,
-    "EuclideanNorm": lambda add, x, axes: add(
-        "Sqrt", add("Sum", add("Square", x), axes, keep_dims=add.node.attrs["keep_dims"])
-    ),
+    "EuclideanNorm": lambda b, x, axes, **attrs: b.Sqrt(b.Sum(b.Square(x), axes, **attrs)),
     "Expm1": _expm1,
-    "L2Loss": _l2_loss,
+    "L2Loss": lambda b, x: b.Sum(b.Mul(b.Square(b.Reshape(x, [-1])), 0.5), 0),
     "Log1p": _log1p,
-    "MulNoNan": lambda add, x, y: _unless_zero(add, y, add("Mul", x, y)),
-    "Sinh": lambda add, x: add("Mul", add("Tanh", x), _cosh(add, x)),
-    "Tan": lambda add, x: add("RealDiv", add("Sin", x), add("Cos", x)),
-    "Xdivy": lambda add, x, y: _unless_zero(add, x, add("RealDiv", x, y)),
-    "Xlog1py": lambda add, x, y: _unless_zero(add, x, add("Mul", x, _log1p(add, y))),
-    "Xlogy": lambda add, x, y: _unless_zero(add, x, add("Mul", x, add("Log", y))),
+    "MulNoNan": lambda b, x, y: _unless_zero(b, y, b.Mul(x, y)),
+    "Sinh": lambda b, x: b.Mul(b.Tanh(x), _cosh(b, x)),
+    "Tan": lambda b, x: b.RealDiv(b.Sin(x), b.Cos(x)),
+    "Xdivy": lambda b, x, y: _unless_zero(b, x, b.RealDiv(x, y)),
+    "Xlog1py": lambda b, x, y: _unless_zero(b, x, b.Mul(x, _log1p(b, y))),
+    "Xlogy": lambda b, x, y: _unless_zero(b, x, b.Mul(x, b.Log(y))),
 }

@@ -3,23 +3,18 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.analysis.convolutions import (
-    CONVOLUTIONS,
-)
-from graphrewrite.analysis.effects import Effects
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.op_families import GROUPABLE_CONVOLUTIONS
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.transforms.call_ordering import Fencer
-from graphrewrite.transforms.grouped_convs import _is_compiled, lower_convolutions
-from graphrewrite.transforms.inline_call import Inliner, plain_call, protection
-from graphrewrite.transforms.xla_marks import unmark
+from graphrewrite.transforms.grouped_convs import lower_convolutions
+from graphrewrite.transforms.xla_marks import must_compile, unmark_and_inline
 
 # What Keras's wrapper holds besides the convolution and arithmetic on shapes.
-_PLUMBING = frozenset(
+_SUPPORTING_OPS = frozenset(
     {"Const", "ReadVariableOp", "Identity", "NoOp", "Cast", "Reshape", "ExpandDims", "Squeeze"}
     | {"Transpose", "Pad", "SpaceToBatchND", "BatchToSpaceND", "Shape"}
 )
@@ -44,26 +39,15 @@ class LowerGroupedConvs(ModelPass):
         wrappers = [function for function in model.functions.values() if _is_wrapper(function)]
         changed = lower_convolutions(model, ctx)
         if wrappers := [function for function in wrappers if function in changed]:
-            fencer, inliner = Fencer(Effects(model)), Inliner(model)
-            for function in wrappers:
-                _unwrap(function, fencer, inliner, ctx)
+            unmark_and_inline(wrappers, ctx)
+            ctx.count("XLA wrappers", len(wrappers))
 
 
 def _is_wrapper(function: Function) -> bool:
-    def is_plumbing(node: Node) -> bool:
+    def is_supporting(node: Node) -> bool:
         is_index = (value.dtype is DType.INT32 for value in (*node.inputs, *node.outputs))
-        return node.op in _PLUMBING or (node.is_pure and all(is_index))
+        return node.op in _SUPPORTING_OPS or (node.is_pure and all(is_index))
 
-    if not any(function.find(*CONVOLUTIONS)) or not _is_compiled(function):
+    if not any(function.find(*GROUPABLE_CONVOLUTIONS)) or not must_compile(function):
         return False
-    return sum(not is_plumbing(node) for node in function) == 1
-
-
-def _unwrap(function: Function, fencer: Fencer, inliner: Inliner, ctx: Context) -> None:
-    function.attrs.pop("_noinline", None)
-    unmark(function, [*filter(plain_call, function.callers)], fencer)
-    for call in filter(None, map(plain_call, function.callers)):
-        if not protection(call):
-            with ctx.attempt(call.node):
-                inliner.inline(call)
-    ctx.count("XLA wrappers")
+    return sum(not is_supporting(node) for node in function) == 1

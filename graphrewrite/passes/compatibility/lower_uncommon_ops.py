@@ -5,13 +5,13 @@ from typing import ClassVar
 
 from graphrewrite.analysis.in_place_ops import needs_its_copies
 from graphrewrite.ir.model import Model
+from graphrewrite.ir.types.op_families import COPIES
 from graphrewrite.passes.compatibility._formulas import FORMULAS, spell_out
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
 
-_COPIES = ("DeepCopy", "Snapshot")
 _RENAMED = {
-    **dict.fromkeys((*_COPIES, "GuaranteeConst", "PreventGradient"), "Identity"),
+    **dict.fromkeys((*COPIES, "GuaranteeConst", "PreventGradient"), "Identity"),
     "AccumulateNV2": "AddN",
     "Inv": "Reciprocal",
 }
@@ -37,12 +37,12 @@ class LowerUncommonOps(ModelPass):
         keeps_copies = needs_its_copies(model)
         for node in (node for graph in model.graphs for node in graph.find(*LOWERED_OPS)):
             op = node.op
-            if op in _COPIES and keeps_copies:
+            if op in COPIES and keeps_copies:
                 ctx.skip(node, "a TF1 variable or an in-place op may need this copy")
                 continue
             with ctx.attempt(node):
                 if op in _RENAMED:
                     node.op = _RENAMED[op]
                 else:
-                    node.graph.replace(node, spell_out(node).node)
+                    node.graph.replace(node, spell_out(node))
                 ctx.count(op)

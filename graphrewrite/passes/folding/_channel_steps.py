@@ -6,17 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphrewrite.analysis.convolutions import is_channels_first
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.types.op_families import ADDS, BATCH_NORMS, BIAS_ADDS, FUSED_BATCH_NORMS
 from graphrewrite.ir.types.tensors import Array
+from graphrewrite.transforms.convolutions import is_channels_first
 
-FUSED_BATCH_NORMS = frozenset({"FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"})
-BATCH_NORMS = FUSED_BATCH_NORMS | {"BatchNormWithGlobalNormalization"}
-BIAS_ADDS = frozenset({"BiasAdd", "BiasAddV1"})
 SCALES = BATCH_NORMS | {"Mul", "RealDiv", "Div"}
-STEPS = SCALES | BIAS_ADDS | {"Add", "AddV2", "Sub", "Identity"}
+STEPS = SCALES | BIAS_ADDS | ADDS | {"Sub", "Identity"}
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,7 @@ def read_step(node: Node, x: Value, channels: Channels) -> AffineOp:
     other = _per_channel(right if left is x else left, channels)
     if node.op == "Mul":
         return AffineOp(node, scale=other)
-    if node.op in ("Add", "AddV2"):
+    if node.op in ADDS:
         return AffineOp(node, shift=other)
     if left is not x:
         raise EditError("it subtracts from a constant, or divides one")

@@ -8,24 +8,22 @@ from typing import TypeAlias
 
 import numpy as np
 
-from graphrewrite.analysis.convolutions import is_channels_first
 from graphrewrite.errors import EditError
-from graphrewrite.ir.core.module import scratch_of
+from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.types.op_families import CONVOLUTION_RANKS, TRANSPOSED_CONVOLUTIONS
 from graphrewrite.ir.types.tensors import Array, Tensor
 from graphrewrite.passes.folding._channel_steps import Channels
-from graphrewrite.transforms.constants import path_to_constant, scalar_of
+from graphrewrite.pipeline.context import Context
+from graphrewrite.transforms.constants import scalar_of
+from graphrewrite.transforms.convolutions import is_channels_first
 
-TRANSPOSED = frozenset({"Conv2DBackpropInput", "Conv3DBackpropInputV2"})
 # The rank of each op's weights, which is also the least rank of its result.
-_RANKS = {
-    **dict.fromkeys(("MatMul", "BatchMatMulV2"), 2),
-    **dict.fromkeys(("Conv2D", "DepthwiseConv2dNative", "Conv2DBackpropInput"), 4),
-    **dict.fromkeys(("Conv3D", "Conv3DBackpropInputV2"), 5),
-}
+_RANKS = {"MatMul": 2, "BatchMatMulV2": 2, **CONVOLUTION_RANKS}
 LINEAR_OPS = frozenset(_RANKS)
-REARRANGEMENTS = frozenset({"Squeeze", "BatchToSpaceND", "ConcatV2"})
-"""What 1-D, dilated and grouped convolutions end with."""
+REARRANGEMENTS = frozenset({"Squeeze", "BatchToSpaceND", "ConcatV2", "Reshape"})
+"""What 1-D, dilated and grouped convolutions end with, and dense layers on more than two axes."""
 WEIGHTS = 1  # The position among the inputs.
 
 ScaledWeights: TypeAlias = dict[tuple[Node, tuple[int, ...], bytes], Tensor]
@@ -42,16 +40,23 @@ class Layer:
 
     @staticmethod
     def of(node: Node) -> Layer:
+        """The layer of one of `LINEAR_OPS`. Refuses weights that are not constant."""
         weights, rank = _weights(node), _RANKS[node.op]
         if len(weights.shape) != rank or not weights.size:
             raise EditError("the weights before it have an unusual shape")
         count = int(np.prod(_channel_shape(node)))
         return Layer((node,), node, Channels(rank, not is_channels_first(node), count))
 
-    def followed_by(self, node: Node) -> Layer | None:
+    def followed_by(self, node: Node, ctx: Context) -> Layer | None:
         """This layer with a node that moves elements about, if each stays in its channel."""
         channels, rank = self.channels, self.channels.rank
-        if node.inputs[0].node is not self.last or not channels.are_last or rank < 4:
+        if node.inputs[0].node is not self.last or not channels.are_last:
+            return None
+        if node.op == "Reshape" and self.last.op == "MatMul":
+            dims = ctx.shape(node.outputs[0]).dims or ()
+            if len(dims) > 1 and dims[-1] == channels.count:
+                return Layer(self.ops, node, dataclasses.replace(channels, rank=len(dims)))
+        if rank < 4:
             return None
         if node.op == "Squeeze":
             axes = {axis % rank for axis in node.attrs["squeeze_dims"]}
@@ -74,19 +79,20 @@ class Layer:
         ops = tuple(op for part in parts for op in part.ops)
         return Layer(ops, concat, dataclasses.replace(first, count=count))
 
-    def scaled_weights(self, scale: Array, made: ScaledWeights) -> list[Tensor]:
-        """The weights of each op that multiply the channels by `scale`."""
+    def with_scaled_weights(self, scale: Array, made: ScaledWeights) -> dict[Node, Value]:
+        """Adds, for each op, one whose weights multiply the channels by `scale`."""
         scale = np.broadcast_to(scale, self.channels.count)
         shapes = [_channel_shape(op) for op in self.ops]
         parts = np.split(scale, np.cumsum([np.prod(shape) for shape in shapes])[:-1])
-        tensors = []
+        scaled = {}
         for op, part, shape in zip(self.ops, parts, shapes, strict=True):
-            key = (path_to_constant(op.inputs[WEIGHTS])[-1], shape, part.tobytes())
-            if key not in made:
-                array = _scaled(_weights(op).numpy(), part.reshape(shape))
-                made[key] = scratch_of(op.graph.model).hold(array)
-            tensors.append(made[key])
-        return tensors
+            b, inputs = Builder(op), list(op.inputs)
+            key = (inputs[WEIGHTS].source.node, shape, part.tobytes())
+            weights = made.get(key) or _scaled(_weights(op).numpy(), part.reshape(shape))
+            inputs[WEIGHTS] = b.constant(weights, name="weights")
+            made[key] = inputs[WEIGHTS].node.attrs["value"]
+            scaled[op] = getattr(b, op.op)(*inputs, **op.attrs)
+        return scaled
 
 
 def _weights(node: Node) -> Tensor:
@@ -101,7 +107,11 @@ def _channel_shape(node: Node) -> tuple[int, ...]:
     shape = _weights(node).shape
     if node.op == "DepthwiseConv2dNative":
         return shape[-2:]
-    is_swapped = node.op in TRANSPOSED or node.attrs.get("transpose_b") or node.attrs.get("adj_y")
+    is_swapped = (
+        node.op in TRANSPOSED_CONVOLUTIONS
+        or node.attrs.get("transpose_b")
+        or node.attrs.get("adj_y")
+    )
     return (shape[-2], 1) if is_swapped else shape[-1:]
 
 

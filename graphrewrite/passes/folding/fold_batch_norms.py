@@ -6,19 +6,21 @@ from typing import ClassVar
 
 import numpy as np
 
-from graphrewrite.analysis.convolutions import CONVOLUTIONS, group_count
-from graphrewrite.analysis.shapes import Shapes
 from graphrewrite.errors import EditError
+from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import ancestors, sort_nodes
+from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.query.node_facts import is_well_formed
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.tensors import Array
-from graphrewrite.passes.folding._channel_steps import (
+from graphrewrite.ir.types.op_families import (
     BIAS_ADDS,
     FUSED_BATCH_NORMS,
+    GROUPABLE_CONVOLUTIONS,
+    TRANSPOSED_CONVOLUTIONS,
+)
+from graphrewrite.ir.types.tensors import Array
+from graphrewrite.passes.folding._channel_steps import (
     SCALES,
     STEPS,
     AffineOp,
@@ -27,15 +29,20 @@ from graphrewrite.passes.folding._channel_steps import (
 from graphrewrite.passes.folding._linear_layers import (
     LINEAR_OPS,
     REARRANGEMENTS,
-    TRANSPOSED,
-    WEIGHTS,
     Layer,
     ScaledWeights,
 )
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.const_eval.evaluator import Evaluator
-from graphrewrite.transforms.constants import path_to_constant, sole_reader, swap_constant
+from graphrewrite.transforms.constants import sole_reader
+from graphrewrite.transforms.convolutions import (
+    group_count,
+    has_unfusable_padding,
+    separate_padding,
+)
+
+_HALF_PRECISION = "only float32 and float64 weights can take a scale with little rounding"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +52,8 @@ class FoldBatchNorms(ModelPass):
     After Conv2D, Conv3D, a depthwise or transposed convolution or a matrix product with constant
     weights, it takes a FusedBatchNorm in inference mode, or separate Mul, RealDiv, Add, Sub and
     BiasAdd nodes, in either layout. What remains is new weights and one BiasAdd. It sees through
-    the Squeeze, BatchToSpaceND and ConcatV2 that 1-D, dilated and grouped convolutions end with.
+    the Squeeze, BatchToSpaceND and ConcatV2 that 1-D, dilated and grouped convolutions end with,
+    and the Reshape after a dense layer.
 
     Rounding may differ. Additions are merged only across a scale, and a scalar such as an epsilon
     is never merged into a bias. Nothing is folded if another node reads a result on the way, if a
@@ -58,11 +66,10 @@ class FoldBatchNorms(ModelPass):
         graphs = [graph for graph in model.graphs if any(graph.find(*LINEAR_OPS))]
         for graph in graphs:
             _fold_parameters(graph, ctx)
-        shapes = Shapes(model)
         made: ScaledWeights = {}
         with np.errstate(all="ignore"):
             found = [(layer, _steps(layer, ctx)) for g in graphs for layer in _layers(g, ctx)]
-            found = [pair for pair in found if pair[1] and _can_take_bias(*pair, shapes, ctx)]
+            found = [pair for pair in found if pair[1] and _can_take_bias(*pair, ctx)]
             for layer, steps in found:
                 with ctx.attempt(steps[-1].node):
                     _fold(layer, steps, made)
@@ -79,7 +86,7 @@ def _readers_in_line(node: Node, ops: frozenset[str]) -> Iterator[Node]:
 
 def _fold_parameters(graph: Graph, ctx: Context) -> None:
     """Computes the scales and shifts that a model derives from its statistics."""
-    order, _ = sort_nodes(graph)
+    order = graph.sorted()
     derived: set[Node] = set()
     in_line: set[Node] = set()
     for node in order:
@@ -98,8 +105,8 @@ def _fold_parameters(graph: Graph, ctx: Context) -> None:
 
 def _layers(graph: Graph, ctx: Context) -> list[Layer]:
     layers: dict[Node, Layer] = {}  # By their last nodes.
-    for node in sort_nodes(graph)[0]:
-        if node.op in LINEAR_OPS and sole_reader(node) and is_well_formed(node):
+    for node in graph.sorted():
+        if node.op in LINEAR_OPS and sole_reader(node):
             try:
                 layers[node] = Layer.of(node)
             except EditError as refusal:
@@ -111,7 +118,11 @@ def _layers(graph: Graph, ctx: Context) -> list[Layer]:
             parts = [layers[value.node] for value in sources if value.node in layers]
             if parts and len(parts) == len(sources):
                 is_concat = node.op == "ConcatV2"
-                if layer := Layer.joined(node, parts) if is_concat else parts[0].followed_by(node):
+                if (
+                    layer := Layer.joined(node, parts)
+                    if is_concat
+                    else parts[0].followed_by(node, ctx)
+                ):
                     layers[node] = layer
     return list(layers.values())
 
@@ -134,32 +145,46 @@ def _steps(layer: Layer, ctx: Context) -> list[AffineOp]:
         if step.scale is not None or (step.shift is not None and takes_a_shift):
             length, takes_a_shift = len(steps), step.shift is None
         is_shifted |= step.shift is not None
+    else:
+        _report_mixed_precision(steps[-1].node if steps else layer.last, ctx)
     steps = steps[:length]
     is_done = all(step.node.op in BIAS_ADDS | {"Identity"} for step in steps)
     return [] if is_done else steps
 
 
+def _report_mixed_precision(last: Node, ctx: Context) -> None:
+    """Keras casts a half-precision result to float32 before it normalizes."""
+    cast = sole_reader(last)
+    if cast and cast.op == "Cast" and cast.attrs["SrcT"] in (DType.FLOAT16, DType.BFLOAT16):
+        for node in _readers_in_line(cast, STEPS):
+            if node.op in SCALES:
+                return ctx.skip(node, _HALF_PRECISION)
+    return None
+
+
 def _read(node: Node, before: Node, layer: Layer) -> AffineOp:
     if before.outputs[0].dtype not in (DType.FLOAT32, DType.FLOAT64):
-        raise EditError("only float32 and float64 weights can take a scale with little rounding")
+        raise EditError(_HALF_PRECISION)
     step = read_step(node, before.outputs[0], layer.channels)
     terms = [term for term in (step.scale, step.shift) if term is not None]
     if not all(np.isfinite(term).all() for term in terms):
         raise EditError("its scale or shift is not finite")
     # With groups, the weights of a transposed convolution do not tell how many channels it has.
-    if any(op.op in TRANSPOSED for op in layer.ops) and not all(term.ndim for term in terms):
+    if any(op.op in TRANSPOSED_CONVOLUTIONS for op in layer.ops) and not all(
+        term.ndim for term in terms
+    ):
         raise EditError("its constant is not one value for each channel")
     return step
 
 
-def _can_take_bias(layer: Layer, steps: list[AffineOp], shapes: Shapes, ctx: Context) -> bool:
+def _can_take_bias(layer: Layer, steps: list[AffineOp], ctx: Context) -> bool:
     """TensorFlow fuses a convolution with a BiasAdd, even across a Squeeze, into a CPU kernel that
     knows no groups."""
     conv = layer.last.inputs[0].node if layer.last.op == "Squeeze" else layer.last
     fused_already = BIAS_ADDS | FUSED_BATCH_NORMS if layer.last.op == "Conv2D" else BIAS_ADDS
-    if conv.op not in CONVOLUTIONS or steps[0].node.op in fused_already:
+    if conv.op not in GROUPABLE_CONVOLUTIONS or steps[0].node.op in fused_already:
         return True
-    if (groups := group_count(conv, shapes)) != 1:
+    if (groups := group_count(conv, ctx.shape)) != 1:
         reason = "has groups; run lower_grouped_convs first" if groups else "may have groups"
         ctx.skip(steps[-1].node, f"the convolution before it {reason}")
     return groups == 1
@@ -167,25 +192,16 @@ def _can_take_bias(layer: Layer, steps: list[AffineOp], shapes: Shapes, ctx: Con
 
 def _fold(layer: Layer, steps: list[AffineOp], made: ScaledWeights) -> None:
     last, result = steps[-1].node, layer.last.outputs[0]
-    graph = last.graph
     scale, shift = _compose(steps)
-    weights = [] if scale is None else layer.scaled_weights(scale, made)
-    parameters = [value for step in steps for value in step.node.inputs if value.constant]
-    bypassed = [step.node for step in steps] + [n for v in parameters for n in path_to_constant(v)]
-    controls = [control for node in bypassed for control in node.control_inputs]
-    unread = [value.node for value in last.inputs]
-    biases = None if shift is None else _bias(shift, layer)
-    last.become("Identity", [result])  # This sheds a layout that BiasAdd has no name for.
-    if biases is None:
-        last.add_control_inputs(controls)
-    else:
-        bias = graph.add_constant(biases, name=f"{last.name}/bias")
-        bias.add_control_inputs(controls)
-        last.become("BiasAdd", [result, bias.outputs[0]])
-        last.attrs["data_format"] = "NHWC" if layer.channels.are_last else "NCHW"
-    graph.remove_unused(unread)
-    for op, tensor in zip(layer.ops, weights, strict=False):
-        swap_constant(op, WEIGHTS, tensor, "weights")
+    scaled = {} if scale is None else layer.with_scaled_weights(scale, made)
+    if shift is not None:
+        b, layout = Builder(last), "NHWC" if layer.channels.are_last else "NCHW"
+        result = b.BiasAdd(result, b.constant(_bias(shift, layer), name="bias"), data_format=layout)
+    last.graph.replace(last, [result, *[None] * (len(last.outputs) - 1)])
+    for op, value in scaled.items():
+        op.graph.replace(op, value)
+    for op in filter(has_unfusable_padding, [v.node for v in scaled.values()] or layer.ops):
+        separate_padding(op)
 
 
 def _bias(shift: Array, layer: Layer) -> Array:

@@ -5,7 +5,6 @@ from typing import ClassVar
 
 from graphrewrite.errors import UsageError
 from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.traversal import sort_nodes
 from graphrewrite.ir.model import Model
 from graphrewrite.passes.folding._static_shapes import fold_static_shapes
 from graphrewrite.pipeline.base import Guarantee, ModelPass
@@ -25,15 +24,19 @@ class FoldConstants(ModelPass):
 
     Ops that have effects, read files, draw random numbers or quantize are never run. A node also
     stays if its kernel fails, or if the size of its result cannot be told beforehand. Identity
-    nodes are read through, and left to `remove_identities`.
+    nodes are read through, and left to `remove_identities`. Weights of 16 bits or fewer are never
+    expanded, so a compressed model stays compressed.
 
     Options:
         max_growth_bytes: How much larger than the constants that it frees one node's result may be.
+        trust_batch_size: Also fold a batch size of 1 that an input declares. Leave it off for TF
+            Serving, whose batching concatenates requests whatever the input declares.
     """
 
     guarantee: ClassVar[Guarantee] = "inference"
 
     max_growth_bytes: int = DEFAULT_MAX_GROWTH
+    trust_batch_size: bool = False
 
     def __post_init__(self) -> None:
         if self.max_growth_bytes < 0:
@@ -44,11 +47,11 @@ class FoldConstants(ModelPass):
             _take_defaults(graph, ctx)
         may_go_on = True
         while may_go_on:
-            fold_static_shapes(model, ctx)
+            fold_static_shapes(model, ctx, trust_batch_size=self.trust_batch_size)
             may_go_on = False
             for graph in model.graphs:
                 evaluator = Evaluator(graph, ctx, self.max_growth_bytes)
-                evaluator.fold(sort_nodes(graph)[0])
+                evaluator.fold(graph.sorted())
                 may_go_on |= _take_defaults(graph, ctx) or evaluator.reveals_shapes
 
 

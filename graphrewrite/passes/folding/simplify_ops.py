@@ -3,24 +3,23 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.analysis.control_deps import ControlDeps
-from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.in_place_ops import needs_its_copies
-from graphrewrite.analysis.shapes import Shapes
+from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import sort_nodes
+from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.query.equivalence import special_marks
-from graphrewrite.ir.query.node_facts import is_well_formed
+from graphrewrite.ir.types.attr_names import ANNOTATIONS, CLUSTER_ATTRS
+from graphrewrite.passes.folding._reliable_shapes import ReliableShapes
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.transforms.constants import path_to_constant, scalar_of, sole_reader
+from graphrewrite.transforms.constants import scalar_of, sole_reader
+from graphrewrite.transforms.convolutions import same_padding
 
-_MAY_BE_IDLE = ("StopGradient", "PreventGradient", "Cast", "Transpose", "Reshape")
+_MAY_BE_NO_OPS = ("StopGradient", "PreventGradient", "Cast", "Transpose", "Reshape")
 _MAY_BE_COPIES = ("Mul", "RealDiv")
 _CONVOLUTIONS = ("Conv2D", "DepthwiseConv2dNative")
-_OPS = frozenset({*_MAY_BE_IDLE, *_CONVOLUTIONS, "BiasAdd"})
+_OPS = frozenset({*_MAY_BE_NO_OPS, *_CONVOLUTIONS, "BiasAdd"})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,16 +37,17 @@ class SimplifyOps(ModelPass):
     guarantee: ClassVar[Guarantee] = "inference"
 
     def run(self, model: Model, ctx: Context) -> None:
-        shapes, waiting = Shapes(model, trust_variables=False), ControlDeps(Effects(model))
+        shapes = ReliableShapes(model)
         ops = _OPS if needs_its_copies(model) else _OPS.union(_MAY_BE_COPIES)
-        for node in (node for graph in model.graphs for node in sort_nodes(graph)[0]):
+        for node in (node for graph in model.graphs for node in graph.sorted()):
             if node.op not in ops or node.is_removed or not _is_plain(node):
                 continue
             if value := _unchanged_input(node, shapes):
-                _become_identity(node, value, waiting)
+                _bypass(node, "Identity", [value])
                 ctx.count("idle ops")
             elif node.op in _CONVOLUTIONS and _pads_like_same(node, shapes):
-                _absorb_pad(node)
+                unpadded = node.inputs[0].node.inputs[0]
+                _bypass(node, node.op, [unpadded, node.inputs[1]], padding="SAME")
                 ctx.count("pads absorbed")
             elif _follows_reshaped_product(node, shapes):
                 _add_bias_first(node)
@@ -55,40 +55,43 @@ class SimplifyOps(ModelPass):
 
 
 def _is_plain(node: Node) -> bool:
-    return node.is_pure and not (node.can_be_fed or special_marks(node)) and is_well_formed(node)
+    marks = {name for name in node.attrs if name.startswith("_")} - ANNOTATIONS
+    return node.is_pure and not node.can_be_fed and marks.issubset(CLUSTER_ATTRS)
 
 
-def _unchanged_input(node: Node, shapes: Shapes) -> Value | None:
+def _unchanged_input(node: Node, shapes: ReliableShapes) -> Value | None:
     """The input that `node` merely hands on."""
     x = node.inputs[0]
     match node:
         case Node("StopGradient" | "PreventGradient" | "Cast", [_]):
-            is_idle = x.dtype is node.outputs[0].dtype
+            is_no_op = x.dtype is node.outputs[0].dtype
         case Node("Mul", [one, other]) if scalar_of(one) == 1:
             return other
         case Node("Mul" | "RealDiv", [_, other]):
-            is_idle = scalar_of(other) == 1
+            is_no_op = scalar_of(other) == 1
         case Node("Transpose", [_, order]) if order.constant and len(order.constant.shape) == 1:
-            is_idle = shapes.elements(order) == tuple(range(order.constant.size))
+            is_no_op = shapes.elements(order) == tuple(range(order.constant.size))
         case Node("Reshape", [_, target]) if target.constant:
             dims, wanted = shapes.of(x).dims, shapes.of(node.outputs[0]).dims
             # One open size is whatever the others leave, unless they leave no elements.
-            is_idle = (
+            is_no_op = (
                 dims is not None and dims == wanted and dims.count(None) <= 1 and 0 not in dims
             )
         case _:
-            is_idle = False
-    return x if is_idle else None
+            is_no_op = False
+    return x if is_no_op else None
 
 
-def _become_identity(node: Node, value: Value, waiting: ControlDeps) -> None:
-    dropped = [other.node for other in node.inputs if other is not value]
-    node.become("Identity", [value])
-    node.add_control_inputs([other for other in dropped if waiting.on(other)])
+def _bypass(node: Node, op: str, inputs: list[Value], **attrs: str) -> None:
+    """Changes `node` in place. It inherits the control inputs of the nodes that it bypasses."""
+    dropped = [value.node for value in node.inputs if value not in inputs]
+    bypassed = ancestors(dropped, lambda n: (v.node for v in n.inputs if v not in inputs))
+    node.become(op, inputs, attrs=attrs)
+    node.add_control_inputs(control for other in bypassed for control in other.control_inputs)
     node.graph.remove_unused(dropped)
 
 
-def _pads_like_same(conv: Node, shapes: Shapes) -> bool:
+def _pads_like_same(conv: Node, shapes: ReliableShapes) -> bool:
     pad, attrs = conv.inputs[0].node, conv.attrs
     if pad.op != "Pad" or sole_reader(pad) is not conv or not _is_plain(pad):
         return False
@@ -102,21 +105,11 @@ def _pads_like_same(conv: Node, shapes: Shapes) -> bool:
         size, stride = image[axis], attrs["strides"][axis]
         if not window or stride < 1 or not (size or stride == 1):
             return False
-        total = max(window - 1 - ((size or 1) - 1) % stride, 0)
-        same[2 * axis : 2 * axis + 2] = total // 2, total - total // 2
+        same[2 * axis : 2 * axis + 2] = same_padding(window, stride, size or 1)
     return shapes.elements(pad.inputs[1]) == tuple(same)
 
 
-def _absorb_pad(conv: Node) -> None:
-    pad = conv.inputs[0].node
-    bypassed = (pad, *path_to_constant(pad.inputs[1]))
-    conv.add_control_inputs(control for node in bypassed for control in node.control_inputs)
-    conv.set_input(0, pad.inputs[0])
-    conv.attrs["padding"] = "SAME"
-    conv.graph.remove_unused([pad])
-
-
-def _follows_reshaped_product(node: Node, shapes: Shapes) -> bool:
+def _follows_reshaped_product(node: Node, shapes: ReliableShapes) -> bool:
     reshaped = node.inputs[0]
     if node.op != "BiasAdd" or node.attrs["data_format"] != "NHWC" or reshaped.node.op != "Reshape":
         return False
@@ -131,10 +124,9 @@ def _follows_reshaped_product(node: Node, shapes: Shapes) -> bool:
 
 def _add_bias_first(node: Node) -> None:
     """Turns `node` into the Reshape, so that its name, shape and readers stay."""
-    graph, (reshaped, bias) = node.graph, node.inputs
+    reshaped, bias = node.inputs
     product, target = reshaped.node.inputs
-    biased = graph.add("BiasAdd", [product, bias], name=f"{product.node.name}/bias_add")
-    biased.requested_device = node.requested_device
-    biased.add_control_inputs(reshaped.node.control_inputs)
-    node.become("Reshape", [biased.outputs[0], target])
-    graph.remove_unused([reshaped.node])
+    biased = Builder(node).BiasAdd(product, bias)
+    biased.node.add_control_inputs(reshaped.node.control_inputs)
+    node.become("Reshape", [biased, target])
+    node.graph.remove_unused([reshaped.node])

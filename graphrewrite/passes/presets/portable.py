@@ -55,7 +55,7 @@ class Portable(Preset):
             RemoveIdentities(),
             FoldBranches(),
             Prune(),
-            FoldConstants(),
+            FoldConstants(trust_batch_size=True),
             LowerGroupedConvs(),
             LowerUncommonOps(),
             MergeDuplicates(),

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from graphrewrite.analysis.convolutions import CONVOLUTIONS, group_count
 from graphrewrite.analysis.shapes import Shapes
 from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.types.op_families import GROUPABLE_CONVOLUTIONS
+from graphrewrite.transforms.convolutions import group_count
 
 
 def is_grouped(node: Node, shapes: Shapes) -> bool:
     """Grappler fuses a convolution with its bias, and the fused kernel has no groups."""
-    return node.op in CONVOLUTIONS and (group_count(node, shapes) or 1) > 1
+    return node.op in GROUPABLE_CONVOLUTIONS and (group_count(node, shapes.of) or 1) > 1
 
 
 def needs_channels_last(node: Node) -> bool:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from graphrewrite.analysis.call_graph import CallGraph
-from graphrewrite.analysis.convolutions import CONVOLUTIONS, group_count
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.kernels import missing_kernel
 from graphrewrite.analysis.shapes import Shapes
@@ -18,10 +17,12 @@ from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.node_facts import is_registered
 from graphrewrite.ir.saved_model import object_graph
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
+from graphrewrite.ir.types.op_families import GROUPABLE_CONVOLUTIONS
 from graphrewrite.passes.xla._cpu_kernels import needs_channels_last
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.call_ordering import Fencer
+from graphrewrite.transforms.convolutions import group_count
 from graphrewrite.transforms.grouped_convs import lower_convolutions
 from graphrewrite.transforms.xla_marks import unmark
 
@@ -105,7 +106,7 @@ def _needs_for_xla(calls: CallGraph, compiled: set[Graph], shapes: Shapes) -> di
 def _why_xla(node: Node, shapes: Shapes) -> str | None:
     if node.op == "XlaCallModule":
         return "it is a compiled program"
-    if node.op in CONVOLUTIONS and group_count(node, shapes) != 1:
+    if node.op in GROUPABLE_CONVOLUTIONS and group_count(node, shapes.of) != 1:
         return "it may have groups"
     if needs_channels_last(node):
         return "it has its channels first"

@@ -19,7 +19,7 @@ from graphrewrite.pipeline.context import Context
 from graphrewrite.runtime import evaluation, shape_functions
 from graphrewrite.runtime.shape_functions import Operand
 from graphrewrite.transforms.const_eval import result_size
-from graphrewrite.transforms.const_eval.foldable import RESHAPES, Objections, is_computed
+from graphrewrite.transforms.const_eval.foldable import VIEWS, Objections, is_computed
 from graphrewrite.transforms.constants import is_private, path_to_constant
 
 DEFAULT_MAX_GROWTH = 2**20
@@ -93,10 +93,13 @@ class Evaluator:
             return _UNSIZED
         if makes_strings and not result_size.are_strings_bounded(node, size or 0):
             return _UNSIZED
-        allowance = self._max_growth + self._freed_bytes(node)
+        freed = self._freed_bytes(node)
+        if (size or 0) > freed and any(map(self._is_compressed, node.inputs)):
+            return "it would expand weights that are stored in 16 bits or fewer"
+        allowance = self._max_growth + freed
         if (size or 0) > allowance:
             return self._too_large()
-        if node.op in RESHAPES and size is not None and (tensor := node.inputs[0].constant):
+        if node.op in VIEWS and size is not None and (tensor := node.inputs[0].constant):
             original = self._originals.get(tensor, tensor)  # Views of views would nest deeply.
             self._originals[view := _reshaped(original, shapes[0])] = original
             self._replace(node, [view])
@@ -124,6 +127,10 @@ class Evaluator:
         is_shown = may_size and tensor.size <= MAX_ELEMENTS
         elements = tuple(tensor.numpy().reshape(-1).tolist()) if is_shown else None
         return Operand(int(tensor.dtype), tensor.shape, elements)
+
+    def _is_compressed(self, value: Value) -> bool:
+        size = tensor.size if (tensor := value.constant) else self._promised[value].size
+        return result_size.is_narrow(value.dtype) and (size or 0) > MAX_ELEMENTS
 
     def _freed_bytes(self, node: Node) -> int:
         """The size of the inputs that go when `node` goes."""
@@ -190,6 +197,7 @@ def replace_with_constants(
     ignoring: Sequence[Value] = (),
     after: Sequence[Node] = (),
 ) -> None:
+    """Replaces `node` with one Const for each output, which waits for the nodes `after`."""
     graph = node.graph
     names = [None] if len(tensors) == 1 else [f"{node.name}/{i}" for i in range(len(tensors))]
     constants = [graph.add_constant(t, name=name) for t, name in zip(tensors, names, strict=True)]

@@ -9,13 +9,14 @@ from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.query.equivalence import special_marks
-from graphrewrite.ir.types.attr_names import CLUSTER_ATTRS
+from graphrewrite.ir.types.attr_names import CLUSTER_ATTRS, GRADIENT_OP_TYPE
+from graphrewrite.ir.types.op_families import CONSTANTS, GRADIENT_STOPS, RESHAPES
 
-RESHAPES = frozenset({"Reshape", "Squeeze", "ExpandDims", "StopGradient", "PreventGradient"})
+VIEWS = RESHAPES | GRADIENT_STOPS
 """Ops whose output is their first input's memory under another shape, or the same."""
 
-_ALREADY_CONSTANT = frozenset({"Const", "HostConst", "Identity", "IdentityN"})
-_HARMLESS_MARKS = frozenset({*CLUSTER_ATTRS, "_XlaSeparateCompiledGradients", "_gradient_op_type"})
+_ALREADY_CONSTANT = CONSTANTS | {"Identity", "IdentityN"}
+_HARMLESS_MARKS = frozenset({*CLUSTER_ATTRS, GRADIENT_OP_TYPE})
 _KEPT_OPS = {
     re.compile(r".*([qQ]uantiz|FakeQuant).*"): "converters look for quantization ops",
     re.compile(r"Stateless.*"): "its random numbers depend on the device",
@@ -47,5 +48,5 @@ class Objections:
 
 
 def _aliased(node: Node) -> list[Node]:
-    is_alias = node.op in RESHAPES or node.op in ("Identity", "Enter", "Switch", "Merge")
+    is_alias = node.op in VIEWS or node.op in ("Identity", "Enter", "Switch", "Merge")
     return [value.node for value in node.inputs] if is_alias else []

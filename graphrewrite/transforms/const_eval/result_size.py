@@ -33,6 +33,13 @@ def bytes_of(values: Sequence[Value], shapes: Sequence[Shape]) -> int | None:
     return total
 
 
+def is_narrow(dtype: DType | None) -> bool:
+    """Whether a dtype is a number of 16 bits or fewer, as those of compressed weights are."""
+    if dtype is None or dtype.numpy is None or dtype is DType.BOOL:
+        return False
+    return dtype.numpy.itemsize <= 2
+
+
 def expansion(value: Value) -> int:
     """The bytes that a constant takes in memory beyond those that it takes in the file."""
     return tensor.nbytes - stored_bytes(tensor) if (tensor := value.constant) else 0
