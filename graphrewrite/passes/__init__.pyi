@@ -3,6 +3,7 @@ from .cleanup.prune import Prune
 from .cleanup.remove_identities import RemoveIdentities
 from .cleanup.strip_debug_ops import StripDebugOps
 from .compatibility.add_default_attrs import AddDefaultAttrs
+from .compatibility.fuse_dilated_convs import FuseDilatedConvs
 from .compatibility.lower_grouped_convs import LowerGroupedConvs
 from .compatibility.lower_uncommon_ops import LowerUncommonOps
 from .compatibility.strip_default_attrs import StripDefaultAttrs
@@ -48,6 +49,7 @@ __all__ = [
     "FoldDeviceIndex",
     "FormXlaClusters",
     "FreezeVariables",
+    "FuseDilatedConvs",
     "Grappler",
     "InlineFunctions",
     "KeepSignatures",

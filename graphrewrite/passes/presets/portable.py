@@ -14,6 +14,7 @@ from graphrewrite.passes.cleanup.merge_duplicates import MergeDuplicates
 from graphrewrite.passes.cleanup.prune import Prune
 from graphrewrite.passes.cleanup.remove_identities import RemoveIdentities
 from graphrewrite.passes.cleanup.strip_debug_ops import StripDebugOps
+from graphrewrite.passes.compatibility.fuse_dilated_convs import FuseDilatedConvs
 from graphrewrite.passes.compatibility.lower_grouped_convs import LowerGroupedConvs
 from graphrewrite.passes.compatibility.lower_uncommon_ops import LowerUncommonOps
 from graphrewrite.passes.control_flow.fold_branches import FoldBranches
@@ -56,6 +57,7 @@ class Portable(Preset):
             FoldBranches(),
             Prune(),
             FoldConstants(trust_batch_size=True),
+            FuseDilatedConvs(),
             LowerGroupedConvs(),
             LowerUncommonOps(),
             MergeDuplicates(),
