@@ -1,5 +1,6 @@
 from . import passes
 from .api import rewrite, run
+from .commands.measuring import bench, profile
 from .errors import EditError, Error, ModelError, PassError, UsageError
 from .ir.core.builder import Builder
 from .ir.core.calls import Call, CallKind
@@ -53,9 +54,11 @@ __all__ = [
     "Value",
     "Verification",
     "ancestors",
+    "bench",
     "from_proto",
     "load",
     "passes",
+    "profile",
     "rewrite",
     "rule",
     "run",

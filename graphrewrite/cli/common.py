@@ -9,6 +9,7 @@ import sys
 from typing import Any
 
 import graphrewrite as gr
+from graphrewrite.display import Result
 from graphrewrite.errors import Error
 from graphrewrite.escaping import printable
 from graphrewrite.runtime import tf_import
@@ -75,6 +76,19 @@ def load_model(path: str, args: argparse.Namespace) -> gr.Model:
     for library in args.op_library:
         tf_import.load_op_library(library)
     return gr.load(path, tags=args.tags, inputs=args.inputs, outputs=args.outputs)
+
+
+def model_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags of `add_model_flags`, as keywords."""
+    names = ("tags", "inputs", "outputs")
+    return {name: getattr(args, name) for name in names} | {"op_libraries": args.op_library}
+
+
+def print_result(result: Result, args: argparse.Namespace) -> None:
+    if args.json:
+        print_json(result.to_dict())
+    else:
+        print_text(str(result))
 
 
 def format_json(result: Any) -> str:

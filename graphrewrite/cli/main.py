@@ -26,6 +26,7 @@ COMMANDS = {
     "verify": "run two models and compare their results",
     "check": "find what is broken in a model, or what would stop it on a target",
     "bench": "measure load time, latency and memory",
+    "profile": "show where the time of a call goes",
     "inspect": "show what is in a model",
     "diff": "show how two models differ",
     "draw": "draw a graph",

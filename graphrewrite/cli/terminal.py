@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import shutil
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 
-from graphrewrite.cli.common import print_text
+from graphrewrite.cli.common import print_message, print_text
 from graphrewrite.escaping import printable
+from graphrewrite.progress import LOGGER, report
 from graphrewrite.views.words import PAGE_WIDTH, folded
 
 _QUIET_SECONDS = 0.5  # Work that ends sooner shows nothing, and does not pay for importing rich.
@@ -43,26 +45,43 @@ def show(text: str, styles: Mapping[str, str] | None = None) -> None:
 
 
 @contextlib.contextmanager
-def progress(activity: str) -> Iterator[Callable[[str], None]]:
-    """Shows what is going on, and for how long, until the block ends. Call the result with news."""
+def progress(activity: str, *, is_long: bool = False) -> Iterator[Callable[[str], None]]:
+    """Shows what the library reports to be doing, and for how long, until the block ends.
 
-    def say(news: str) -> None:
-        nonlocal activity
-        activity = news
+    Where standard error is no terminal, only work that `is_long` is reported, line by line.
+    """
+    is_terminal = sys.stderr.isatty()
+    listener = _Listener(activity, echoes=is_long and not is_terminal)
+    with contextlib.ExitStack() as stack:
+        LOGGER.addHandler(listener)
+        stack.callback(LOGGER.removeHandler, listener)
+        stack.callback(LOGGER.setLevel, LOGGER.level)
+        stack.callback(setattr, LOGGER, "propagate", LOGGER.propagate)
+        LOGGER.setLevel(logging.INFO)
+        LOGGER.propagate = False
+        if is_terminal:
+            finished = threading.Event()
+            # A descriptor of its own, because standard error is muted while TensorFlow is imported.
+            descriptor = os.dup(sys.stderr.fileno())
+            spinner = threading.Thread(
+                target=_spin, args=(descriptor, lambda: listener.activity, finished)
+            )
+            spinner.start()
+            stack.callback(spinner.join)
+            stack.callback(finished.set)
+        yield report
 
-    if not sys.stderr.isatty():
-        yield say
-        return
-    finished = threading.Event()
-    # A descriptor of its own, because standard error is muted while TensorFlow is imported.
-    descriptor = os.dup(sys.stderr.fileno())
-    spinner = threading.Thread(target=_spin, args=(descriptor, lambda: activity, finished))
-    spinner.start()
-    try:
-        yield say
-    finally:
-        finished.set()
-        spinner.join()
+
+class _Listener(logging.Handler):
+    def __init__(self, activity: str, *, echoes: bool) -> None:
+        super().__init__()
+        self.activity = activity
+        self._echoes = echoes
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.activity = record.getMessage()
+        if self._echoes:
+            print_message(self.activity)
 
 
 def _spin(descriptor: int, activity: Callable[[], str], finished: threading.Event) -> None:

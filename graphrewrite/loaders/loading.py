@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import functools
 import os
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 from google.protobuf.message import DecodeError, EncodeError
 
 from graphrewrite.errors import ModelError, UsageError
-from graphrewrite.ir.core.module import KIND_OF_MESSAGE
+from graphrewrite.ir.core.module import KIND_OF_MESSAGE, source_of
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.storage.side_files import MESSAGE_FILES, VARIABLES, Source, checkpoint_beside
 from graphrewrite.loaders import foreign
 from graphrewrite.loaders.parsing import read_message
+from graphrewrite.runtime import tf_import
 from graphrewrite.runtime.checkpoint import bundle
 from graphrewrite.runtime.schema import Proto
 
-Names = str | Sequence[str]
+Names: TypeAlias = str | Sequence[str]
+PathLike: TypeAlias = str | os.PathLike[str]
+ModelOrPath: TypeAlias = Model | PathLike
+OpLibraries: TypeAlias = Sequence[PathLike]
 
 
 def load(
@@ -71,6 +77,39 @@ def from_proto(
         inputs=_listed(inputs),
         outputs=_listed(outputs),
     )
+
+
+def open_models(
+    models: Sequence[ModelOrPath],
+    tags: Names | None,
+    inputs: Names,
+    outputs: Names,
+    op_libraries: OpLibraries,
+) -> list[Model]:
+    """The arguments of a function that takes models or paths. The options are for the paths."""
+    for model in models:
+        if not isinstance(model, Model | str | os.PathLike):
+            given = type(model).__name__
+            raise UsageError(
+                f"Expected a Model or a path, not a {given}. Use from_proto or from_object first."
+            )
+    if (tags is not None or inputs or outputs) and all(isinstance(m, Model) for m in models):
+        raise UsageError("tags, inputs and outputs are for a path; a Model has its own.")
+    for library in op_libraries:
+        tf_import.load_op_library(os.fspath(library))
+    return [
+        model
+        if isinstance(model, Model)
+        else load(model, tags=tags, inputs=inputs, outputs=outputs)
+        for model in models
+    ]
+
+
+def command_for(command: str, model: Model, *arguments: str) -> str:
+    """A command line to copy, which reads the model from where it was loaded."""
+    source = source_of(model)
+    path = source.folder or source.file
+    return " ".join(["graphrewrite", command, shlex.quote(str(path or "MODEL")), *arguments])
 
 
 def _listed(names: Names) -> list[str]:

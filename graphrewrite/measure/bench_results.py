@@ -5,6 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from graphrewrite.display import Block, Result, Table
+from graphrewrite.measure.units import describe_call, rounded
+
 FIGURES = {
     "load_seconds": "Load",
     "first_answer_seconds": "Load and first answer",
@@ -23,8 +26,10 @@ class Samples:
     peak_memory_bytes: list[float] = field(default_factory=list)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Benchmark:
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Benchmark(Result):
+    """The load time, latency and memory of one model, or of two side by side."""
+
     signature: str | None
     input_shapes: Mapping[str, tuple[int, ...]]
     rounds: int
@@ -44,29 +49,25 @@ class Benchmark:
             "notes": list(self.notes),
         }
 
-    def __str__(self) -> str:
-        called = "the graph" if self.signature is None else f"signature {self.signature!r}"
-        inputs = ", ".join(f"{name!r} {list(shape)}" for name, shape in self.input_shapes.items())
-        rows = [["", "A", "B", "A / B"] if self.b else ["", "A"]]
-        rows += [[title, *self._cells(figure)] for figure, title in FIGURES.items()]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        rounds = f"{self.rounds} round{'s' * (self.rounds != 1)}"
-        return "\n".join(
-            [
-                f"Called {called} with {inputs or 'no inputs'}.\n",
-                *("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
-                f"\nMedian (lowest to highest) of {rounds} in fresh processes. "
-                "Memory includes TensorFlow itself.",
-                *(f"{note}." for note in self.notes),
-            ]
+    def _blocks(self) -> Iterator[Block]:
+        yield describe_call(self.signature, self.input_shapes)
+        yield Table(
+            ["", "A", "B", "A / B"] if self.b else ["", "A"],
+            [[title, *self._cells(figure)] for figure, title in FIGURES.items()],
         )
+        rounds = f"{self.rounds} round{'s' * (self.rounds != 1)}"
+        method = (
+            f"Median (lowest to highest) of {rounds} in fresh processes. "
+            "Memory includes TensorFlow itself."
+        )
+        yield "\n".join([method, *(f"{note}." for note in self.notes)])
 
     def _series(self, figure: str) -> dict[str, Sequence[float]]:
         ours = getattr(self.a, figure)
         if self.b is None:
             return {"a": ours}
         theirs = getattr(self.b, figure)
-        # Samples that were taken side by side share the machine's mood, which their ratio cancels.
+        # Samples that were taken side by side share the machine's load, which their ratio cancels.
         ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
         return {"a": ours, "b": theirs, "a_over_b": ratios}
 
@@ -75,7 +76,7 @@ class Benchmark:
         unit = _unit(figure, statistics.median(series["a"]))
         for name, values in series.items():
             size, suffix = (1, "x") if name == "a_over_b" else unit
-            median, low, high = (_rounded(value / size) for value in _summary(values).values())
+            median, low, high = (rounded(value / size) for value in _summary(values).values())
             yield f"{median}{suffix} ({low} to {high})"
 
 
@@ -87,7 +88,3 @@ def _unit(figure: str, typical: float) -> tuple[float, str]:
     if figure.endswith("_bytes"):
         return 2**20, " MiB"
     return (1, " s") if typical >= 1 else (1e-3, " ms")
-
-
-def _rounded(value: float) -> str:
-    return f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"

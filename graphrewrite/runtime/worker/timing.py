@@ -1,5 +1,6 @@
-"""Times a model. This code runs in the worker process, so that no pipe is part of a figure."""
+"""Times models. This code runs in the worker process, so that no pipe is part of a figure."""
 
+import functools
 import re
 import resource
 import statistics
@@ -7,15 +8,18 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from graphrewrite.runtime import tf_import
 from graphrewrite.runtime.worker.messages import Load, Loader, Run
-from graphrewrite.runtime.worker.sessions import Host
+from graphrewrite.runtime.worker.sessions import Host, SessionModel
 
 _MIN_CALLS = 3
 
-_calls: dict[Host, Callable[[], object]] = {}
+_sessions: dict[str, "TimedSession"] = {}
+"""The models that are loaded for timing, by path."""
 
 
 class Start(NamedTuple):
@@ -30,16 +34,16 @@ def start(host: Host, load: Load, run: Run) -> Start:
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         session.run(tf.no_op())
     began = time.perf_counter()
-    _calls[host] = _load(host, load, run)
+    model = session_for(load)
     loaded = time.perf_counter()
-    _calls[host]()
+    model.bind(run)()
     return Start(loaded - began, time.perf_counter() - began)
 
 
-def latency(host: Host, seconds: float) -> float:
-    """The median time of the started call, over about that many seconds."""
-    call = _calls[host]
-    call()  # Another process has had the caches since the last turn.
+def latency(host: Host, load: Load, run: Run, seconds: float) -> float:
+    """The median time of a call, over about that many seconds. The model stays loaded."""
+    call = session_for(load).bind(run)
+    call()  # Another model has had the caches since the last turn.
     times: list[float] = []
     end = time.perf_counter() + seconds
     while (began := time.perf_counter()) < end or len(times) < _MIN_CALLS:
@@ -48,10 +52,10 @@ def latency(host: Host, seconds: float) -> float:
     return statistics.median(times)
 
 
-def rehearse(host: Host, load: Load, run: Run) -> None:
-    """Does what `start` does, and keeps nothing."""
-    _load(host, load, run)()
-    host.unload()
+def unload(host: Host, *, keep: tuple[Load, ...] = ()) -> None:
+    """Frees the models that were loaded for timing."""
+    for path in _sessions.keys() - {load.path for load in keep}:
+        _sessions.pop(path).close()
 
 
 def peak_memory(host: Host) -> int:
@@ -64,17 +68,57 @@ def peak_memory(host: Host) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-def _load(host: Host, load: Load, run: Run) -> Callable[[], object]:
+class TimedSession:
+    """A loaded model, which is called as a server calls it: with no Python between its tensors."""
+
+    def __init__(self, load: Load) -> None:
+        self._session = _open_session(load)
+        self._callables: dict[bytes, Any] = {}
+
+    def close(self) -> None:
+        self._callables.clear()
+        self._session.close()
+
+    def bind(self, run: Run, *, traced: bool = False) -> Callable[..., object]:
+        """The call with its inputs. A traced one fills the `run_metadata` that it is given."""
+        from tensorflow.core.protobuf import config_pb2
+
+        tensor = self._session.graph.get_tensor_by_name
+        feeds = {
+            key.tensor: np.asarray(value, tensor(key.tensor).dtype.as_numpy_dtype)
+            for key, value in run.feeds.items()
+        }
+        # A callable refuses to fetch what is fed.
+        fetches = [key.tensor for key in run.fetches if key.tensor not in feeds]
+        if not (fetches or run.targets):
+            raise ValueError("every output is an input, so there is nothing to run")
+        options = config_pb2.CallableOptions(feed=feeds, fetch=fetches, target=run.targets)
+        if traced:
+            options.run_options.trace_level = config_pb2.RunOptions.SOFTWARE_TRACE
+        # Each new callable is optimized anew, which takes as long as a first answer.
+        key = options.SerializeToString()
+        if key not in self._callables:
+            # The public `make_callable` goes through `Session.run` as soon as anything is fed.
+            self._callables[key] = self._session._make_callable_from_options(options)
+        return functools.partial(self._callables[key], *feeds.values())
+
+
+def session_for(load: Load) -> TimedSession:
+    if load.path not in _sessions:
+        _sessions[load.path] = TimedSession(load)
+    return _sessions[load.path]
+
+
+def _open_session(load: Load) -> Any:
     if load.loader is not Loader.SESSION:
-        host.load(load)
-        return lambda: host.run(run)
+        return SessionModel(load).session
     # As a server does it. The host also checks placement, which adds a third to some loads.
     tf = tf_import.tensorflow()
     config = tf.compat.v1.ConfigProto(allow_soft_placement=load.soft_placement)
-    config.gpu_options.allow_growth = True  # The other model shares the GPU.
+    config.gpu_options.allow_growth = True  # Other models share the GPU.
     session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
     with session.graph.as_default():
-        tf.compat.v1.saved_model.load(session, list(load.tags), load.path)
-    fetches = [*(address.tensor for address in run.fetches), *run.targets]
-    feeds = {address.tensor: value for address, value in run.feeds.items()}
-    return lambda: session.run(fetches, feeds)
+        tf.compat.v1.saved_model.load(
+            session, list(load.tags), load.path, clear_devices=load.clear_devices
+        )
+    return session

@@ -1,0 +1,1 @@
+"""The commands as functions, which take a path or a `Model`, and the flags as keywords."""

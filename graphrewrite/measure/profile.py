@@ -1,0 +1,181 @@
+"""Finds where the time of one call goes."""
+
+import bisect
+import itertools
+import re
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from graphrewrite import progress
+from graphrewrite.execution.options import Options
+from graphrewrite.execution.staging.copies import counterpart, reopened
+from graphrewrite.execution.staging.stage import Stage
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.types import attr_names, op_families
+from graphrewrite.measure.calls import (
+    Harness,
+    blaming,
+    check_batch_size,
+    choose_call,
+    notes_on_inputs,
+    open_harness,
+)
+from graphrewrite.measure.profile_advice import advise
+from graphrewrite.measure.profile_results import Cost, Profile
+from graphrewrite.runtime.worker import profiling
+from graphrewrite.runtime.worker.messages import Load
+from graphrewrite.runtime.worker.profiling import NodeRun
+
+_NAME = "The model"
+_TRACE_SECONDS = 2.0
+_CONTROL_FLOW = op_families.WHILES | op_families.IFS | op_families.CASES
+_GRAPH_START = "_SOURCE"
+# The executor handles these itself, so their time counts as time between kernels.
+_BOOKKEEPING = (
+    op_families.V1_CONTROL_FLOW
+    | op_families.CONSTANTS
+    | op_families.IDENTITIES
+    | {op_families.ARGUMENT, op_families.RESULT, "IdentityN", "NoOp", "VarHandleOp"}
+)
+# What inlining and lowering put in front of the names that a model's author chose.
+_ADDED_SCOPES = re.compile(
+    r"^.*/(?:body|cond|then|else|branch\d+)/_\d+/|(?:Stateful)?PartitionedCall(?:_\d+)?/"
+)
+_DOMINANT_SHARE = 0.8
+
+
+def profile(
+    model: Model, options: Options, *, signature: str | None = None, batch_size: int | None = None
+) -> Profile:
+    """Traces one call: the first of the feeds, or else a generated one."""
+    check_batch_size(batch_size)
+    entry, given = choose_call(model, signature, options)
+    with open_harness(options) as harness:
+        stage = harness.stage(_NAME, model, entry)
+        load = harness.prepare(stage)
+        inputs = harness.find_inputs(stage, load, given, batch_size)
+        opaque = [node for node in stage.serving.nodes if _hides_its_kernels(node)]
+        traced = _traceable_copy(stage, opaque, harness) if opaque else load
+        progress.report("Tracing")
+        with blaming(_NAME):
+            run = entry.request(inputs)
+            traces = harness.worker.ask(profiling.trace, load, traced, run, _TRACE_SECONDS)
+
+    calls = sorted((_kernels(call, model) for call in traces.calls), key=_busy_seconds)
+    typical = calls[len(calls) // 2]
+    nodes = _costs_by_node(calls)
+    by_op = _grouped(nodes, lambda name, op: op)
+    between = max(0.0, 1 - _busy_seconds(typical) / traces.latency_seconds)
+    notes = list(notes_on_inputs(entry, given, inputs, batch_size))
+    if opaque:
+        notes.append(
+            "The kernels were timed in a copy whose loops and calls run on the default executor, "
+            "since TensorFlow traces no other"
+        )
+    if any(":CPU:" not in kernel.device for kernel in typical):
+        notes.append("For a kernel on an accelerator, only the time to launch it is measured")
+    return Profile(
+        signature=entry.signature,
+        input_shapes={name: value.shape for name, value in inputs.items()},
+        latency_seconds=traces.latency_seconds,
+        kernels=len(typical),
+        share_between_kernels=between,
+        ops=by_op,
+        scopes=_by_scope(nodes),
+        advice=tuple(advise(model, stage.serving, by_op)),
+        notes=tuple(notes),
+        _timeline=typical,
+    )
+
+
+def _hides_its_kernels(node: Node) -> bool:
+    if node.op in _CONTROL_FLOW:
+        return not node.attrs.get(attr_names.LOWERED)
+    return node.op in op_families.PARTITIONED_CALLS and bool(node.attrs.get("executor_type"))
+
+
+def _traceable_copy(stage: Stage, opaque: Iterable[Node], harness: Harness) -> Load:
+    copy = reopened(stage.model)
+    for node in (counterpart(node, copy) for node in opaque):
+        if node.op in _CONTROL_FLOW:
+            node.attrs[attr_names.LOWERED] = True
+        else:
+            node.attrs["executor_type"] = ""
+    return harness.prepare(harness.stage(_NAME, copy, stage.entries[0]))
+
+
+def _kernels(call: Sequence[NodeRun], model: Model) -> list[NodeRun]:
+    """The nodes that computed something. A function call stands for its nodes unless XLA ran it."""
+    graph_starts = [run.start for run in call if run.name == _GRAPH_START]
+    kernels = []
+    for run in call:
+        if run.op in op_families.PARTITIONED_CALLS or run.op in model.functions:
+            first, last = (bisect.bisect(graph_starts, time) for time in (run.start, run.end))
+            if first == last:
+                kernels.append(run._replace(op="XlaLaunch"))
+        elif run.op not in _BOOKKEEPING:
+            kernels.append(run)
+    return kernels
+
+
+def _busy_seconds(kernels: Iterable[NodeRun]) -> float:
+    """For how long at least one of the kernels, which are in order of their start, was running."""
+    busy = reached = 0
+    for kernel in kernels:
+        busy += max(0, kernel.end - max(kernel.start, reached))
+        reached = max(reached, kernel.end)
+    return busy / 1e9
+
+
+def _costs_by_node(calls: Sequence[Sequence[NodeRun]]) -> dict[tuple[str, str], Cost]:
+    """By name and op. The median over the calls drops the times that a node was preempted."""
+    samples: dict[tuple[str, str], list[tuple[int, int]]] = defaultdict(list)
+    for call in calls:
+        nanos: Counter[tuple[str, str]] = Counter()
+        for kernel in call:
+            nanos[kernel.name, kernel.op] += kernel.end - kernel.start
+        for key, count in Counter((kernel.name, kernel.op) for kernel in call).items():
+            samples[key].append((nanos[key], count))
+    costs = {}
+    for key, own in samples.items():
+        total, count = statistics.median_low([*own, *[(0, 0)] * (len(calls) - len(own))])
+        if count:
+            costs[key] = Cost(name=key[0], seconds=total / 1e9, kernels=count)
+    return costs
+
+
+def _grouped(
+    nodes: Mapping[tuple[str, str], Cost], group_of: Callable[[str, str], str]
+) -> tuple[Cost, ...]:
+    """The costliest first."""
+    groups = defaultdict(list)
+    for key, cost in nodes.items():
+        groups[group_of(*key)].append(cost)
+    totals = (
+        Cost(name=name, seconds=sum(c.seconds for c in own), kernels=sum(c.kernels for c in own))
+        for name, own in groups.items()
+    )
+    return tuple(sorted(totals, key=lambda cost: (-cost.seconds, cost.name)))
+
+
+def _by_scope(nodes: Mapping[tuple[str, str], Cost]) -> tuple[Cost, ...]:
+    """By outermost name scope, except that one with nearly all of the time is split further."""
+    paths = {name: _ADDED_SCOPES.sub("", name).split("/")[:-1] for name, _ in nodes}
+    split: list[str] = []
+
+    def scope_of(name: str, op: str) -> str:
+        path = paths[name]
+        shared = itertools.takewhile(
+            lambda pair: pair[0] == pair[1], zip(path, split, strict=False)
+        )
+        return "/".join(path[: len(list(shared)) + 1])
+
+    total = sum(cost.seconds for cost in nodes.values())
+    while scopes := _grouped(nodes, scope_of):
+        largest = scopes[0].name.split("/")
+        if scopes[0].seconds < _DOMINANT_SHARE * total or len(largest) <= len(split):
+            break
+        split = largest
+    return scopes
