@@ -41,6 +41,7 @@ from graphrewrite.transforms.convolutions import (
     has_unfusable_padding,
     separate_padding,
 )
+from graphrewrite.transforms.opaque_constants import is_opaque, opaque
 
 _HALF_PRECISION = "only float32 and float64 weights can take a scale with little rounding"
 
@@ -196,7 +197,10 @@ def _fold(layer: Layer, steps: list[AffineOp], made: ScaledWeights) -> None:
     scaled = {} if scale is None else layer.with_scaled_weights(scale, made)
     if shift is not None:
         b, layout = Builder(last), "NHWC" if layer.channels.are_last else "NCHW"
-        result = b.BiasAdd(result, b.constant(_bias(shift, layer), name="bias"), data_format=layout)
+        bias = b.constant(_bias(shift, layer), name="bias")
+        if any(value.constant and is_opaque(value) for value in last.inputs):
+            bias = opaque(b, bias)
+        result = b.BiasAdd(result, bias, data_format=layout)
     last.graph.replace(last, [result, *[None] * (len(last.outputs) - 1)])
     for op, value in scaled.items():
         op.graph.replace(op, value)

@@ -1,0 +1,150 @@
+"""Keeps Grappler from rewriting the arithmetic on weights once they are constants.
+
+While a model loads, Grappler turns `x / c` into `x * (1 / c)` and `(x - a) + b` into `x + (b - a)`,
+which it could not do to variables. An Identity that Grappler must keep hides such a constant. The
+executor still folds that Identity, so it costs nothing at run time.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable, Iterator
+
+from graphrewrite.ir.core.builder import Builder
+from graphrewrite.ir.core.calls import Call, CallKind
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER
+from graphrewrite.transforms.constants import path_to_constant
+
+_SUMS = op_families.ADDS | op_families.BIAS_ADDS | {"Sub", "AddN"}
+_QUOTIENTS = frozenset({"Div", "RealDiv", "Xdivy"})
+_PRODUCTS = _QUOTIENTS | {"Mul"}
+_REWRITTEN_TOGETHER = {
+    **dict.fromkeys(_SUMS, _SUMS),  # Reassociated.
+    **dict.fromkeys(_PRODUCTS, _PRODUCTS),
+    "Maximum": frozenset({"Mul"}),  # oneDNN makes a LeakyRelu, also of a slope above 1.
+    "Log": op_families.ADDS,  # Log1p.
+}
+"""For a node's op, the ops of the producers with which Grappler may rewrite it."""
+_FORWARDERS = op_families.PASS_THROUGH | op_families.SWITCHES
+_MAX_INSPECTED_BYTES = 2**16
+
+
+class _Origin(enum.IntEnum):
+    """What a value is computed from. Of several, the highest counts."""
+
+    LITERALS = 0
+    WEIGHTS = 1
+    INPUTS = 2
+
+
+def hide_weights(model: Model, weights: Iterable[Node]) -> int:
+    """Hides the Consts `weights`, and what is derived from them, wherever Grappler would use them
+    to change a result. Returns the number of operands that it hid."""
+    origins = _Origins(weights)
+    ops = (*_REWRITTEN_TOGETHER, "Pow", *op_families.MATMULS)
+    operands = {
+        (node, slot): None
+        for graph in model.graphs
+        for root in graph.find(*ops)
+        for node, slot in _exposed_operands(root, origins)
+        if origins.of(node.inputs[slot]) is _Origin.WEIGHTS
+    }
+    for node, slot in operands:
+        node.set_input(slot, opaque(Builder(node), node.inputs[slot]))
+    return len(operands)
+
+
+def opaque(b: Builder, value: Value) -> Value:
+    """`value` behind an Identity that Grappler neither folds nor bypasses."""
+    return b.Identity(value, name="opaque", **{KEPT_BY_GRAPPLER: True})
+
+
+def is_opaque(constant: Value) -> bool:
+    """Whether a constant value is hidden from Grappler."""
+    return any(node.attrs.get(KEPT_BY_GRAPPLER) for node in path_to_constant(constant))
+
+
+def _exposed_operands(node: Node, origins: _Origins) -> Iterator[tuple[Node, int]]:
+    """The operands, of `node` and its producers, that allow a rewrite if they are constant."""
+    dtype = node.outputs[0].dtype if node.outputs else None
+    if not dtype or dtype.is_integer or origins.of(node.outputs[0]) is not _Origin.INPUTS:
+        return
+    for slot, value in enumerate(node.inputs):
+        if origins.of(value) is _Origin.WEIGHTS:
+            is_divisor_or_exponent = slot == 1 and node.op in (*_QUOTIENTS, "Pow")
+            is_factor = node.op in _PRODUCTS | op_families.MATMULS
+            if is_divisor_or_exponent or node.op == "AddN" or (is_factor and _is_zero(value)):
+                yield node, slot
+    varying = [value for value in node.inputs if origins.of(value) is _Origin.INPUTS]
+    if len(varying) == len(node.inputs) and node.op in _SUMS | _PRODUCTS:
+        return  # Reassociation starts from a constant operand.
+    for child in (source.node for value in varying for source in _sources(value)):
+        if child.op in _REWRITTEN_TOGETHER.get(node.op, ()):
+            yield from ((each, slot) for each in (node, child) for slot in range(len(each.inputs)))
+
+
+def _is_zero(value: Value) -> bool:
+    """Grappler makes a product with zeros zero, also where the other factor is NaN."""
+    tensors = filter(None, (source.constant for source in _sources(value)))
+    return any(t.nbytes <= _MAX_INSPECTED_BYTES and not t.numpy().any() for t in tensors)
+
+
+class _Origins:
+    def __init__(self, weights: Iterable[Node]) -> None:
+        self._known = {node.outputs[0]: _Origin.WEIGHTS for node in weights}
+
+    def of(self, value: Value) -> _Origin:
+        known = self._known
+        pending: list[tuple[Value, list[Value] | None]] = [(value, None)]
+        while pending:
+            current, operands = pending.pop()
+            if operands is not None:
+                known[current] = max(map(known.__getitem__, operands), default=_Origin.LITERALS)
+            elif current not in known:
+                known[current] = _Origin.INPUTS  # Also the verdict on any cycle.
+                node, forwarded = current.node, _forwarded(current)
+                if forwarded or (node in node.graph and node.is_pure and not node.can_be_fed):
+                    operands = forwarded or list(node.inputs)
+                    pending += [(current, operands), *((operand, None) for operand in operands)]
+        return known[value]
+
+
+def _sources(value: Value) -> list[Value]:
+    """The computed values that `value` can be, once Grappler has inlined calls and pruned."""
+    steps: dict[Value, list[Value]] = {}
+    pending = [value]
+    while pending:
+        if (current := pending.pop()) not in steps:
+            steps[current] = _forwarded(current)
+            pending += steps[current]
+    return [each for each, forwarded in steps.items() if not forwarded]
+
+
+def _forwarded(value: Value) -> list[Value]:
+    """The values that `value` hands on, one step back, into and out of functions too."""
+    node, graph = value.node, value.node.graph
+    if node.can_be_fed:
+        return []
+    if node.op in _FORWARDERS or (node.op in op_families.ENTERS and node.attrs["is_constant"]):
+        return list(node.inputs[:1])
+    if node.op == "IdentityN":
+        return list(node.inputs[value.index :][:1])
+    if (call := Call.of(node)) and call.kind is not CallKind.WHILE:
+        return [result for f in call.functions for result in f.results[value.index :][:1]]
+    if node.op != op_families.ARGUMENT or not isinstance(graph, Function):
+        return []
+    index = graph.arguments.index(value)
+    calls = [call for call in map(Call.of, graph.callers) if call and index < len(call.operands)]
+    if all(call.kind is not CallKind.WHILE or _is_invariant(call, index) for call in calls):
+        return [call.operands[index] for call in calls]
+    return []
+
+
+def _is_invariant(loop: Call, index: int) -> bool:
+    body = loop.functions[1]
+    return index < len(body.results) and body.results[index].source is body.arguments[index]
