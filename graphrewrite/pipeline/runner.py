@@ -20,6 +20,7 @@ from graphrewrite.ir.core.module import recording
 from graphrewrite.ir.edits.tf_workarounds import apply_workarounds
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.check import describe_place
+from graphrewrite.ir.saved_model.serving_apis import served_signatures
 from graphrewrite.ir.serde.serialize import mark_failed, original_problems
 from graphrewrite.pipeline.base import (
     GraphPass,
@@ -34,6 +35,7 @@ from graphrewrite.pipeline.context import Context, names_of
 from graphrewrite.pipeline.option_types import check_types
 from graphrewrite.pipeline.report import PassReport, Report, Size, merge_rounds
 from graphrewrite.pipeline.rules import Rules
+from graphrewrite.pipeline.signature_changes import follow_signatures
 from graphrewrite.pipeline.syntax import format_pipeline
 
 BeforePass: TypeAlias = Callable[[Pass], None]
@@ -80,6 +82,7 @@ def run_pass(model: Model, step: Pass, analyses: Analyses | None = None) -> Pass
     ctx = Context(model, analyses)
     start = time.perf_counter()
     is_large = _size(model).nodes > _MANY_NODES
+    signatures = served_signatures(model)
     with recording(model) as changes, collector_paused() if is_large else nullcontext():
         try:
             if isinstance(step, GraphPass):
@@ -88,6 +91,8 @@ def run_pass(model: Model, step: Pass, analyses: Analyses | None = None) -> Pass
                 step.run(model, ctx)
             remove_orphaned_functions(model)
             apply_workarounds(changes)
+            if changes:
+                follow_signatures(ctx, signatures)
         except BaseException as error:
             failure = _failure(step, ctx, error)
             if changes or isinstance(failure, PassError):

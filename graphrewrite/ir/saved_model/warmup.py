@@ -5,12 +5,23 @@ It refuses to load a model if one of them fails, so they are part of the model's
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import TypeAlias
 
 from google.protobuf.message import DecodeError
 
+from graphrewrite.ir.core.module import Module
+from graphrewrite.ir.query.check import Problem
 from graphrewrite.ir.saved_model import warmup_pb2
+from graphrewrite.ir.saved_model.files import drop_side_file, read_side_file, write_side_file
+from graphrewrite.ir.saved_model.serving_apis import (
+    EXAMPLE_APIS,
+    ExampleApi,
+    ServedSignature,
+    ServedTensor,
+    served_signatures,
+)
 from graphrewrite.ir.storage.tfrecord import read_records, write_records
 from graphrewrite.ir.types.tensors import Tensor, wrap_tensor, write_tensor
 from graphrewrite.runtime import schema
@@ -19,6 +30,8 @@ from graphrewrite.runtime.schema import Proto
 WARMUP_FILE = Path("assets.extra", "tf_serving_warmup_requests")
 MAX_REQUESTS = 1000
 DEFAULT_SIGNATURE = "serving_default"
+
+Signatures: TypeAlias = Mapping[str, ServedSignature]
 
 
 def parse_logs(data: bytes) -> list[Proto]:
@@ -59,3 +72,133 @@ def inputs_of(request: Proto) -> dict[str, Tensor]:
         }
     except DecodeError:
         raise ValueError("an input is not a TensorProto") from None
+
+
+def check_warmup(model: Module) -> Iterator[Problem]:
+    """The faults of the warm-up file, each of which stops TensorFlow Serving from loading."""
+    try:
+        logs = _stored_logs(model)
+    except ValueError as damage:
+        yield _problem(f"cannot be read: {damage}")
+        return
+    if len(logs) > MAX_REQUESTS:
+        yield _problem(f"has {len(logs):,} requests, and at most {MAX_REQUESTS:,} are allowed")
+    signatures = served_signatures(model) if logs else {}
+    for reason in dict.fromkeys(filter(None, (_misfit(log, signatures) for log in logs))):
+        yield _problem(f"has a request that does not fit the model: {reason}")
+
+
+def update_warmup(model: Module, before: Signatures) -> str | None:
+    """Makes the requests that fitted the signatures `before` fit the present ones, or drops them.
+
+    A signature or key counts as renamed when its tensors are found under another name. Returns a
+    warning if requests were lost.
+    """
+    try:
+        logs = _stored_logs(model)
+    except ValueError:  # It was of no use before the edit either, and the check says so.
+        return None
+    now, original = served_signatures(model), serialize_logs(logs)
+    kept, reasons = [], []
+    for log in logs:
+        if not _misfit(log, before):
+            for request, api in _requests(log):
+                _follow(request, api, before, now)
+            if reason := _misfit(log, now):
+                reasons.append(reason)
+                continue
+        kept.append(log)
+    if reasons and not kept:
+        drop_side_file(model, WARMUP_FILE)
+    elif (updated := serialize_logs(kept)) != original:
+        write_side_file(model, WARMUP_FILE, updated)
+    if not reasons:
+        return None
+    lost = f"loses {len(reasons)} of its {len(logs)} requests" if kept else "is dropped"
+    return (
+        f"The warm-up file {lost}, since a request no longer fits: {reasons[0]}. "
+        "Write a new one with add_warmup."
+    )
+
+
+def _stored_logs(model: Module) -> list[Proto]:
+    # The file is for the MetaGraph that is served. Any others have signatures of their own.
+    is_served = "serve" in model.tags or (
+        model.kind == "saved_model" and len(model._message.meta_graphs) == 1
+    )
+    try:
+        return parse_logs(read_side_file(model, WARMUP_FILE) or b"") if is_served else []
+    except OSError as error:
+        raise ValueError(error.strerror) from None
+
+
+def _problem(message: str) -> Problem:
+    text = f"the warm-up file {WARMUP_FILE.as_posix()} {message}"
+    return Problem(severity="error", kind="warmup", message=text)
+
+
+def _requests(log: Proto) -> list[tuple[Proto, ExampleApi | None]]:
+    """Each part of a record that names a signature, with its API unless that is Predict."""
+    match log.WhichOneof("kind"):
+        case "predict_log":
+            return [(log.predict_log.request, None)]
+        case "classify_log":
+            return [(log.classify_log.request, "Classify")]
+        case "regress_log":
+            return [(log.regress_log.request, "Regress")]
+    tasks = log.multi_inference_log.request.tasks
+    return [(t, EXAMPLE_APIS[t.method_name]) for t in tasks if t.method_name in EXAMPLE_APIS]
+
+
+def _misfit(log: Proto, signatures: Signatures) -> str | None:
+    for request, api in _requests(log):
+        key = signature_of(request)
+        if key not in signatures:
+            return f"there is no signature '{key}'"
+        if api and not signatures[key].offers(api):
+            return f"the signature '{key}' does not have the keys that {api} needs"
+        if not api and (reason := _why_not_predict(request, signatures[key])):
+            return f"in the signature '{key}', {reason}"
+    return None
+
+
+def _why_not_predict(request: Proto, signature: ServedSignature) -> str | None:
+    try:
+        return signature.why_not_predict(inputs_of(request), request.output_filter)
+    except ValueError as damage:
+        return str(damage)
+
+
+def _follow(request: Proto, api: ExampleApi | None, before: Signatures, now: Signatures) -> None:
+    old_key = signature_of(request)
+    old = before[old_key]
+    # Only a signature that is new or changed can be the old one under another key.
+    same = [
+        key
+        for key, new in now.items()
+        if _tensors(new) == _tensors(old) and (key == old_key or new != before.get(key))
+    ]
+    key = same[0] if same and old_key not in same else old_key
+    if key != old_key:
+        request.model_spec.signature_name = key
+    if key in now and not api:
+        inputs = _new_keys(old.inputs, now[key].inputs)
+        outputs = _new_keys(old.outputs, now[key].outputs)
+        fed = {inputs[name]: tensor for name, tensor in request.inputs.items() if name in inputs}
+        request.inputs.clear()
+        request.inputs.update(fed)
+        request.output_filter[:] = [outputs[k] for k in request.output_filter if k in outputs]
+
+
+def _tensors(signature: ServedSignature) -> list[set[tuple[str, ...]]]:
+    return [{t.names for t in side.values()} for side in (signature.inputs, signature.outputs)]
+
+
+def _new_keys(old: Mapping[str, ServedTensor], new: Mapping[str, ServedTensor]) -> dict[str, str]:
+    """The key that each old one has now: that of its tensor, or else the same. Some have none."""
+    by_tensor = {tensor.names: key for key, tensor in new.items()}
+    keys = {key: key for key in old if key in new}
+    for key, tensor in old.items():
+        if tensor.names in by_tensor and not (key in new and new[key].names == tensor.names):
+            keys[key] = by_tensor[tensor.names]
+    return keys

@@ -9,7 +9,6 @@ from graphrewrite.errors import UsageError
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model.endpoint_io import check_input_keys
 from graphrewrite.ir.saved_model.endpoints import Endpoint, endpoints_of, write_endpoints
-from graphrewrite.passes.interface._serving_warnings import warn_of_fixed_keys, warn_of_warm_up
 from graphrewrite.passes.interface._shared import no_such, open_faces
 from graphrewrite.pipeline.context import Context
 
@@ -53,5 +52,3 @@ def rename_keys(
             for face in faces:
                 setattr(face, side, renamed(getattr(face, side), changes[endpoint], side))
         write_endpoints(model, group)
-    warn_of_warm_up(ctx, (old for own in changes.values() for old in own))
-    warn_of_fixed_keys(ctx, changes)

@@ -10,7 +10,6 @@ from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.edits.tf1_cond_contexts import is_named
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model.endpoints import endpoints_of, rekey_signatures
-from graphrewrite.passes.interface._serving_warnings import warn_of_lost_signatures
 from graphrewrite.passes.interface._shared import no_such
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
@@ -42,7 +41,6 @@ class KeepSignatures(ModelPass):
         if dropped:
             rekey_signatures(model, dict.fromkeys(dropped))
             _remove_released(model, (node for face in dropped.values() for node in face.nodes))
-            warn_of_lost_signatures(ctx, dropped)
             ctx.count("signatures dropped", len(dropped))
 
 

@@ -15,8 +15,8 @@ class RenameInputs(ModelPass):
     """Renames inputs: keys in signatures, and nodes in a bare graph.
 
     A key is renamed in every signature that has it, and its tensor keeps its name. All are renamed
-    at once, so two can swap. The loaded object's methods keep their parameters. Warns when the
-    warm-up requests use an old key.
+    at once, so two can swap. The loaded object's methods keep their parameters. The warm-up
+    requests get the new keys.
 
     Options:
         mapping: The new name for each old one, as in `{'keras_tensor': 'image'}`.

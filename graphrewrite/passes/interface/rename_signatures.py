@@ -9,7 +9,6 @@ from graphrewrite.ir.metadata.signatures import INTERNAL_PREFIX
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model.endpoints import rekey_signatures
 from graphrewrite.passes.interface._rename_keys import renamed
-from graphrewrite.passes.interface._serving_warnings import warn_of_lost_signatures
 from graphrewrite.passes.interface._shared import no_such
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
@@ -39,4 +38,3 @@ class RenameSignatures(ModelPass):
         renamed(signatures, self.mapping, "signatures")
         if changed := {old: new for old, new in self.mapping.items() if old != new}:
             rekey_signatures(model, changed)
-            warn_of_lost_signatures(ctx, changed)

@@ -140,25 +140,6 @@ def test_an_object_graph_that_cannot_follow_is_dropped(tf2, tmp_path, out):
 
 
 @pytest.mark.parametrize(
-    ("passes", "is_stale"),
-    [
-        ("rename_inputs(mapping={'flag': 'f'})", True),
-        ("rename_inputs(mapping={'c': 'd'})", False),
-        ("bind_inputs(values={'flag': True})", True),
-        ("rename_signatures(mapping={'serving_default': 'p'})", True),
-        ("keep_signatures(names=['serving_default'])", False),
-    ],
-)
-def test_stale_warm_up_data_is_reported(tf1, tmp_path, passes, is_stale):
-    source = shutil.copytree(tf1, tmp_path / "in")
-    (source / "assets.extra").mkdir()
-    with tf.io.TFRecordWriter(str(source / "assets.extra" / "tf_serving_warmup_requests")) as file:
-        file.write(b"\x32\x0a\x0a\x08\x12\x06\x0a\x04flag")
-    (entry,) = gr.run(gr.load(source), passes).passes
-    assert any("warm-up" in text for text in entry.warnings) == is_stale
-
-
-@pytest.mark.parametrize(
     ("passes", "message"),
     [
         ("keep_signatures(names=['othre'])", "Did you mean 'other'"),

@@ -1,0 +1,25 @@
+"""What a change of signatures means for TensorFlow Serving, whichever pass made it."""
+
+from __future__ import annotations
+
+from graphrewrite.ir.saved_model.serving_apis import EXAMPLE_APIS, served_signatures
+from graphrewrite.ir.saved_model.warmup import DEFAULT_SIGNATURE, Signatures, update_warmup
+from graphrewrite.pipeline.context import Context
+
+
+def follow_signatures(ctx: Context, before: Signatures) -> None:
+    """Keeps the warm-up file in step, and warns of requests that the server would now refuse."""
+    now = served_signatures(ctx.model)
+    if now == before:
+        return
+    if warning := update_warmup(ctx.model, before):
+        ctx.warn(warning)
+    if DEFAULT_SIGNATURE in before and DEFAULT_SIGNATURE not in now:
+        ctx.warn(f"Without '{DEFAULT_SIGNATURE}', every request has to name its signature.")
+    for key in (key for key in before if key in now):
+        for api in EXAMPLE_APIS.values():
+            if before[key].offers(api) and not now[key].offers(api):
+                ctx.warn(
+                    f"The signature '{key}' no longer has the keys that the {api} call of "
+                    "TensorFlow Serving needs. Call it with Predict."
+                )
