@@ -31,7 +31,14 @@ setup(
         "tensorflow": [TENSORFLOW],  # Adds nothing; the first release documented it.
         "test": ["hypothesis", "pytest", "pytest-xdist", "tf-keras>=2.15,<2.23"],
         "converters": ["onnx", "onnxruntime", "tf2onnx>=1.16"],
-        "dev": ["grpcio-tools", "import-linter", "mypy", "ruff", "types-protobuf"],
+        "dev": [
+            "grpcio-tools",
+            "import-linter",
+            "mypy",
+            "ruff",
+            "tensorflow-serving-api",
+            "types-protobuf",
+        ],
     },
     entry_points={"console_scripts": ["graphrewrite = graphrewrite.cli.main:main"]},
 )

@@ -25,7 +25,9 @@ from graphrewrite.runtime import schema, tf_import
 
 # For the passes that cannot run without options.
 OPTIONS = {
+    "add_top_k": "output='y', k=1",
     "bind_inputs": "values={'x': 1.0}",
+    "decode_images": "input='x', size=2",
     "expose": "outputs={'seen': 'x'}",
     "extract": "inputs=['x'], outputs=['y']",
     "keep_signatures": "names=['serving_default']",

@@ -31,6 +31,9 @@ from .interface.set_input_shapes import SetInputShapes
 from .presets.portable import Portable
 from .presets.prepare import Prepare
 from .presets.serve import Serve
+from .serving.add_top_k import AddTopK
+from .serving.add_warmup import AddWarmup
+from .serving.decode_images import DecodeImages
 from .weights.freeze_variables import FreezeVariables
 from .weights.store_weights import StoreWeights
 from .xla.form_xla_clusters import FormXlaClusters
@@ -38,9 +41,12 @@ from .xla.strip_xla import StripXla
 
 __all__ = [
     "AddDefaultAttrs",
+    "AddTopK",
+    "AddWarmup",
     "AssignConstDevices",
     "BindInputs",
     "ClearDevices",
+    "DecodeImages",
     "Expose",
     "Extract",
     "FoldBatchNorms",

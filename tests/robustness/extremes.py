@@ -26,7 +26,9 @@ STACK_CAP = 300
 DEPTH = STACK_CAP + 1
 TERA = [2**20, 2**20]
 OPTIONS = {
+    "add_top_k": "output='y', k=1",
     "bind_inputs": "values={'x': 1.0}",
+    "decode_images": "input='x', size=2",
     "expose": "outputs={'seen': 'x'}",
     "extract": "outputs=['y']",
     "keep_signatures": "names=['serving_default']",
