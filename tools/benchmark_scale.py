@@ -83,8 +83,10 @@ def peers(args, folder):
         meta_graph.graph_def.ParseFromString(data)
         meta_graph.collection_def["train_op"].node_list.value.append("y")
         config = tf.compat.v1.ConfigProto()
-        config.graph_options.rewrite_options.optimizers.append("pruning")
-        config.graph_options.rewrite_options.min_graph_nodes = -1
+        options = config.graph_options.rewrite_options
+        options.optimizers.append("pruning")
+        options.min_graph_nodes = -1
+        options.meta_optimizer_iterations = options.ONE
         return tf_optimizer.OptimizeGraph(config, meta_graph).SerializeToString()
 
     header(

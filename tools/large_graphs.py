@@ -50,6 +50,18 @@ def wide(size):
     return graph
 
 
+def constants(size):
+    """One chain. A quarter of the nodes are constants, each read on two devices and so cloned."""
+    graph, last = _start(), "x"
+    for index in range(size // 4):
+        constant = _constant(graph.node, f"layer{index}/k", index)
+        last = _math(graph.node, f"layer{index}/add", "AddV2", [last, constant], DEVICES[0])
+        last = _math(graph.node, f"layer{index}/mul", "Mul", [last, constant], DEVICES[1])
+        last = _math(graph.node, f"layer{index}/tanh", "Tanh", [last], DEVICES[1])
+    _math(graph.node, "y", "Identity", [last])
+    return graph
+
+
 def functions(size):
     """A chain of Ifs with two functions each, one for every ten nodes, and an operand to sink."""
     graph, last = _start(), "x"
@@ -87,4 +99,4 @@ def frozen(mebibytes, each=16):
     return graph
 
 
-SHAPES = {"deep": deep, "wide": wide, "functions": functions}
+SHAPES = {"deep": deep, "wide": wide, "constants": constants, "functions": functions}
