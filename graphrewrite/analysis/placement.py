@@ -8,13 +8,17 @@ from graphrewrite.ir.types.devices import Device, parse_device
 
 
 class Placement:
-    """A node's own device is only a wish when colocation or state ties it to another."""
+    """Colocation, or a handle among its inputs, overrides the device that a node requests."""
 
     def __init__(self) -> None:
         self._devices: dict[Node, Device | None] = {}
 
     def device(self, node: Node) -> Device | None:
         """The device of `node`, unless it has none or is tied to a node with another."""
+        if not (own := parse_device(node.device)):
+            return None
+        if not anchors(node):
+            return own
         pending: list[tuple[Node, list[Node]]] = [(node, [])]
         while pending:
             current, settled_anchors = pending.pop()
@@ -31,4 +35,7 @@ class Placement:
 
 def anchors(node: Node) -> list[Node]:
     """The nodes whose device TensorFlow's placer makes `node` share."""
-    return [*node.colocated_with, *[value.node for value in node.inputs if is_handle(value)]]
+    found = list(node.colocated_with)
+    for value in filter(is_handle, node.inputs):
+        found.append(value.node)
+    return found

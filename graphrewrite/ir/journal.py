@@ -51,7 +51,7 @@ class Journal(Generic[NodeT]):
             record.added[node] = None
 
     def node_changed(self, node: NodeT) -> None:
-        for record in self._open():
+        for record in self._open() if self.watchers else self.records:
             if node not in record.added:
                 record.changed[node] = None
 

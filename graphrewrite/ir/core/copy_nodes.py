@@ -9,6 +9,7 @@ from graphrewrite.errors import EditError
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.attr_names import COLOCATION
 from graphrewrite.ir.types.attrs import encode
 from graphrewrite.ir.types.names import legal_name
 from graphrewrite.ir.types.op_families import MISSING
@@ -46,20 +47,26 @@ def copy_nodes(
             return copy._output(value._index)
         return copy._outputs.setdefault(value._port, Value(copy, value._index, value._port))
 
-    stand_ins = {old._node: new._node for old, new in values.items()} | copies
+    stand_ins = {old._node: new._node for old, new in values.items()} | copies if values else copies
     for node, copy in copies.items():
-        copy._connect([counterpart(value) for value in node._inputs])
+        if node._inputs:
+            copy._connect([counterpart(value) for value in node._inputs])
         for control in node._control_inputs:
             is_copied = control in copies
             copy.add_control_inputs(
                 [copies[control]] if is_copied else controls.get(control, [control])
             )
-        anchors = [stand_ins.get(anchor, anchor) for anchor in node.colocated_with]
-        target._colocation.set(copy, [anchor for anchor in anchors if anchor._graph is target])
-        target._colocation.write(copy)
+        if COLOCATION in node._proto.attr:
+            anchors = [stand_ins.get(anchor, anchor) for anchor in node.colocated_with]
+            target._colocation.set(copy, [anchor for anchor in anchors if anchor._graph is target])
+            target._colocation.write(copy)
         if source is target:
-            target._model._names.join_contexts(copy, like=node)
-    _separate_frames(source, target, copies)
+            if not values and node not in source._unchecked:
+                del target._unchecked[copy]  # It is as valid as the original.
+            if node in source._references:
+                target._model._names.join_contexts(copy, like=node)
+    if target._has_v1_loops():
+        _separate_frames(source, target, copies)
     return copies
 
 
@@ -71,6 +78,7 @@ def _check(
     controls: Mapping[Node, Sequence[Node]],
 ) -> None:
     source._check_members(*nodes)
+    changes_spelling = (source is source._model._graph) != (target is source._model._graph)
     if source._model is not target._model:
         raise EditError("nodes cannot be copied between models")
     for node in nodes:
@@ -86,7 +94,6 @@ def _check(
             if control not in nodes:
                 target._check_members(*controls.get(control, [control]))
         # Only a definition can turn one spelling of an output into the other.
-        changes_spelling = (source is source._model._graph) != (target is source._model._graph)
         if changes_spelling and node._outputs and node._output_slots() is None:
             raise EditError(f"the outputs of the op '{node._op}' are not known")
 

@@ -124,7 +124,7 @@ class Graph:
     @property
     def has_v1_control_flow(self) -> bool:
         """Whether a value here can be dead or belong to a loop frame, which only edges tell."""
-        return any(self._index()._by_op.get(op) for op in op_families.V1_CONTROL_FLOW)
+        return any(map(self._index()._by_op.get, op_families.V1_CONTROL_FLOW))
 
     def add(
         self,
@@ -270,13 +270,16 @@ class Graph:
         by_name, by_op = self._by_name, self._by_op
         for node in nodes:
             by_name.setdefault(node._name, node)
-            by_op.setdefault(node._op, {})[node] = None
+            if node._op not in by_op:
+                by_op[node._op] = {}
+            by_op[node._op][node] = None
         for node in nodes:
-            inputs = node._inputs
-            for text in node._proto.input[:]:
+            inputs, proto = node._inputs, node._proto
+            for text in proto.input[:]:
                 # Nearly every edge is a bare name, and this loop is most of a large model's load.
                 if (known := by_name.get(text)) and not node._control_inputs and ":" not in text:
-                    value = known._outputs.get(0) or known._outputs.setdefault(0, Value(known, 0))
+                    if (value := known._outputs.get(0)) is None:
+                        value = known._outputs[0] = Value(known, 0)
                     value._uses[node, len(inputs)] = None
                     inputs.append(value)
                     continue
@@ -289,7 +292,7 @@ class Graph:
                 for value in self._resolve_input(text):
                     value._uses[node, len(inputs)] = None
                     inputs.append(value)
-            if COLOCATION in node._proto.attr:
+            if COLOCATION in proto.attr:
                 self._colocation.read(node)
 
     def _resolve_name(self, name: str) -> Node:
@@ -309,8 +312,11 @@ class Graph:
         """Brings the message up to date. Untouched nodes keep their spelling and their place."""
         for node in self._misspelled:
             if node in self._nodes:
-                controls = (f"^{producer._name}" for producer in node._control_inputs)
-                node._proto.input[:] = [*map(self._spell, node._inputs), *controls]
+                inputs = list(map(self._spell, node._inputs))
+                for producer in node._control_inputs:
+                    inputs.append(f"^{producer._name}")
+                del (stored := node._proto.input)[:]
+                stored.extend(inputs)
         delete_all(self._protos, self._discarded)
         self._misspelled, self._discarded, self._is_dirty = {}, [], False
 
@@ -342,7 +348,7 @@ class Graph:
         return list(nodes)
 
     def _has_v1_loops(self) -> bool:
-        return any(self._by_op.get(op) for op in op_families.ENTERS)
+        return any(map(self._by_op.get, op_families.ENTERS))
 
     def _unique_name(self, wanted: str) -> str:
         name = wanted
@@ -366,8 +372,9 @@ class Graph:
             self._unnamed.add(node)
         self._unchecked[node] = None
         self._journal.node_added(node)
-        self._model._functions._acquire(node, node._called_functions())
-        node._edges_changed()
+        if self._model._functions._callers is not None:
+            self._model._functions._acquire(node, node._called_functions())
+        node._edges_changed(may_close_cycle=False)
         return node
 
     def _rename(self, node: Node, name: str) -> None:

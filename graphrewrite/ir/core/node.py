@@ -115,11 +115,11 @@ class Node:
     @property
     def outputs(self) -> tuple[Value, ...]:
         """The outputs; of an unknown op, those that the model mentions."""
-        slots = self._output_slots()
+        slots = self._slots or self._output_slots()
         if slots is None:
             return tuple(sorted(self._outputs.values(), key=lambda value: value._index))
         if len(slots) == 1:
-            return (self._output(0),)
+            return (self._outputs.get(0) or self._output(0),)
         if self._output_list is None:  # Kept, since callers index it in loops.
             self._output_list = tuple(map(self._output, range(len(slots))))
         return self._output_list
@@ -202,7 +202,7 @@ class Node:
     @property
     def device(self) -> str:
         """The assigned device if there is one, else the requested one; empty without either."""
-        return self.assigned_device or self.requested_device
+        return self._text_attr(ASSIGNED_DEVICE) or self._proto.device
 
     @device.setter
     def device(self, device: str) -> None:
@@ -246,7 +246,8 @@ class Node:
     @property
     def is_pinned(self) -> bool:
         """Whether the name must survive, as that of a signature's tensor must."""
-        return any(reference.hold is Hold.PIN for reference in self._references())
+        references = self._graph._references.get(self)
+        return references is not None and any(ref.hold is Hold.PIN for ref in references)
 
     @property
     def named_by(self) -> tuple[str, ...]:
@@ -256,7 +257,10 @@ class Node:
     @property
     def can_be_fed(self) -> bool:
         """Whether a caller may supply the outputs, so that nothing can be assumed about them."""
-        return self._op in op_families.PLACEHOLDERS or any(ref.is_fed for ref in self._references())
+        if self._op in op_families.PLACEHOLDERS:
+            return True
+        references = self._graph._references.get(self)
+        return references is not None and any(reference.is_fed for reference in references)
 
     @property
     def is_pure(self) -> bool:
@@ -290,7 +294,7 @@ class Node:
 
     def _output_slots(self) -> list[Slot] | None:
         if self._slots is None and (definition := self._definition()):
-            self._slots = definition.slots(definition.outputs, self._proto.attr)
+            self._slots = definition.output_slots(self._proto.attr)
         return self._slots
 
     def _input_slots(self) -> list[Slot] | None:
@@ -312,6 +316,8 @@ class Node:
         self._graph._check_members(self)
         self._check_producer(value._node)
         old = self._inputs[index]
+        if value._slot() is old._slot():
+            return
         value._check_stands_for(old)
         if old.is_ref and not value.is_ref:
             slots = self._input_slots()
@@ -331,7 +337,8 @@ class Node:
             self._graph._journal.node_released(old._node)
             self._inputs[index] = value
             value._uses[self, index] = None
-            self._edges_changed()
+            source = value._node
+            self._edges_changed(may_close_cycle=bool(source._inputs or source._control_inputs))
 
     def _connect(self, values: Sequence[Value]) -> None:
         """Swaps the whole list of data inputs, unchecked."""
@@ -343,7 +350,7 @@ class Node:
         self._graph._unchecked[self] = None
         for value in values:
             self._append_input(value)
-        self._edges_changed()
+        self._edges_changed(may_close_cycle=bool(values))
 
     def _append_input(self, value: Value) -> None:
         value._uses[self, len(self._inputs)] = None
@@ -353,9 +360,11 @@ class Node:
         self._graph._is_dirty = True
         self._graph._journal.node_changed(self)
 
-    def _edges_changed(self) -> None:
-        self._graph._misspelled[self] = None
-        self._graph._may_have_new_cycle = True
+    def _edges_changed(self, *, may_close_cycle: bool = True) -> None:
+        graph = self._graph
+        graph._misspelled[self] = None
+        if may_close_cycle or graph._has_v1_loops():  # Frames are checked along with cycles.
+            graph._may_have_new_cycle = True
         self._changed()
 
     def _outputs_changed(self) -> None:
@@ -369,9 +378,12 @@ class Node:
         return [self._op, *names] if self._op in self._graph._model._functions else names
 
     def _constant(self) -> Tensor | None:
+        if self in self._graph._lazy_values:
+            return self._graph._lazy_values[self]
         attrs = self._proto.attr
-        value = self._read_attr("value", attrs["value"]) if "value" in attrs else None
-        return value if isinstance(value, Tensor) else None
+        if "value" in attrs and (attr := attrs["value"]).HasField("tensor"):
+            return wrap_tensor(attr.tensor)
+        return None
 
     def _text_attr(self, name: str) -> str:
         attrs = self._proto.attr

@@ -205,7 +205,7 @@ def check_values(items: Iterable[object]) -> None:
 def is_handle(value: Value) -> bool:
     """Whether a value gives access to mutable state: a TF1 reference or a resource handle."""
     slot = value._slot()
-    return slot is not None and (slot.is_ref or slot.dtype is DType.RESOURCE)
+    return slot is not None and slot.is_handle
 
 
 def top_spelling(value: Value) -> str:

@@ -1,4 +1,4 @@
-"""Device names, by the grammar of TensorFlow's C++ runtime, which has the last word on them."""
+"""Device names, by the grammar of TensorFlow's C++ runtime."""
 
 from __future__ import annotations
 
@@ -29,9 +29,16 @@ class Device:
     index: int | None = None
 
     def __bool__(self) -> bool:
-        return self != _ANYWHERE
+        return bool(self._text)
+
+    def __hash__(self) -> int:
+        return hash(self._text)
 
     def __str__(self) -> str:
+        return self._text
+
+    @functools.cached_property
+    def _text(self) -> str:
         address = {"job": self.job, "replica": self.replica, "task": self.task}
         text = "".join(f"/{key}:{part}" for key, part in address.items() if part is not None)
         if self.type is not None or self.index is not None:
@@ -46,9 +53,6 @@ class Device:
         """This device, with what it leaves open taken from `other`."""
         parts = zip(astuple(self), astuple(other), strict=True)
         return Device(*(theirs if ours is None else ours for ours, theirs in parts))
-
-
-_ANYWHERE = Device()
 
 
 @functools.lru_cache(maxsize=4096)

@@ -14,7 +14,7 @@ from graphrewrite.ir.types.op_families import (
 from graphrewrite.runtime.schema import Proto
 
 MAX_LIST_LENGTH = 2**20
-"""A longer list of inputs or outputs is taken for damage, and its node is treated as unknown."""
+"""A longer list of inputs or outputs is assumed to be corrupt, and its node is treated as unknown."""
 
 
 # Ops that are registered as stateless, yet do more than compute outputs from inputs.
@@ -46,10 +46,11 @@ class Slot(NamedTuple):
     offset: int
     dtype: DType | None
     is_ref: bool
+    is_handle: bool
 
 
 class Op:
-    """An OpDef, or a function's signature, digested for quick questions."""
+    """An OpDef, or a function's signature, in a form that is quick to query."""
 
     def __init__(self, definition: Proto, *, is_registered: bool) -> None:
         self.name: str = definition.name
@@ -71,6 +72,9 @@ class Op:
         self.output_length_attrs = frozenset(
             port.number_attr or port.type_list_attr for port in self.outputs
         ) - {""}
+        is_single = len(self.outputs) == 1 and not self.output_length_attrs
+        self._output_type_attr = self.outputs[0].type_attr if is_single else ""
+        self._slots_by_dtype: dict[int, list[Slot] | None] = {}
         self.takes_functions = any("func" in kind for kind in self.attr_kinds.values())
         self.is_pure = (
             is_registered
@@ -81,6 +85,15 @@ class Op:
             and not _IMPURE_THOUGH_STATELESS.fullmatch(self.name)
             and not any(port.is_ref for port in (*self.inputs, *self.outputs))
         )
+
+    def output_slots(self, attrs: Proto) -> list[Slot] | None:
+        """`slots` of the outputs. Most ops have one, typed by an attribute, and share the answer."""
+        if self._output_type_attr not in attrs:
+            return self.slots(self.outputs, attrs)
+        dtype = attrs[self._output_type_attr].type
+        if dtype not in self._slots_by_dtype:
+            self._slots_by_dtype[dtype] = self.slots(self.outputs, attrs)
+        return self._slots_by_dtype[dtype]
 
     def slots(self, ports: tuple[Port, ...], attrs: Proto) -> list[Slot] | None:
         """The tensors of `ports` under a node's attributes; None if their number is not known."""
@@ -115,4 +128,6 @@ def _port(arg: Proto) -> Port:
 @functools.lru_cache(maxsize=2**16)
 def _slot(port: str, offset: int, dtype: int, is_ref: bool) -> Slot:
     base = dtype % REF_OFFSET
-    return Slot(port, offset, DType(base) if base else None, is_ref or dtype > REF_OFFSET)
+    is_ref = is_ref or dtype > REF_OFFSET
+    is_handle = is_ref or base == DType.RESOURCE
+    return Slot(port, offset, DType(base) if base else None, is_ref, is_handle)

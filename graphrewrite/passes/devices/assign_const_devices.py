@@ -6,9 +6,11 @@ from graphrewrite.analysis.placement import Placement
 from graphrewrite.errors import UsageError
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.query.check import first_error
 from graphrewrite.ir.types.devices import Device
 from graphrewrite.ir.types.dtypes import HOST_ONLY_DTYPES
+from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.pipeline.base import GraphPass
 from graphrewrite.pipeline.context import Context
 
@@ -44,25 +46,28 @@ class AssignConstDevices(GraphPass):
                 continue
             value = const.outputs[0]
             readers: dict[Device, Uses] = {}
-            for reader, slot in value.uses:
-                if (device := placement.device(reader)) is not None:
-                    readers.setdefault(device, []).append((reader, slot))
+            for use in value.uses:
+                if (device := placement.device(use[0])) is not None:
+                    readers.setdefault(device, []).append(use)
             if not readers:
                 continue
-            if reason := self._why_not(const):
+            tensor = value.constant
+            if reason := self._why_not(const, tensor):
                 ctx.skip(const, reason)
                 continue
-            if any(d.is_accelerator for d in readers) and value.dtype in HOST_ONLY_DTYPES:
+            if value.dtype in HOST_ONLY_DTYPES and any(d.is_accelerator for d in readers):
                 ctx.skip(const, f"a {value.dtype} constant stays off accelerators")
                 readers = {d: uses for d, uses in readers.items() if not d.is_accelerator}
-            _distribute(const, readers, ctx)
+            if tensor and (clones := _distribute(value, readers)):
+                ctx.count("clones", clones)
+                ctx.count("bytes added", clones * tensor.nbytes)
 
-    def _why_not(self, const: Node) -> str | None:
+    def _why_not(self, const: Node, tensor: Tensor | None) -> str | None:
         if const.can_be_fed:
             return "it can be fed"
         if const.colocated_with or const.colocated_nodes:
             return "it is colocated"
-        if (tensor := const.outputs[0].constant) is None:
+        if tensor is None:
             return "it has no value"
         if const.control_inputs and (error := first_error(const)):
             return error
@@ -71,17 +76,25 @@ class AssignConstDevices(GraphPass):
         return None
 
 
-def _distribute(const: Node, readers: dict[Device, Uses], ctx: Context) -> None:
-    is_taken = const.is_pinned or const.outputs[0].use_count > sum(map(len, readers.values()))
-    for device in sorted(readers, key=str):
-        placed = const
-        if is_taken:
-            placed = const.graph.copy([const])[const]
-            for reader, slot in readers[device]:
-                reader.set_input(slot, placed.outputs[0])
-            ctx.count("clones")
-            ctx.count("bytes added", const.attrs["value"].nbytes)
-        were_assigned = [bool(reader.assigned_device) for reader, _ in readers[device]]
-        placed.assigned_device = str(device) if any(were_assigned) else ""
-        placed.requested_device = "" if all(were_assigned) else str(device)
-        is_taken = True
+def _distribute(value: Value, readers: dict[Device, Uses]) -> int:
+    """Gives each device a constant, and returns how many of these are clones."""
+    const, devices = value.node, sorted(readers, key=str)
+    stays_unplaced = const.is_pinned or value.use_count > sum(map(len, readers.values()))
+    with_clones = devices if stays_unplaced else devices[1:]
+    for device in with_clones:
+        clone = const.graph.copy([const])[const]
+        [output] = clone.outputs
+        for reader, slot in readers[device]:
+            reader.set_input(slot, output)
+        _place(clone, device, readers[device])
+    if devices and not stays_unplaced:
+        _place(const, devices[0], readers[devices[0]])
+    return len(with_clones)
+
+
+def _place(const: Node, device: Device, uses: Uses) -> None:
+    assigned = [reader for reader, _ in uses if reader.assigned_device]
+    if assigned:
+        const.assigned_device = str(device)
+    if len(assigned) < len(uses):
+        const.requested_device = str(device)
