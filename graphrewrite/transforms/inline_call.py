@@ -16,7 +16,12 @@ from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.edits import change_op
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.attr_names import API_IMPLEMENTS, MUST_COMPILE, TPU_REPLICATE
+from graphrewrite.ir.types.attr_names import (
+    API_IMPLEMENTS,
+    CLUSTER_ATTRS,
+    MUST_COMPILE,
+    TPU_REPLICATE,
+)
 from graphrewrite.ir.types.devices import Device, parse_device
 from graphrewrite.ir.types.dtypes import DType
 
@@ -156,7 +161,9 @@ class Inliner:
     @staticmethod
     def _add(call: Node, op: str, inputs: list[Value], name: str, after: Iterable[Node]) -> Node:
         name = f"{call.name}/{name}"
-        return call.graph.add(op, inputs, name=name, control_inputs=after)
+        node = call.graph.add(op, inputs, name=name, control_inputs=after)
+        _join_cluster(node, call)
+        return node
 
 
 def _in_control_flow(body: list[Node]) -> list[Node]:
@@ -189,8 +196,16 @@ def _is_entry(node: Node, *, with_constants: bool) -> bool:
     return is_held_back(node) and not any(map(is_held_back, awaited))
 
 
+def _join_cluster(node: Node, call: Node) -> None:
+    """A node without the call's marks would tear the XLA or TPU cluster that the call is in."""
+    for name in CLUSTER_ATTRS:
+        if name in call.attrs and name not in node.attrs:
+            node.attrs[name] = call.attrs[name]
+
+
 def _place(copy: Node, call: Call) -> None:
     caller = call.node
+    _join_cluster(copy, caller)
     own, inherited = parse_device(copy.device), parse_device(caller.device)
     if call.kind is CallKind.DIRECT or not (own or copy.colocated_with):
         copy.requested_device = caller.requested_device
