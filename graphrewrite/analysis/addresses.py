@@ -204,7 +204,7 @@ class Addresses:
 
 def _hops_without_cycles(top: Graph) -> dict[Graph, list[Hop]]:
     """The hops out of each graph that the top one reaches, less those that close a recursion."""
-    calls = CallGraph(top.model)
+    calls = CallGraph.of(top.model)
     found: dict[Graph, list[Hop]] = {top: []}
     open_graphs = {top: _hops_in(top, calls)}
     while open_graphs:

@@ -16,7 +16,6 @@ class Analyses:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._shapes: tuple[Shapes, Changes[Node]] | None = None
-        self._effects: tuple[Effects, Changes[Node]] | None = None
 
     def shapes(self) -> Shapes:
         shapes, changes = self._shapes or (None, None)
@@ -27,6 +26,4 @@ class Analyses:
         return shapes
 
     def effects(self) -> Effects:
-        if self._effects is None or self._effects[1]:
-            self._effects = Effects(self._model), watch(self._model)
-        return self._effects[0]
+        return Effects.of(self._model)

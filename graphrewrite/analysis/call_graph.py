@@ -11,6 +11,7 @@ from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import is_handle
+from graphrewrite.ir.query.node_facts import cached_analysis
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
 
 
@@ -23,6 +24,11 @@ class CallGraph:
         for function in model.functions.values():
             for caller in function.callers:
                 self._calls[caller.graph].append((caller, function))
+
+    @classmethod
+    def of(cls, model: Module) -> CallGraph:
+        """The model's current call graph, which is built once between edits."""
+        return cached_analysis(model, cls)
 
     def calls_in(self, graph: Graph) -> list[tuple[Node, Function]]:
         """Each node of `graph` that names a function, with that function."""
@@ -42,7 +48,7 @@ class CallGraph:
         return found
 
     def leading_to(self, functions: Iterable[Function]) -> set[Graph]:
-        """`functions`, and all the graphs that can come to run one of them."""
+        """`functions`, and all the graphs that may call one of them, directly or not."""
         pending = list(functions)
         found: set[Graph] = set(pending)
         while pending:
@@ -68,7 +74,7 @@ class CallGraph:
         return ordered
 
     def recursive(self) -> set[Graph]:
-        """The graphs from which calls can go on without end."""
+        """The graphs that lead into a recursion."""
         return set(self._calls) - set(self.callees_first())
 
     def on_callers_device(self) -> set[Graph]:
@@ -77,14 +83,14 @@ class CallGraph:
         return self.reached_from(called_by_name, lambda node: not _is_partitioned(node))
 
     def compiled_by_xla(self) -> set[Graph]:
-        """The functions that XLA can come to compile."""
+        """The functions that XLA may compile."""
         marked = [f for f in self._model.functions.values() if f.attrs.get(MUST_COMPILE)]
         for calls in self._calls.values():
             marked += [function for node, function in calls if node.attrs.get(MUST_COMPILE)]
         return self.reached_from(marked)
 
     def placing_xla_with_state(self) -> set[Graph]:
-        """The graphs that lead to a placed XLA call on a variable, which may be elsewhere."""
+        """The graphs that lead to an XLA call whose device may differ from its variables'."""
         compiled = (f for f in self.compiled_by_xla() if isinstance(f, Function))
         compiling = self.leading_to(compiled)
         return self.leading_to(

@@ -11,8 +11,6 @@ from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import Tensor
 
-_FORWARDERS = op_families.ENTERS | {"Identity", "RefIdentity"}
-
 
 class Deadness:
     """Follows the executor's rule: a Merge is dead when all its inputs are, others when one is."""
@@ -31,7 +29,7 @@ class Deadness:
         return value.node in self.dead or self.live_port.get(value.node, value.index) != value.index
 
     def half_dead_loop(self) -> Node | None:
-        """A dead part of a loop that does run. No TF1 loop is built so."""
+        """A dead part of a loop that does run. TensorFlow builds no such loop."""
         in_dead_loop: set[Node] = set()
         for node in self.dead:
             if node.op in op_families.ENTERS or not in_dead_loop.isdisjoint(producers(node)):
@@ -59,7 +57,7 @@ class Deadness:
             if (port := self._chosen_port(node)) is not None:
                 self.live_port[node] = port
             self._forward(inputs[0], *node.outputs)
-        elif op in _FORWARDERS and inputs:
+        elif op in op_families.ENTERS | op_families.IDENTITIES and inputs:
             self._forward(inputs[0], *node.outputs)
 
     def _visit_merge(self, merge: Node) -> None:

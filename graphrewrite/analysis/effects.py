@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from graphrewrite.ir.core.calls import Call
 from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import is_handle
-from graphrewrite.ir.model import Model
-from graphrewrite.ir.query.node_facts import is_pure_op
+from graphrewrite.ir.query.node_facts import cached_analysis, is_pure_op, writes_in_place
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
 
-_READS = frozenset(
-    {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp"}
-    | {"LookupTableFindV2", "LookupTableSizeV2", "RestoreV2", "DeviceIndex"}
-)
+_READS = op_families.VARIABLE_READS | op_families.TABLE_READS | {"RestoreV2", "DeviceIndex"}
+_ROUTES_VALUES = op_families.PLACEHOLDERS | op_families.V1_CONTROL_FLOW | {"Identity", "FakeParam"}
 
 
 class Effects:
@@ -24,9 +22,14 @@ class Effects:
     What a call's op and a function's signature declare is ignored: either may be wrong.
     """
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Module) -> None:
         self._model = model
         self._pure: dict[Function, bool] = {}
+
+    @classmethod
+    def of(cls, model: Module) -> Effects:
+        """The model's shared instance. It keeps its verdict on a function that is edited later."""
+        return cached_analysis(model, cls)
 
     def is_free_of_effects(self, node: Node) -> bool:
         call = Call.of(node)
@@ -75,17 +78,17 @@ def loose_effects(function: Function, effects: Effects) -> list[Node]:
 
 
 def may_write(node: Node, effects: Effects) -> bool:
-    """Whether it can be noticed that `node` did not run, other than by its outputs."""
-    is_state = node.op in op_families.VARIABLES or node.op in ("HashTable", "HashTableV2")
+    """Whether `node` may have a side effect other than reading state."""
+    is_state = node.op in op_families.VARIABLES or node.op in op_families.IMMUTABLE_TABLES
     only_reads = _only_reads(node) or node.op in ("RefIdentity", "ControlTrigger")
-    only_reads |= is_pure_op(node) and not (node.attrs.get("inplace") or node.attrs.get("in_place"))
+    only_reads |= is_pure_op(node) and not writes_in_place(node)
     return not (is_state or only_reads or effects.is_free_of_effects(node))
 
 
 def accesses_state(node: Node) -> bool:
     """Whether `node` reads or writes through a handle, so that it matters when it runs."""
-    hands_it_on = node.op == "Identity" and not any(value.is_ref for value in node.inputs)
-    return _takes_state(node) and not (hands_it_on or node.op in op_families.V1_CONTROL_FLOW)
+    is_alias = node.op == "Identity" and not any(value.is_ref for value in node.inputs)
+    return _takes_state(node) and not (is_alias or node.op in op_families.V1_CONTROL_FLOW)
 
 
 def _takes_state(node: Node) -> bool:
@@ -93,8 +96,4 @@ def _takes_state(node: Node) -> bool:
 
 
 def _only_reads(node: Node) -> bool:
-    is_plumbing = node.op in op_families.PLACEHOLDERS | op_families.V1_CONTROL_FLOW | {
-        "Identity",
-        "FakeParam",
-    }
-    return is_plumbing or node.op in _READS
+    return node.op in _ROUTES_VALUES or node.op in _READS

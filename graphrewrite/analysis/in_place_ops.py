@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.model import Model
+from graphrewrite.ir.query.node_facts import writes_in_place
+from graphrewrite.ir.types import op_families
 
 # An assignment to a resource variable leaves alone the memory that has been read from it.
-_REF_VARIABLES = ("Variable", "VariableV2", "TemporaryVariable")
-
-
-def writes_in_place(node: Node) -> bool:
-    """Whether `node` overwrites its first input, which is an ordinary tensor."""
-    if "Inplace" in node.op or node.op == "_ParallelConcatUpdate":
-        return True
-    return bool(node.attrs.get("inplace") or node.attrs.get("in_place"))
+_REF_VARIABLES = op_families.REF_VARIABLES | {"TemporaryVariable"}
 
 
 def needs_its_copies(model: Model) -> bool:

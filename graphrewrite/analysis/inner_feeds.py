@@ -16,7 +16,7 @@ def update_behind_a_feed(model: Model) -> Node | None:
     fed = {node: None for node in model.graph if node.inputs and node.can_be_fed}
     if not fed:
         return None
-    effects = Effects(model)
+    effects = Effects.of(model)
     behind = ancestors(producer for node in fed for producer in producers(node))
     waiters = (node for node in model.graph if node not in behind and node not in fed)
     awaited = ancestors(

@@ -5,21 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from graphrewrite.analysis.effects import Effects, loose_effects
-from graphrewrite.analysis.state import ASSIGNMENTS, identity_of, makes_handle, state_touched_by
+from graphrewrite.analysis.state import identity_of, makes_handle, state_touched_by
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node, producers
 from graphrewrite.ir.core.traversal import ancestors
+from graphrewrite.ir.types import op_families
 
-_TABLE_FILLERS = tuple(
-    f"{op}{version}"
-    for op in ("InitializeTable", "InitializeTableFromTextFile", "LookupTableImport")
-    for version in ("", "V2")
-)
+_INITIALIZERS = op_families.TABLE_INITIALIZERS | {"InitializeTableFromDataset", "MakeIterator"}
 
 
 def live_nodes(graph: Graph, effects: Effects) -> dict[Node, None]:
-    """What is named or returned, what that needs, and the effects that may run unasked."""
+    """What is named or returned, what that needs, and the effects that nothing waits for."""
     roots = [node for node in graph.nodes if node.named_by]
     if isinstance(graph, Function):
         roots += [*(value.node for value in graph.results), *graph.control_outputs]
@@ -47,16 +44,16 @@ def needed_by(roots: Iterable[Node]) -> dict[Node, None]:
 
 
 def _with_initializers(graph: Graph, live: dict[Node, None]) -> dict[Node, None]:
-    """A bare graph has nowhere to name its initializers, so they are told by their looks."""
-    waiting = [*graph.find(*_TABLE_FILLERS, "InitializeTableFromDataset", "MakeIterator")]
-    if assignments := [*graph.find(*ASSIGNMENTS)]:
+    """A bare graph has nowhere to name its initializers, so they are recognized by their ops."""
+    candidates = [*graph.find(*_INITIALIZERS)]
+    if assignments := [*graph.find(*op_families.ASSIGNMENTS)]:
         fed = ancestors(graph.find("Placeholder"), lambda node: node.consumers)
-        waiting += [node for node in assignments if node not in fed]
+        candidates += [node for node in assignments if node not in fed]
     by_state: dict[object, list[Node]] = {}
-    for node in waiting:
+    for node in candidates:
         for state in state_touched_by(node):
             by_state.setdefault(identity_of(state), []).append(node)
-    all_initializers = set(waiting)
+    all_initializers = set(candidates)
 
     def step(node: Node) -> list[Node]:
         found = by_state.pop(identity_of(node), []) if makes_handle(node) else []

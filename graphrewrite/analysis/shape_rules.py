@@ -22,18 +22,10 @@ from graphrewrite.runtime.shape_functions import Operand
 MAX_ELEMENTS = 64
 """Integer tensors up to this size may be shapes, so their elements are followed."""
 
-SHAPE_READERS = frozenset({"Shape", "ShapeN", "Size", "Rank"})
-
 _INDEX_LIMITS = {DType.INT32: 2**31, DType.INT64: 2**63}
-_FORWARDERS = (
-    {"Identity", "RefIdentity", "StopGradient", "PreventGradient", "Snapshot", "LoopCond"}
-    | op_families.ENTERS
-    | op_families.EXITS
-    | op_families.NEXT_ITERATIONS
-    | op_families.SWITCHES
-)
+_KEEP_THEIR_INPUT = op_families.PASS_THROUGH | op_families.V1_ROUTERS | {"LoopCond"}
 _FIRST = slice(1)
-# Ops that only move elements about, with the inputs from which they take them.
+# Ops that only rearrange elements, with the inputs from which they take them.
 _MOVERS = {
     **dict.fromkeys(("StridedSlice", "Slice", "Gather", "GatherV2", "Unpack", "SplitV"), _FIRST),
     **dict.fromkeys(("Reshape", "Squeeze", "ExpandDims", "ReverseV2", "Tile", "Cast"), _FIRST),
@@ -42,7 +34,7 @@ _MOVERS = {
     "Concat": slice(1, None),
     "Split": slice(1, None),
 }
-# Their kernels hand out what they hold, without a look at the shape that they are told.
+# Their kernels return what the list holds, without checking it against `element_shape`.
 _UNCHECKED = frozenset({"TensorListGetItem", "TensorListPopBack"})
 
 
@@ -80,16 +72,18 @@ class ShapeRules:
             return _fed(node, inputs)
         if node.op == "Const":
             return _constant(node)
-        if node.op in _FORWARDERS:
+        if node.op in _KEEP_THEIR_INPUT:
             return list(inputs[:1]) * len(node.outputs)
         if node.op == "IdentityN":
             return inputs
-        if node.op in SHAPE_READERS:
+        if node.op in op_families.SHAPE_READERS:
             return [_read_shape(node.op, *pair) for pair in zip(inputs, node.outputs, strict=False)]
         if node.op == "VarHandleOp":
             return [Fact(Shape(()), variable=self.variable(node.outputs[0]))]
-        if node.op in ("Variable", "VariableV2"):
+        if node.op in op_families.REF_VARIABLES:
             return _ref_variable(node) if self._trust_variables else ()
+        if node.op == "LookupTableFindV2" and _reads_scalars(node):
+            return [Fact(inputs[1].shape)]
         return self._ask_tensorflow(node, inputs) if _has_sound_shape_function(node) else ()
 
     def variable(self, handle: Value) -> tuple[DType, Shape] | None:
@@ -158,8 +152,14 @@ def _ref_variable(node: Node) -> list[Fact]:
     assignments = (n for n in ancestors([node], ref_readers) if n.op == "Assign")
     if not isinstance(shape, Shape) or not all(n.attrs["validate_shape"] for n in assignments):
         return []
-    # The first variable op could not tell a scalar from an unknown shape.
+    # The old Variable op wrote an unknown shape as that of a scalar.
     return [] if node.op == "Variable" and shape.rank == 0 else [Fact(shape)]
+
+
+def _reads_scalars(find: Node) -> bool:
+    """Whether a lookup is in a table with one scalar for each key."""
+    table = find.inputs[0].source.node if len(find.inputs) == 3 else None
+    return table is not None and table.op == "HashTableV2" and not table.can_be_fed
 
 
 def _read_shape(op: str, fact: Fact, output: Value) -> Fact:

@@ -9,12 +9,7 @@ from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import is_handle
 from graphrewrite.ir.types import op_families
 
-_TABLE_OPS = frozenset(
-    f"{op}{version}"
-    for op in ("HashTable", "MutableHashTable", "MutableHashTableOfTensors")
-    for version in ("", "V2")
-)
-ASSIGNMENTS = ("Assign", "AssignVariableOp")
+ASSIGNMENTS = op_families.ASSIGNMENTS
 
 
 def identity_of(node: Node) -> Hashable:
@@ -32,7 +27,7 @@ def makes_handle(node: Node) -> bool:
 
 def only_names_state(node: Node) -> bool:
     """Whether `node` just gives a handle to a variable or a table, the same in every run."""
-    return not node.inputs and (node.op in op_families.VARIABLES or node.op in _TABLE_OPS)
+    return not node.inputs and (node.op in op_families.VARIABLES or node.op in op_families.TABLES)
 
 
 def state_touched_by(node: Node) -> list[Node]:

@@ -16,15 +16,8 @@ from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
 from graphrewrite.ir.types.op_families import ARGUMENT, RESULT
 
-READERS = frozenset(
-    {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
-    | {"VarIsInitializedOp", "IsVariableInitialized", "DisableCopyOnRead"}
-)
-_FORWARDERS = (op_families.V1_CONTROL_FLOW - {"LoopCond"}) | {
-    "Identity",
-    "RefIdentity",
-    "IdentityN",
-}
+READERS = op_families.VARIABLE_READS | {"IsVariableInitialized", "DisableCopyOnRead"}
+_PASS_HANDLES_ON = op_families.V1_ROUTERS | op_families.MERGES | op_families.IDENTITIES
 
 
 @dataclass
@@ -98,7 +91,7 @@ class _Tracer:
             yield from (self._ends(function)[1][value.index] for function in functions)
         elif node.op == "IdentityN":
             yield self._ends(node)[0][value.index]
-        elif node.op in _FORWARDERS:
+        elif node.op in _PASS_HANDLES_ON:
             yield from node.inputs if node.op in op_families.MERGES else node.inputs[:1]
         else:
             self._block(f"it shares a path with a handle from the {node.op} '{node.name}'")
@@ -124,7 +117,7 @@ class _Tracer:
                     yield self._ends(node)[1][slot]
             elif node.op == "IdentityN":
                 yield self._ends(node)[1][slot]
-            elif node.op in _FORWARDERS and (slot == 0 or node.op in op_families.MERGES):
+            elif node.op in _PASS_HANDLES_ON and (slot == 0 or node.op in op_families.MERGES):
                 yield from node.outputs[:1] if node.op in op_families.MERGES else node.outputs
             else:
                 is_write = any(word in node.op for word in ("Assign", "Apply", "Scatter"))

@@ -1,12 +1,13 @@
-"""The record of what edits did, so that no pass has to say."""
+"""Records edits, so that no pass has to report its own changes."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, TypeVar
 
 NodeT = TypeVar("NodeT")
+ResultT = TypeVar("ResultT")
 
 
 class Changes(Generic[NodeT]):
@@ -36,9 +37,18 @@ class Journal(Generic[NodeT]):
     def __init__(self) -> None:
         self.total: Changes[NodeT] = Changes()
         self.records = [self.total]
+        self.revision = 0  # Goes up with every edit.
+        self._cache: dict[object, tuple[int, Any]] = {}
         self.watchers: list[weakref.ref[Changes[NodeT]]] = []
 
+    def cached(self, key: object, compute: Callable[[], ResultT]) -> ResultT:
+        """The result of `compute`, which is reused until the next edit."""
+        if key not in self._cache or self._cache[key][0] != self.revision:
+            self._cache[key] = self.revision, compute()
+        return self._cache[key][1]
+
     def _open(self) -> list[Changes[NodeT]]:
+        self.revision += 1
         if not self.watchers:
             return self.records
         alive = [record for watcher in self.watchers if (record := watcher()) is not None]
@@ -51,7 +61,7 @@ class Journal(Generic[NodeT]):
             record.added[node] = None
 
     def node_changed(self, node: NodeT) -> None:
-        for record in self._open() if self.watchers else self.records:
+        for record in self._open():
             if node not in record.added:
                 record.changed[node] = None
 

@@ -10,7 +10,7 @@ from graphrewrite.ir.model import Model
 
 def remove_dead_code(model: Model) -> None:
     """Removes the nodes and functions that nothing needs, and leaves signatures as they are."""
-    effects = Effects(model)
+    effects = Effects.of(model)
     _remove_dead_nodes(model.graph, effects)
     _remove_dead_functions(model)
     if sum(_remove_dead_nodes(function, effects) for function in model.functions.values()):

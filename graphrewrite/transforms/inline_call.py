@@ -54,9 +54,9 @@ class Inliner:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._effects = Effects(model)
+        self._effects = Effects.of(model)
         self._waiting = ControlDeps(self._effects)
-        calls = CallGraph(model)
+        calls = CallGraph.of(model)
         self._recursive = calls.recursive()
         self._on_callers_device = calls.on_callers_device()
 

@@ -8,6 +8,7 @@ from google.protobuf.message import EncodeError
 from graphrewrite.errors import ModelError
 from graphrewrite.ir.serde.serialize import TOO_LARGE
 from graphrewrite.runtime.schema import MAX_MESSAGE_BYTES, Proto
+from graphrewrite.runtime.varints import varint
 
 _CONTAINERS = frozenset({"SavedModel", "MetaGraphDef", "GraphDef", "FunctionDefLibrary"})
 _LENGTH_DELIMITED = 2
@@ -45,19 +46,10 @@ def _pieces(message: Proto) -> list[bytes]:
                 type(message)(**{field.name: value}).SerializeToString(deterministic=True)
             )
             continue
-        tag = _varint(field.number << 3 | _LENGTH_DELIMITED)
+        tag = varint(field.number << 3 | _LENGTH_DELIMITED)
         is_container = field.message_type.name in _CONTAINERS
         for item in [value] if hasattr(value, "DESCRIPTOR") else value:
             inner = _pieces(item) if is_container else (item.SerializeToString(deterministic=True),)
-            pieces.append(tag + _varint(sum(map(len, inner))))
+            pieces.append(tag + varint(sum(map(len, inner))))
             pieces += inner
     return pieces
-
-
-def _varint(number: int) -> bytes:
-    data = bytearray()
-    while number > 0x7F:
-        data.append(number & 0x7F | 0x80)
-        number >>= 7
-    data.append(number)
-    return bytes(data)

@@ -78,3 +78,15 @@ def test_has_effects_follows_an_edit_inside_a_function():
         assert not ctx.has_effects(call)
 
     in_a_pass(calling(tf.function(tf.exp, autograph=False)), work)
+
+
+def test_a_lookup_in_a_hash_table_has_the_shape_of_its_keys():
+    def lookup(h):
+        entries = tf.lookup.KeyValueTensorInitializer(["a"], [1])
+        return tf.lookup.StaticHashTable(entries, 0).lookup(tf.as_string(h))
+
+    def work(graph, ctx):
+        [find] = graph.find("LookupTableFindV2")
+        assert ctx.shape(find.outputs[0]).dims == (None, 2, 3)
+
+    in_a_pass(calling(lookup), work)

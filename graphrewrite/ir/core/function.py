@@ -371,13 +371,7 @@ def _unused(wanted: str, taken: Collection[str]) -> str:
     return name
 
 
-_STATEFUL_FORMS = {
-    "PartitionedCall": "StatefulPartitionedCall",
-    "StatelessIf": "If",
-    "StatelessCase": "Case",
-    "StatelessWhile": "While",
-}
-_CALLS = op_families.PARTITIONED_CALLS | op_families.IFS | op_families.CASES | op_families.WHILES
+_CALLS = {*op_families.STATEFUL_FORMS, *op_families.STATEFUL_FORMS.values()}
 
 
 def any_is_stateful(nodes: Iterable[Node]) -> bool:
@@ -394,7 +388,7 @@ def announce_effect(function: Function) -> None:
             if caller._op not in _CALLS and caller._op != callee.name:
                 continue
             graph = caller._graph
-            graph._set_op(caller, _STATEFUL_FORMS.get(caller._op, caller._op))
+            graph._set_op(caller, op_families.STATEFUL_FORMS.get(caller._op, caller._op))
             if graph is graph._model._graph:
                 continue
             outer = cast("Function", graph)

@@ -13,7 +13,7 @@ from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph, delete_all
 from graphrewrite.ir.core.holds import Holder
 from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
+from graphrewrite.ir.types.attr_names import API_IMPLEMENTS, API_PREFERRED_DEVICE, GRADIENT_HALVES
 from graphrewrite.ir.types.attrs import functions_named_in
 from graphrewrite.runtime.schema import Proto
 
@@ -21,12 +21,7 @@ if TYPE_CHECKING:
     from graphrewrite.ir.core.module import Module
 
 # What ties a function to others that share its signature. A copy is free of all that.
-_GROUP_ATTRS = (
-    API_IMPLEMENTS,
-    "api_preferred_device",
-    "forward_function_name",
-    "backward_function_name",
-)
+_GROUP_ATTRS = (API_IMPLEMENTS, API_PREFERRED_DEVICE, *GRADIENT_HALVES)
 
 
 class Functions(Mapping[str, Function]):
@@ -124,7 +119,7 @@ class Functions(Mapping[str, Function]):
             name = pending.pop()
             if name in self._functions and name not in found:
                 function = found[name] = self._functions[name]
-                pending += [*callees.get(function, ()), *self._group_of(function)]
+                pending += [*callees.get(function, ()), *self._alternatives(function)]
                 pending += functions_named_in(function._proto.attr)
                 pending.append(self._gradients.get(name, ""))
         return [function for name, function in self._functions.items() if name in found]
@@ -202,6 +197,17 @@ class Functions(Mapping[str, Function]):
                     self._groups.setdefault(str(other.attrs[API_IMPLEMENTS]), []).append(name)
         return self._groups.get(str(function.attrs[API_IMPLEMENTS]), [])
 
+    def _alternatives(self, function: Function) -> list[str]:
+        """The siblings that Grappler may swap in.
+
+        It swaps like for like, so the halves of a gradient are needed only by other halves, or
+        where Python can make new ones by differentiating the object graph's functions.
+        """
+        group = self._group_of(function)
+        if not group or is_gradient_half(function) or self._model._names.object_graph_functions:
+            return group
+        return [name for name in group if not is_gradient_half(self._functions[name])]
+
     def _attrs_changed(self, function: Function) -> None:
         self._groups = None
         self._model._journal.other_changed(function=function.name)
@@ -244,6 +250,11 @@ class Functions(Mapping[str, Function]):
                 function._flush()
         delete_all(self._library.function, self._discarded)
         self._discarded = []
+
+
+def is_gradient_half(function: Function) -> bool:
+    """Whether it is the forward or the backward function that TensorFlow made for a gradient."""
+    return any(name in function._proto.attr for name in GRADIENT_HALVES)
 
 
 def functions_with_gradients(model: Module) -> list[Function]:

@@ -275,10 +275,11 @@ class Node:
         return self not in self._graph._nodes
 
     def _touches_state(self) -> bool:
+        return self._has_in_place_attr() or any(map(is_handle, self._inputs))
+
+    def _has_in_place_attr(self) -> bool:
         attrs = self._proto.attr
-        if any(name in attrs and attrs[name].b for name in ("inplace", "in_place")):
-            return True
-        return any(map(is_handle, self._inputs))
+        return any(name in attrs and attrs[name].b for name in ("inplace", "in_place"))
 
     def _marks(self) -> dict[str, Any]:
         """The underscore attributes that may give the node a job beyond that of its op."""

@@ -1,8 +1,9 @@
-"""Facts that the package's own modules need, but that are no part of the public view."""
+"""Queries for the package's own modules that are not part of the public API."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from graphrewrite.ir.core.function import _handle_data
 from graphrewrite.ir.core.holds import Hold
@@ -10,9 +11,17 @@ from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.type_checks import mismatches
 from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.op_defs import Op, Slot
 from graphrewrite.ir.types.shapes import Shape, read_shape
+
+AnalysisT = TypeVar("AnalysisT")
+
+
+def cached_analysis(model: Module, analysis: Callable[[Module], AnalysisT]) -> AnalysisT:
+    """`analysis(model)`, shared by all callers until the model is next edited."""
+    return model._journal.cached(analysis, lambda: analysis(model))
 
 
 def inputs_by_port(node: Node) -> dict[str, list[Value]]:
@@ -51,6 +60,11 @@ def is_pure_op(node: Node) -> bool:
     """Like `Node.is_pure`, but reading a variable's memory is allowed."""
     definition = node._definition()
     return definition is not None and definition.is_pure
+
+
+def writes_in_place(node: Node) -> bool:
+    """Whether `node` overwrites its first input, which is an ordinary tensor."""
+    return node._op in op_families.IN_PLACE_UPDATES or node._has_in_place_attr()
 
 
 def serialized_size(node: Node) -> int:

@@ -13,6 +13,9 @@ INPUT_SHAPES = "_input_shapes"
 CLUSTER = "_graphrewrite_xla_cluster"
 
 API_IMPLEMENTS = "api_implements"
+API_PREFERRED_DEVICE = "api_preferred_device"
+GRADIENT_HALVES = ("forward_function_name", "backward_function_name")
+"""The backward and the forward function of a gradient name each other in these."""
 
 KEPT_BY_GRAPPLER = "_grappler_do_not_remove"
 

@@ -14,11 +14,11 @@ from graphrewrite.ir.types.op_families import (
 from graphrewrite.runtime.schema import Proto
 
 MAX_LIST_LENGTH = 2**20
-"""A longer list of inputs or outputs is assumed to be corrupt, and its node is treated as unknown."""
+"""A longer list of inputs or outputs counts as corrupt, and its node as unknown."""
 
 
 # Ops that are registered as stateless, yet do more than compute outputs from inputs.
-# testdata/op_purity.txt holds the verdict on every op, so a new TensorFlow shows what changed.
+# testdata/op_purity.txt holds the verdict on every op.
 _IMPURE_THOUGH_STATELESS = re.compile(
     r"_.*|Placeholder.*|.*(Queue|Save|Restore|Reader|Inplace|Dataset|Iterator|PyFunc).*"
     r"|(TPU|Xla|Collective|Nccl|TensorArray|Stack|Debug|Fractional|Unbatch).*"
@@ -87,7 +87,7 @@ class Op:
         )
 
     def output_slots(self, attrs: Proto) -> list[Slot] | None:
-        """`slots` of the outputs. Most ops have one, typed by an attribute, and share the answer."""
+        """`slots` of the outputs, cached for the many ops with one output of type `T`."""
         if self._output_type_attr not in attrs:
             return self.slots(self.outputs, attrs)
         dtype = attrs[self._output_type_attr].type

@@ -14,6 +14,8 @@ VARIABLE_READS = frozenset(
     {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp"}
 )
 """Input 0 is the handle of a resource variable, which they leave unchanged."""
+IN_PLACE_UPDATES = frozenset({"InplaceAdd", "InplaceSub", "InplaceUpdate", "_ParallelConcatUpdate"})
+"""They overwrite input 0, although it is an ordinary tensor."""
 RESTORES = frozenset({"Restore", "RestoreSlice", "RestoreV2"})
 IMMUTABLE_TABLES = frozenset({"HashTable", "HashTableV2"})
 TABLES = IMMUTABLE_TABLES | {

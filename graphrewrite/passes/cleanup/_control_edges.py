@@ -17,11 +17,7 @@ _WINDOW = 8192
 """How many nodes back a second path is looked for. A bound keeps the search linear."""
 _ALL_BITS = (1 << _WINDOW) - 1
 
-# These run although a control input is dead, so their control edges mean something else.
-IGNORE_DEADNESS = op_families.MERGES | {"ControlTrigger"}
-_NEED_ONLY_SOME_INPUTS = op_families.V1_CONTROL_FLOW | IGNORE_DEADNESS
-# Constant folding may come to compute these without running their input.
-_READ_ONLY_THE_SHAPE = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
+_NEED_ONLY_SOME_INPUTS = op_families.V1_CONTROL_FLOW | op_families.IGNORE_DEADNESS
 
 
 def redundant_control_edges(
@@ -38,7 +34,7 @@ def redundant_control_edges(
     paths = _Paths(order)
     for node in order:
         implied = paths.visit(node)
-        if node.op not in IGNORE_DEADNESS:
+        if node.op not in op_families.IGNORE_DEADNESS:
             idle = [c for c in node.control_inputs if c in implied or orders_nothing(c, waiting)]
             if idle:
                 yield node, idle
@@ -72,7 +68,8 @@ class _Paths:
         if here >= _WINDOW:
             self._masks.pop(self._order[here - _WINDOW], None)
         is_strict = is_plain(node) and node.op not in _NEED_ONLY_SOME_INPUTS
-        reads = is_strict and node.op not in _READ_ONLY_THE_SHAPE
+        # Constant folding may compute these without running their input.
+        reads = is_strict and node.op not in op_families.SHAPE_ONLY_READERS
         sources = {value.node for value in node.inputs if reads and is_plain(value.node)}
         controls = node.control_inputs
 

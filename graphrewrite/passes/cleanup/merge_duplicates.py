@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.effects import Effects
-from graphrewrite.analysis.in_place_ops import writes_in_place
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
@@ -13,6 +12,7 @@ from graphrewrite.ir.core.traversal import ancestors, sort_nodes
 from graphrewrite.ir.edits.tf_workarounds import needs_distinct_results
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.equivalence import attrs_key, elements_digest
+from graphrewrite.ir.query.node_facts import writes_in_place
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.op_families import RESULT
@@ -37,7 +37,7 @@ class MergeDuplicates(ModelPass):
     """
 
     def run(self, model: Model, ctx: Context) -> None:
-        effects, overwritten = Effects(model), _may_be_overwritten(model)
+        effects, overwritten = Effects.of(model), _may_be_overwritten(model)
         for graph in model.graphs:
             while _merge_all(graph, effects, overwritten, ctx):
                 pass
@@ -124,7 +124,7 @@ def _may_be_overwritten(model: Model) -> set[Node]:
     writers = [node for graph in model.graphs for node in graph.nodes if writes_in_place(node)]
     if not writers:
         return set()
-    calls = CallGraph(model)
+    calls = CallGraph.of(model)
 
     def sources(node: Node) -> list[Node]:
         return [value.node for value in node.inputs]

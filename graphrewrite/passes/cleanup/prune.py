@@ -42,8 +42,8 @@ def _narrow_calls(model: Model, ctx: Context) -> bool:
     """Unread results are found from the top down, and unread arguments from the bottom up."""
     if not model.functions:
         return False
-    effects = Effects(model)
-    calls, waiting = CallGraph(model), ControlDeps(effects)
+    effects = Effects.of(model)
+    calls, waiting = CallGraph.of(model), ControlDeps(effects)
     ordered = calls.callees_first()
     ordered += [graph for graph in [model.graph] if graph not in ordered]
     private = set(filter(_unused_operands.is_private, model.functions.values()))

@@ -16,14 +16,13 @@ from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.op_families import ARGUMENT, CONTROL_RESULT, RESULT
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.passes.cleanup._control_edges import (
-    IGNORE_DEADNESS,
     is_plain,
     redundant_control_edges,
 )
 from graphrewrite.pipeline.base import ModelPass
 from graphrewrite.pipeline.context import Context
 
-_FORWARDERS = frozenset({"Identity", "IdentityN", "NoOp"})
+_REMOVABLE = frozenset({"Identity", "IdentityN", "NoOp"})
 _OWN_RESULT = "it gives a function's result a tensor of its own"
 _MAX_HANDED_ON = 16  # More edges could be handed down a chain again and again.
 
@@ -43,7 +42,7 @@ class RemoveIdentities(ModelPass):
     """
 
     def run(self, model: Model, ctx: Context) -> None:
-        waiting = ControlDeps(Effects(model))
+        waiting = ControlDeps(Effects.of(model))
         for graph in model.graphs:
             kept: dict[Node, str] = {}
             while _drop_control_edges(graph, waiting, ctx) | _bypass_all(graph, waiting, kept):
@@ -62,13 +61,13 @@ def _drop_control_edges(graph: Graph, waiting: ControlDeps, ctx: Context) -> boo
 
 
 def _bypass_all(graph: Graph, waiting: ControlDeps, kept: dict[Node, str]) -> bool:
-    if not any(graph.find(*_FORWARDERS)):
+    if not any(graph.find(*_REMOVABLE)):
         return False
     count = graph.node_count
     returned = set(graph.results if isinstance(graph, Function) else ())
     # Producers first, so that an edge moves once however long the chain above it was.
     for node in sort_nodes(graph)[0]:
-        if node.op not in _FORWARDERS or node.is_removed or not _is_candidate(node):
+        if node.op not in _REMOVABLE or node.is_removed or not _is_candidate(node):
             continue
         waits = _waits(node, waiting)
         if reason := _why_it_has_a_job(node, returned) or _why_edges_cannot_move(node, waits):
@@ -154,7 +153,7 @@ def _why_edges_cannot_move(node: Node, waits: dict[Node, Value | None]) -> str |
             return "it holds back a function's result"
         if user.op == CONTROL_RESULT and any(c.op == ARGUMENT for c in controls):
             return "it is a control output"
-        if user.op in IGNORE_DEADNESS:
+        if user.op in op_families.IGNORE_DEADNESS:
             return f"'{user.name}' cannot do its waiting for it"
     before = len(producers(node)) + len(node.control_consumers)
     if sum(map(len, heirs.values())) > before + len(heirs):

@@ -18,10 +18,7 @@ from graphrewrite.ir.types import op_families
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
 
-DEBUG_OPS = frozenset(
-    {"Assert", "Print", "PrintV2", "CheckNumerics", "CheckNumericsV2"}
-    | {"DebugIdentity", "DebugIdentityV2", "DebugIdentityV3"}
-)
+DEBUG_OPS = op_families.DEBUG_OPS
 _SIGNALS = frozenset({"Identity", "NoOp", "Const"})
 
 
@@ -40,13 +37,13 @@ class StripDebugOps(ModelPass):
     guarantee: ClassVar[Guarantee] = "edit"
 
     def run(self, model: Model, ctx: Context) -> None:
-        stripped = {graph: list(graph.find(*DEBUG_OPS)) for graph in model.graphs}
+        stripped = {graph: list(graph.find(*op_families.DEBUG_OPS)) for graph in model.graphs}
         if not any(stripped.values()):
             return
         for node in (node for nodes in stripped.values() for node in nodes):
             ctx.count(node.op)
             _disarm(node)
-        calls, effects = CallGraph(model), Effects(model)
+        calls, effects = CallGraph.of(model), Effects.of(model)
         for graph in dict.fromkeys([*calls.callees_first(), *model.graphs]):
             stripped[graph] += [node for node, f in calls.calls_in(graph) if stripped[f]]
             if stripped[graph]:

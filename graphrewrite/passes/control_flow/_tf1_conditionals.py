@@ -18,7 +18,7 @@ from graphrewrite.pipeline.context import Context
 EdgeSource: TypeAlias = Value | Node
 """The source of a data edge or of a control edge."""
 
-_PLUMBING = op_families.SWITCHES | op_families.ENTERS | {"Identity", "RefIdentity"}
+_ENTER_A_BRANCH = op_families.SWITCHES | op_families.ENTERS | op_families.IDENTITIES
 # Bounds that keep the work for one Merge constant.
 _MAX_EFFECTS = 16
 _MAX_SEARCHED = 256
@@ -108,7 +108,31 @@ class _Folder:
         if not effects or len(effects) > _MAX_EFFECTS:
             return effects
         needed = self._nearest_ancestors(merge)
-        return [edge for edge in effects if _source(edge) not in needed]
+        nearest = self._past_pure_nodes(effects, needed)
+        if nearest is None or len(nearest) > _MAX_EFFECTS:
+            nearest = effects
+        return [edge for edge in nearest if _source(edge) not in needed]
+
+    def _past_pure_nodes(
+        self, edges: list[EdgeSource], needed: set[Node]
+    ) -> list[EdgeSource] | None:
+        """The edges by which effects enter the pure nodes above `edges`, which then need not run.
+
+        None if there are too many nodes to search.
+        """
+        queue, seen, found = list(edges), set(edges), []
+        for edge in queue:
+            if len(queue) > _MAX_SEARCHED:
+                return None
+            source = _source(edge)
+            if source in needed or not source.is_pure or source.can_be_fed:
+                found.append(edge)
+                continue
+            for above in _edges(source):
+                if above not in seen and _source(above) in self._after_effects:
+                    seen.add(above)
+                    queue.append(above)
+        return found
 
     def _nearest_ancestors(self, merge: Node) -> set[Node]:
         """Some of the nodes that the live side of `merge` needs anyway."""
@@ -202,12 +226,12 @@ class _Folder:
         return [switch, source]
 
     def _remove_unused(self, nodes: list[Node]) -> None:
-        """As `Graph.remove_unused`, and also the plumbing that led into the dead branch."""
+        """As `Graph.remove_unused`, and also the dead branch's Switch and Enter nodes."""
         while nodes:
             node = nodes.pop()
             if node not in self._graph or node.use_count or node.named_by or node.colocated_nodes:
                 continue
-            if node.is_pure or node.op in _PLUMBING:
+            if node.is_pure or node.op in _ENTER_A_BRANCH:
                 nodes += producers(node)
                 self._graph.remove(node)
 

@@ -39,7 +39,7 @@ class FoldBranches(ModelPass):
             for graph in model.graphs
         ):
             return
-        effects, calls = Effects(model), CallGraph(model)
+        effects, calls = Effects.of(model), CallGraph.of(model)
         misplacing = calls.placing_xla_with_state()
         # Folding in a branch can rid it of the effects that would keep it from being called.
         for graph in dict.fromkeys([*calls.callees_first(), *model.graphs]):

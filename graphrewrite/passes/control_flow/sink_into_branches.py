@@ -42,7 +42,7 @@ class SinkIntoBranches(ModelPass):
         pending = [graph for graph in model.graphs if any(graph.find(*_CONDITIONALS))]
         if not pending:
             return
-        effects, calls = Effects(model), CallGraph(model)
+        effects, calls = Effects.of(model), CallGraph.of(model)
         recursive = calls.recursive()
         # TensorFlow cannot differentiate a branch that runs one of these.
         immovable = calls.leading_to(functions_with_gradients(model))

@@ -39,7 +39,7 @@ class FoldDeviceIndex(ModelPass):
         graphs = [graph for graph in model.graphs if any(graph.find("DeviceIndex"))]
         if not graphs:
             return
-        calls = CallGraph(model)
+        calls = CallGraph.of(model)
         on_callers_device, compiled = calls.on_callers_device(), calls.compiled_by_xla()
 
         @rule("DeviceIndex")

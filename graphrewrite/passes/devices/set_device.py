@@ -80,7 +80,7 @@ class SetDevice(ModelPass):
 
 
 def _functions_placed_by_their_callers(model: Model) -> set[Graph]:
-    calls = CallGraph(model)
+    calls = CallGraph.of(model)
     placed = [
         function
         for graph in model.graphs

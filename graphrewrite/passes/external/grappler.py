@@ -83,7 +83,7 @@ class Grappler(ModelPass):
         if not optimizers:  # Grappler would take an empty list for its defaults.
             return
 
-        waiting = ControlDeps(Effects(model))
+        waiting = ControlDeps(Effects.of(model))
         for graph in model.graphs:
             _tie_calls_to_branches(graph, waiting)
             _veil(graph, waiting)
@@ -92,7 +92,7 @@ class Grappler(ModelPass):
         _rejoin(model.graph, cuts)
         for graph in model.graphs:
             _unveil(graph)
-        effects, calls = Effects(model), CallGraph(model)
+        effects, calls = Effects.of(model), CallGraph.of(model)
         misplacing = calls.placing_xla_with_state()
         for graph in model.graphs:
             _fence_calls(graph, Fencer(effects))

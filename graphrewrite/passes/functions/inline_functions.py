@@ -48,7 +48,7 @@ class InlineFunctions(ModelPass):
                 break
 
     def _inline_everywhere(self, model: Model, ctx: Context) -> None:
-        calls, inliner = CallGraph(model), Inliner(model)
+        calls, inliner = CallGraph.of(model), Inliner(model)
         finite = dict.fromkeys(calls.callees_first())
         callers_first = [*(g for g in model.graphs if g not in finite), *reversed(finite)]
         too_costly: set[Function] = set()

@@ -6,16 +6,14 @@ from typing import ClassVar
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.ir.core.calls import Call
 from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.library import is_gradient_half
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
+from graphrewrite.ir.types.attr_names import API_IMPLEMENTS, API_PREFERRED_DEVICE
 from graphrewrite.ir.types.devices import parse_device, parse_device_type
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.call_ordering import Fencer
 from graphrewrite.transforms.inline_call import plain_call
-
-_PREFERRED_DEVICE = "api_preferred_device"
-_TRAINING_HALVES = ("forward_function_name", "backward_function_name")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +47,7 @@ class SelectImplementations(ModelPass):
             call = plain_call(node)
             if call is None:
                 ctx.skip(node, "it is not a plain call")
-            elif _is_for_training(call.functions[0]):
+            elif is_gradient_half(call.functions[0]):
                 ctx.skip(node, "it runs one half of a gradient")
             elif API_IMPLEMENTS in call.functions[0].attrs:
                 chosen = self._choose(
@@ -61,7 +59,7 @@ class SelectImplementations(ModelPass):
                     pending += [c.node for c in inner if API_IMPLEMENTS in c.functions[0].attrs]
                 call.retarget(0, unmarked[chosen])
                 ctx.count("calls resolved")
-        fencer = Fencer(Effects(model))
+        fencer = Fencer(Effects.of(model))
         for function in unmarked.values():
             fencer.fence_callers(function)
 
@@ -70,19 +68,19 @@ class SelectImplementations(ModelPass):
         own = parse_device(call.node.device)
         wanted = (own.type if own else None) or parse_device_type(self.device)
         for function in (current, *group):
-            is_preferred = function.attrs.get(_PREFERRED_DEVICE) == wanted
-            if is_preferred and not _is_for_training(function) and _alike(function, current):
+            is_preferred = function.attrs.get(API_PREFERRED_DEVICE) == wanted
+            if (
+                is_preferred
+                and not is_gradient_half(function)
+                and _have_same_types(function, current)
+            ):
                 if wanted != "CPU":
                     ctx.warn(f"Implementations for {wanted} are chosen, without a CPU fallback.")
                 return function
         return current
 
 
-def _is_for_training(function: Function) -> bool:
-    return any(name in function.attrs for name in _TRAINING_HALVES)
-
-
-def _alike(one: Function, other: Function) -> bool:
+def _have_same_types(one: Function, other: Function) -> bool:
     def types(function: Function) -> object:
         return [[value.dtype for value in side] for side in (function.arguments, function.results)]
 

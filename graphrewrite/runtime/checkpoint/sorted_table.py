@@ -9,6 +9,7 @@ import struct
 from collections.abc import Iterator, Mapping, Sequence
 
 from graphrewrite.runtime.checkpoint import crc32c
+from graphrewrite.runtime.varints import read_varint, take, varint
 
 MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
 _FOOTER_BYTES = 48
@@ -36,31 +37,6 @@ def serialize(table: Mapping[bytes, bytes]) -> bytes:
         places.append((block[-1][0], _append_block(out, block)))
     footer = _append_block(out, []) + _append_block(out, places)
     return bytes(out) + footer.ljust(_FOOTER_BYTES - len(MAGIC), b"\0") + MAGIC
-
-
-def varint(number: int) -> bytes:
-    out = bytearray()
-    while number >= 0x80:
-        out.append(number & 0x7F | 0x80)
-        number >>= 7
-    return bytes([*out, number])
-
-
-def read_varint(stream: io.BytesIO) -> int:
-    number = 0
-    for shift in range(0, 63, 7):
-        [byte] = take(stream, 1)
-        number |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return number
-    raise ValueError("a number is too long")
-
-
-def take(stream: io.BytesIO, size: int) -> bytes:
-    data = stream.read(size)
-    if len(data) != size:
-        raise ValueError("it is cut short")
-    return data
 
 
 def _block_at(content: bytes, place: io.BytesIO) -> bytes:

@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from graphrewrite.runtime import numpy_types, tf_import
 from graphrewrite.runtime.checkpoint import crc32c
-from graphrewrite.runtime.checkpoint.sorted_table import read_varint, take, varint
+from graphrewrite.runtime.varints import read_varint, take, varint
 
 Array = npt.NDArray[Any]
 

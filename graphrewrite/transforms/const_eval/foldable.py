@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 
-from graphrewrite.analysis.in_place_ops import writes_in_place
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.query.equivalence import special_marks
+from graphrewrite.ir.query.node_facts import writes_in_place
 from graphrewrite.ir.types.attr_names import CLUSTER_ATTRS, GRADIENT_OP_TYPE
 from graphrewrite.ir.types.op_families import CONSTANTS, GRADIENT_STOPS, RESHAPES
 

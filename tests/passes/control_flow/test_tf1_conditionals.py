@@ -168,3 +168,21 @@ def test_a_predicate_that_can_be_fed_is_left_alone():
 
     original, model, _ = fold(build)
     assert model.to_proto() == original
+
+
+@pytest.mark.parametrize("live_side_needs_it", [False, True])
+def test_only_the_effect_is_kept_of_what_a_dead_branch_alone_read(live_side_needs_it):
+    def build(x):
+        count = v1.Variable(0.0, name="count", use_resource=False)
+        h = tf.identity(v1.assign_add(count, x))
+        statistic = tf.sqrt(tf.square(h))
+        live = h if live_side_needs_it else x
+        tf.identity(tf.cond(tf.constant(False), lambda: statistic + 1, lambda: -live), name="y")
+
+    _, model, _ = fold(build, passes="fold_branches,prune")
+
+    assert not nodes_of(model, "Sqrt", "Square")
+    with session_on(model.to_proto()) as session:
+        session.run("count/Assign")
+        assert session.run("y:0", {"x:0": 2}) == -2
+        assert session.run("count:0") == 2

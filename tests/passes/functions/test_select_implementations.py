@@ -1,8 +1,11 @@
+import contextlib
+
 import pytest
 import tensorflow as tf
 
 import graphrewrite as gr
-from tests.support.graphs import export, nodes_of, rewritten
+from graphrewrite.testing import assert_pass_contract
+from tests.support.graphs import export, graph_def, nodes_of, placeholder, rewritten
 from tests.support.loaders import assert_same_results
 
 
@@ -44,3 +47,22 @@ def test_serve_keeps_the_alternatives_unless_it_is_given_a_device(tmp_path):
 
     gr.run(model, "serve(device='CPU')")
     assert not model.functions
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_the_gradient_functions_of_an_alternative_stay_only_for_training(is_trained):
+    def build():
+        x = placeholder("x")
+        with tf.GradientTape() if is_trained else contextlib.nullcontext() as tape:
+            if is_trained:
+                tape.watch(x)
+            y = tf.identity(implementation(tf.tanh, "CPU")(x), name="y")
+        tf.identity(tape.gradient(y, x) if is_trained else y, name="z")
+        on_gpu = implementation(lambda x: 2 * tf.sigmoid(2 * x) - 1, "GPU").get_concrete_function(x)
+        on_gpu.add_to_graph()
+        on_gpu.add_gradient_functions_to_graph()
+
+    model = assert_pass_contract(graph_def(build), "prune", outputs=["y", "z"])
+
+    assert nodes_of(model, "Sigmoid")
+    assert bool(nodes_of(model, "SigmoidGrad")) is is_trained
