@@ -13,9 +13,9 @@ from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.node_facts import is_registered
 from graphrewrite.ir.types.devices import Device, parse_device
-from graphrewrite.passes.xla._cpu_kernels import is_grouped, needs_channels_last
 from graphrewrite.runtime import kernels
 from graphrewrite.targets.obstacles import CallPaths, Obstacle
+from graphrewrite.transforms import cpu_limits
 
 _LOCAL = Device(job="localhost", replica=0, task=0)
 
@@ -44,7 +44,8 @@ class _Host:
     def obstacles(self) -> Iterator[Obstacle]:
         for node in self._paths.nodes:
             yield from self._of_device(node)
-            if node.graph not in self._compiled or not is_registered(node):
+            is_compiled = node.graph in self._compiled or "_xla_compile_id" in node.attrs
+            if not is_compiled or not is_registered(node):
                 yield from self._of_kernel(node)
 
     def _of_device(self, node: Node) -> Iterator[Obstacle]:
@@ -77,9 +78,11 @@ class _Host:
                 yield report(node, f"it runs on the CPU, since {lack}", severity="warning")
         if on_cpu:
             yield report(node, on_cpu)
-        elif is_grouped(node, self._shapes):
+        elif (limit := cpu_limits.exceeded_limit(node, self._shapes.of)) is cpu_limits.GROUPS:
             message = "without XLA, a grouped convolution fails on CPU once its bias is fused in"
             yield report(node, message, "lower_grouped_convs")
-        elif needs_channels_last(node):
+        elif limit is cpu_limits.CHANNELS_FIRST:
             message = f"{node.op} has its channels first, which on CPU needs oneDNN"
             yield report(node, message, severity="warning")
+        elif limit:
+            yield report(node, f"{node.op} has {limit.description}, which its CPU kernel refuses")

@@ -29,7 +29,7 @@ def fuse_dilated_conv(node: Node, ctx: Context) -> None:
     if conv.op not in ("Conv2D", "DepthwiseConv2dNative") or x.node.op != "SpaceToBatchND":
         return None
     if conv.op != "Conv2D":
-        return ctx.skip(node, "the CPU kernel of a depthwise convolution ignores dilations")
+        return ctx.skip(node, "the CPU kernel of a depthwise convolution has no dilations")
     if not all(value.is_exclusive for value in inner):
         return ctx.skip(node, "another node needs a result between it and its SpaceToBatchND")
     rates, amounts = _rates_and_padding(x.node, node, rank, ctx)

@@ -16,7 +16,7 @@ class FuseDilatedConvs(GraphPass):
 
     TensorFlow spells many 1-D and 2-D dilated convolutions that way. The paddings must be known,
     as they are when the input's height and width are. A depthwise convolution stays as it is,
-    since its CPU kernel ignores dilations.
+    since its CPU kernel has no dilations.
     """
 
     guarantee: ClassVar[Guarantee] = "inference"

@@ -43,8 +43,6 @@ from graphrewrite.transforms.convolutions import (
 )
 from graphrewrite.transforms.opaque_constants import is_opaque, opaque
 
-_HALF_PRECISION = "only float32 and float64 weights can take a scale with little rounding"
-
 
 @dataclass(frozen=True, kw_only=True)
 class FoldBatchNorms(ModelPass):
@@ -111,9 +109,7 @@ def _layers(graph: Graph, ctx: Context) -> list[Layer]:
             try:
                 layers[node] = Layer.of(node)
             except EditError as refusal:
-                scales = (n for n in _readers_in_line(node, STEPS) if n.op in SCALES)
-                if scale := next(scales, None):
-                    ctx.skip(scale, str(refusal))
+                _skip_scale_after(node, str(refusal), ctx)
         elif node.op in REARRANGEMENTS and sole_reader(node):
             sources = node.inputs[:-1] if node.op == "ConcatV2" else node.inputs[:1]
             parts = [layers[value.node] for value in sources if value.node in layers]
@@ -128,8 +124,19 @@ def _layers(graph: Graph, ctx: Context) -> list[Layer]:
     return list(layers.values())
 
 
+def _skip_scale_after(node: Node, reason: str, ctx: Context) -> None:
+    """In mixed precision, a Cast to float32 comes before the batch norm."""
+    scales = (n for n in _readers_in_line(node, STEPS | {"Cast"}) if n.op in SCALES)
+    if scale := next(scales, None):
+        ctx.skip(scale, reason)
+
+
 def _steps(layer: Layer, ctx: Context) -> list[AffineOp]:
     """The steps after a layer that are to be folded into it."""
+    if layer.last.outputs[0].dtype not in (DType.FLOAT32, DType.FLOAT64):
+        reason = "only float32 and float64 weights can take a scale with little rounding"
+        _skip_scale_after(layer.last, reason, ctx)
+        return []
     steps: list[AffineOp] = []
     length, is_shifted = 0, False
     takes_a_shift = True  # Only the first addition after the layer or a scale can be the last step.
@@ -146,26 +153,12 @@ def _steps(layer: Layer, ctx: Context) -> list[AffineOp]:
         if step.scale is not None or (step.shift is not None and takes_a_shift):
             length, takes_a_shift = len(steps), step.shift is None
         is_shifted |= step.shift is not None
-    else:
-        _report_mixed_precision(steps[-1].node if steps else layer.last, ctx)
     steps = steps[:length]
     is_done = all(step.node.op in BIAS_ADDS | {"Identity"} for step in steps)
     return [] if is_done else steps
 
 
-def _report_mixed_precision(last: Node, ctx: Context) -> None:
-    """Keras casts a half-precision result to float32 before it normalizes."""
-    cast = sole_reader(last)
-    if cast and cast.op == "Cast" and cast.attrs["SrcT"] in (DType.FLOAT16, DType.BFLOAT16):
-        for node in _readers_in_line(cast, STEPS):
-            if node.op in SCALES:
-                return ctx.skip(node, _HALF_PRECISION)
-    return None
-
-
 def _read(node: Node, before: Node, layer: Layer) -> AffineOp:
-    if before.outputs[0].dtype not in (DType.FLOAT32, DType.FLOAT64):
-        raise EditError(_HALF_PRECISION)
     step = read_step(node, before.outputs[0], layer.channels)
     terms = [term for term in (step.scale, step.shift) if term is not None]
     if not all(np.isfinite(term).all() for term in terms):

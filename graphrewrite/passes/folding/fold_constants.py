@@ -6,9 +6,12 @@ from typing import ClassVar
 from graphrewrite.errors import UsageError
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.model import Model
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.passes.folding._dropout import fold_dropout_mask
 from graphrewrite.passes.folding._static_shapes import fold_static_shapes
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
+from graphrewrite.pipeline.rules import Rules
 from graphrewrite.transforms.const_eval.evaluator import DEFAULT_MAX_GROWTH, Evaluator
 
 
@@ -20,7 +23,8 @@ class FoldConstants(ModelPass):
     So does arithmetic on the dimensions that are the same on every run, which are inferred anew
     and never taken from recorded shapes. A Reshape whose target has one unknown size gets a
     constant target with -1. A PlaceholderWithDefault that is not an input of the model takes its
-    constant default. The new constants wait for all that the old nodes waited for.
+    constant default. The random mask of a dropout that keeps everything becomes a Fill. The new
+    constants wait for all that the old nodes waited for.
 
     Ops that have effects, read files, draw random numbers or quantize are never run. A node also
     stays if its kernel fails, or if the size of its result cannot be told beforehand. Identity
@@ -53,6 +57,8 @@ class FoldConstants(ModelPass):
                 evaluator = Evaluator(graph, ctx, self.max_growth_bytes)
                 evaluator.fold(graph.sorted())
                 may_go_on |= _take_defaults(graph, ctx) or evaluator.reveals_shapes
+                may_go_on |= _fold_dropout(graph, ctx)
+        _warn_of_training_switches(model.graph, ctx)
 
 
 def _take_defaults(graph: Graph, ctx: Context) -> bool:
@@ -62,3 +68,22 @@ def _take_defaults(graph: Graph, ctx: Context) -> bool:
         node.op = "Identity"
         ctx.count("defaults taken")
     return bool(settled)
+
+
+def _fold_dropout(graph: Graph, ctx: Context) -> bool:
+    randoms = list(graph.find("RandomUniform"))
+    if randoms:
+        Rules([fold_dropout_mask]).run(graph, ctx)
+    return any(node.op != "RandomUniform" for node in randoms)
+
+
+def _warn_of_training_switches(graph: Graph, ctx: Context) -> None:
+    """A flag such as Keras's learning phase keeps both branches alive while it is an input."""
+    for node in graph.find("PlaceholderWithDefault"):
+        default = node.inputs[0].constant if node.inputs else None
+        if default and default.dtype is DType.BOOL and not default.shape and node.consumers:
+            values = {node.name: default.numpy().item()}
+            ctx.warn(
+                f"The flag '{node.name}' is an input, so what depends on it is not folded. If "
+                f"callers never feed it, run bind_inputs(values={values}) first."
+            )

@@ -17,7 +17,7 @@ from graphrewrite.transforms.constants import scalar_of, sole_reader
 from graphrewrite.transforms.convolutions import same_padding
 
 _MAY_BE_NO_OPS = ("StopGradient", "PreventGradient", "Cast", "Transpose", "Reshape")
-_MAY_BE_COPIES = ("Mul", "RealDiv")
+_MAY_BE_COPIES = ("Mul", "RealDiv", "SelectV2")
 _CONVOLUTIONS = ("Conv2D", "DepthwiseConv2dNative")
 _OPS = frozenset({*_MAY_BE_NO_OPS, *_CONVOLUTIONS, "BiasAdd"})
 
@@ -28,7 +28,8 @@ class SimplifyOps(ModelPass):
 
     A StopGradient, a Cast to the same type, a Transpose or Reshape that changes nothing, and a
     product or quotient with a scalar 1 each become an Identity, for `remove_identities` to take.
-    The last two stay in a model with TF1 variables or in-place ops, where they may serve as copies.
+    So does a dropout whose mask is all ones. Arithmetic stays in a model with TF1 variables or
+    in-place ops, where it may serve as a copy.
 
     A Pad of zeros before a VALID convolution goes if SAME padding is the same for the input's size.
     A BiasAdd after a reshaped MatMul moves up to the MatMul. No arithmetic changes its order.
@@ -68,7 +69,9 @@ def _unchanged_input(node: Node, shapes: ReliableShapes) -> Value | None:
         case Node("Mul", [one, other]) if scalar_of(one) == 1:
             return other
         case Node("Mul" | "RealDiv", [_, other]):
-            is_no_op = scalar_of(other) == 1
+            is_no_op = scalar_of(other) == 1 or _is_ones_like(other, x)
+        case Node("SelectV2", [mask, kept, other]) if scalar_of(other) is not None:
+            return kept if _is_ones_like(mask, kept) else None
         case Node("Transpose", [_, order]) if order.constant and len(order.constant.shape) == 1:
             is_no_op = shapes.elements(order) == tuple(range(order.constant.size))
         case Node("Reshape", [_, target]) if target.constant:
@@ -82,10 +85,21 @@ def _unchanged_input(node: Node, shapes: ReliableShapes) -> Value | None:
     return x if is_no_op else None
 
 
+def _is_ones_like(mask: Value, x: Value) -> bool:
+    """Whether `mask` is what `fold_constants` leaves of a dropout of `x` that keeps everything."""
+    match mask:
+        case Value(Node("Cast", [ones]), is_exclusive=True):
+            return _is_ones_like(ones, x)
+        case Value(Node("Fill", [Value(Node("Shape", [like]) as shape), one]), is_exclusive=True):
+            return like.source is x.source and scalar_of(one) == 1 and not shape.can_be_fed
+    return False
+
+
 def _bypass(node: Node, op: str, inputs: list[Value], **attrs: str) -> None:
     """Changes `node` in place. It inherits the control inputs of the nodes that it bypasses."""
     dropped = [value.node for value in node.inputs if value not in inputs]
-    bypassed = ancestors(dropped, lambda n: (v.node for v in n.inputs if v not in inputs))
+    kept = {*inputs, *(value.source for value in inputs)}
+    bypassed = ancestors(dropped, lambda n: (v.node for v in n.inputs if v not in kept))
     node.become(op, inputs, attrs=attrs)
     node.add_control_inputs(control for other in bypassed for control in other.control_inputs)
     node.graph.remove_unused(dropped)

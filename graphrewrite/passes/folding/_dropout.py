@@ -1,0 +1,46 @@
+"""Folds the random mask of a dropout that keeps everything."""
+
+from __future__ import annotations
+
+from graphrewrite.ir.core.builder import Builder
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
+from graphrewrite.pipeline.context import Context
+from graphrewrite.pipeline.rules import rule
+from graphrewrite.transforms.constants import is_private, scalar_of
+
+
+@rule("Floor", "GreaterEqual", guarantee="inference")
+def fold_dropout_mask(node: Node, ctx: Context) -> None:
+    """For `u` in [0, 1), `floor(1 + u)` is 1 and `u >= 0` is true."""
+    match node:
+        case Node("Floor", [Value(Node("Add" | "AddV2", [x, y]), is_exclusive=True)]):
+            noise = y if scalar_of(x) == 1 else x if scalar_of(y) == 1 else None
+        case Node("GreaterEqual", [x, rate]) if scalar_of(rate) == 0:
+            noise = x
+        case _:
+            return
+    if noise and not node.can_be_fed and (random := _unit_uniform(noise)):
+        b, (shape,) = Builder(node), random.inputs
+        ones = b.Fill(shape, b.constant(1, node.outputs[0].dtype))
+        # Any draw gives the same mask. With this one the op is pure, and goes with its reader.
+        random.become("Fill", [shape, Builder(random).constant(0, noise.dtype)])
+        node.graph.replace(node, ones)
+        ctx.count("dropout masks")
+
+
+def _unit_uniform(value: Value) -> Node | None:
+    """The RandomUniform that only `value` needs, behind TF1's scaling to the range from 0 to 1."""
+    while is_private(value.node):
+        match value.node:
+            case Node("RandomUniform", [_]):
+                return value.node
+            case Node("Add" | "AddV2", [x, low]) if scalar_of(low) == 0:
+                value = x
+            case Node("Mul", [x, width]) if scalar_of(width) == 1:
+                value = x
+            case Node("Identity", [x]):
+                value = x
+            case _:
+                break
+    return None
