@@ -8,18 +8,26 @@ from typing import Any
 import numpy as np
 
 from graphrewrite.errors import EditError
-from graphrewrite.runtime import tf_import
+from graphrewrite.runtime import isolation, schema, tf_import
 from graphrewrite.runtime.schema import Proto
 
 
 def compute(graph_def: Proto, feeds: Mapping[str, Any], fetches: Sequence[str]) -> list[Any]:
-    """The arrays of `fetches`. Raises `EditError` if TensorFlow rejects or fails on any node."""
+    """The arrays of `fetches`. Raises `EditError` if TensorFlow rejects, fails on or crashes on
+    any node."""
+    ops = {node.op for node in graph_def.node}
+    return isolation.call(_run, graph_def.SerializeToString(), feeds, fetches, ops=ops)
+
+
+def _run(graph_def: bytes, feeds: Mapping[str, Any], fetches: Sequence[str]) -> list[Any]:
     tf = tf_import.tensorflow()
+    # The usual thread pool may date from before the fork, and then has no threads.
+    options = tf.compat.v1.RunOptions(experimental={"use_run_handler_pool": True})
     try:
         with tf.Graph().as_default() as graph:
-            tf.import_graph_def(graph_def, name="")
+            tf.import_graph_def(schema.GraphDef.FromString(graph_def), name="")
         with tf.compat.v1.Session(graph=graph, config=_config()) as session:
-            results = session.run(list(fetches), dict(feeds))
+            results = session.run(list(fetches), dict(feeds), options)
     except (tf.errors.OpError, ValueError, TypeError) as error:
         raise EditError(f"TensorFlow cannot compute it: {_cause(error)}") from None
     # NumPy's own string type would drop trailing zero bytes.

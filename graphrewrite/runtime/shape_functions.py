@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from graphrewrite.runtime import schema, tf_import
+from graphrewrite.runtime import isolation, schema, tf_import
 from graphrewrite.runtime.schema import Proto
 
 Dims: TypeAlias = tuple[int | None, ...] | None
+
+_Question: TypeAlias = tuple[bytes, tuple["Operand", ...]]
+_Elements: TypeAlias = list[tuple[Any, ...] | None]
 
 _MAX_REMEMBERED = 10_000
 
@@ -28,45 +31,77 @@ class Answer(NamedTuple):
 
 
 class ShapeFunctions:
-    """Builds each distinct question once, as a node in a graph that is never run."""
+    """Asks each distinct question once. A shape function that crashes rejects its node."""
 
     def __init__(self) -> None:
-        self._graph: Any = None
-        self._operands: dict[Operand, Any] = {}
-        self._operations: dict[tuple[bytes, tuple[Operand, ...]], Any] = {}
-        self._elements: dict[Any, list[tuple[Any, ...] | None]] = {}
+        self._answers: dict[_Question, Answer] = {}
+        self._elements: dict[_Question, _Elements] = {}
 
     def infer(self, node: Proto, operands: Sequence[Operand]) -> Answer:
         """The shapes that the outputs of a NodeDef have, if it succeeds on such inputs."""
-        operation = self._operation(node, operands)
-        if isinstance(operation, str):
-            return Answer(rejection=operation)
-        shapes = (output.shape for output in operation.outputs)
-        return Answer(tuple(None if s.rank is None else tuple(s.as_list()) for s in shapes))
-
-    def evaluate(self, node: Proto, operands: Sequence[Operand]) -> list[tuple[Any, ...] | None]:
-        """The elements of each output, for small inputs that are known in full."""
-        operation = self._operation(node, operands)
-        if isinstance(operation, str):
-            return []
-        if operation not in self._elements:
-            self._elements[operation] = [_elements(output) for output in operation.outputs]
-        return self._elements[operation]
-
-    def _operation(self, node: Proto, operands: Sequence[Operand]) -> Any:
-        """The node in the graph, or why TensorFlow rejects it."""
-        key = (node.SerializeToString(deterministic=True), tuple(operands))
-        if key not in self._operations:
-            tf = tf_import.tensorflow()
-            if self._graph is None:
-                self._graph = tf.Graph()
+        question = (node.SerializeToString(deterministic=True), tuple(operands))
+        if question not in self._answers:
             try:
-                inputs = [self._operand(operand) for operand in operands]
-                self._operations[key] = self._add(node.op, inputs, dict(node.attr))
-            except (tf.errors.OpError, ValueError, TypeError, AssertionError, LookupError) as error:
-                text = str(getattr(error, "message", error))
-                self._operations[key] = text.partition(" for '{{node")[0].strip()
-        return self._operations[key]
+                self._answers[question] = isolation.call(_infer, *question, ops=[node.op])
+            except isolation.Aborted as crash:
+                self._answers[question] = Answer(rejection=str(crash))
+        return self._answers[question]
+
+    def evaluate(self, node: Proto, operands: Sequence[Operand]) -> _Elements:
+        """The elements of each output, for small inputs that are known in full."""
+        question = (node.SerializeToString(deterministic=True), tuple(operands))
+        if question not in self._elements:
+            try:
+                self._elements[question] = isolation.call(_evaluate, *question, ops=[node.op])
+            except isolation.Aborted:
+                self._elements[question] = []
+        return self._elements[question]
+
+
+_shared = ShapeFunctions()
+
+
+def shared() -> ShapeFunctions:
+    """An instance that remembers, up to a limit, what earlier passes have asked."""
+    global _shared
+    if len(_shared._answers) > _MAX_REMEMBERED:
+        _shared = ShapeFunctions()
+    return _shared
+
+
+# The rest runs in the isolated process.
+
+
+def _infer(node: bytes, operands: Sequence[Operand]) -> Answer:
+    operation = _scratch_graph().operation(node, operands)
+    if isinstance(operation, str):
+        return Answer(rejection=operation)
+    shapes = (output.shape for output in operation.outputs)
+    return Answer(tuple(None if s.rank is None else tuple(s.as_list()) for s in shapes))
+
+
+def _evaluate(node: bytes, operands: Sequence[Operand]) -> _Elements:
+    operation = _scratch_graph().operation(node, operands)
+    return [] if isinstance(operation, str) else list(map(_elements, operation.outputs))
+
+
+class _ScratchGraph:
+    """A graph that is never run, with one node for each question."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._graph = tf_import.tensorflow().Graph()
+        self._operands: dict[Operand, Any] = {}
+
+    def operation(self, serialized: bytes, operands: Sequence[Operand]) -> Any:
+        """The node in the graph, or why TensorFlow rejects it."""
+        tf, node = tf_import.tensorflow(), schema.NodeDef.FromString(serialized)
+        self.size += 1
+        try:
+            inputs = [self._operand(operand) for operand in operands]
+            return self._add(node.op, inputs, dict(node.attr))
+        except (tf.errors.OpError, ValueError, TypeError, AssertionError, LookupError) as error:
+            return str(getattr(error, "message", error)).partition(" for '{{node")[0].strip()
 
     def _operand(self, operand: Operand) -> Any:
         if operand not in self._operands:
@@ -92,15 +127,14 @@ class ShapeFunctions:
         return self._graph.create_op(op, inputs, attrs=attrs)
 
 
-_shared = ShapeFunctions()
+_graph: _ScratchGraph | None = None
 
 
-def shared() -> ShapeFunctions:
-    """An instance that remembers, up to a limit, what earlier passes have asked."""
-    global _shared
-    if len(_shared._operations) > _MAX_REMEMBERED:
-        _shared = ShapeFunctions()
-    return _shared
+def _scratch_graph() -> _ScratchGraph:
+    global _graph
+    if _graph is None or _graph.size > _MAX_REMEMBERED:
+        _graph = _ScratchGraph()
+    return _graph
 
 
 def _elements(tensor: Any) -> tuple[Any, ...] | None:

@@ -99,7 +99,7 @@ class Evaluator:
         allowance = self._max_growth + freed
         if (size or 0) > allowance:
             return self._too_large()
-        if node.op in VIEWS and size is not None and (tensor := node.inputs[0].constant):
+        if node.op in VIEWS and size and (tensor := node.inputs[0].constant):
             original = self._originals.get(tensor, tensor)  # Views of views would nest deeply.
             self._originals[view := _reshaped(original, shapes[0])] = original
             self._replace(node, [view])
