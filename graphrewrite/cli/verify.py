@@ -1,4 +1,4 @@
-"""`graphrewrite verify A B`"""
+"""`graphrewrite verify A B`, or `graphrewrite verify A --feeds=FILE --expected=FILE`"""
 
 from __future__ import annotations
 
@@ -19,7 +19,15 @@ EXITS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("a", metavar="A", help="the model that is trusted")
-    parser.add_argument("b", metavar="B", help="the model that should compute the same")
+    parser.add_argument("b", metavar="B", nargs="?", help="the model that should compute the same")
+    parser.add_argument(
+        "--expected", metavar="FILE", help="in place of B: the answers to --feeds, by output key"
+    )
+    parser.add_argument(
+        "--shared",
+        action="store_true",
+        help="compare only the signatures and outputs that both have",
+    )
     common.add_json_flag(parser)
     add_verify_flags(parser)
     common.add_model_flags(parser)
@@ -28,7 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def add_verify_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("verifying")
     group.add_argument(
-        "--feeds", metavar="FILE", help="real inputs: .npz, or JSON as in a predict request"
+        "--feeds",
+        metavar="FILE",
+        help="real inputs: .npz, JSON as in a predict request, tf.Examples or warm-up requests",
     )
     group.add_argument("--rtol", type=float, metavar="R", help="default: by the output's dtype")
     group.add_argument("--atol", type=float, metavar="A", help="default: R times its typical size")
@@ -72,6 +82,8 @@ def run(args: argparse.Namespace) -> Exit:
     result = verify(
         args.a,
         args.b,
+        expected=args.expected,
+        shared=args.shared,
         tags=args.tags,
         inputs=args.inputs,
         outputs=args.outputs,

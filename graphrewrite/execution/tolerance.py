@@ -1,8 +1,10 @@
 """Decides whether two series of arrays agree."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
 from graphrewrite.runtime.worker.messages import Array
@@ -23,6 +25,10 @@ _MOST_BORROWED = 100
 _LARGEST_DENORMAL = float(np.finfo(np.float32).tiny)
 _NOISE_MARGIN = 8
 _MOST_WIDENED = 200
+_COLUMN_MARGIN = 8
+# Functions such as tanh and erf err by this many units in the last place of 1, however small their
+# result, and their implementations differ.
+_FUNCTION_ULPS = 4
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,7 @@ class Tolerance:
 
     rtol: float | None = None
     atol: float | None = None
+    by_column: bool = True  # Whether the default `atol` is smaller for a column of small values.
 
 
 @dataclass(frozen=True)
@@ -48,11 +55,14 @@ def compare(
     tolerance: Tolerance,
     nudged: Sequence[Array] = (),
     variants: Sequence[Sequence[Array]] = (),
+    *,
+    other: str = "B gives",
 ) -> Agreement:
     """Compares the values that one output took in a series of calls.
 
     `nudged` is what was expected with inputs that were off in their last bits. Each of `variants`
     is a series that is as right as the expected one, so an element may agree with any of them.
+    `other` introduces an actual value in the message.
     """
     magnitudes = [_magnitudes(array) for array in expected]
     overall_scale = _median(np.sort([_median(each) for each in magnitudes if each.size]))
@@ -62,12 +72,13 @@ def compare(
         scale = _median(own)
         if own.size < _FEW_VALUES:
             scale = min(max(scale, overall_scale), scale * _MOST_BORROWED)
-        wrong = _wrong(a, b, scale, tolerance, nudged[call] if nudged else None)
+        noisy = [series[call] for series in (nudged, *variants) if series]
+        wrong = _wrong(a, b, scale, tolerance, noisy, nudged[call] if nudged else None)
         for variant in variants:
             wrong &= _wrong(variant[call], b, scale, tolerance)
         if not is_alike(a, b):
             if wrong.any() or not any(is_alike(variant[call], b) for variant in variants):
-                mismatches.append((f"A gives {summary(a)}, B gives {summary(b)}", call))
+                mismatches.append((f"A gives {summary(a)}, {other} {summary(b)}", call))
                 wrong_elements += 1
             continue
         if a.dtype != object:
@@ -76,7 +87,7 @@ def compare(
             with np.errstate(all="ignore"):
                 relative.append(float((error[size > 0] / size[size > 0]).max(initial=0)))
         if wrong.any():
-            mismatches.append((_first_of(wrong, a, b), call))
+            mismatches.append((_first_of(wrong, a, b, other), call))
             wrong_elements += int(wrong.sum())
     mismatch, call = mismatches[0] if mismatches else (None, 0)
     errors = max(absolute, default=None), max(relative, default=None)
@@ -124,26 +135,60 @@ def is_alike(a: Array, b: Array) -> bool:
 
 
 def _wrong(
-    a: Array, b: Array, scale: float, tolerance: Tolerance, nudged: Array | None = None
+    a: Array,
+    b: Array,
+    scale: float,
+    tolerance: Tolerance,
+    noisy: Sequence[Array] = (),
+    nudged: Array | None = None,
 ) -> Array:
-    """For each element of `b`, whether it disagrees with `a`."""
+    """Which elements of `b` disagree with `a`. `noisy` are other roundings of `a`."""
     if not is_alike(a, b):
         return np.ones(b.shape, bool)
     if not is_inexact(a):
         return np.asarray(a != b)
     size, error = _size_and_error(a, b)
     allowed = _allowed(a, size, scale, tolerance)
-    if nudged is not None:
-        allowed = allowed * _sensitivity(a, nudged, allowed)
-    return np.asarray(error > allowed)
+    widening = 1.0 if nudged is None else _sensitivity(a, nudged, allowed)
+    if tolerance.by_column and tolerance.atol is None and a.size > 1:
+        narrow = _allowed(a, size, _column_scales(a, size, scale), tolerance)
+        # A column may be small by cancellation, and then has the rounding noise of large values.
+        for each in (each for each in noisy if is_alike(a, each)):
+            noise = _least_column_maximum(_size_and_error(a, each)[1])
+            narrow = np.maximum(narrow, _NOISE_MARGIN * noise)
+        allowed = np.minimum(allowed, narrow)
+    return np.asarray(error > allowed * widening)
 
 
-def _allowed(array: Array, size: Array, scale: float, tolerance: Tolerance) -> Array:
+def _column_scales(array: Array, size: Array, scale: float) -> Array:
+    """For each element, a scale by the smallest of the columns and rows that it lies in."""
+    scales = np.full(size.shape, np.inf)
+    for largest in _column_maxima(size):
+        # Of so many columns with so few values each, one is this much smaller by chance alone.
+        chance = largest.size ** (largest.size / size.size)
+        scales = np.minimum(scales, _COLUMN_MARGIN * chance * largest)
+    unit = min(scale, 1.0)
+    usual = _RELATIVE_TOLERANCES.get(array.dtype.name, 1.0)
+    least = unit * _FUNCTION_ULPS * float(ml_dtypes.finfo(array.real.dtype).eps) / usual
+    return np.where(scales > 0, np.maximum(scales, least), unit)  # Zeros have no scale.
+
+
+def _column_maxima(array: Array) -> Iterator[Array]:
+    """For each axis, the maximum at each of its indices, in a shape that broadcasts."""
+    for axis in range(array.ndim):
+        yield array.max(tuple(other for other in range(array.ndim) if other != axis), keepdims=True)
+
+
+def _least_column_maximum(array: Array) -> Array:
+    return functools.reduce(np.minimum, _column_maxima(array))
+
+
+def _allowed(array: Array, size: Array, scale: float | Array, tolerance: Tolerance) -> Array:
     usual = _RELATIVE_TOLERANCES.get(array.dtype.name, 0.0)
     rtol = usual if tolerance.rtol is None else tolerance.rtol
     # Kernels differ in whether they flush denormal numbers to zero.
     denormal = _LARGEST_DENORMAL if rtol and array.dtype == np.float32 else 0.0
-    atol = max(rtol * scale, denormal) if tolerance.atol is None else tolerance.atol
+    atol = np.maximum(rtol * scale, denormal) if tolerance.atol is None else tolerance.atol
     return atol + rtol * size
 
 
@@ -187,9 +232,9 @@ def widen(array: Array) -> Array:
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
 
-def _first_of(wrong: Array, a: Array, b: Array) -> str:
+def _first_of(wrong: Array, a: Array, b: Array, other: str) -> str:
     index = np.unravel_index(np.argmax(wrong), a.shape)
-    values = f"A gives {_element(a[index])}, B gives {_element(b[index])}"
+    values = f"A gives {_element(a[index])}, {other} {_element(b[index])}"
     if a.size == 1:
         return values
     return f"{wrong.sum()} of {a.size} elements differ; at {[int(i) for i in index]} {values}"

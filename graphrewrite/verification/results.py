@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from graphrewrite.escaping import printable
@@ -78,6 +78,27 @@ class Verification:
             Outcome.UNVERIFIED: "Could not verify",
         }[self.outcome]
         yield f"{verdict}, first after {self.first_pass}." if self.first_pass else f"{verdict}."
+
+
+@dataclass
+class Findings:
+    """What a verification has found so far."""
+
+    comparisons: list[Comparison] = field(default_factory=list)
+    differences: list[str] = field(default_factory=list)
+    obstacles: list[str] = field(default_factory=list)
+    unreached_branches: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def result(self) -> Verification:
+        """The findings, each once."""
+        return Verification(
+            differences=tuple(dict.fromkeys(self.differences)),
+            obstacles=tuple(dict.fromkeys(self.obstacles)),
+            comparisons=tuple(self.comparisons),
+            unreached_branches=tuple(self.unreached_branches),
+            notes=tuple(dict.fromkeys(self.notes)),
+        )
 
 
 def _table(comparisons: Sequence[Comparison]) -> Iterator[str]:

@@ -1,8 +1,10 @@
 """Compares two models from end to end."""
 
+import contextlib
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from graphrewrite.errors import UsageError
@@ -10,12 +12,11 @@ from graphrewrite.execution.inputs.feeds import assign, read_feeds
 from graphrewrite.execution.inputs.recipes import Inputs
 from graphrewrite.execution.options import DEFAULT_TIMEOUT, Feeds, Options
 from graphrewrite.execution.planning.planner import Planner
-from graphrewrite.execution.similarity import Thresholds
 from graphrewrite.execution.staging import devices, safety
 from graphrewrite.execution.staging.copies import on_disk
 from graphrewrite.execution.staging.interface import Entry, correspond, interface_of
+from graphrewrite.execution.staging.scope import without_saver
 from graphrewrite.execution.staging.stage import PLAIN_LOADERS, Stage
-from graphrewrite.execution.tolerance import Tolerance
 from graphrewrite.ir.core.module import Kind, meta_graph_of
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.node_facts import is_registered
@@ -25,8 +26,11 @@ from graphrewrite.runtime import tf_import
 from graphrewrite.runtime.worker.messages import Crashed, Loader, Stopped
 from graphrewrite.runtime.worker.process import Worker, shared_worker
 from graphrewrite.runtime.worker.sessions import Host
-from graphrewrite.verification.compare_runs import Findings, Judge
-from graphrewrite.verification.results import Comparison, Outcome, Verification
+from graphrewrite.verification.compare_runs import Judge
+from graphrewrite.verification.results import Comparison, Findings, Outcome, Verification
+from graphrewrite.verification.runs import Runner, updated_variables
+from graphrewrite.verification.stored_answers import judge_answers, read_answered_calls
+from graphrewrite.verification.verdicts import Comparer
 
 _LOADERS: dict[Kind, tuple[Loader, ...]] = {
     "saved_model": (Loader.SESSION, Loader.OBJECTS),
@@ -37,9 +41,11 @@ _LOADERS: dict[Kind, tuple[Loader, ...]] = {
 
 def verify(
     a: Model | str | os.PathLike[str],
-    b: Model | str | os.PathLike[str],
+    b: Model | str | os.PathLike[str] | None = None,
     *,
     feeds: Feeds | None = None,
+    expected: Feeds | None = None,
+    shared: bool = False,
     rtol: float | None = None,
     atol: float | None = None,
     min_cosine: float | None = None,
@@ -55,11 +61,12 @@ def verify(
     """Compares the interfaces of two models, and then their results on the same inputs.
 
     `feeds` is a dict from input names to arrays, a list of those for several calls, or the path
-    of an `.npz` or JSON file; whatever it leaves out is generated from `seed`. `min_cosine` and
-    `min_top1` judge by cosine similarity and top-1 agreement in place of `rtol` and `atol`.
-    `timeout` is the limit in seconds for each load and each call.
-    `allow_unsafe` lets a model touch files, Python
-    or the network. `tags`, `inputs` and `outputs` are for opening paths, as in `load`.
+    of a file; whatever it leaves out is generated from `seed`. `expected` takes the place of `b`:
+    the answers to `feeds`, in the same forms, by output key. `shared` compares only what both
+    models have. `min_cosine` and `min_top1` judge by cosine similarity and top-1 agreement in
+    place of `rtol` and `atol`. `timeout` is the limit in seconds for each load and each call.
+    `allow_unsafe` lets a model touch files, Python or the network. `tags`, `inputs` and `outputs`
+    are for opening paths, as in `load`.
     """
     options = Options(
         feeds=feeds,
@@ -72,7 +79,12 @@ def verify(
         allow_unsafe=allow_unsafe,
         op_libraries=op_libraries,
     )
-    for model in (a, b):
+    if (b is None) == (expected is None):
+        raise UsageError("Give either a second model or expected answers to compare A with.")
+    if expected is not None and (feeds is None or shared):
+        reason = "have no use for `shared`" if shared else "need the feeds that they answer"
+        raise UsageError(f"Expected answers {reason}.")
+    for model in (a,) if b is None else (a, b):
         if not isinstance(model, Model | str | os.PathLike):
             given = type(model).__name__
             raise UsageError(f"Expected a Model or a path, not a {given}. Use from_proto first.")
@@ -82,7 +94,11 @@ def verify(
         a = load(a, tags=tags, inputs=inputs, outputs=outputs)
     elif tags is not None or inputs or outputs:
         raise UsageError("tags, inputs and outputs are for a path; a Model has its own.")
-    return compare_models(a, b if isinstance(b, Model) else _load_like(a, b), options)
+    if b is None:
+        assert feeds is not None and expected is not None
+        return _compare_with_answers(a, feeds, expected, options)
+    b = b if isinstance(b, Model) else _load_like(a, b)
+    return compare_models(a, b, options, may_change_interface=shared, follow_renames=not shared)
 
 
 def _load_like(a: Model, path: str | os.PathLike[str]) -> Model:
@@ -94,40 +110,78 @@ def _load_like(a: Model, path: str | os.PathLike[str]) -> Model:
 
 
 def compare_models(
-    a: Model, b: Model, options: Options, *, may_change_interface: bool = False
+    a: Model,
+    b: Model,
+    options: Options,
+    *,
+    may_change_interface: bool = False,
+    follow_renames: bool = True,
 ) -> Verification:
-    """With `may_change_interface`, whatever the two interfaces still share is compared."""
+    """With `may_change_interface`, whatever the two interfaces still share is compared.
+
+    Without `follow_renames`, that is only the signatures and outputs that have the same key.
+    """
     interface = interface_of(a)
     given = assign(read_feeds(options.feeds), list(interface.entries.values()))
-    shared = correspond(interface, b)
+    shared = correspond(interface, b, follow_renames=follow_renames)
     if shared.changes and not may_change_interface:
         return Verification(differences=tuple(shared.changes))
     findings = Findings(notes=shared.changes, obstacles=shared.gaps)
-    unreached: list[str] = []
     if not interface.entries or _offers_only_its_saver(a):
         findings.obstacles.append("A has no signature to run; name its tensors with --outputs")
     elif shared.pairs:
-        with tempfile.TemporaryDirectory(prefix="graphrewrite-") as name:
-            folder = Path(name)
-            ours, theirs = zip(*shared.pairs, strict=True)
+        ours, theirs = zip(*_leaving_out_saver(shared.pairs, a, findings), strict=True)
+        with _scratch_folder() as folder:
             stages = (
                 Stage("A", on_disk(a, folder / "a"), ours),
                 Stage("B", on_disk(b, folder / "b"), theirs),
             )
-            unreached = _examine(*stages, given, options, folder, findings)
+            if _prepare(stages, options, findings):
+                with _configured_worker(options, findings) as worker:
+                    _compare_stages(*stages, given, options, folder, worker, findings)
     if findings.obstacles and any(not value.node.use_count for value in a.outputs[1:]):
         findings.notes.append("--outputs chooses what is run; by default, all that nothing reads")
     if not (findings.comparisons or findings.differences or findings.obstacles):
         findings.obstacles.append("A and B have no output in common that could be compared")
-    if options.min_cosine is None and options.min_top1 is None:
-        findings.notes += _notes_on_measures(findings.comparisons)
-    return Verification(
-        differences=tuple(dict.fromkeys(findings.differences)),
-        obstacles=tuple(dict.fromkeys(findings.obstacles)),
-        comparisons=tuple(findings.comparisons),
-        unreached_branches=tuple(unreached),
-        notes=tuple(dict.fromkeys(findings.notes)),
-    )
+    findings.notes += _notes_on_measures(findings.comparisons, options)
+    return findings.result()
+
+
+def _compare_with_answers(
+    a: Model, feeds: Feeds, expected: Feeds, options: Options
+) -> Verification:
+    offered = interface_of(a).entries
+    entries, calls = read_answered_calls(a, list(offered.values()), feeds, expected)
+    if not entries:
+        raise UsageError("The expected answers hold no output.")
+    findings = Findings()
+    with _scratch_folder() as folder:
+        stage = Stage("A", on_disk(a, folder / "a"), entries)
+        if _prepare([stage], options, findings):
+            with _configured_worker(options, findings) as worker:
+                findings = judge_answers(stage, calls, _LOADERS[a.kind], options, worker, folder)
+    findings.notes += [
+        f"{entry.label(name)} has no expected answer"
+        for entry in entries
+        for name in offered[entry.signature].outputs
+        if name not in entry.outputs
+    ]
+    findings.notes += _notes_on_measures(findings.comparisons, options)
+    return findings.result()
+
+
+def _leaving_out_saver(
+    pairs: Sequence[tuple[Entry, Entry]], a: Model, findings: Findings
+) -> Iterator[tuple[Entry, Entry]]:
+    """Nothing reads a graph's save and restore ops, but they are none of its results."""
+    for ours, theirs in pairs:
+        kept = without_saver(a, ours)
+        if kept != ours:
+            findings.notes.append("The ops that save and restore variables were not run")
+            outputs = {name: theirs.outputs[name] for name in kept.outputs}
+            targets = tuple(name for name in theirs.targets if name in kept.targets)
+            theirs = replace(theirs, outputs=outputs, targets=targets)
+        yield kept, theirs
 
 
 def _offers_only_its_saver(model: Model) -> bool:
@@ -140,33 +194,37 @@ def _offers_only_its_saver(model: Model) -> bool:
     return any(node.name in saver or f"{node.name}:0" in saver for node in unread)
 
 
-def _examine(
-    a: Stage,
-    b: Stage,
-    given: dict[str, list[Inputs]],
-    options: Options,
-    folder: Path,
-    findings: Findings,
-) -> list[str]:
-    """Adds to the findings, and returns the branches that were not reached."""
-    for stage, other in ((a, b), (b, a)):
+@contextlib.contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="graphrewrite-") as name:
+        yield Path(name)
+
+
+def _prepare(stages: Sequence[Stage], options: Options, findings: Findings) -> bool:
+    """Readies one model or two, and says whether they may be run."""
+    for stage, other in zip(stages, reversed(stages), strict=True):
         stage.prepare(other, options.seed)
-    if refusals := list(_refusals(a, b, options)):
-        findings.obstacles += refusals
-        return []
-    findings.notes += _notes_on_weights(a, b)
+    refusals = list(_refusals(stages, options))
+    findings.obstacles += refusals
+    if not refusals:
+        findings.notes += _notes_on_weights(*stages)
+    return not refusals
+
+
+@contextlib.contextmanager
+def _configured_worker(options: Options, findings: Findings) -> Iterator[Worker]:
+    """Losing the worker ends the block, and counts as an obstacle."""
     with shared_worker() as worker:
         worker.configure(options.op_libraries, timeout=options.timeout)
         try:
-            return _run(a, b, given, options, folder, worker, findings)
+            yield worker
         except (Crashed, Stopped) as error:
             findings.obstacles.append(str(error))
-            return []
         finally:
             worker.release()
 
 
-def _run(
+def _compare_stages(
     a: Stage,
     b: Stage,
     given: dict[str, list[Inputs]],
@@ -174,30 +232,27 @@ def _run(
     folder: Path,
     worker: Worker,
     findings: Findings,
-) -> list[str]:
+) -> None:
     worker.activity = "starting"
     present = worker.ask(Host.device_types)
     if folded := list(devices.folded_for_absent_devices(a.serving, b.serving, present)):
         findings.obstacles += folded
-        return []
+        return
     routes = _routes(a.model.kind, b.model.kind)
     worker.activity = "trying inputs on A"
     has_state = a.serving.has_state or b.serving.has_state
-    planner = Planner(a, worker, given, options.seed)
-    plan = planner.plan([ours for ours, _ in routes], folder, has_state=has_state)
+    loaders = dict.fromkeys(filter(None, [*(ours for ours, _ in routes), a.reference_loader]))
+    plan = Planner(a, worker, given, options.seed).plan(list(loaders), folder, has_state=has_state)
     findings.obstacles += plan.obstacles
+    findings.unreached_branches += plan.unreached
     findings.notes += plan.notes
-    tolerance = Tolerance(options.rtol, options.atol)
-    thresholds = Thresholds(options.min_cosine, options.min_top1)
-    judge = Judge(a, b, plan.steps, worker, tolerance, thresholds, findings, folder)
-    for route in routes if plan.steps else ():
-        is_accepted = judge.judge(*route)
+    runner = Runner(plan.steps, worker, updated_variables(a, b))
+    judge = Judge(Comparer(a, runner, options, folder), findings)
+    for loader_a, loader_b in routes if plan.steps else ():
         # A MetaGraph's second loader runs nothing that its first does not.
-        if not worker.is_running or (is_accepted and route[0] is Loader.META_GRAPH):
+        if judge.judge_model(b, loader_a, loader_b) and loader_a is Loader.META_GRAPH:
             break
-    for index in sorted({step.entry for step in plan.steps} - findings.entries_run):
-        findings.obstacles.append(f"No loader runs {a.entries[index].name} of A")
-    return plan.unreached
+    judge.report_entries_not_run()
 
 
 def _routes(a: Kind, b: Kind) -> list[tuple[Loader, Loader]]:
@@ -206,12 +261,13 @@ def _routes(a: Kind, b: Kind) -> list[tuple[Loader, Loader]]:
     return [(PLAIN_LOADERS[a], PLAIN_LOADERS[b])]
 
 
-def _refusals(a: Stage, b: Stage, options: Options) -> Iterator[str]:
+def _refusals(stages: Sequence[Stage], options: Options) -> Iterator[str]:
     """The reasons not to run the models at all."""
+    a = stages[0]
     for entry in a.entries:
         yield from _unusable_ports(entry)
     if not options.allow_unsafe:
-        yield from safety.refusals((a, b))
+        yield from safety.refusals(stages)
     unknown = {node.op for node in a.whole.nodes if not is_registered(node)} - {ARGUMENT, MISSING}
     if unknown and not options.op_libraries:
         listed = ", ".join(sorted(unknown))
@@ -228,7 +284,9 @@ def _unusable_ports(entry: Entry) -> Iterator[str]:
         yield f"The output {port.name!r} of {entry.name} is a {port.dtype}, and cannot be compared"
 
 
-def _notes_on_measures(comparisons: Sequence[Comparison]) -> Iterator[str]:
+def _notes_on_measures(comparisons: Sequence[Comparison], options: Options) -> Iterator[str]:
+    if options.min_cosine is not None or options.min_top1 is not None:
+        return
     if any(each.outcome is Outcome.DIFFERENT and each.cosine is not None for each in comparisons):
         yield (
             "If values were meant to move, as with compressed weights, judge them with "

@@ -3,11 +3,14 @@ import json
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from graphrewrite.errors import UsageError
 from graphrewrite.execution.inputs.feeds import assign, read_feeds
 from graphrewrite.execution.staging.interface import Entry, EntryTensor
+from graphrewrite.ir.saved_model import warmup
 from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.tensors import wrap_tensor
 from graphrewrite.runtime.worker.messages import TensorKey
 
 
@@ -110,3 +113,59 @@ def test_bad_files(tmp_path):
     (tmp_path / "cut.npz").write_bytes((tmp_path / "pickled.npz").read_bytes()[:60])
     with pytest.raises(UsageError, match="Cannot read the feeds"):
         calls(tmp_path / "cut.npz")
+
+
+def example(**features):
+    message = tf.train.Example()
+    for key, values in features.items():
+        feature = message.features.feature[key]
+        (feature.bytes_list if key == "text" else feature.float_list).value.extend(values)
+    return message.SerializeToString()
+
+
+def tfrecord(tmp_path, records, compression=""):
+    with tf.io.TFRecordWriter(str(tmp_path / "data"), compression) as writer:
+        for record in records:
+            writer.write(record)
+    return tmp_path / "data"
+
+
+@pytest.mark.parametrize("compression", ["", "GZIP"])
+def test_the_features_of_examples_feed_the_inputs_of_their_names(tmp_path, compression):
+    records = [
+        example(x=[1, 2], text=["é".encode()], label=[0]),
+        example(x=[3, 4], text=[b"\xff\xfe\0"], label=[1]),
+    ]
+    assert calls(tfrecord(tmp_path, records, compression)) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("shape", "sizes"),
+    [((None,), [64, 6]), ((32,), [32, 32]), ((), [1] * 70), ((None, 1), [64, 6])],
+)
+def test_a_string_input_takes_examples_whole(tmp_path, shape, sizes):
+    records = [example(age=[age]) for age in range(70)]
+    parser = entry("parse", examples=(DType.STRING, shape))
+    [batches] = assign(read_feeds(tfrecord(tmp_path, records)), [parser]).values()
+    assert [batch["examples"].size for batch in batches] == sizes
+    assert batches[1]["examples"].flat[0] == records[sizes[0]]
+
+
+def test_a_warmup_file(tmp_path):
+    log = warmup.predict_log("count", {"x": wrap_tensor(tf.make_tensor_proto([4, 5]))})
+    assert calls(tfrecord(tmp_path, [log.SerializeToString()] * 2)) == {
+        "count": [{"x": [4, 5]}] * 2
+    }
+
+
+def test_bad_records(tmp_path):
+    with pytest.raises(UsageError, match=r"neither tf\.Examples nor Predict requests"):
+        calls(tfrecord(tmp_path, [b"plain text"]))
+    with pytest.raises(UsageError, match="not a rectangular array"):
+        calls(tfrecord(tmp_path, [example(x=[1, 2]), example(x=[1])]))
+    with pytest.raises(UsageError, match="name no input"):
+        assign(read_feeds(tfrecord(tmp_path, [example(y=[1])])), ENTRIES[1:])
+    path = tfrecord(tmp_path, [example(x=[1, 2])])
+    path.write_bytes(path.read_bytes()[:-3])
+    with pytest.raises(UsageError, match="record 1 is cut short"):
+        calls(path)

@@ -246,6 +246,45 @@ def weighted_ids(k):
     return tf.nn.embedding_lookup_sparse(tf.constant(table), ids, weights, combiner="mean")
 
 
+def expanded_to_an_image(k):
+    image = tf.expand_dims(tf.expand_dims(placeholder(shape=None), 0), 1)
+    return tf.nn.conv2d(image, np.full((1, 3, 40, 4), k, np.float32), 1, "VALID")
+
+
+def two_unknown_ranks(k):
+    x, z = placeholder(shape=None) * np.float32(range(8)), placeholder(shape=None, name="z")
+    pooled = tf.reduce_mean(tf.nn.conv1d(x, np.ones((1, 8, 4), np.float32), 1, "VALID"), 1)
+    return tf.concat([pooled, z * np.float32(range(15))], 1) @ np.full((19, 2), k, np.float32)
+
+
+def whitespace(k):
+    x = placeholder(tf.string, [])
+    return tf.strings.strip(x) if k == 2 else x
+
+
+def non_ascii(k):
+    return tf.strings.lower(placeholder(tf.string, [None]), "utf-8" if k == 2 else "")
+
+
+def normalized_word(k):
+    table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["okapi"], [1]), 0)
+    word = tf.strings.lower(placeholder(tf.string, [None]))
+    return table.lookup(tf.strings.strip(word) if k == 2 else word)
+
+
+def large_id(through):
+    def build(k):
+        x = placeholder(tf.int64, [None])
+        return (x if k == 2 else tf.cast(tf.cast(x, through), tf.int64)) % 1000
+
+    return build
+
+
+def a_size_is_no_id(k):
+    n = placeholder(tf.int32, [])
+    return tf.fill([tf.abs(n) + 1], k) + tf.cast(n % 7, tf.float32)
+
+
 def dtype_case(dtype):
     return lambda k: placeholder(dtype) * tf.cast(k, dtype)
 
@@ -261,11 +300,14 @@ CASES = {
         bright_pixels, unscaled_features, rare_detections, padded_detections,
         frames_of_a_long_signal, bucket, clipped_ids, weighted_ids, embedding_stored_as_half,
         rare_word, rare_id_in_an_example, audio_of_one_length_beside_short_text,
+        expanded_to_an_image, two_unknown_ranks, whitespace, non_ascii, normalized_word,
+        a_size_is_no_id,
     )
 }  # fmt: skip
 CASES |= {name: decoder(decode) for name, decode in DECODERS.items()}
 CASES |= {f"{dtype}_mask": attention(dtype) for dtype in ("int32", "float32")}
 CASES |= {f"hashed_{dtype.name}": hashed(dtype) for dtype in (tf.string, tf.int64)}
+CASES |= {f"id_beyond_{name}": large_id(name) for name in ("int32", "float32", "float64")}
 CASES |= {name: dtype_case(name) for name in ("bfloat16", "float16", "complex64", "uint8")}
 
 

@@ -122,3 +122,52 @@ def test_an_initializer_is_guarded_but_a_method_that_no_signature_calls_is_not(t
     (tmp_path / "file").unlink(missing_ok=True)
     assert "writes files" in gr.verify(resource, resource).obstacles[0]
     assert not (tmp_path / "file").exists()
+
+
+@pytest.mark.parametrize("tf1", [False, True])
+@pytest.mark.parametrize("is_taken", [False, True])
+def test_a_branch_that_a_constant_rules_out_does_not_matter(tmp_path, tf1, is_taken):
+    def build():
+        x = placeholder(tf.string, [])
+        return tf.cond(tf.constant(is_taken), lambda: tf.io.read_file(x), lambda: x + "!")
+
+    model = graph(build, tf1_control_flow=tf1)
+    assert gr.verify(model, model).outcome == ("unverified" if is_taken else "equal")
+
+
+@pytest.mark.parametrize("has_init_op", [False, True])
+def test_an_init_op_takes_the_place_of_the_initializers_in_collections(tmp_path, has_init_op):
+    with tf.Graph().as_default(), v1.Session() as session:
+        v1.train.match_filenames_once(str(tmp_path / "*.csv"))
+        x = placeholder()
+        init_op = tf.no_op() if has_init_op else None
+        builder = v1.saved_model.Builder(str(tmp_path / "a"))
+        signatures = {"s": v1.saved_model.predict_signature_def({"x": x}, {"y": -x})}
+        builder.add_meta_graph_and_variables(session, ["serve"], signatures, main_op=init_op)
+        builder.save()
+    assert bool(gr.verify(tmp_path / "a", tmp_path / "a")) == has_init_op
+
+
+def test_what_comes_before_a_fed_tensor_does_not_matter(tmp_path):
+    with tf.Graph().as_default(), v1.Session() as session:
+        text, x = tf.io.read_file(str(tmp_path / "file")), placeholder()
+        signatures = {
+            "length": v1.saved_model.predict_signature_def(
+                {"t": text}, {"n": tf.strings.length(text)}
+            ),
+            "negate": v1.saved_model.predict_signature_def({"x": x}, {"y": -x}),
+        }
+        builder = v1.saved_model.Builder(str(tmp_path / "a"))
+        builder.add_meta_graph_and_variables(session, ["serve"], signatures)
+        builder.save()
+    assert gr.verify(tmp_path / "a", tmp_path / "a")
+
+
+def test_the_saver_of_a_graph_and_tables_for_training_are_not_run(tmp_path):
+    with tf.Graph().as_default():
+        words = tf.lookup.TextFileInitializer(str(tmp_path / "file"), "string", -2, "int64", -1)
+        tf.lookup.StaticHashTable(words, -1)
+        tf.multiply(placeholder(), v1.get_variable("w", [3]), name="y")
+        v1.train.Saver()
+        message = v1.train.export_meta_graph()
+    assert gr.verify(*[gr.from_proto(message, outputs=["y", "save/control_dependency"])] * 2)

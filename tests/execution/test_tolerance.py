@@ -97,3 +97,21 @@ def test_a_result_is_strict_json_and_plain_text():
     assert data["comparisons"][0]["max_absolute_error"] == "inf"
     assert "y\\x1b[2J" in str(result)
     assert "one\\ntwo" in str(result)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("tolerance", [{}, {"rtol": 1e-3}])
+@pytest.mark.parametrize(("small", "wrong"), [(0.95, 0.9), (0, 0.01), (0.002, 0.0021)])
+def test_a_small_column_is_judged_on_its_own_scale(small, wrong, tolerance, transposed):
+    a, b = (np.float32([[3e5, 2e5, x], [4e5, 1e5, x / 2]]) for x in (small, wrong))
+    assert mismatch(*((a.T, b.T) if transposed else (a, b)), **tolerance)
+
+
+def test_a_column_that_is_small_by_cancellation_has_the_noise_of_the_others():
+    a, b, nudged = (np.float32([[3e5, 2e5, x]]) for x in (0.5, 0.53, 0.49))
+    assert compare([a], [b], Tolerance()).mismatch
+    assert not compare([a], [b], Tolerance(), [nudged]).mismatch
+
+
+def test_the_tail_of_a_sigmoid_may_differ_by_the_last_place_of_one():
+    assert mismatch(np.float32([[0.9, 0.8, 2e-9]]), np.float32([[0.9, 0.8, 6e-8]])) is None

@@ -15,13 +15,14 @@ import functools
 import hashlib
 import tempfile
 from pathlib import Path
+from typing import get_args
 
 import hypothesis
 
 import graphrewrite as gr
 from graphrewrite.api import resolve_pipeline
 from graphrewrite.passes.registry import PassTable
-from graphrewrite.pipeline.base import default_of, options_of, passes_in
+from graphrewrite.pipeline.base import Guarantee, default_of, options_of, passes_in
 from tests.generated import interface_edits, models, oracle, saved_models
 from tests.support import loaders
 
@@ -81,7 +82,8 @@ def known_steps():
 
 def guarantee_of(pipeline):
     steps = resolve_pipeline(pipeline)
-    return max((step.guarantee for step in [*steps, *passes_in(steps)]), key=GUARANTEES.index)
+    guarantees = (step.guarantee for step in [*steps, *passes_in(steps)])
+    return max(guarantees, key=get_args(Guarantee).index)
 
 
 @functools.cache

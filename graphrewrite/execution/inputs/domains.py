@@ -16,6 +16,7 @@ class Domain:
     # Values that each end up somewhere else, such as in another bucket. Any other is valid too.
     cases: list[Any] = field(default_factory=list)
     is_mask: bool = False  # Integers that are cast to floats and subtracted from 1.
+    takes_large_ids: bool = False  # Integers that never serve as a size, a count or an index.
     shape: RankedDims | None = None  # What its readers demand, where the interface leaves it open.
     encoding: "Encoding | None" = None  # How its strings are parsed.
 

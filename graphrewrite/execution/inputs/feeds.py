@@ -1,68 +1,93 @@
-"""Reads the inputs that the user supplies, and finds the signatures that they are meant for."""
+"""Matches the values that the user supplies with a model's signatures and their tensors."""
 
-import base64
-import io
-import json
+import math
 import os
-import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphrewrite.errors import UsageError, suggestion
+from graphrewrite.execution.inputs.feed_files import UNNAMED, Request, read_file
 from graphrewrite.execution.inputs.recipes import Inputs
 from graphrewrite.execution.options import Feeds
 from graphrewrite.execution.staging.interface import Entry, EntryTensor
+from graphrewrite.ir.saved_model.warmup import DEFAULT_SIGNATURE
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.runtime import schema
 from graphrewrite.runtime.worker.messages import Array
 
-_SOLE_INPUT = ""
-_DEFAULT_SIGNATURE = "serving_default"
+_EXAMPLES_PER_CALL = 64
 
 
-@dataclass(frozen=True)
-class Request:
-    """The values for one call, by whatever names the user gave them."""
+class Role(NamedTuple):
+    """What the values are for, in the words of error messages."""
 
-    values: Mapping[str, Any]
-    signature: str | None = None
-    prefers_default: bool = False
+    values: str
+    value: str
+    tensor: str
 
 
-def read_feeds(feeds: Feeds | None) -> list[Request]:
+FEEDS = Role("feeds", "feed", "input")
+ANSWERS = Role("expected answers", "expected answer", "output")
+
+
+def read_feeds(feeds: Feeds | None, role: Role = FEEDS) -> list[Request]:
+    """The requests in a file, a dict or a list of dicts."""
     if feeds is None:
         return []
     if isinstance(feeds, str | os.PathLike):
-        return _read_file(Path(feeds))
+        try:
+            return read_file(Path(feeds))
+        except (OSError, ValueError) as error:
+            reason = error.strerror if isinstance(error, OSError) else error
+            raise UsageError(f"Cannot read the {role.values} {feeds}: {reason}.") from error
     calls = [feeds] if isinstance(feeds, Mapping) else feeds
     if not isinstance(calls, Sequence) or not all(isinstance(call, Mapping) for call in calls):
         raise UsageError(
-            "feeds must be a path, a dict from input names to arrays, or a list of those."
+            f"{role.values} must be a path, a dict from {role.tensor} names to arrays, "
+            "or a list of those."
         )
     return [request for call in calls for request in _from_mapping(call)]
 
 
 def assign(requests: Sequence[Request], entries: Sequence[Entry]) -> dict[str, list[Inputs]]:
-    """The calls of each entry. A request without a signature goes to all that it fits."""
+    """The calls of each entry, by its name. A request without a signature goes to all it fits."""
     calls: dict[str, list[Inputs]] = {entry.name: [] for entry in entries}
-    for request in (part for whole in requests for part in _by_signature(whole, entries)):
-        addressed = _addressed(request, entries)
-        unused, misfits = set(request.values), []
+    for request in requests:
+        for entry, inputs in calls_of(request, entries, examples_per_call=_EXAMPLES_PER_CALL):
+            calls[entry.name].append(inputs)
+    return calls
+
+
+def calls_of(
+    request: Request,
+    entries: Sequence[Entry],
+    role: Role = FEEDS,
+    *,
+    examples_per_call: int | None = None,
+) -> Iterator[tuple[Entry, Inputs]]:
+    """Each entry that a request fits, with the values as its inputs take them."""
+    if request.examples:
+        yield from _calls_with_examples(request.examples, entries, role, examples_per_call)
+        return
+    for part in _by_signature(request, entries):
+        addressed = _addressed(part, entries, role)
+        unused, misfits = set(part.values), []
         for entry in addressed:
-            ports = {name: port for name in request.values if (port := _find(entry, name))}
+            ports = {name: port for name in part.values if (port := _find(entry, name))}
             try:
-                inputs = {p.name: _convert(request.values[name], p) for name, p in ports.items()}
+                inputs = {p.name: _convert(part.values[name], p, role) for name, p in ports.items()}
             except UsageError as misfit:
                 misfits.append(misfit)
                 continue
-            if inputs or not request.values:
-                calls[entry.name].append(inputs)
+            if inputs or not part.values:
+                yield entry, inputs
                 unused -= ports.keys()
         if unused:
-            raise misfits[0] if misfits else _unknown_input(min(unused), addressed)
-    return calls
+            raise misfits[0] if misfits else _unknown_name(min(unused), addressed, role)
 
 
 def _from_mapping(call: Mapping[str, Any]) -> Iterator[Request]:
@@ -88,66 +113,70 @@ def _components(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
-def _read_file(path: Path) -> list[Request]:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise UsageError(f"Cannot read the feeds {path}: {error.strerror}.") from error
-    try:
-        if data.startswith(b"\x93NUMPY"):
-            return [Request({_SOLE_INPUT: np.load(io.BytesIO(data))})]
-        if data.startswith(b"PK"):
-            with np.load(io.BytesIO(data)) as archive:
-                if not archive.files:
-                    raise ValueError("it holds no arrays")
-                return [Request(dict(archive))]
-        return _read_json(data)
-    except (ValueError, EOFError, OSError, RecursionError, zipfile.BadZipFile) as error:
-        reason = str(error)
-        if "allow_pickle" in reason:
-            reason = "it holds pickled objects; save strings with dtype 'S' or 'U', or use JSON"
-        raise UsageError(f"Cannot read the feeds {path}: {reason}.") from error
-
-
-def _read_json(data: bytes) -> list[Request]:
-    try:
-        # Given bytes, the parser recognises UTF-16, UTF-32 and byte order marks.
-        document = json.loads(data, object_hook=_decode_b64)
-    except (json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise ValueError(f"it is neither an .npz file nor JSON ({error})") from error
-    bodies = document if isinstance(document, list) and document else [document]
-    return [_predict_request(body) for body in bodies]
-
-
-def _decode_b64(fields: dict[str, Any]) -> Any:
-    if fields.keys() != {"b64"} or not isinstance(fields["b64"], str):
-        return fields
-    text = "".join(fields["b64"].split()).rstrip("=")
-    try:
-        return base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
-    except ValueError as error:
-        raise ValueError(f"{text[:20]!r} is not base64") from error
-
-
-def _predict_request(body: Any) -> Request:
-    if not isinstance(body, dict) or ("instances" in body) == ("inputs" in body):
-        raise ValueError('a predict request is an object with either "instances" or "inputs"')
-    values = body["inputs"] if "inputs" in body else _columns(body["instances"])
-    return Request(
-        values if isinstance(values, dict) else {_SOLE_INPUT: values},
-        str(body.get("signature_name") or "") or None,
-        prefers_default=True,
+def _calls_with_examples(
+    records: Sequence[bytes], entries: Sequence[Entry], role: Role, batch: int | None
+) -> list[tuple[Entry, Inputs]]:
+    features = [schema.Example.FromString(record).features.feature for record in records]
+    calls, misfits = [], []
+    for entry in entries:
+        columns = {
+            name: [_feature_values(each[name]) if name in each else [] for each in features]
+            for name in entry.inputs
+            if any(name in each for each in features)
+        }
+        strings = [name for name, port in entry.inputs.items() if port.dtype is DType.STRING]
+        if not columns and len(strings) == 1 and role is FEEDS:
+            columns = {strings[0]: [[record] for record in records]}
+        try:
+            calls += [(entry, inputs) for inputs in _batches(columns, entry, role, batch)]
+        except UsageError as misfit:
+            misfits.append(misfit)
+    if calls:
+        return calls
+    raise (
+        misfits[0]
+        if misfits
+        else UsageError(
+            f"The features of the tf.Examples in the {role.values} name no {role.tensor}"
+            + ", and no signature has one string input to take them whole" * (role is FEEDS)
+            + f". {_known_names(entries, role)}"
+        )
     )
 
 
-def _columns(rows: Any) -> Any:
-    if not isinstance(rows, list) or not rows:
-        raise ValueError('"instances" must be a list of at least one instance')
-    if not any(isinstance(row, dict) for row in rows):
+def _feature_values(feature: schema.Proto) -> list[Any]:
+    kind = feature.WhichOneof("kind")
+    return list(getattr(feature, kind).value) if kind else []
+
+
+def _batches(
+    columns: Mapping[str, Sequence[list[Any]]], entry: Entry, role: Role, batch: int | None
+) -> Iterator[Inputs]:
+    """A column holds the flat values of each example. A fixed batch size overrides `batch`."""
+    ports = [entry.inputs[name] for name in columns]
+    count = max(map(len, columns.values()), default=0)
+    fixed = [port.shape[0] if port.shape else 1 for port in ports if port.shape is not None]
+    size = next(filter(None, fixed), None) or min(batch or count, count) or 1
+    # Where the size is fixed, the last few examples may not fill a batch.
+    for start in range(0, max(count - size + 1, 1) if any(fixed) else count, size):
+        yield {
+            port.name: _convert(_stack(columns[port.name][start : start + size], port), port, role)
+            for port in ports
+        }
+
+
+def _stack(rows: Sequence[list[Any]], port: EntryTensor) -> Any:
+    """The rows in the port's shape if they fit it. Otherwise `_convert` says what is wrong."""
+    if len({len(row) for row in rows}) > 1:
         return rows
-    if not all(isinstance(row, dict) and row.keys() == rows[0].keys() for row in rows):
-        raise ValueError("all instances must name the same inputs")
-    return {name: [row[name] for row in rows] for name in rows[0]}
+    array = np.array(rows, object if port.dtype is DType.STRING else None)
+    if port.shape is None:
+        return array[:, 0] if array.shape[1] == 1 else array
+    shape = (len(rows), *port.shape[1:]) if port.shape else ()
+    known = math.prod(size for size in shape if size is not None)
+    if array.size == known or (shape.count(None) == 1 and known and array.size % known == 0):
+        return array.reshape([array.size // known if size is None else size for size in shape])
+    return array
 
 
 def _by_signature(request: Request, entries: Sequence[Entry]) -> Iterator[Request]:
@@ -159,53 +188,62 @@ def _by_signature(request: Request, entries: Sequence[Entry]) -> Iterator[Reques
         if names:
             yield Request({name[len(prefix) :]: rest.pop(name) for name in names}, entry.signature)
     if rest or not request.values:
-        yield Request(rest, request.signature, request.prefers_default)
+        yield replace(request, values=rest)
 
 
-def _addressed(request: Request, entries: Sequence[Entry]) -> Sequence[Entry]:
+def _addressed(request: Request, entries: Sequence[Entry], role: Role) -> Sequence[Entry]:
     signatures = {entry.signature: entry for entry in entries if entry.signature is not None}
     if request.signature in signatures:
         return [signatures[request.signature]]
-    if request.signature is not None and (signatures or request.signature != _DEFAULT_SIGNATURE):
+    if request.signature is not None and (signatures or request.signature != DEFAULT_SIGNATURE):
         hint = suggestion(request.signature, signatures)
-        raise UsageError(f"The feeds name an unknown signature, {request.signature!r}.{hint}")
-    if request.prefers_default and _DEFAULT_SIGNATURE in signatures:
-        return [signatures[_DEFAULT_SIGNATURE]]
+        raise UsageError(
+            f"The {role.values} name an unknown signature, {request.signature!r}.{hint}"
+        )
+    if request.prefers_default and DEFAULT_SIGNATURE in signatures:
+        return [signatures[DEFAULT_SIGNATURE]]
     return entries
 
 
 def _find(entry: Entry, name: str) -> EntryTensor | None:
     ports = list(entry.inputs.values())
-    if name == _SOLE_INPUT:
+    if name == UNNAMED:
         return ports[0] if len(ports) == 1 else None
     by_tensor = (port for port in ports if port.address.tensor in (name, f"{name}:0"))
     return entry.inputs.get(name) or next(by_tensor, None)
 
 
-def _unknown_input(name: str, entries: Sequence[Entry]) -> UsageError:
+def _unknown_name(name: str, entries: Sequence[Entry], role: Role) -> UsageError:
+    listed = _known_names(entries, role)
+    if name == UNNAMED:
+        return UsageError(
+            f"The {role.values} do not say which {role.tensor} they are for. {listed}"
+        )
+    hint = suggestion(name, {name for entry in entries for name in entry.inputs})
+    return UsageError(f"The {role.values} name an unknown {role.tensor}, {name!r}.{hint} {listed}")
+
+
+def _known_names(entries: Sequence[Entry], role: Role) -> str:
     known = sorted({name for entry in entries for name in entry.inputs})
-    listed = f"The inputs are {', '.join(known[:12])}." if known else "The model has no inputs."
-    if name == _SOLE_INPUT:
-        return UsageError(f"The feeds do not say which input they are for. {listed}")
-    return UsageError(
-        f"The feeds name an unknown input, {name!r}.{suggestion(name, known)} {listed}"
-    )
+    if not known:
+        return f"The model has no {role.tensor}s."
+    return f"The {role.tensor}s are {', '.join(known[:12])}."
 
 
-def _convert(value: Any, port: EntryTensor) -> Array:
+def _convert(value: Any, port: EntryTensor, role: Role) -> Array:
     try:
         array = _cast(value.numpy() if hasattr(value, "numpy") else value, port.numpy_dtype)
     except (ValueError, TypeError, OverflowError) as error:
         raise UsageError(
-            f"The feed for {port.name!r} is not a rectangular array of {port.dtype} values."
+            f"The {role.value} for {port.name!r} is not a rectangular array of {port.dtype} values."
         ) from error
     if port.shape is not None and (
         array.ndim != len(port.shape)
         or any(size not in (None, own) for size, own in zip(port.shape, array.shape, strict=True))
     ):
         raise UsageError(
-            f"The feed for {port.name!r} has the shape {list(array.shape)}, "
-            f"but the input is {port.type}."
+            f"The {role.value} for {port.name!r} has the shape {list(array.shape)}, "
+            f"but the {role.tensor} is {port.type}."
         )
     return array
 

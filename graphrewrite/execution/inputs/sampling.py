@@ -20,6 +20,17 @@ from graphrewrite.runtime.schema import Proto
 from graphrewrite.runtime.worker.messages import Array
 
 _WORDS = (b"the", b"a", b"Graph", b"tensor", b"7", b"x-ray", "na\u00efve".encode(), b"OK!")
+# The first has a little of everything, since an input may have room for only one.
+_UNUSUAL_TEXTS = tuple(
+    text.encode()
+    for text in (
+        " \t\u00c9COLE  Stra\u00dfe, \u6771\u4eac!\u00a0\n",
+        "two words",
+        "\u0393\u0395\u0399\u0386 \U0001f600",
+        " ",
+        "e\u0301 \ufb01\r\n",
+    )
+)
 _SMALL_INTEGERS = 8
 _LARGE = 30
 _MAX_SWEPT = 2**16
@@ -34,6 +45,7 @@ class Style(enum.Enum):
     MASK = enum.auto()  # Rows of ones, padded with zeros.
     PIXELS = enum.auto()  # Numbers of the size that a model for unscaled images expects.
     SWEEP = enum.auto()  # Every index, word or case in turn.
+    UNUSUAL = enum.auto()  # Whitespace, non-ASCII text, and ids that need all their bits.
 
 
 @dataclass(frozen=True)
@@ -64,6 +76,8 @@ class Sampler:
             values = self._mask(shape)
         elif dtype.kind == "b":
             values = self._booleans(count)
+        elif self.style is Style.UNUSUAL and domain.takes_large_ids:
+            values = self._large_ids(count, dtype)
         elif dtype.kind in "iu" or domain.limit is not None:
             values = self._integers(count, domain, is_image=dtype == np.uint8 and len(shape) > 1)
             values = np.abs(values) if dtype.kind == "u" else values
@@ -126,6 +140,12 @@ class Sampler:
         values = self.rng.integers(low, _SMALL_INTEGERS, count)
         return -values if self.style is Style.NEGATIVE else values
 
+    def _large_ids(self, count: int, dtype: np.dtype[Any]) -> Array:
+        """In turn beyond what a float64, an int32 and a float32 hold, as far as the dtype goes."""
+        bounds = [min(2**bits, int(np.iinfo(dtype).max)) for bits in (62, 40, 30)]
+        highs = np.resize(bounds, count)
+        return self.rng.integers(highs // 2, highs) | 1
+
     def _indices(self, count: int, limit: int, domain: Domain) -> Array:
         if self.style is not Style.SWEEP:
             return self.rng.integers(0, limit, count)
@@ -146,8 +166,19 @@ class Sampler:
         if isinstance(self.style, Near) and isinstance(self.style.level, bytes):
             return [self.style.level] * count
         known = [key for key in domain.vocabulary if isinstance(key, bytes)]
+        if self.style is Style.UNUSUAL:
+            return self._unusual_strings(count, known)
         known += domain.cases if self._sweeps_cases(domain) else ()
         return self._keys(count, known or _WORDS, _WORDS, domain)
+
+    def _unusual_strings(self, count: int, known: Sequence[bytes]) -> list[bytes]:
+        """With a vocabulary, they include its words as only normalization would find them."""
+        texts = list(_UNUSUAL_TEXTS)
+        if known:
+            word = self._pick([word for word in known if not word.isascii()] or known)
+            upper = word.decode(errors="replace").upper().encode()
+            texts[:0] = [b" %b\t" % upper, b" %b " % word, upper]
+        return list(itertools.islice(itertools.cycle(texts), count))
 
     def _encode(self, encoding: domains.Encoding) -> bytes:
         match encoding:

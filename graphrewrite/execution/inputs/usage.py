@@ -8,16 +8,15 @@ import numpy as np
 
 from graphrewrite.execution.inputs import domains, examples
 from graphrewrite.execution.inputs.domains import Domain
+from graphrewrite.execution.inputs.shape_demands import ShapeDemands
 from graphrewrite.execution.staging.files import Files
-from graphrewrite.execution.staging.interface import RankedDims, narrowed
-from graphrewrite.execution.staging.scope import VARIABLES, Scope
+from graphrewrite.execution.staging.scope import Scope
 from graphrewrite.ir.core.module import checkpoint_of
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.op_families import ADDS, COMPARISONS, SHAPE_READERS
 from graphrewrite.runtime.worker.messages import Array
-
-COMPARISONS = frozenset({"Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"})
 
 _ALL = slice(None)
 # Ops that rearrange or select elements: which inputs they take them from, and to which outputs.
@@ -51,6 +50,15 @@ _CODECS = {
     "DecodeBmp": "bmp",
 }
 _CLAMPS = frozenset({"Minimum", "Maximum", "ClipByValue", "FloorMod"})
+# A large integer does no harm in these, while as a size or a count it takes all memory or time.
+_ID_ARITHMETIC = ADDS | {
+    *("Sub", "Mul", "FloorDiv", "Neg", "Abs", "Minimum", "Maximum"),
+    *("BitwiseAnd", "BitwiseOr", "BitwiseXor", "LeftShift", "RightShift"),
+}
+_ID_READERS = SHAPE_READERS | {
+    *("FloorMod", "Mod", "TruncateMod", "ClipByValue", "AsString", "Bucketize", "ZerosLike"),
+    *("LookupTableFind", "LookupTableFindV2", "SparseCross", "SparseCrossHashed"),
+}
 _WORDS_PER_BUCKET = 8  # Enough to hit nearly every bucket.
 _MAX_NESTING = 6
 _MAX_VOCABULARY = 2**16
@@ -63,9 +71,11 @@ class Usage:
         self._scope = scope
         self._whole = whole
         self._files = files
+        self._demands = ShapeDemands(scope)
         self._nesting = 0
 
     def domain(self, value: Value) -> Domain:
+        """What the readers of a value show about the values that they accept."""
         domain = Domain()
         if self._nesting < _MAX_NESTING:  # A loop can feed a parser with its own result.
             self._nesting += 1
@@ -73,9 +83,8 @@ class Usage:
                 # This only gathers hints, so a malformed node is left for TensorFlow to reject.
                 with contextlib.suppress(LookupError, TypeError, ValueError):
                     self._learn(node, index, domain)
-            for node, index in self._scope.readers(value):
-                with contextlib.suppress(LookupError, TypeError, ValueError):
-                    domain.shape = narrowed(domain.shape, self._demanded_shape(node, index))
+            domain.shape = self._demands.of(value)
+            domain.takes_large_ids = self._takes_large_ids(value)
             domain.is_mask &= bool(value.dtype and value.dtype.is_integer) and not domain.limit
             domain.landmarks = list(dict.fromkeys(domain.landmarks))
             self._nesting -= 1
@@ -92,6 +101,24 @@ class Usage:
                     seen.update(node.outputs[results])
                 else:
                     yield node, index
+
+    def _takes_large_ids(self, value: Value) -> bool:
+        """Whether an integer is only hashed, looked up, reduced modulo a number or returned."""
+        if not (value.dtype and value.dtype.is_integer):
+            return False
+        harmless = _ID_READERS if self._scope.has_loops else _ID_READERS | COMPARISONS
+        seen, pending = {value}, [value]
+        while pending:
+            for node, _ in self._uses(pending.pop()):
+                if node.op in _ID_ARITHMETIC and node.outputs[0].dtype in (
+                    DType.INT32,
+                    DType.INT64,
+                ):
+                    pending += {node.outputs[0]} - seen
+                    seen.add(node.outputs[0])
+                elif node.op not in harmless:
+                    return False
+        return True
 
     def _learn(self, node: Node, index: int, domain: Domain) -> None:
         if limit := self._limit(node, index):
@@ -124,29 +151,17 @@ class Usage:
     def _limit(self, node: Node, index: int) -> int | None:
         match node.op, index:
             case "GatherV2", 1:
-                return self._dims(node.inputs[0])[self._integer(node.inputs[2])]
+                return self._scope.static_dims(node.inputs[0])[self._integer(node.inputs[2])]
             case "ResourceGather", 1:
-                return self._dims(node.inputs[0])[node.attrs.get("batch_dims", 0)]
+                return self._scope.static_dims(node.inputs[0])[node.attrs.get("batch_dims", 0)]
             case "Gather" | "ResourceScatterAdd" | "ResourceScatterUpdate" | "ScatterUpdate", 1:
-                return self._dims(node.inputs[0])[0]
+                return self._scope.static_dims(node.inputs[0])[0]
             case "SparseSoftmaxCrossEntropyWithLogits" | "InTopK" | "InTopKV2", 1:
-                return self._dims(node.inputs[0])[-1]
+                return self._scope.static_dims(node.inputs[0])[-1]
             case "OneHot", 0:
                 return self._integer(node.inputs[1])
             case op, 1 if op.startswith("UnsortedSegment"):
                 return self._integer(node.inputs[2])
-        return None
-
-    def _demanded_shape(self, node: Node, index: int) -> RankedDims | None:
-        match node.op, index:
-            case "MatMul", 0 if not node.attrs["transpose_a"]:
-                return None, self._dims(node.inputs[1])[int(node.attrs["transpose_b"])]
-            case "Conv2D" | "DepthwiseConv2dNative", 0:
-                channels = self._dims(node.inputs[1])[2]
-                is_last = node.attrs["data_format"] == "NHWC"
-                return (None, None, None, channels) if is_last else (None, channels, None, None)
-            case "Reshape", 0 if (shape := self._scope.constant(node.inputs[1])) is not None:
-                return tuple(size if size >= 0 else None for size in shape.tolist())
         return None
 
     def _encoding(self, node: Node) -> domains.Encoding | None:
@@ -202,21 +217,6 @@ class Usage:
 
     def _integer(self, value: Value) -> int:
         return int(self._scope.constant(value))  # type: ignore[arg-type]
-
-    def _dims(self, value: Value) -> RankedDims:
-        """The shape that the model records for a value, or for the weights behind it."""
-        dims = None
-        for alias in self._scope.lineage(value):
-            node = alias.node
-            if node.op in ("ReadVariableOp", "Cast", "Dequantize"):
-                dims = narrowed(dims, self._dims(node.inputs[0]))
-            elif node.op in VARIABLES:
-                dims = narrowed(dims, node.attrs["shape"].dims)
-            elif alias.dtype is not DType.RESOURCE:
-                dims = narrowed(dims, alias.shape.dims)
-        if dims is None:
-            raise LookupError(value.name)
-        return dims
 
 
 def landmarks_in(constant: Array | None) -> list[Any]:

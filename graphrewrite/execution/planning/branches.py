@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from graphrewrite.execution.inputs.usage import COMPARISONS, landmarks_in
+from graphrewrite.execution.inputs.usage import landmarks_in
+from graphrewrite.execution.planning import probes
 from graphrewrite.execution.staging.copies import counterpart
 from graphrewrite.execution.staging.scope import Scope, describe
 from graphrewrite.ir.core.calls import Call, CallKind, type_mismatch
@@ -17,8 +18,8 @@ from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.op_families import RESULT
-from graphrewrite.runtime.worker.messages import Array, Run, TensorKey
+from graphrewrite.ir.types.op_families import COMPARISONS, RESULT
+from graphrewrite.runtime.worker.messages import Array
 
 _TRUTH = {1: "the true branch", 0: "the false branch"}
 _LOOP = {1: "the body"}
@@ -26,7 +27,6 @@ _ASSERTION = frozenset({"Assert", "Const", "Identity", "NoOp"})
 _MAX_LANDMARKS = 32
 # A probe enters `(number of the fork + 1/2) * _STRIDE + selector` as a key into one shared table.
 _STRIDE = 2**32
-_TABLE = {"shared_name": "graphrewrite_probe", "key_dtype": DType.INT64, "value_dtype": DType.INT64}
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,21 +73,11 @@ def landmarks(forks: Sequence[Fork], scope: Scope) -> list[Any]:
     return list(dict.fromkeys([*itertools.islice(found, _MAX_LANDMARKS), *indices]))
 
 
-def plant_probes(copy: Model, forks: Sequence[Fork]) -> Run:
-    """Edits a copy of the forks' model. The result is the request that reads and clears them."""
+def plant_probes(copy: Model, forks: Sequence[Fork]) -> None:
+    """Makes a copy of the forks' model record the way that each goes."""
     for number, fork in enumerate(forks):
         for original in fork.nodes:
             _plant(counterpart(original, copy), number)
-    marked = [node.attrs for graph in copy.graphs for node in graph.nodes]
-    for attrs in (*marked, *(function.attrs for function in copy.functions.values())):
-        if attrs.get("_XlaMustCompile"):  # XLA cannot compile a probe.
-            del attrs["_XlaMustCompile"]
-    table = copy.graph.add("MutableHashTableV2", attrs=_TABLE)
-    types = {"Tkeys": DType.INT64, "Tvalues": DType.INT64}
-    keys = copy.graph.add("LookupTableExportV2", table.outputs, attrs=types).outputs[0]
-    clear = copy.graph.add("LookupTableRemoveV2", [*table.outputs, keys])
-    fetches = (TensorKey(keys.name, keys.name),)
-    return Run(signature=None, feeds={}, fetches=fetches, targets=(clear.name,))
 
 
 def taken(keys: Array, forks: Sequence[Fork]) -> set[Arm]:
@@ -153,4 +143,5 @@ def _probe(
     choice = selector if is_index else add("ToBool", selector).outputs[0]
     base = add("Const", value=np.int64(number * _STRIDE + _STRIDE // 2)).outputs[0]
     key = add("AddV2", base, add("Cast", choice, DstT=DType.INT64).outputs[0]).outputs[0]
-    return add("LookupTableInsertV2", add("MutableHashTableV2", **_TABLE).outputs[0], key, key)
+    table = add("MutableHashTableV2", **probes.table_attrs(DType.INT64)).outputs[0]
+    return add("LookupTableInsertV2", table, key, key)

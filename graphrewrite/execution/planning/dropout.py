@@ -40,7 +40,7 @@ def _variety(trials: Trials, calls: Sequence[Inputs]) -> int:
         except Rejected:
             return 0
         for a, b in zip(first, second, strict=True):
-            if compare([a], [b], Tolerance()).mismatch:
+            if compare([a], [b], Tolerance(by_column=False)).mismatch:
                 return 0
             values.update(a[a == a][:4096].tolist())
     return len(values)

@@ -177,7 +177,12 @@ class Explorer:
                 # One of the inputs may be choosy, which is no reason to spare the others.
                 for exceptions in (*({port.name: style} for port in self._ports), base.exceptions):
                     self._keep_first(Recipe(each, base.style, exceptions) for each in layouts)
-        for alternatives in (*variations.shapes(), *variations.edges(), *variations.masks()):
+        for alternatives in (
+            *variations.shapes(),
+            *variations.edges(),
+            *variations.masks(),
+            *variations.unusual_values(),
+        ):
             self._keep_first(alternatives)
         for recipe in variations.scales():
             if (scaled := self._first_of([recipe])) and self._is_stable(scaled, success):
@@ -280,7 +285,7 @@ class Explorer:
         nudged = self._try(success.recipe, {k: nudge(v) for k, v in success.inputs.items()})
         return nudged is not None and all(
             (_is_finite(a) or not _is_finite(before))
-            and not compare([a], [b], Tolerance()).mismatch
+            and not compare([a], [b], Tolerance(by_column=False)).mismatch
             for a, b, before in zip(success.outputs, nudged.outputs, usual.outputs, strict=True)
         )
 

@@ -19,10 +19,16 @@ from graphrewrite.execution.planning import branches
 from graphrewrite.execution.planning.branches import Arm, Fork
 from graphrewrite.execution.planning.dropout import steadying_values
 from graphrewrite.execution.planning.exploring import Explorer
+from graphrewrite.execution.planning.probes import (
+    assert_input_covers_filter,
+    finish,
+    shrinking_convolutions,
+)
 from graphrewrite.execution.planning.trials import Probes, Trials
-from graphrewrite.execution.staging.copies import reopened
-from graphrewrite.execution.staging.scope import Scope, has_default, value_of
+from graphrewrite.execution.staging.copies import counterpart, reopened
+from graphrewrite.execution.staging.scope import Scope, optional_inputs, value_of
 from graphrewrite.execution.staging.stage import Stage
+from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.runtime.worker.messages import Load, Loader, Rejected
 from graphrewrite.runtime.worker.process import Worker
 from graphrewrite.runtime.worker.sessions import Host
@@ -61,7 +67,7 @@ class Planner:
         forks = branches.find_forks(self._stage.serving)
         loads = [self._stage.load(loader, soft_placement=True) for loader in loaders]
         in_session = [load for load in loads if load.loader is not Loader.OBJECTS]
-        probes = self._plant_probes(forks, in_session[-1], folder) if forks else None
+        probes = self._plant_probes(forks, in_session[-1], folder) if in_session else None
         calls: dict[int, list[Inputs]] = {}
         errors: dict[int, Rejected] = {}
         if probes:
@@ -76,7 +82,7 @@ class Planner:
             names = [entries[i].name for i in errors if i not in calls and str(errors[i]) == error]
             plan.obstacles.append(f"A cannot run {_listed(names)}: {error}")
         plan.steps = list(self._sequence(dict(sorted(calls.items())), has_state))
-        if probes and is_observed:
+        if probes and forks and is_observed:
             plan.unreached = self._unreached(probes, reload=has_state)
         elif forks and not plan.obstacles:
             plan.notes.append("It could not be observed which branches the inputs reached")
@@ -92,17 +98,25 @@ class Planner:
         entry = self._stage.entries[0]
         trials, maker = Trials(self._worker, entry, self._scopes[0], None), self._input_maker(0)
         given = (self._feeds.get(entry.name) or [{}])[0]
-        if optional := self._optional_inputs(0) - given.keys():
+        if optional := optional_inputs(self._stage.model, entry) - given.keys():
             with contextlib.suppress(Rejected):
                 return Explorer(trials, maker.without(optional), given, batch=batch).first_call()
         return Explorer(trials, maker, given, batch=batch).first_call()
 
     def _plant_probes(self, forks: list[Fork], load: Load, folder: Path) -> Probes | None:
+        shapes = [port.shape for entry in self._stage.entries for port in entry.inputs.values()]
+        has_open_extent = any(shape is None or None in shape[1:] for shape in shapes)
+        convolutions = shrinking_convolutions(self._stage.serving) if has_open_extent else []
+        if not (forks or convolutions):
+            return None
         try:
             copy = reopened(self._stage.model)
-            reading = branches.plant_probes(copy, forks)
+            branches.plant_probes(copy, forks)
+            for node in convolutions:
+                assert_input_covers_filter(counterpart(node, copy))
+            reading = finish(copy, DType.INT64)
             path = folder / "probed"
-            save(copy, path)
+            save(copy, path, overwrite=True)
         except (EditError, ModelError):  # A model too broken to edit may still run.
             return None
         return Probes(replace(load, path=str(path), optimize=False), reading, forks)
@@ -139,15 +153,10 @@ class Planner:
             lambda pixels, codec: self._worker.ask(Host.encode_image, pixels, codec),
         )
 
-    def _optional_inputs(self, index: int) -> set[str]:
-        inputs = self._stage.entries[index].inputs
-        values = {k: value_of(self._stage.model, port.address.tensor) for k, port in inputs.items()}
-        return {name for name, value in values.items() if value and has_default(value)}
-
     def _explore(self, index: int, probes: Probes | None) -> list[Inputs]:
         entry = self._stage.entries[index]
         trials = Trials(self._worker, entry, self._scopes[index], probes)
-        maker, optional = self._input_maker(index), self._optional_inputs(index)
+        maker, optional = self._input_maker(index), optional_inputs(self._stage.model, entry)
         calls = [
             call
             for given in self._feeds.get(entry.name) or [{}]

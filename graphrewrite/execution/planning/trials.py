@@ -10,7 +10,6 @@ from graphrewrite.execution.planning import branches
 from graphrewrite.execution.planning.branches import Arm, Fork
 from graphrewrite.execution.staging.interface import Entry
 from graphrewrite.execution.staging.scope import Scope
-from graphrewrite.ir.types import op_families
 from graphrewrite.runtime.worker.messages import Array, Cancelled, Load, Rejected, Run
 from graphrewrite.runtime.worker.process import Worker
 from graphrewrite.runtime.worker.sessions import Host
@@ -39,7 +38,6 @@ class Trials:
         self._forks = [
             f for f in forks if not f.is_fixed and any(n in scope.nodes for n in f.nodes)
         ]
-        self._has_loops = bool(scope.find("LoopCond", *op_families.WHILES))
         self._slowest = 0.0
         self.hangs = 0
         self.is_random = scope.is_random
@@ -75,7 +73,7 @@ class Trials:
 
     def _patience(self) -> float | None:
         limit = self._worker.timeout
-        if not self._has_loops:
+        if not self._scope.has_loops:
             # Once one input has worked, a larger one is not worth running into the time limit.
             return limit / 2 if self._slowest else None
         # Until a run has ended, a slow model looks like an endless one, so each gets longer.

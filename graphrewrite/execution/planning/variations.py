@@ -17,6 +17,7 @@ _GROWING_EXTENTS = (8, 16, 32, 64, 128)
 _MAX_GROWN_ELEMENTS = 2**16
 _MAX_LANDMARKS = 4
 _MAX_MASKS = 6
+_UNUSUAL_BATCH = 8
 _MAX_SWEPT = 4096
 _MAX_SWEPT_RECORDS = 512  # Each is encoded on its own, which is slow.
 
@@ -53,6 +54,16 @@ class Variations:
             landmarks = self.maker.domains[port.name].landmarks[:_MAX_LANDMARKS]
             for near in [Near(True)] if port.numpy_dtype.kind == "b" else around(landmarks):
                 yield [self._with([port], near)]
+
+    def unusual_values(self) -> Iterator[Alternatives]:
+        """Text and ids as real data has them, which ordinary words and small numbers are not."""
+        texts = [port for port in self.ports if port.numpy_dtype.kind == "O"]
+        ids = [port for port in self.ports if self.maker.domains[port.name].takes_large_ids]
+        for ports in filter(None, (texts, ids)):
+            recipe = self._with(ports, Style.UNUSUAL)
+            yield [replace(recipe, layout=self._layout(batch=_UNUSUAL_BATCH)), recipe]
+        if plain := [port for port in texts if not self.maker.domains[port.name].encoding]:
+            yield [self._with(plain, Near(b""))]
 
     def masks(self) -> Iterator[Alternatives]:
         """Other values than 0 and 1, times -1e9, leave an attention nothing to weigh."""

@@ -104,10 +104,13 @@ def interface_of(model: Model) -> Interface:
     return Interface(frozenset(model.tags) if model.kind == "saved_model" else None, entries)
 
 
-def correspond(a: Interface, model: Model, *, is_partial: bool = False) -> Correspondence:
+def correspond(
+    a: Interface, model: Model, *, is_partial: bool = False, follow_renames: bool = True
+) -> Correspondence:
     """Finds each part of `a` in another model, under its old name or a new one.
 
-    With `is_partial`, `a` lists only some signatures, so further ones are no change.
+    With `is_partial`, `a` lists only some signatures, so further ones are no change. Without
+    `follow_renames`, a signature or an output is found under its old name only.
     """
     b = interface_of(model)
     result = Correspondence()
@@ -119,13 +122,15 @@ def correspond(a: Interface, model: Model, *, is_partial: bool = False) -> Corre
             other = _by_tensor_names(entry, model, b.entries.get(None))
         elif key in b.entries:
             other = b.entries[key]
-        elif renamed := next((k for k, e in added.items() if _tensors(e) & _tensors(entry)), None):
+        elif follow_renames and (
+            renamed := next((k for k, e in added.items() if _tensors(e) & _tensors(entry)), None)
+        ):
             other = added.pop(renamed)
             result.changes.append(f"The {entry.name} is named {renamed!r} in B")
         else:
             result.changes.append(f"B lacks the {entry.name}")
             continue
-        _pair(entry, other, result)
+        _pair(entry, other, result, follow_renames)
     if not is_partial and (a.tags is not None or any(key is not None for key in a.entries)):
         result.changes += [f"Only B has the {entry.name}" for entry in added.values()]
     return result
@@ -212,12 +217,14 @@ def _by_tensor_names(entry: Entry, model: Model, own: Entry | None) -> Entry:
     )
 
 
-def _pair(a: Entry, b: Entry, result: Correspondence) -> None:
+def _pair(a: Entry, b: Entry, result: Correspondence, follow_renames: bool) -> None:
     if a.method != b.method:
         result.changes.append(f"The method of {a.name} changed from {a.method!r} to {b.method!r}")
     result.changes += [f"B lacks the node {name!r}" for name in a.targets if name not in b.targets]
-    inputs = _match(a.inputs, b.inputs, "input", a, result.changes)
-    outputs = _match(a.outputs, b.outputs, "output", a, result.changes)
+    inputs = _match(a.inputs, b.inputs, "input", a, result.changes, follow_renames=True)
+    outputs = _match(
+        a.outputs, b.outputs, "output", a, result.changes, follow_renames=follow_renames
+    )
     retyped = [name for name, port in inputs.items() if port.dtype != a.inputs[name].dtype]
     if retyped or len(inputs) < len(b.inputs):
         result.gaps.append(f"The inputs of {a.name} changed, so A and B cannot be fed alike")
@@ -242,16 +249,21 @@ def _match(
     kind: str,
     entry: Entry,
     changes: list[str],
+    *,
+    follow_renames: bool,
 ) -> dict[str, EntryTensor]:
     """B's port for each of A's: by key, else by tensor, else by being all that is left over."""
     matched = {name: name for name in ours if name in theirs}
     spare = {port.address.tensor: name for name, port in theirs.items() if name not in ours}
     for name, port in ours.items():
-        if name not in matched and port.address.tensor in spare:
+        if follow_renames and name not in matched and port.address.tensor in spare:
             matched[name] = spare.pop(port.address.tensor)
     lost = [name for name in ours if name not in matched]
     new = [name for name in theirs if name not in matched.values()]
-    if [ours[name].declaration for name in lost] == [theirs[name].declaration for name in new]:
+    are_alike = [ours[name].declaration for name in lost] == [
+        theirs[name].declaration for name in new
+    ]
+    if follow_renames and are_alike:
         matched.update(zip(lost, new, strict=True))
     else:
         changes += [f"B lacks the {kind} {name!r} of {entry.name}" for name in lost]

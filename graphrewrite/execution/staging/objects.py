@@ -11,6 +11,11 @@ from graphrewrite.runtime.schema import Proto
 _RESOURCE_METHODS = ("_create_resource", "_initialize", "_destroy_resource")
 
 
+def is_loaded_as_objects(model: Model) -> bool:
+    """Whether `tf.saved_model.load` uses the object graph, rather than wrap the top graph."""
+    return bool(_objects(model))
+
+
 def loaded_functions(model: Model) -> list[Function]:
     """The signatures, and whatever creates, restores, fills and destroys the model's resources."""
     objects = _objects(model)

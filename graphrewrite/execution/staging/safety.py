@@ -40,7 +40,7 @@ def refusals(stages: Iterable[Stage]) -> Iterator[str]:
     """Why these models are not run without permission, once for each kind of hazard."""
     reported = set()
     for stage in stages:
-        for hazard, node in _hazards(stage.whole, stage.files).items():
+        for hazard, node in _hazards(stage).items():
             if hazard not in reported:
                 reported.add(hazard)
                 yield (
@@ -49,12 +49,18 @@ def refusals(stages: Iterable[Stage]) -> Iterator[str]:
                 )
 
 
-def _hazards(scope: Scope, files: Files) -> dict[str, Node]:
-    """Each kind of hazard in the scope, with the first node that poses it."""
+def _hazards(stage: Stage) -> dict[str, Node]:
+    """Each kind of hazard in what would be run, with the first node that poses it."""
+    model, whole = stage.model, stage.whole
+    # One entry may feed the very tensor that another computes, so each has its own scope.
+    scopes = [stage.loading, *(Scope.of(model, [entry]) for entry in stage.entries)]
+    scopes.append(Scope(model, (), functions=_stand_ins(whole)))
     found: dict[str, Node] = {}
-    for node in (*scope.nodes, *Scope(scope.model, (), functions=_stand_ins(scope)).nodes):
-        for hazard in _hazards_of(node, scope, files):
-            found.setdefault(hazard, node)
+    for scope in scopes:
+        for node in scope.nodes:
+            for hazard in _hazards_of(node, whole, stage.files):
+                if hazard not in found and scope.can_run(node):
+                    found[hazard] = node
     return found
 
 

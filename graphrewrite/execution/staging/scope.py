@@ -2,24 +2,25 @@
 
 import functools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 
+from graphrewrite.analysis.deadness import Deadness
 from graphrewrite.errors import EditError, UsageError
-from graphrewrite.execution.staging.interface import Entry
+from graphrewrite.execution.staging.interface import Entry, RankedDims, narrowed
 from graphrewrite.ir.core.calls import Call, CallKind
 from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.node_facts import called_functions, is_pure_op
 from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.op_families import ARGUMENT, RESULT
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.op_families import ARGUMENT, RESULT, VARIABLES
 from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.runtime.worker.messages import Array
-
-VARIABLES = frozenset({"VarHandleOp", "Variable", "VariableV2"})
-ASSIGNMENTS = frozenset({"Assign", "AssignVariableOp"})
 
 _RELAYS = op_families.ENTERS | op_families.EXITS | op_families.NEXT_ITERATIONS | {
     "Identity", "RefIdentity", "Snapshot", "StopGradient", "PreventGradient", "EnsureShape",
@@ -51,6 +52,8 @@ class Scope:
         self.model = model
         self.fed = frozenset(fed)
         self._callers: dict[Function, list[Node]] = {function: [] for function in functions}
+        self._entry_points = set(self._callers)
+        self._dead: dict[Graph, Collection[Node]] = {}
         bodies = [node for function in self._callers for node in function.nodes]
         self.nodes = ancestors([*roots, *bodies], self._needs)
 
@@ -91,6 +94,11 @@ class Scope:
         return any(_RANDOM.fullmatch(op) for op in {node.op for node in self.nodes})
 
     @functools.cached_property
+    def has_loops(self) -> bool:
+        """Whether a call could go on for ever."""
+        return bool(self.find("LoopCond", *op_families.WHILES))
+
+    @functools.cached_property
     def has_state(self) -> bool:
         """Whether a call may differ from the one before it."""
         return self.is_random or any(map(_remembers, self.nodes))
@@ -103,6 +111,25 @@ class Scope:
             if node.op in VARIABLES
             if any(_remembers(reader) for reader, _ in self.readers(node.outputs[0]))
         ]
+
+    def can_run(self, node: Node) -> bool:
+        """False if each way to one of the nodes leads through a branch that is never taken."""
+        seen, pending = {node}, [node]
+        while pending:
+            node = pending.pop()
+            if node in self._dead_nodes(node.graph):
+                continue
+            if not isinstance(function := node.graph, Function) or function in self._entry_points:
+                return True
+            callers = {each for each in self._callers[function] if _may_call(each, function)}
+            pending += callers - seen
+            seen |= callers
+        return False
+
+    def _dead_nodes(self, graph: Graph) -> Collection[Node]:
+        if graph not in self._dead:
+            self._dead[graph] = Deadness(graph).dead if graph.has_v1_control_flow else ()
+        return self._dead[graph]
 
     def readers(self, value: Value) -> Iterator[tuple[Node, int]]:
         """Each node that does something with the value, behind Identity nodes, calls and loops."""
@@ -172,6 +199,30 @@ class Scope:
     def _calls(self, function: Function) -> list[Call]:
         return [call for node in self._callers.get(function, ()) if (call := Call.of(node))]
 
+    def static_dims(self, value: Value) -> RankedDims:
+        """The recorded shape of a value or of the weights behind it, or else a LookupError."""
+        dims = None
+        for alias in self.lineage(value):
+            node = alias.node
+            if node.op in ("ReadVariableOp", "Cast", "Dequantize"):
+                dims = narrowed(dims, self.static_dims(node.inputs[0]))
+            elif node.op == "ExpandDims" and alias.shape.rank is None:  # As `conv1d` does.
+                dims = narrowed(dims, self._expanded_dims(node))
+            elif node.op in VARIABLES:
+                dims = narrowed(dims, node.attrs["shape"].dims)
+            elif alias.dtype is not DType.RESOURCE:
+                dims = narrowed(dims, alias.shape.dims)
+        if dims is None:
+            raise LookupError(value.name)
+        return dims
+
+    def _expanded_dims(self, node: Node) -> RankedDims | None:
+        dims, axis = self.static_dims(node.inputs[0]), self.constant(node.inputs[1])
+        if axis is None:
+            return None
+        position = axis.item() % (len(dims) + 1)
+        return *dims[:position], 1, *dims[position:]
+
     def constant(self, value: Value) -> Array | None:
         """The value, if it can only come from one Const."""
         match self.origins(value):
@@ -196,8 +247,42 @@ def value_of(model: Model, tensor: str) -> Value | None:
         return None
 
 
+def optional_inputs(model: Model, entry: Entry) -> set[str]:
+    """The inputs of an entry that have a default."""
+    values = {name: value_of(model, port.address.tensor) for name, port in entry.inputs.items()}
+    return {name for name, value in values.items() if value and has_default(value)}
+
+
+def without_saver(model: Model, entry: Entry) -> Entry:
+    """A graph's entry without what saves or restores variables, unless that is all there is."""
+    if entry.signature is not None:
+        return entry
+    io = model.graph.find("Save", "SaveSlices", "SaveV2", *op_families.RESTORES)
+    affected = ancestors(io, lambda node: (*node.consumers, *node.control_consumers))
+    names = {node.name for node in affected}
+    outputs = {
+        k: p for k, p in entry.outputs.items() if p.address.tensor.rpartition(":")[0] not in names
+    }
+    if not (names and outputs):
+        return entry
+    return replace(
+        entry, outputs=outputs, targets=tuple(t for t in entry.targets if t not in names)
+    )
+
+
 def has_default(value: Value) -> bool:
     return value.node.op == "PlaceholderWithDefault"
+
+
+def _may_call(node: Node, function: Function) -> bool:
+    call = Call.of(node)
+    if call is None or call.kind not in (CallKind.IF, CallKind.CASE):
+        return True
+    selector = call.selector.constant
+    if selector is None or (value := selector.numpy()).ndim or value.dtype.kind not in "bi":
+        return True
+    index = int(not value) if call.kind is CallKind.IF else int(value)
+    return function is call.functions[index if 0 <= index < len(call.functions) else -1]
 
 
 def _returning(call: Call) -> list[Function]:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 import os
-import re
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -16,17 +15,18 @@ from graphrewrite.execution.staging import objects
 from graphrewrite.execution.staging.copies import path_of
 from graphrewrite.execution.staging.files import Files
 from graphrewrite.execution.staging.interface import Entry
-from graphrewrite.execution.staging.scope import ASSIGNMENTS, VARIABLES, Scope, value_of
+from graphrewrite.execution.staging.scope import Scope, value_of
 from graphrewrite.ir.core.module import Kind, checkpoint_of, meta_graph_of
 from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.metadata.name_table import INIT_SIGNATURE
 from graphrewrite.ir.model import Model
+from graphrewrite.ir.types.attr_names import COLOCATION
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.op_families import ASSIGNMENTS, TABLE_INITIALIZERS, VARIABLES
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.checkpoint import bundle
 from graphrewrite.runtime.worker.messages import Array, Load, Loader
-
-_TABLE_FILLERS = re.compile(r"InitializeTable.*|LookupTableImport.*")
 
 # The one loader that runs a model's top graph as a server would.
 PLAIN_LOADERS: dict[Kind, Loader] = {
@@ -77,17 +77,40 @@ class Stage:
     def made_up_variables(self) -> Collection[str]:
         return self._made_up.keys()
 
+    @property
+    def reference_loader(self) -> Loader | None:
+        """Of a SavedModel's loaders, the one that it was written for, and so is right about it."""
+        if self.model.kind != "saved_model":
+            return None
+        return Loader.OBJECTS if objects.is_loaded_as_objects(self.model) else Loader.SESSION
+
+    @property
+    def names_devices(self) -> bool:
+        """Whether soft placement could make a difference."""
+        nodes = (node for graph in self.model.graphs for node in graph.nodes)
+        return any(node.device or COLOCATION in node.attrs for node in nodes)
+
     @functools.cached_property
     def _setup(self) -> list[list[Node]]:
         """What follows the import of the graph, step by step."""
-        last = self.model.initializers or self._table_initializers()
+        if self.model.kind == "saved_model":
+            last = self._saved_model_initializers()
+        else:
+            last = list(
+                filter(self._is_needed, self.model.initializers or self._table_initializers())
+            )
         return [self._restore, self._assignments, *([node] for node in last)]
+
+    @functools.cached_property
+    def loading(self) -> Scope:
+        """What any loader runs before the first call, and the object graph's signatures."""
+        roots = [node for step in self._setup for node in step]
+        return Scope(self.model, roots, functions=objects.loaded_functions(self.model))
 
     @functools.cached_property
     def whole(self) -> Scope:
         """All that any loader runs."""
-        setup = [node for step in self._setup for node in step]
-        roots = [*self.serving.top_nodes, *setup, *self._local_initializers()]
+        roots = [*self.serving.top_nodes, *(node for step in self._setup for node in step)]
         functions = objects.loaded_functions(self.model)
         return Scope(self.model, roots, functions=functions, fed=self.serving.fed)
 
@@ -141,21 +164,43 @@ class Stage:
         """A bare graph has no list of them, so they are found by the tables that they fill."""
         tables = [n for n in self.serving.top_nodes if "HashTable" in n.op]
         users = {user: None for table in tables for user in table.consumers}
-        for node in users if self.model.kind != "saved_model" else ():
+        for node in users:
             if node not in self.serving.nodes:
                 used = {each.op for each in Scope(self.model, [node]).nodes}
-                if any(map(_TABLE_FILLERS.fullmatch, used)) and "RestoreV2" not in used:
+                if (
+                    any(
+                        op in TABLE_INITIALIZERS or op == "InitializeTableFromDataset"
+                        for op in used
+                    )
+                    and "RestoreV2" not in used
+                ):
                     yield node
 
-    def _local_initializers(self) -> Iterator[Node]:
-        """`tf.saved_model.load` runs these for a TF1 model that has no initializer of its own."""
+    def _is_needed(self, initializer: Node) -> bool:
+        """Whether it may set anything that the entries use. A training graph has many others."""
+        return not _state_in(Scope(self.model, [initializer])).isdisjoint(self._used_state)
+
+    @functools.cached_property
+    def _used_state(self) -> set[str]:
+        return _state_in(self.serving)
+
+    def _saved_model_initializers(self) -> list[Node]:
+        """The init op that the loaders pick, or else what `tf.saved_model.load` falls back on."""
         meta = meta_graph_of(self.model)
-        if meta is None or self.model.kind != "saved_model":
-            return
-        collection = meta.collection_def.get("local_variables")
-        for payload in collection.bytes_list.value if collection else ():
+        assert meta is not None
+        collections = meta.collection_def
+        if INIT_SIGNATURE in meta.signature_def:
+            outputs = meta.signature_def[INIT_SIGNATURE].outputs
+            return list(self._named(info.name for info in outputs.values()))
+        for key in ("saved_model_main_op", "legacy_init_op"):
+            if key in collections and collections[key].node_list.value:
+                return list(self._named(collections[key].node_list.value))
+        names = []
+        local = collections.get("local_variables")
+        for payload in local.bytes_list.value if local else ():
             with contextlib.suppress(DecodeError):
-                yield from self._named([schema.VariableDef.FromString(payload).initializer_name])
+                names.append(schema.VariableDef.FromString(payload).initializer_name)
+        return [*self._named(names), *self.model.initializers]
 
     def _named(self, names: Iterable[str]) -> Iterator[Node]:
         graph = self.model.graph
@@ -164,6 +209,12 @@ class Stage:
                 yield graph[name]
             elif value := value_of(self.model, name):
                 yield value.node
+
+
+def _state_in(scope: Scope) -> set[str]:
+    """The shared names of the variables, tables and other resources in a scope."""
+    holders = (node for node in scope.nodes if "shared_name" in node.attrs or node.op in VARIABLES)
+    return {node.attrs.get("shared_name") or node.name for node in holders}
 
 
 def _is_remote(node: Node) -> bool:

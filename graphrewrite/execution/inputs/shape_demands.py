@@ -1,0 +1,118 @@
+"""Infers the shape of an input backwards, from the ops and weights that it meets."""
+
+import contextlib
+
+from graphrewrite.execution.staging.interface import RankedDims, narrowed
+from graphrewrite.execution.staging.scope import Scope
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.types import op_families
+
+_MAX_DEPTH = 32
+_UNARY = frozenset(
+    {"Cast", "Neg", "Abs", "Square", "Sqrt", "Rsqrt", "Exp", "Log", "Log1p", "Tanh", "Sigmoid"}
+    | {"Relu", "Relu6", "LeakyRelu", "Elu", "Softmax", "ClipByValue", "ReverseV2"}
+)
+_BROADCASTING = op_families.ADDS | {"Sub", "Mul", "RealDiv", "Maximum", "Minimum", "Pow", "BiasAdd"}
+_REDUCTIONS = frozenset({"Mean", "Sum", "Max", "Min", "Prod"})
+_IMAGE_OPS = op_families.FUSED_BATCH_NORMS | {
+    *("MaxPool", "AvgPool", "ResizeBilinear", "ResizeBicubic", "ResizeNearestNeighbor"),
+}
+
+
+class ShapeDemands:
+    """The shapes that the readers of values in a scope would accept."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._known: dict[Value, RankedDims | None] = {}
+
+    def of(self, value: Value) -> RankedDims | None:
+        """Where the rank is known, only direct readers count; trials find the other sizes."""
+        self._known.clear()
+        return self._demand(value, _MAX_DEPTH if value.shape.rank is None else 0)
+
+    def _demand(self, value: Value, depth: int) -> RankedDims | None:
+        if value not in self._known:
+            self._known[value] = shape = None  # A loop may lead back here.
+            for node, index in self._scope.readers(value):
+                # These are only hints, so a malformed node is left for TensorFlow to reject.
+                with contextlib.suppress(LookupError, TypeError, ValueError):
+                    shape = narrowed(shape, self._by_weights(node, index))
+                    if depth and (result := self._demand_on_result(node, depth - 1)) is not None:
+                        shape = narrowed(shape, self._by_result(node, index, result))
+                    if depth and index == 0 and node.op in _IMAGE_OPS:
+                        shape = narrowed(shape, (None,) * 4)
+            self._known[value] = shape
+        return self._known[value]
+
+    def _demand_on_result(self, node: Node, depth: int) -> RankedDims | None:
+        is_followed = node.op in ("ExpandDims", "Squeeze", "Transpose", "ConcatV2", "Pad")
+        is_followed |= node.op in _UNARY | _BROADCASTING | _REDUCTIONS | _IMAGE_OPS
+        return self._demand(node.outputs[0], depth) if is_followed else None
+
+    def _by_weights(self, node: Node, index: int) -> RankedDims | None:
+        """The shape that an op's other operands fix."""
+        dims = self._scope.static_dims
+        match node.op, index:
+            case "MatMul", 0 if not node.attrs["transpose_a"]:
+                return None, dims(node.inputs[1])[int(node.attrs["transpose_b"])]
+            case "Conv2D" | "Conv3D" | "DepthwiseConv2dNative", 0:
+                *window, channels, _ = dims(node.inputs[1])
+                extents = (None,) * len(window)
+                is_first = node.attrs["data_format"].startswith("NC")
+                return (None, channels, *extents) if is_first else (None, *extents, channels)
+            case "Reshape", 0 if (shape := self._scope.constant(node.inputs[1])) is not None:
+                return tuple(size if size >= 0 else None for size in shape.tolist())
+        return None
+
+    def _by_result(self, node: Node, index: int, result: RankedDims) -> RankedDims | None:
+        """The shape of an operand for which the op's result has the shape `result`."""
+        dims = list(result)
+        match node.op, index:
+            case op, 0 if op in _UNARY:
+                return result
+            case op, _ if op in _BROADCASTING:
+                return self._broadcast(result, node.inputs[1 - index])
+            case "ExpandDims", 0:
+                del dims[self._integers(node.inputs[1])[0]]
+            case "Squeeze", 0 if node.attrs["squeeze_dims"]:
+                return _with_axes(result, node.attrs["squeeze_dims"], 1)
+            case "Transpose", 0:
+                order = self._integers(node.inputs[1])
+                dims = [result[order.index(axis)] for axis in range(len(order))]
+            case "ConcatV2", _ if index < len(node.inputs) - 1:
+                dims[self._integers(node.inputs[-1])[0]] = None
+            case "Pad", 0:
+                pads = self._integers(node.inputs[1])
+                dims = [None if any(pads[2 * i : 2 * i + 2]) else d for i, d in enumerate(dims)]
+            case op, 0 if op in _REDUCTIONS and not node.attrs["keep_dims"]:
+                return _with_axes(result, self._integers(node.inputs[1]), None)
+            case op, 0 if op in _IMAGE_OPS and len(result) == 4:
+                channels = 1 if node.attrs.get("data_format") == "NCHW" else 3
+                dims = [size if axis == channels else None for axis, size in enumerate(dims)]
+            case _:
+                return None
+        return tuple(dims)
+
+    def _broadcast(self, result: RankedDims, other: Value) -> RankedDims | None:
+        """Beside a weight, an operand has the result's shape. Beside data, it may be a scalar."""
+        sources = {origin.node.op for origin in self._scope.origins(other)}
+        if not sources <= {"Const", "ReadVariableOp", *op_families.REF_VARIABLES}:
+            return None
+        sizes = [None if size == 1 else size for size in self._scope.static_dims(other)]
+        return narrowed(result, (*[None] * (len(result) - len(sizes)), *sizes))
+
+    def _integers(self, value: Value) -> list[int]:
+        constant = self._scope.constant(value)
+        if constant is None:
+            raise LookupError(value.name)
+        return list(map(int, constant.flat))
+
+
+def _with_axes(shape: RankedDims, axes: list[int], size: int | None) -> RankedDims:
+    """`shape` before these axes were removed from it."""
+    dims = list(shape)
+    for axis in sorted(axis % (len(shape) + len(axes)) for axis in axes):
+        dims.insert(axis, size)
+    return tuple(dims)

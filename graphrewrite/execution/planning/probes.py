@@ -1,0 +1,68 @@
+"""Nodes that record values while a copy of a model runs, from inside any function or loop.
+
+Each probe inserts its value as a key into one table that they all share.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from graphrewrite.execution.staging.scope import Scope
+from graphrewrite.ir.core.builder import Builder
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.attr_names import MUST_COMPILE
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.runtime.worker.messages import Run, TensorKey
+
+
+def record(b: Builder, key: Value) -> Node:
+    """The node that records a scalar. Something has to wait for it."""
+    insert: Node = b.LookupTableInsertV2(
+        b.MutableHashTableV2(**table_attrs(key.dtype)), key, 0, Tout=DType.INT64
+    )
+    return insert
+
+
+def table_attrs(key_dtype: DType | None) -> dict[str, Any]:
+    """The attributes of the shared table."""
+    return {"shared_name": "graphrewrite_probe", "key_dtype": key_dtype, "value_dtype": DType.INT64}
+
+
+def finish(copy: Model, key_dtype: DType) -> Run:
+    """Lets a copy with probes run. Returns the request that reads and clears what they record."""
+    marked = [node.attrs for graph in copy.graphs for node in graph.nodes]
+    for attrs in (*marked, *(function.attrs for function in copy.functions.values())):
+        if attrs.get(MUST_COMPILE):  # XLA cannot compile a probe.
+            del attrs[MUST_COMPILE]
+    b = Builder(copy.graph)
+    table = b.MutableHashTableV2(**table_attrs(key_dtype))
+    keys, _ = b.LookupTableExportV2(table, Tkeys=key_dtype, Tvalues=DType.INT64)
+    clear = b.LookupTableRemoveV2(table, keys)
+    fetches = (TensorKey(keys.name, keys.name),)
+    return Run(signature=None, feeds={}, fetches=fetches, targets=(clear.name,))
+
+
+def shrinking_convolutions(scope: Scope) -> list[Node]:
+    """The convolutions without padding, whose result is empty if the input is a little small."""
+    nodes = scope.find(*op_families.GROUPABLE_CONVOLUTIONS, "DepthwiseConv2dNative")
+    return [node for node in nodes if node.attrs.get("padding") == "VALID"]
+
+
+def assert_input_covers_filter(convolution: Node) -> None:
+    """Makes a convolution fail where its result would be empty.
+
+    oneDNN's kernels return uninitialized memory of the input's shape there (TensorFlow 2.22).
+    """
+    b, (data, weights) = Builder(convolution), convolution.inputs
+    rank = op_families.CONVOLUTION_RANKS[convolution.op]
+    first = 2 if convolution.attrs["data_format"].startswith("NC") else 1
+    axes = np.arange(first, first + rank - 2, dtype=np.int32)
+    dilations = np.array(convolution.attrs["dilations"], np.int32)[axes]
+    extents = b.Gather(b.Shape(data), axes)
+    spans = b.Mul(b.Sub(b.Gather(b.Shape(weights), axes - first), 1), dilations)
+    fits = b.All(b.Greater(extents, spans), 0)
+    reason = b.constant(b"the input of a convolution is smaller than its filter")
+    convolution.add_control_inputs([b.Assert(fits, [reason, extents])])
