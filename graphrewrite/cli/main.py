@@ -16,6 +16,7 @@ from absl.flags import argparse_flags
 
 from graphrewrite import __version__
 from graphrewrite.cli.common import Exit, print_message
+from graphrewrite.cli.termination import Terminated, raise_on_termination
 from graphrewrite.errors import Error, PassBug, UsageError, suggestion
 from graphrewrite.runtime import tf_import
 
@@ -36,6 +37,7 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
 def main() -> NoReturn:
+    raise_on_termination()
     tf_import.silence()
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name) or open(os.devnull, "w")  # noqa: SIM115
@@ -45,6 +47,8 @@ def main() -> NoReturn:
     flags.FLAGS.mark_as_parsed()  # The parser leaves absl's own flags out of our interface.
     try:
         app.run(run_command, flags_parser=lambda argv: parse_arguments(argv[1:]))
+    except Terminated as stop:
+        sys.exit(stop.exit_code)
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
     finally:

@@ -102,11 +102,16 @@ class _Child:
     def __init__(self) -> None:
         self._op_libraries: set[str] = set()
         self._log: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
+        # The process is killed in the end, so it cannot remove what TensorFlow leaves there.
+        self._scratch = tempfile.TemporaryDirectory(
+            prefix="graphrewrite-", ignore_cleanup_errors=True
+        )
         self._process = subprocess.Popen(
             [sys.executable, "-c", _BOOTSTRAP, *map(os.path.abspath, sys.path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
+            env={**os.environ, "TMPDIR": self._scratch.name},
         )
 
     def load_op_library(self, path: str) -> None:
@@ -154,6 +159,7 @@ class _Child:
             with contextlib.suppress(OSError):
                 assert stream
                 stream.close()
+        self._scratch.cleanup()
 
 
 def _is_fatal(log_line: str) -> bool:
