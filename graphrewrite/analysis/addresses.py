@@ -24,7 +24,7 @@ from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.names import split_tensor_name
 
 MAX_VISITS = 100
-"""How many of the ways into one function are listed. Shared calls can make 2**n of them."""
+"""How many call paths into one function are listed. Shared calls can make 2**n of them."""
 
 _MAX_CANDIDATES = 5
 _PARTS = {CallKind.IF: ("then", "else"), CallKind.WHILE: ("cond", "body")}
@@ -46,7 +46,7 @@ class Hop:
 
 @dataclass(frozen=True)
 class Address:
-    """A tensor, with the way to it from the top graph."""
+    """A tensor, with the call path to it from the top graph."""
 
     path: tuple[Hop, ...]
     value: Value
@@ -85,7 +85,7 @@ class Address:
 
 
 class Addresses:
-    """The tensors that the top graph can come to compute, as they were when this was made.
+    """The tensors that the top graph may compute, as they were when this was made.
 
     A recursive function is entered once. Where `within` is given, only those nodes of the top
     graph count, with what they call. `top` is a function that is to stand for the top graph.
@@ -144,7 +144,7 @@ class Addresses:
                 pending += [((*path, hop), hop.function) for hop in reversed(self._down[graph])]
 
     def _whole(self, stem: str) -> Iterator[tuple[tuple[Hop, ...], Node]]:
-        """Outer nodes first: inlining leaves them their names, should two come out the same."""
+        """Outer nodes first: when two names clash, inlining lets the outer node keep its own."""
         pending: list[tuple[tuple[Hop, ...], Graph, str]] = [((), self._top, stem)]
         seen = set()
         for path, graph, rest in pending:
@@ -236,7 +236,7 @@ def _hops_in(graph: Graph, calls: CallGraph) -> Iterator[Hop]:
 
 
 def _unmatched(wanted: str, name: str) -> str | None:
-    """What the names further out must still end in, if `name` can be the last piece."""
+    """The part of an address that the callers must match, if `name` matches its end."""
     if not wanted or name == wanted or name.endswith(f"/{wanted}"):
         return ""
     return (wanted.removesuffix(f"/{name}") or None) if wanted.endswith(f"/{name}") else None
@@ -247,7 +247,7 @@ def _address(path: tuple[Hop, ...], node: Node, index: int | None) -> Address:
 
 
 def _has(node: Node, index: int | None) -> bool:
-    """Whether there is such an output. An unknown op has any, for all we know."""
+    """Whether there is such an output. An unknown op may have any."""
     try:
         _address((), node, index)
     except UsageError:
@@ -276,7 +276,7 @@ def _why_not_from(hop: Hop, outside: tuple[Hop, ...]) -> str:
     name = "/".join([*(outer.name for outer in outside), hop.node.name])
     call = Call.of(hop.node)
     if call is None:
-        problem = f"a function that the {hop.node.op} '{name}' runs as it sees fit"
+        problem = f"a function that the {hop.node.op} '{name}' may run any number of times"
     elif call.kind is CallKind.WHILE:
         problem = f"the loop '{name}', where it has a value for each iteration"
     else:

@@ -1,4 +1,4 @@
-"""What it means to wait for a node."""
+"""What a control edge from a node orders."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.op_families import ARGUMENT
 
-# These may hand on a resource, without touching it.
+# These may forward a resource handle without using it.
 _INERT = op_families.PLACEHOLDERS | {ARGUMENT, "Identity", "IdentityN"}
 
 
@@ -26,7 +26,7 @@ class Dependency(enum.IntEnum):
 
 
 class ControlDeps:
-    """Remembers its answers, which stay on the safe side while edits only remove dependencies."""
+    """Remembers its answers, which stay conservative while edits only remove dependencies."""
 
     def __init__(self, effects: Effects) -> None:
         self._effects = effects
@@ -48,7 +48,7 @@ class ControlDeps:
         return known[node]
 
     def among(self, values: Iterable[Value]) -> list[Value]:
-        """Those of `values` for which waiting means something."""
+        """Those of `values` that have an effect or TF1 control flow among their ancestors."""
         return [value for value in values if self.on(value.node)]
 
     def _own(self, node: Node) -> Dependency:

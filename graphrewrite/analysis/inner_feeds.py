@@ -1,4 +1,4 @@
-"""Fed tensors in the middle of a graph, which Grappler overlooks as it drops control edges."""
+"""Fed tensors in the middle of a graph, which Grappler ignores when it drops control edges."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """The shapes that tensors have on every run, by TensorFlow's own shape functions.
 
-Nothing that a model merely records is believed, since `_output_shapes` and the like may be stale.
+Recorded shapes such as `_output_shapes` are ignored, since they may be stale.
 Shapes start at placeholders, constants and variables, and flow into functions from their callers.
 """
 
@@ -85,7 +85,7 @@ class Shapes:
     def follow(self, changes: Changes[Node]) -> bool:
         """Brings the facts up to date with some edits, at a cost that suits their size.
 
-        Returns False, and is of no further use, where that would reach across a call or a loop.
+        Returns False if the edits reach across a call or a loop. A new instance is then needed.
         """
         if changes.other or changes.functions_added or changes.changed_unindexed:
             return False
@@ -135,20 +135,20 @@ class Shapes:
                     pending += [(caller.graph, False) for caller in current.callers]
 
     def _arguments(self, graph: Graph) -> tuple[Fact, ...]:
-        """What every way into a function agrees on."""
+        """The facts that hold for the arguments in every call."""
         if not isinstance(graph, Function):
             return ()
         unknown = (UNKNOWN,) * len(graph.arguments)
         if API_IMPLEMENTS in graph.attrs or set(holders_of(graph)) - {Holder.OBJECT_GRAPH}:
             return unknown
         passed: list[Sequence[Fact]] = []
-        if graph.named_by:  # Python's loader holds its callers to the recorded shapes.
+        if graph.named_by:  # tf.saved_model.load enforces the recorded shapes.
             passed.append([Fact(a.shape, None, self._rules.variable(a)) for a in graph.arguments])
         for caller in graph.callers:
             call, facts = Call.of(caller), self._facts.get(caller.graph)
             if call is None or facts is None or graph not in call.functions:
                 return unknown
-            # What a loop returns is what holds before each of its rounds.
+            # What a loop returns is what holds before each iteration.
             values = caller.outputs if call.kind is CallKind.WHILE else call.operands
             passed.append([facts.get(value, UNKNOWN) for value in values])
         if not passed or any(len(facts) != len(unknown) for facts in passed):

@@ -1,4 +1,4 @@
-"""Which tensors lie inside a TF1 loop or conditional, which only the edges tell."""
+"""Which tensors lie inside a TF1 loop or conditional."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Follows the handles of variables through calls, branches and loops, to see what is done there."""
+"""Follows the handles of variables through calls, branches and loops, to find their uses."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class _Tracer:
         for node in self.variables:
             self._aliases.setdefault(identity_of(node), []).append(node)
         self._seen: set[Value] = set()
-        # A call may take thousands of handles, so nothing about it is worked out for each.
+        # A call may take thousands of handles, so the facts about it are cached.
         self._calls: dict[Node, tuple[Call, list[Function], str | None] | None] = {}
         self._edges: dict[Node | Function, tuple[tuple[Value, ...], tuple[Value, ...]]] = {}
         self._web = Web()

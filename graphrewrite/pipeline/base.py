@@ -28,6 +28,7 @@ class Step:
     """Anything that can stand in a pipeline."""
 
     name: ClassVar[str]
+    """Its name in a pipeline: that of the class, in snake case."""
     guarantee: ClassVar[Guarantee] = "exact"
     """`exact`: the same values, and still trainable. `inference`: the same signature outputs up
     to float rounding. `approximate`: the same interface, with values that move by a stated amount.
@@ -49,14 +50,16 @@ class ModelPass(Step, abc.ABC):
     """A pass that works across the graphs of a model."""
 
     @abc.abstractmethod
-    def run(self, model: Model, ctx: Context) -> None: ...
+    def run(self, model: Model, ctx: Context) -> None:
+        """Edits the model in place."""
 
 
 class GraphPass(Step, abc.ABC):
     """A pass that is run on the top graph and on every function, those that it adds included."""
 
     @abc.abstractmethod
-    def run(self, graph: Graph, ctx: Context) -> None: ...
+    def run(self, graph: Graph, ctx: Context) -> None:
+        """Edits one graph in place."""
 
 
 Pass: TypeAlias = ModelPass | GraphPass
@@ -66,7 +69,8 @@ class Preset(Step, abc.ABC):
     """A named pipeline. It is defined by what it promises, so its steps may grow."""
 
     @abc.abstractmethod
-    def steps(self) -> Sequence[Step]: ...
+    def steps(self) -> Sequence[Step]:
+        """The passes, presets and `UntilStable` groups to run, in order."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,11 +81,13 @@ class UntilStable(Step):
     """
 
     passes: Sequence[Pass]
+    """The passes of one round, in order."""
     max_rounds: int = 20
+    """How often each pass may run."""
 
 
 def passes_in(steps: Sequence[Step]) -> list[Pass]:
-    """The passes that some steps come down to, each repeated one once."""
+    """The passes in some steps, with presets expanded and repeated passes listed once."""
     passes: list[Pass] = []
     for step in steps:
         if isinstance(step, Preset):

@@ -49,11 +49,11 @@ def forecast(
     passes = list(passes)
     results: list[Forecast] = []
     while pending := passes[len(results) :]:
-        results += _try_in_fork(model, pending) or _try_until_spoiled(reload(), pending)
+        results += _try_in_fork(model, pending) or _try_until_edited(reload(), pending)
     return {step.name: result for step, result in zip(passes, results, strict=True)}
 
 
-def _try_until_spoiled(model: Model, passes: Sequence[Pass]) -> Iterator[Forecast]:
+def _try_until_edited(model: Model, passes: Sequence[Pass]) -> Iterator[Forecast]:
     for step in passes:
         yield (result := _try(model, step))
         if result is not Forecast.NO_CHANGE:
@@ -61,12 +61,12 @@ def _try_until_spoiled(model: Model, passes: Sequence[Pass]) -> Iterator[Forecas
 
 
 def _try(model: Model, step: Pass) -> Forecast:
-    # An edit pass runs to its end, since it may clear the way first and only then give up.
-    watch = contextlib.nullcontext() if step.guarantee == "edit" else tripwire(model)
+    # An edit pass runs to its end, since it may make preliminary edits and then fail.
+    watch = contextlib.nullcontext() if step.guarantee == "edit" else _stopping_at_first_edit(model)
     try:
         with tf_import.withheld(), watch, contextlib.redirect_stdout(io.StringIO()):
             return Forecast.CHANGE if run_pass(model, step).changed else Forecast.NO_CHANGE
-    except Tripped:
+    except _Edited:
         return Forecast.CHANGE
     except tf_import.Withheld:
         return Forecast.NEEDS_TENSORFLOW
@@ -81,12 +81,12 @@ def _try_in_fork(model: Model, passes: Sequence[Pass]) -> list[Forecast] | None:
     with contextlib.suppress(OSError), tempfile.TemporaryDirectory() as scratch:
         answers = Path(scratch, "answers")
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # About threads it never needs.
+            warnings.simplefilter("ignore", DeprecationWarning)  # The child uses no threads.
             child = os.fork()
         if not child:
             try:
                 tempfile.tempdir = scratch  # The child ends without cleaning up.
-                answers.write_bytes(bytes(_try_until_spoiled(model, passes)))
+                answers.write_bytes(bytes(_try_until_edited(model, passes)))
             finally:
                 os._exit(0)
         try:
@@ -98,31 +98,31 @@ def _try_in_fork(model: Model, passes: Sequence[Pass]) -> list[Forecast] | None:
     return None
 
 
-class Tripped(BaseException):
-    """It comes in the middle of an edit, so the model is of no further use."""
+class _Edited(BaseException):
+    """Raised in the middle of an edit, which leaves the model unusable."""
 
 
 @contextlib.contextmanager
-def tripwire(model: Model) -> Iterator[None]:
-    """Raises `Tripped` when anything that was there is changed. Adding is not yet a change."""
-    model._journal.records.append(_Tripwire())
+def _stopping_at_first_edit(model: Model) -> Iterator[None]:
+    """Raises `_Edited` when anything that was there is changed. Adding is not yet a change."""
+    model._journal.records.append(_RaisingRecord())
     try:
         yield
     finally:
         model._journal.records.pop()
 
 
-class _Tripwire(Changes[Node]):
+class _RaisingRecord(Changes[Node]):
     def __init__(self) -> None:
         super().__init__()
-        self.changed = _StaysEmpty()
+        self.changed = _RaisingDict()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if value:  # One of the counts has left zero.
-            raise Tripped
+        if value:  # A count has become nonzero.
+            raise _Edited
         super().__setattr__(name, value)
 
 
-class _StaysEmpty(dict[Node, None]):
+class _RaisingDict(dict[Node, None]):
     def __setitem__(self, node: Node, value: None) -> None:
-        raise Tripped
+        raise _Edited

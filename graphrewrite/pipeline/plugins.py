@@ -28,7 +28,7 @@ ENTRY_POINT_GROUP = "graphrewrite.passes"
 
 def load_plugin(plugin: str) -> list[type[Step]]:
     """The passes and rules of a module or `.py` file: its `__all__`, or else those it defines."""
-    with _blaming(f"the plugin {plugin}"):
+    with _naming_the_origin(f"the plugin {plugin}"):
         module = _import_file(Path(plugin)) if plugin.endswith(".py") else _import_module(plugin)
         if hasattr(module, "__all__"):
             offered = [getattr(module, name) for name in module.__all__]
@@ -48,7 +48,7 @@ def installed_entry_points() -> list[EntryPoint]:
 
 
 def load_entry_point(entry: EntryPoint) -> type[Step]:
-    with _blaming(describe_entry_point(entry)):
+    with _naming_the_origin(describe_entry_point(entry)):
         item = entry.load()
         if not _is_runnable(item):
             raise UsageError(f"{entry.value} is not a pass or a rule; write it as module:Class")
@@ -63,7 +63,7 @@ def describe_entry_point(entry: EntryPoint) -> str:
 
 
 @contextlib.contextmanager
-def _blaming(origin: str) -> Iterator[None]:
+def _naming_the_origin(origin: str) -> Iterator[None]:
     try:
         yield
     except UsageError as error:

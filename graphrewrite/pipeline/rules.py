@@ -34,6 +34,7 @@ class Rule:
 
     @property
     def name(self) -> str:
+        """The name of the function."""
         return getattr(self.function, "__name__", repr(self.function))
 
     def __call__(self, node: Node, ctx: Context) -> None:
@@ -74,6 +75,7 @@ class Rules(GraphPass):
         object.__setattr__(self, "guarantee", max(guarantees, key=get_args(Guarantee).index))
 
     def run(self, graph: Graph, ctx: Context) -> None:
+        """Applies the rules to one graph. A pass with options can call this from its own `run`."""
         if graph is graph.model.graph:
             self._warn_of_unknown_ops(ctx)
         budget = max(_MIN_BUDGET, _REWRITES_PER_NODE * graph.node_count)

@@ -12,31 +12,31 @@ from graphrewrite.analysis.effects import Effects
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.edits import change_op
-from graphrewrite.ir.types.attr_names import MUST_COMPILE
+from graphrewrite.ir.types.attr_names import MUST_COMPILE, NO_INLINE
 from graphrewrite.transforms.inline_call import plain_call
 
 
 class Fencer:
-    """Make one for a whole pass: it remembers what it has learnt of the model."""
+    """Adds control edges around calls. Make one for a whole pass, since it caches analyses."""
 
     def __init__(self, effects: Effects) -> None:
-        self._effects, self._waiting = effects, ControlDeps(effects)
+        self._effects, self._deps = effects, ControlDeps(effects)
 
     def fence(self, node: Node) -> None:
-        """Sees to it that a plain call runs as one step, unless its marks do."""
+        """Makes a plain call run as one step, unless an attribute already does."""
         call = plain_call(node)
-        if call is None or node.attrs.get(MUST_COMPILE) or call.functions[0].attrs.get("_noinline"):
+        if call is None or node.attrs.get(MUST_COMPILE) or call.functions[0].attrs.get(NO_INLINE):
             return
         if node.can_be_fed:  # No edge helps, and Grappler reads past a fed IdentityN too.
             function = node.graph.model.functions.copy(call.functions[0])
-            function.attrs["_noinline"] = True
+            function.attrs[NO_INLINE] = True
             call.retarget(0, function)
         else:
             self.add_edges(node)
 
     def add_edges(self, node: Node) -> None:
-        """Has any node wait for its inputs, and its users for all that it does."""
-        node.add_control_inputs(node.graph.control_edges_for(self._waiting.among(node.inputs)))
+        """Makes a node wait for its inputs, and its users for all that it does."""
+        node.add_control_inputs(node.graph.control_edges_for(self._deps.among(node.inputs)))
         if node.outputs and node.use_count and not self._effects.is_free_of_effects(node):
             _hold_back_users(node)
 
@@ -46,7 +46,7 @@ class Fencer:
 
 
 def _hold_back_users(call: Node) -> None:
-    """Has all users wait for one node, which waits for the results and the control outputs."""
+    """Makes all users wait for one node, which waits for the results and the control outputs."""
     graph, waiters, outputs = call.graph, call.control_consumers, call.outputs
     op = "Identity" if len(outputs) == 1 else "IdentityN"
     is_gated = [(waiter.op, waiter.inputs) for waiter in waiters] == [(op, outputs)]

@@ -9,7 +9,14 @@ from graphrewrite.ir.core.calls import Call, CallKind, function_refs
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.query.check import first_error
-from graphrewrite.ir.types.attr_names import COLOCATION, KEPT_BY_GRAPPLER, LOWERED, READ_ONLY_INPUTS
+from graphrewrite.ir.types.attr_names import (
+    COLOCATION,
+    GRADIENT_OP_TYPE,
+    KEPT_BY_GRAPPLER,
+    LOWERED,
+    OUTPUT_SHAPES,
+    READ_ONLY_INPUTS,
+)
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.pipeline.context import Context
@@ -24,20 +31,20 @@ _TESTABLE = frozenset(
 
 
 def fold_conditionals(
-    nodes: Iterable[Node], misplacing: Container[Graph], effects: Effects, ctx: Context
+    nodes: Iterable[Node], overriding_devices: Container[Graph], effects: Effects, ctx: Context
 ) -> None:
-    """`misplacing` are the functions that may work only as long as their devices are ignored."""
+    """`overriding_devices` are the functions that may work only while their devices are ignored."""
     fencer = Fencer(effects)
     for call in filter(None, map(Call.of, nodes)):
         if selector := call.selector.constant:
             with ctx.attempt(call.node):
-                _fold(call, selector, misplacing, effects, fencer, ctx)
+                _fold(call, selector, overriding_devices, effects, fencer, ctx)
 
 
 def _fold(
     call: Call,
     selector: Tensor,
-    misplacing: Container[Graph],
+    overriding_devices: Container[Graph],
     effects: Effects,
     fencer: Fencer,
     ctx: Context,
@@ -49,11 +56,11 @@ def _fold(
     branch = call.functions[index]
     if error := first_error(node):
         return ctx.skip(node, error)
-    if "_gradient_op_type" in node.attrs:
+    if GRADIENT_OP_TYPE in node.attrs:
         return ctx.skip(node, "it has a custom gradient")
     if loose_effects(branch, effects):
         return ctx.skip(node, "its branch has an effect that nothing waits for, which a call drops")
-    if branch in misplacing and not node.attrs.get(LOWERED):
+    if branch in overriding_devices and not node.attrs.get(LOWERED):
         return ctx.skip(node, "it overrides the device of an XLA call that takes a variable")
     is_stateless = node.op.startswith("Stateless") and not branch.is_stateful
     attrs = {"f": function_refs(call)[index], "Tout": node.attrs["Tout"], **_carried_attrs(node)}
@@ -84,5 +91,5 @@ def _carried_attrs(node: Node) -> dict[str, object]:
     if isinstance(read_only := attrs.get(READ_ONLY_INPUTS), list):  # These counted the selector.
         attrs[READ_ONLY_INPUTS] = [index - 1 for index in read_only if index]
     if stored.get("output_shapes"):
-        attrs.setdefault("_output_shapes", stored["output_shapes"])
+        attrs.setdefault(OUTPUT_SHAPES, stored["output_shapes"])
     return attrs

@@ -19,7 +19,9 @@ from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import (
     API_IMPLEMENTS,
     CLUSTER_ATTRS,
+    IMPLEMENTS,
     MUST_COMPILE,
+    NO_INLINE,
     TPU_REPLICATE,
 )
 from graphrewrite.ir.types.devices import Device, parse_device
@@ -29,8 +31,8 @@ _PROTECTIONS = {
     MUST_COMPILE: "XLA compiles it",
     "_XlaCompile": "XLA compiles it",
     TPU_REPLICATE: "it belongs to a TPU cluster",
-    "_noinline": "it is marked _noinline",
-    "_implements": "it is marked _implements, which converters look for",
+    NO_INLINE: "it is marked _noinline",
+    IMPLEMENTS: "it is marked _implements, which converters look for",
     API_IMPLEMENTS: "it is one of several implementations; choose with select_implementations",
     "executor_type": "it asks for its own executor",
 }
@@ -55,7 +57,7 @@ class Inliner:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._effects = Effects.of(model)
-        self._waiting = ControlDeps(self._effects)
+        self._deps = ControlDeps(self._effects)
         calls = CallGraph.of(model)
         self._recursive = calls.recursive()
         self._on_callers_device = calls.on_callers_device()
@@ -64,7 +66,7 @@ class Inliner:
         """Puts the body in the place of a plain call, protected or not.
 
         Maps each body node that is needed to its copy, `<call>/<node>`. The call's own node lives
-        on as an Identity, IdentityN or NoOp where its name or its waiting is needed. Raises
+        on as an Identity, IdentityN or NoOp where its name or its control edges are needed. Raises
         `EditError`, with the reason, where inlining could change what the model does.
         """
         node, (function,) = call.node, call.functions
@@ -73,8 +75,8 @@ class Inliner:
         self._check(call, body)
 
         graph = node.graph
-        ordered = self._waiting.among(call.operands)
-        is_conditional = self._waiting.on(node) is Dependency.CONTROL_FLOW
+        ordered = self._deps.among(call.operands)
+        is_conditional = self._deps.on(node) is Dependency.CONTROL_FLOW
         start = [*node.control_inputs, *graph.control_edges_for(ordered)]
         if len(start) > 1:
             start = [self._add(node, "NoOp", [], "start", start)]
@@ -100,10 +102,10 @@ class Inliner:
 
         results = [values.get(v) or copies[v.node].outputs[v.index] for v in function.results]
         finish = [*start, *(copies[output] for output in function.control_outputs)]
-        self._hand_over(call, results, finish)
+        self._connect_results(call, results, finish)
         return copies
 
-    def _hand_over(self, call: Call, results: list[Value], finish: list[Node]) -> None:
+    def _connect_results(self, call: Call, results: list[Value], finish: list[Node]) -> None:
         node, graph = call.node, call.node.graph
         operands = [value.node for value in call.operands]
         must_wait = finish or not self._effects.is_pure_function(call.functions[0])
@@ -130,7 +132,7 @@ class Inliner:
             raise EditError("it has a custom gradient")
         if loose_effects(function, self._effects):
             raise EditError("its function has an effect that nothing waits for")
-        if any(self._waiting.on(n) is Dependency.CONTROL_FLOW for n in function.control_outputs):
+        if any(self._deps.on(n) is Dependency.CONTROL_FLOW for n in function.control_outputs):
             raise EditError("its function has an effect inside TF1 control flow")
         if any(value.dtype is None for value in function.results):
             raise EditError("its function returns the output of an unknown op")
@@ -151,11 +153,11 @@ class Inliner:
         others = {d.completed_by(caller) for d in devices if d} - {caller}
         if node.graph in self._on_callers_device and (others or node.device):
             raise EditError("it keeps its devices, which a function called by op name would not")
-        is_demanding = caller.is_accelerator or any(d.completed_by(_HOST) != _HOST for d in others)
-        if node.graph is self._model.graph and is_demanding:
+        needs_devices = caller.is_accelerator or any(d.completed_by(_HOST) != _HOST for d in others)
+        if node.graph is self._model.graph and needs_devices:
             raise EditError(
-                "its devices are wishes in a call, and would be demands in the top graph; "
-                "run clear_devices first"
+                "its devices are soft-placed inside a call, but would be hard constraints in the "
+                "top graph; run clear_devices first"
             )
 
     @staticmethod
@@ -197,7 +199,7 @@ def _is_entry(node: Node, *, with_constants: bool) -> bool:
 
 
 def _join_cluster(node: Node, call: Node) -> None:
-    """A node without the call's marks would tear the XLA or TPU cluster that the call is in."""
+    """A node without the call's marks would split the XLA or TPU cluster that the call is in."""
     for name in CLUSTER_ATTRS:
         if name in call.attrs and name not in node.attrs:
             node.attrs[name] = call.attrs[name]

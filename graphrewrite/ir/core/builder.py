@@ -66,7 +66,7 @@ class Builder:
         return self._graph
 
     def constant(self, value: Any, dtype: DType | None = None, *, name: str | None = None) -> Value:
-        """A Const that holds a `Tensor`, an array or a Python value. A large one waits on disk."""
+        """A Const that holds a `Tensor`, an array or a Python value. A large one stays on disk."""
         return self._constant(value, literals.as_dtype(dtype), name, self._anchor)
 
     def copy(self, values: Sequence[Value], *, inputs: Mapping[Value, Any]) -> tuple[Value, ...]:

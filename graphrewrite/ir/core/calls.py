@@ -15,6 +15,7 @@ from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import (
     API_IMPLEMENTS,
     GRADIENT_OP_TYPE,
+    OUTPUT_SHAPES,
     READ_ONLY_INPUTS,
 )
 from graphrewrite.ir.types.attrs import FunctionRef, encode
@@ -55,7 +56,9 @@ class Call:
     """
 
     node: Node
+    """The node that runs the functions."""
     kind: CallKind
+    """How it runs them."""
     first_operand: int
     """Where the operands begin among the node's inputs."""
 
@@ -89,6 +92,7 @@ class Call:
 
     @property
     def operands(self) -> list[Value]:
+        """The inputs that the functions receive: all but the selector."""
         return self.node._inputs[self.first_operand :]
 
     def make_private(self) -> list[Function]:
@@ -243,7 +247,7 @@ class Call:
     def _outputs_resized(self, kept: Iterable[int], added: list[Shape]) -> None:
         kept = list(kept)
         self.node._proto.ClearField("experimental_type")
-        for name in ("output_shapes", "_output_shapes"):
+        for name in ("output_shapes", OUTPUT_SHAPES):
             if shapes := self.node.attrs.get(name):
                 is_whole = all(index < len(shapes) for index in kept)
                 self._store(name, [shapes[index] for index in kept] + added if is_whole else None)

@@ -11,7 +11,7 @@ from graphrewrite.ir.core.holds import Hold, Holder
 from graphrewrite.ir.core.node import Node, Reference
 from graphrewrite.ir.core.value import Value, top_spelling
 from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.attr_names import INPUT_SHAPES
+from graphrewrite.ir.types.attr_names import INPUT_SHAPES, OUTPUT_SHAPES
 from graphrewrite.ir.types.attrs import Attrs, decode, encode, functions_named_in
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.names import split_tensor_name
@@ -52,14 +52,17 @@ class Function(Graph):
 
     @property
     def name(self) -> str:
+        """Its name in the library."""
         return self._name
 
     @property
     def attrs(self) -> Attrs:
+        """The attributes of the function itself, as a mutable mapping."""
         return Attrs(self)
 
     @property
     def arguments(self) -> tuple[Value, ...]:
+        """The values that a caller passes in, in order."""
         if self._argument_values is None:  # Kept, since callers index it in loops.
             self._index()
             self._argument_values = tuple(node._output(0) for node in self._arguments)
@@ -67,6 +70,7 @@ class Function(Graph):
 
     @property
     def results(self) -> tuple[Value, ...]:
+        """The values that it returns, in order."""
         self._index()
         return tuple(node._inputs[0] for node in self._results)
 
@@ -85,11 +89,11 @@ class Function(Graph):
         old = set(self._exit._control_inputs)
         self._exit.control_inputs = tuple(nodes)
         if any_is_stateful(n for n in self._exit._control_inputs if n not in old):
-            announce_effect(self)
+            propagate_effect(self)
 
     @property
     def is_stateful(self) -> bool:
-        """What the signature declares."""
+        """Whether its signature declares it stateful, which may be out of date."""
         return self._proto.signature.is_stateful
 
     @is_stateful.setter
@@ -145,7 +149,7 @@ class Function(Graph):
         for index, arg in enumerate(signature.input_arg):
             node = self._boundary_node(ARGUMENT, arg, index)
             if index < len(shapes):
-                node._proto.attr["_output_shapes"].list.shape.append(shapes[index])
+                node._proto.attr[OUTPUT_SHAPES].list.shape.append(shapes[index])
             for key, attr in proto.arg_attr[index].attr.items() if index in proto.arg_attr else ():
                 if key not in _BOUNDARY_ATTRS:
                     node._proto.attr[key].CopyFrom(attr)
@@ -195,7 +199,7 @@ class Function(Graph):
     def _flush(self) -> None:
         proto = self._proto
         for node in self._results:
-            if node in self._misspelled:
+            if node in self._stale_inputs:
                 proto.ret[node._name] = self._spell(node._inputs[0])
         changes = self._journal.total
         for index, node in enumerate(self._arguments):
@@ -270,7 +274,7 @@ class Function(Graph):
         arg.handle_data.extend(_handle_data(like))
         node = self._boundary_node(ARGUMENT, arg, index)
         if like.shape.dims is not None:
-            write_shape(like.shape, node._proto.attr["_output_shapes"].list.shape.add())
+            write_shape(like.shape, node._proto.attr[OUTPUT_SHAPES].list.shape.add())
         if (shapes := self._input_shapes()) is not None:
             write_shape(like.shape, shapes.add())
         aliases = proto.resource_arg_unique_id
@@ -338,6 +342,11 @@ def holders_of(function: Function) -> tuple[Holder, ...]:
     return function._model._functions._holders_of(function)
 
 
+def signature_types(function: Function) -> list[list[DType | None]]:
+    """The dtypes of the arguments, and those of the results."""
+    return [[value.dtype for value in side] for side in (function.arguments, function.results)]
+
+
 def _known_dtype(value: Value) -> DType:
     if value.dtype is None:
         raise EditError(f"the type of {value.name} is not known")
@@ -371,21 +380,18 @@ def _unused(wanted: str, taken: Collection[str]) -> str:
     return name
 
 
-_CALLS = {*op_families.STATEFUL_FORMS, *op_families.STATEFUL_FORMS.values()}
-
-
 def any_is_stateful(nodes: Iterable[Node]) -> bool:
     return any((op := node._definition()) and op.is_stateful for node in nodes)
 
 
-def announce_effect(function: Function) -> None:
+def propagate_effect(function: Function) -> None:
     """TensorFlow runs an effect only if each call on the way to it is a control output too."""
     pending, seen = [function], {function}
     while pending:
         callee = pending.pop()
         callee.is_stateful = True
         for caller in callee.callers:
-            if caller._op not in _CALLS and caller._op != callee.name:
+            if caller._op not in op_families.FUNCTIONAL_OPS and caller._op != callee.name:
                 continue
             graph = caller._graph
             graph._set_op(caller, op_families.STATEFUL_FORMS.get(caller._op, caller._op))

@@ -32,7 +32,10 @@ if TYPE_CHECKING:
 
 
 class Graph:
-    """Nodes in any order, perhaps with cycles. An edit either is refused or is made whole."""
+    """The top graph or a function body: nodes in any order, perhaps with cycles.
+
+    An edit is atomic: it raises `EditError` and changes nothing, or it is made in full.
+    """
 
     def __init__(self, model: Module, protos: Proto) -> None:
         self._model = model
@@ -40,7 +43,7 @@ class Graph:
         self._protos = protos  # The message's own list of NodeDefs, which is edited in place.
         self._is_indexed = False
         self._nodes: dict[Node, None] = {}
-        self._by_name: dict[str, Node] = {}  # Also arguments, and names that dangle.
+        self._by_name: dict[str, Node] = {}  # Also arguments and dangling names.
         self._by_op: dict[str, dict[Node, None]] = {}
         self._colocation = Colocation(self)
         self._frames = Frames()
@@ -52,12 +55,12 @@ class Graph:
         self._unnamed: set[Node] = set()  # Added without a name, so free to inherit one.
         self._next_suffix: dict[str, int] = {}
         self._out_of_order: dict[Node, None] = {}  # Read with a control input before a data input.
-        # What the edits could not check in full as they were made, and a write has to.
+        # What the edits could not check in full, and is checked before writing.
         self._unchecked: dict[Node, None] = {}
         self._may_have_new_cycle = False
         # What `_flush` has to bring up to date in the message.
         self._is_dirty = False
-        self._misspelled: dict[Node, None] = {}
+        self._stale_inputs: dict[Node, None] = {}
         self._discarded: list[Proto] = []
 
     def __contains__(self, item: str | Node) -> bool:
@@ -72,6 +75,7 @@ class Graph:
         return (node for node in self.nodes if not node._is_removed)
 
     def __getitem__(self, name: str) -> Node:
+        """The node with a name."""
         if name not in self:
             names = (node._name for node in self._nodes)
             raise UsageError(f"There is no node named '{name}'.{suggestion(name, names)}")
@@ -94,6 +98,7 @@ class Graph:
 
     @property
     def node_count(self) -> int:
+        """The number of nodes."""
         return len(self._protos) - len(self._discarded)
 
     def find(self, *op_names: str) -> Iterator[Node]:
@@ -123,7 +128,7 @@ class Graph:
 
     @property
     def has_v1_control_flow(self) -> bool:
-        """Whether a value here can be dead or belong to a loop frame, which only edges tell."""
+        """Whether it has Switch, Merge or Enter nodes, so that values can be dead or in a loop."""
         return any(map(self._index()._by_op.get, op_families.V1_CONTROL_FLOW))
 
     def add(
@@ -196,13 +201,13 @@ class Graph:
     def replace(
         self, node: Node, replacement: Replacement, *, ignoring: Iterable[Value] = ()
     ) -> None:
-        """Gives the job of `node` to another node, or to one value for each output, and removes it.
+        """Replaces `node` with another node, or with one value for each output.
 
         `None` stands for an output that nothing reads. Newly added nodes in the replacement inherit
         the device and colocation. The control edges of `node`, and of the nodes that it no longer
         reads through, still hold, and a pinned name lives on; an Identity is added where either
-        needs one. What is left unused goes too. So add new nodes for each replacement: used again,
-        they bring what they have inherited.
+        needs one. Producers that are left unused are removed too. Build new nodes for each
+        replacement, since they keep what they inherit.
 
         `ignoring` lists inputs of `node` on whose elements the result does not depend. It is
         refused to bypass any other value that can be fed.
@@ -213,16 +218,16 @@ class Graph:
         """Removes nodes. Refuses while anything else refers to one of them.
 
         With `drop_bookkeeping`, collection entries and colocation constraints that name the nodes
-        are dropped instead of standing in the way.
+        are dropped, and do not prevent the removal.
         """
         self._check_members(*nodes)
-        doomed = dict.fromkeys(nodes)
-        for node in doomed:
-            if obstacle := self._obstacle_to_removal(node, doomed, drop_bookkeeping):
+        removed = dict.fromkeys(nodes)
+        for node in removed:
+            if obstacle := self._obstacle_to_removal(node, removed, drop_bookkeeping):
                 raise EditError(f"'{node._name}' cannot be removed: {obstacle}")
-        for node in doomed:
+        for node in removed:
             self._detach(node)
-        for node in doomed:
+        for node in removed:
             self._colocation.move_followers(node, None)
             self._discard(node)
 
@@ -238,10 +243,10 @@ class Graph:
                 self.remove(node)
 
     def control_edges_for(self, values: Iterable[Value]) -> list[Node]:
-        """The nodes to wait for so as to run when all of `values` are there, and only then.
+        """The control inputs that make a node run exactly when all of `values` are live.
 
-        A control edge cannot name a port, so a Switch's output is stood for by an Identity. So is
-        a tensor that can be fed, whose producer need not run at all.
+        A control edge cannot name an output, so one of a Switch gets an Identity. So does a tensor
+        that can be fed, whose producer need not run at all.
         """
         nodes: dict[Node, None] = {}
         for value in values:
@@ -310,7 +315,7 @@ class Graph:
 
     def _flush(self) -> None:
         """Brings the message up to date. Untouched nodes keep their spelling and their place."""
-        for node in self._misspelled:
+        for node in self._stale_inputs:
             if node in self._nodes:
                 inputs = list(map(self._spell, node._inputs))
                 for producer in node._control_inputs:
@@ -318,10 +323,10 @@ class Graph:
                 del (stored := node._proto.input)[:]
                 stored.extend(inputs)
         delete_all(self._protos, self._discarded)
-        self._misspelled, self._discarded, self._is_dirty = {}, [], False
+        self._stale_inputs, self._discarded, self._is_dirty = {}, [], False
 
     def _take_state_from(self, original: Graph) -> None:
-        """Has the copy of a flushed graph know what the message does not say."""
+        """Copies the state of a flushed graph that its message does not hold."""
         self._may_have_new_cycle = original._may_have_new_cycle
         if original._origins or original._unchecked or original._lazy_values:
             copies = dict(zip(original.nodes, self.nodes, strict=True))
@@ -427,7 +432,7 @@ class Graph:
         self._references.setdefault(node, []).append(reference)
 
     def _obstacle_to_removal(
-        self, node: Node, doomed: Mapping[Node, None], drop_bookkeeping: bool
+        self, node: Node, removed: Mapping[Node, None], drop_bookkeeping: bool
     ) -> str | None:
         if node._is_boundary:
             return "it belongs to the function's signature"
@@ -435,12 +440,12 @@ class Graph:
             if reference.hold >= (Hold.PIN if drop_bookkeeping else Hold.FOLLOW):
                 return f"{reference.role} names it"
         for other in (*node.consumers, *node._control_consumers):
-            if other not in doomed:
+            if other not in removed:
                 return (
                     "the function returns it" if other._is_boundary else f"'{other._name}' uses it"
                 )
         for other in () if drop_bookkeeping else node.colocated_nodes:
-            if other not in doomed:
+            if other not in removed:
                 return f"'{other._name}' is colocated with it"
         return None
 
@@ -455,15 +460,15 @@ class Graph:
         self._model._functions._release(node, node._called_functions())
         self._release_name(node)
         del self._nodes[node], self._by_op[node._op][node]
-        for table in (self._lazy_values, self._origins, self._misspelled, self._unchecked):
+        for table in (self._lazy_values, self._origins, self._stale_inputs, self._unchecked):
             table.pop(node, None)
         self._discarded.append(node._proto)
         node._is_removed = True
         self._journal.node_removed(node)
 
 
-def delete_all(protos: Proto, doomed: Sequence[Proto]) -> None:
+def delete_all(protos: Proto, removed: Sequence[Proto]) -> None:
     """Deletes from a repeated field in linear time, and without copying the messages that stay."""
-    if identities := set(map(id, doomed)):
+    if identities := set(map(id, removed)):
         protos.sort(key=lambda proto: id(proto) in identities)
         del protos[len(protos) - len(identities) :]

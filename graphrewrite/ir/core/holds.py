@@ -1,4 +1,4 @@
-"""How a name that is stored outside the edge list holds on to its node."""
+"""What a node name that is stored outside the edge list requires of edits."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ class Hold(enum.IntEnum):
     WEAK = enum.auto()
     """Follows a rename, and goes when the node goes."""
     MEMBER = enum.auto()
-    """Weak, and also takes in the node's copies and replacements: a TF1 control flow context."""
+    """As WEAK, and copies and replacements join too. For TF1 control flow contexts."""
     FOLLOW = enum.auto()
     """Follows a rename or a replacement, and keeps the node from being removed."""
     PIN = enum.auto()

@@ -20,7 +20,7 @@ from graphrewrite.runtime.schema import Proto
 if TYPE_CHECKING:
     from graphrewrite.ir.core.module import Module
 
-# What ties a function to others that share its signature. A copy is free of all that.
+# What ties a function to others that share its signature. A copy drops these.
 _GROUP_ATTRS = (API_IMPLEMENTS, API_PREFERRED_DEVICE, *GRADIENT_HALVES)
 
 
@@ -82,13 +82,13 @@ class Functions(Mapping[str, Function]):
 
     def remove(self, *functions: Function) -> None:
         """Removes functions, with their gradient entries. Refuses while anything else uses one."""
-        doomed = {function.name: function for function in functions}
-        for name, function in doomed.items():
+        removed = {function.name: function for function in functions}
+        for name, function in removed.items():
             if self._functions.get(name) is not function:
                 raise EditError(f"'{name}' is not in the library")
-            if obstacle := self._obstacle_to_removal(function, doomed):
+            if obstacle := self._obstacle_to_removal(function, removed):
                 raise EditError(f"'{name}' cannot be removed: {obstacle}")
-        for name, function in doomed.items():
+        for name, function in removed.items():
             for node in function.nodes:
                 self._release(node, node._called_functions())
             for node in function.nodes:
@@ -99,13 +99,13 @@ class Functions(Mapping[str, Function]):
             self._model._journal.function_removed(name)
             if self._groups is not None and name in (group := self._group_of(function)):
                 group.remove(name)
-        if not self._gradients.keys().isdisjoint(doomed):
-            self._remove_gradient_entries(doomed)
+        if not self._gradients.keys().isdisjoint(removed):
+            self._remove_gradient_entries(removed)
 
     def reachable(self, graphs: Iterable[Graph] | None = None) -> list[Function]:
-        """The functions that `graphs` can come to run; by default, all that the model needs.
+        """The functions that `graphs` may run; by default, all that the model needs.
 
-        That takes in gradients, and the `api_implements` siblings that Grappler may swap in.
+        That includes gradients, and the `api_implements` siblings that Grappler may swap in.
         """
         callees: dict[Graph, list[str]] = {}
         for name in self._functions:
@@ -213,15 +213,15 @@ class Functions(Mapping[str, Function]):
         self._model._journal.other_changed(function=function.name)
 
     def _obstacle_to_removal(
-        self, function: Function, doomed: Mapping[str, Function]
+        self, function: Function, removed: Mapping[str, Function]
     ) -> str | None:
         for caller in self._callers_of(function.name):
-            if caller._graph.name not in doomed:
+            if caller._graph.name not in removed:
                 return f"'{caller._name}' calls it"
         holders = self._holders_of(function)
         if holders == (Holder.CUSTOM_GRADIENT,) and function.name not in self._roots():
             entries = (e for e in self._library.gradient if e.gradient_func == function.name)
-            if all(entry.function_name in doomed for entry in entries):
+            if all(entry.function_name in removed for entry in entries):
                 return None
         return f"{holders[0].value} names it" if holders else None
 
@@ -235,14 +235,14 @@ class Functions(Mapping[str, Function]):
         self._holders = None
 
     def _remove_orphans(self) -> None:
-        """Removes the functions that edits have left unused. Those found unused stay."""
+        """Removes the functions that edits have left unused, but not those that always were."""
         while self._suspects:
             name, _ = self._suspects.popitem()
             if name in self._functions:
                 group = self._group_of(self._functions[name]) or [name]
-                doomed = {member: self._functions[member] for member in group}
-                if not any(self._obstacle_to_removal(f, doomed) for f in doomed.values()):
-                    self.remove(*doomed.values())
+                removed = {member: self._functions[member] for member in group}
+                if not any(self._obstacle_to_removal(f, removed) for f in removed.values()):
+                    self.remove(*removed.values())
 
     def _flush(self) -> None:
         for function in self._functions.values():

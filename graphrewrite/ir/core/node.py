@@ -12,7 +12,13 @@ from graphrewrite.ir.core import type_checks
 from graphrewrite.ir.core.holds import Hold, Holder
 from graphrewrite.ir.core.value import Value, check_values, is_handle
 from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.attr_names import ANNOTATIONS, ASSIGNED_DEVICE, COLOCATION, TPU_REPLICATE
+from graphrewrite.ir.types.attr_names import (
+    ANNOTATIONS,
+    ASSIGNED_DEVICE,
+    COLOCATION,
+    OUTPUT_SHAPES,
+    TPU_REPLICATE,
+)
 from graphrewrite.ir.types.attrs import Attrs, decode, encode, functions_named_in
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.op_defs import Op, Slot
@@ -29,7 +35,10 @@ class _NoSuchInput(EditError, IndexError):
 
 
 class Node:
-    """An operation. Every property that can be set checks the edit before it commits it."""
+    """An operation. Setting a property checks the edit before it commits it.
+
+    In a `match` statement, the pattern is `Node(op, inputs)`.
+    """
 
     __slots__ = (
         "_control_consumers", "_control_inputs", "_graph", "_inputs", "_is_removed", "_name",
@@ -55,10 +64,12 @@ class Node:
 
     @property
     def graph(self) -> Graph:
+        """The top graph or function that holds this node."""
         return self._graph
 
     @property
     def name(self) -> str:
+        """The name, unique in its graph. Renaming a pinned node is refused."""
         return self._name
 
     @name.setter
@@ -77,6 +88,7 @@ class Node:
 
     @property
     def attrs(self) -> Attrs:
+        """The attributes as a mutable mapping, with the op's defaults filled in."""
         return Attrs(self)
 
     def become(
@@ -92,7 +104,7 @@ class Node:
 
     @property
     def inputs(self) -> tuple[Value, ...]:
-        """The data inputs. Setting them brings attributes such as `N` and `T` into line."""
+        """The data inputs. Setting them updates attributes such as `N` and `T`."""
         return tuple(self._inputs)
 
     @inputs.setter
@@ -136,6 +148,7 @@ class Node:
 
     @property
     def control_inputs(self) -> tuple[Node, ...]:
+        """The nodes that must run before this one."""
         return tuple(self._control_inputs)
 
     @control_inputs.setter
@@ -145,6 +158,7 @@ class Node:
         self.remove_control_inputs([node for node in self._control_inputs if node not in wanted])
 
     def add_control_inputs(self, nodes: Iterable[Node]) -> None:
+        """Makes this node wait for `nodes` too."""
         new = [
             node for node in self._graph._listed_nodes(nodes) if node not in self._control_inputs
         ]
@@ -160,6 +174,7 @@ class Node:
             self._edges_changed()
 
     def remove_control_inputs(self, nodes: Iterable[Node]) -> None:
+        """Stops waiting for `nodes`. Those that it does not wait for are ignored."""
         for node in list(nodes):
             if node in self._control_inputs:
                 del self._control_inputs[node], node._control_consumers[self]
@@ -180,6 +195,7 @@ class Node:
 
     @property
     def requested_device(self) -> str:
+        """The `device` field of the NodeDef; empty if it has none."""
         return self._proto.device
 
     @requested_device.setter
@@ -191,6 +207,7 @@ class Node:
 
     @property
     def assigned_device(self) -> str:
+        """The device that a placer chose, in `_mlir_assigned_device`; empty if none did."""
         return self._text_attr(ASSIGNED_DEVICE)
 
     @assigned_device.setter
@@ -241,6 +258,7 @@ class Node:
 
     @property
     def is_removed(self) -> bool:
+        """Whether an edit has removed the node from its graph."""
         return self._is_removed
 
     @property
@@ -251,7 +269,7 @@ class Node:
 
     @property
     def named_by(self) -> tuple[str, ...]:
-        """What outside the graph needs this node, in words: signatures, the saver, collections."""
+        """What refers to the node from outside the graph, in words, such as "the saver"."""
         return tuple({ref.role: None for ref in self._references() if ref.hold >= Hold.FOLLOW})
 
     @property
@@ -282,7 +300,7 @@ class Node:
         return any(name in attrs and attrs[name].b for name in ("inplace", "in_place"))
 
     def _marks(self) -> dict[str, Any]:
-        """The underscore attributes that may give the node a job beyond that of its op."""
+        """The underscore attributes that may change how the node is run or compiled."""
         stored = self._proto.attr
         names = (name for name in stored if name.startswith("_") and name not in ANNOTATIONS)
         return {name: stored[name] for name in names}
@@ -363,15 +381,15 @@ class Node:
 
     def _edges_changed(self, *, may_close_cycle: bool = True) -> None:
         graph = self._graph
-        graph._misspelled[self] = None
+        graph._stale_inputs[self] = None
         if may_close_cycle or graph._has_v1_loops():  # Frames are checked along with cycles.
             graph._may_have_new_cycle = True
         self._changed()
 
     def _outputs_changed(self) -> None:
-        """Notes that the outputs have new names or numbers, which consumers spell out."""
+        """Notes that the outputs have new names or indices, so the consumers' inputs are stale."""
         self._slots = self._output_list = None
-        self._graph._misspelled.update(dict.fromkeys((*self.consumers, *self._control_consumers)))
+        self._graph._stale_inputs.update(dict.fromkeys((*self.consumers, *self._control_consumers)))
         self._changed()
 
     def _called_functions(self) -> list[str]:
@@ -424,7 +442,7 @@ class Node:
         if is_needed and tensor.dtype != self.attrs.get("dtype", tensor.dtype):
             raise EditError(f"the readers of '{self._name}' do not take {tensor.dtype}")
         if (old := self._constant()) and old.shape != tensor.shape:
-            self._store_attr("_output_shapes", None)
+            self._store_attr(OUTPUT_SHAPES, None)
         # A lazy tensor leaves its dtype and shape here; the elements follow when written.
         self._store_attr("value", encode("value", wrap_tensor(tensor._proto)))
         self._store_attr("dtype", encode("dtype", tensor.dtype))

@@ -1,4 +1,4 @@
-"""`Graph.replace`: takes a node out without losing anything that hung on it."""
+"""`Graph.replace`: removes a node, and keeps its control edges, placement and name."""
 
 from __future__ import annotations
 
@@ -40,7 +40,8 @@ class _Replacement:
     """One replacement, worked out in full before anything is changed.
 
     `fresh` are the nodes that were added for it and serve nothing else, so they may inherit from
-    the old node. Where none of them can take over, a carrier does: an Identity, IdentityN or NoOp.
+    the old node. The `successor` takes its name and control edges: the fresh node with the same
+    outputs, or else a new Identity, IdentityN or NoOp that forwards the replacement.
     """
 
     def __init__(
@@ -59,12 +60,12 @@ class _Replacement:
         self.has_gaps = None in self.given
         self.fresh = self._find_fresh()
         self.controls = dict(node._control_inputs)
-        self.gates: dict[Value, None] = {}  # Values that the replacement must still wait for.
+        self.awaited: dict[Value, None] = {}  # Values that the replacement must still wait for.
         self._trace_bypassed(ignoring)
 
         whole = len(self.roots) == 1 and self.given == list(self.roots[0].outputs)
-        self.heir = self.roots[0] if whole and self.roots[0] in self.fresh else None
-        self.carrier_reason = None if self.heir else self._why_a_carrier()
+        self.successor = self.roots[0] if whole and self.roots[0] in self.fresh else None
+        self.why_forwarded = None if self.successor else self._why_forwarded()
 
     def _find_fresh(self) -> dict[Node, None]:
         added = self.graph._journal.total.added
@@ -94,7 +95,7 @@ class _Replacement:
             raise EditError(f"the replacement depends on '{self.node._name}'; use `redirect`")
         kept_nodes.update(value._node for value in kept_values)
         if self.graph.has_v1_control_flow and self.node._op not in op_families.MERGES:
-            self.gates.update({value: None for value in ignoring if value not in kept_values})
+            self.awaited.update({value: None for value in ignoring if value not in kept_values})
 
         kept_values.update(ignoring)
         pending = list(self.node._inputs)
@@ -114,21 +115,21 @@ class _Replacement:
                 self.controls.update(node._control_inputs)
                 pending += node._inputs
             elif not node._is_boundary or self.graph.has_v1_control_flow:
-                self.gates[value] = None
+                self.awaited[value] = None
         for root in self.roots:
             self.controls.pop(root, None)
         if len(self.roots) == 1 and _waits_for_its_edges(self.roots[0]):
             for control in self.roots[0]._control_inputs:
                 self.controls.pop(control, None)
 
-    def _why_a_carrier(self) -> str | None:
+    def _why_forwarded(self) -> str | None:
         node = self.node
         has_switch = any(root._op in op_families.SWITCHES for root in self.roots)
         for reference in node._references():
             follows = reference.hold is Hold.FOLLOW and reference.index is not None
             if reference.hold >= Hold.FOLLOW and (has_switch or not follows):
                 return f"{reference.role} names it"
-        if (self.controls or self.gates) and not all(root in self.fresh for root in self.roots):
+        if (self.controls or self.awaited) and not all(root in self.fresh for root in self.roots):
             return "it waits for other nodes"
         if node._control_consumers:
             if not self.roots or has_switch or any(root.can_be_fed for root in self.roots):
@@ -177,40 +178,46 @@ class _Replacement:
 
     def check(self) -> None:
         node = self.node
-        if self.carrier_reason and any(value.is_ref for value in node.outputs):
-            raise EditError(f"'{node._name}' must stay a reference: {self.carrier_reason}")
-        stays_const = self.heir is not None and self.heir._op == "Const"
+        if self.why_forwarded and any(value.is_ref for value in node.outputs):
+            raise EditError(f"'{node._name}' must stay a reference: {self.why_forwarded}")
+        stays_const = self.successor is not None and self.successor._op == "Const"
         if not stays_const and any(reference.needs_const for reference in node._references()):
             raise EditError(f"'{node._name}' must stay a Const for the object graph")
-        if node._control_consumers and node._op in op_families.SWITCHES and not self.heir:
+        if node._control_consumers and node._op in op_families.SWITCHES and not self.successor:
             raise EditError(f"other nodes wait for the Switch '{node._name}'")
         if any(root in node._control_consumers for root in self.roots):
             raise EditError(f"the replacement waits for '{node._name}'")
-        if self.carrier_reason and node._op == self._carrier_op() and node._inputs == self.values:
-            raise EditError(f"'{node._name}' must stay: {self.carrier_reason}")
-
-    def _carrier_op(self) -> str:
-        return {0: "NoOp", 1: "Identity"}.get(len(self.given), "IdentityN")
+        if (
+            self.why_forwarded
+            and node._op == op_families.forwarding_op(len(self.given))
+            and node._inputs == self.values
+        ):
+            raise EditError(f"'{node._name}' must stay: {self.why_forwarded}")
 
     def commit(self) -> None:
         graph, node = self.graph, self.node
-        waits = [*self.controls, *graph.control_edges_for(self.gates)]
+        waits = [*self.controls, *graph.control_edges_for(self.awaited)]
         # Whatever else is fresh comes after these, and a Merge would not pass deadness on.
         entries = [n for n in self.fresh if not any(v._node in self.fresh for v in n._inputs)]
         for entry in entries:
             entry.add_control_inputs(waits)
         if graph._has_v1_loops():
             self._tie_into_loop([n for n in entries if not (n._inputs or n._control_inputs)])
-        if self.carrier_reason:
+        if self.why_forwarded:
             # An output that nothing reads only has to keep the places of those after it.
-            carried = [value or self.values[0] for value in self.given]
+            forwarded = [value or self.values[0] for value in self.given]
             olds = zip(node.outputs, self.given, strict=False)
             dtypes = [(old if new else self.values[0]).dtype for old, new in olds]
             attrs = {"T": dtypes if len(dtypes) > 1 else dtypes[0]} if dtypes else {}
             waits += [] if self.values else self.roots
-            self.heir = graph.add(self._carrier_op(), carried, attrs=attrs, control_inputs=waits)
-            self.fresh[self.heir] = None
-            self.given, self.roots = list(self.heir.outputs), [self.heir]
+            self.successor = graph.add(
+                op_families.forwarding_op(len(self.given)),
+                forwarded,
+                attrs=attrs,
+                control_inputs=waits,
+            )
+            self.fresh[self.successor] = None
+            self.given, self.roots = list(self.successor.outputs), [self.successor]
         for new in self.fresh:
             inherit_placement(new, like=node)
 
@@ -220,19 +227,19 @@ class _Replacement:
         for consumer in node.control_consumers:
             consumer.add_control_inputs(self.roots)
             consumer.remove_control_inputs([node])
-        if self.heir:
-            graph._colocation.move_followers(node, self.heir)
-        takes_name = node.is_pinned or self.heir in graph._unnamed
+        if self.successor:
+            graph._colocation.move_followers(node, self.successor)
+        takes_name = node.is_pinned or self.successor in graph._unnamed
         self._move_references()
 
         producers = [*(value._node for value in node._inputs), *node._control_inputs]
         origin, shapes = graph._origin(node), self._recorded_shapes()
         graph.remove(node)
-        if self.heir and takes_name:
-            graph._set_name(self.heir, node._name)
-            graph._origins[self.heir] = origin
-            if shapes and None not in shapes and OUTPUT_SHAPES not in self.heir.attrs:
-                self.heir._store_attr(OUTPUT_SHAPES, encode(OUTPUT_SHAPES, shapes))
+        if self.successor and takes_name:
+            graph._set_name(self.successor, node._name)
+            graph._origins[self.successor] = origin
+            if shapes and None not in shapes and OUTPUT_SHAPES not in self.successor.attrs:
+                self.successor._store_attr(OUTPUT_SHAPES, encode(OUTPUT_SHAPES, shapes))
         graph.remove_unused(producer for producer in producers if producer not in self.roots)
 
     def _tie_into_loop(self, sources: list[Node]) -> None:
@@ -245,7 +252,7 @@ class _Replacement:
             source.add_control_inputs(pivots)
 
     def _recorded_shapes(self) -> list[Shape | None]:
-        """Those of the old outputs that the heir has too; None where one is not recorded."""
+        """Those of the old outputs that the successor has too; None where one is not recorded."""
         attrs = self.node._proto.attr
         if OUTPUT_SHAPES not in attrs or self.has_gaps:
             return []
@@ -256,8 +263,8 @@ class _Replacement:
         for reference in self.graph._references.pop(self.node, ()):
             if reference.hold < Hold.FOLLOW:
                 reference.node = None
-            elif self.heir:
-                self.graph._hold(reference, self.heir)
+            elif self.successor:
+                self.graph._hold(reference, self.successor)
             elif reference.index is not None and reference.index < len(self.given):
                 value = self.given[reference.index]
                 assert value is not None

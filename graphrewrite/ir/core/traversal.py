@@ -36,10 +36,10 @@ def ancestors(
 
 
 def sort_nodes(graph: Graph) -> tuple[list[Node], list[Node]]:
-    """The nodes that can be put in order, in order; and those that a cycle holds up."""
+    """The nodes that can be put in order, in order; and those on or behind a cycle."""
     unsorted = dict.fromkeys(graph.nodes)
     ordered = []
-    # Most graphs are stored nearly in order. A node that comes too early is parked behind a
+    # Most graphs are stored nearly in order. A node that comes too early is queued behind a
     # producer, with its position and the producers that it has yet to look at.
     parked: dict[Node, list[tuple[int, Node, Iterator[Node]]]] = {}
     for position, node in enumerate(graph.nodes):

@@ -146,7 +146,7 @@ def change_op(
     *,
     is_retyping: bool = False,
 ) -> None:
-    """`Node.become`. With `is_retyping`, the caller sees to it that readers take the new types."""
+    """`Node.become`. With `is_retyping`, the caller must retype the readers."""
     graph, inputs = node._graph, listed_inputs(inputs)
     graph._check_members(node)
     for value in inputs:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from graphrewrite.errors import EditError
+from graphrewrite.ir.types.attr_names import OUTPUT_SHAPES
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.op_defs import Slot
 from graphrewrite.ir.types.shapes import Shape, read_shape
@@ -20,7 +21,10 @@ _FIRST_VERSION_WITH_SCALAR_PLACEHOLDERS = 22
 
 
 class Value:
-    """One output of a node. A function's argument is the output of its `_Arg` node."""
+    """One output of a node. A function's argument is the output of its `_Arg` node.
+
+    In a `match` statement, the pattern is `Value(node, index)`.
+    """
 
     __slots__ = ("_index", "_node", "_port", "_uses")
     __match_args__ = ("node", "index")
@@ -28,7 +32,7 @@ class Value:
     def __init__(self, node: Node, index: int, port: str | None = None) -> None:
         self._node = node
         self._index = index
-        self._port = port  # How a body spelled an output that no definition explains.
+        self._port = port  # Its spelling in a function body, if the op has no such output.
         self._uses: dict[tuple[Node, int], None] = {}
 
     def __repr__(self) -> str:
@@ -36,10 +40,12 @@ class Value:
 
     @property
     def node(self) -> Node:
+        """The node that computes this value."""
         return self._node
 
     @property
     def index(self) -> int:
+        """The position among its node's outputs."""
         return self._index
 
     @property
@@ -61,7 +67,7 @@ class Value:
 
     @property
     def shape(self) -> Shape:
-        """The shape that the model records for this tensor; nothing is inferred."""
+        """The shape that the model records, which may be stale. `Context.shape` infers one."""
         node = self._node
         if node._op == "Const" and (tensor := node._constant()):
             return Shape(tensor.shape)
@@ -71,15 +77,18 @@ class Value:
             producer = node._graph._model._graph_def.versions.producer
             is_legacy = producer < _FIRST_VERSION_WITH_SCALAR_PLACEHOLDERS
             return Shape() if is_legacy and shape.rank == 0 else shape
-        if "_output_shapes" in attrs and self._port is None:
-            shapes = attrs["_output_shapes"].list.shape
+        if OUTPUT_SHAPES in attrs and self._port is None:
+            shapes = attrs[OUTPUT_SHAPES].list.shape
             if self._index < len(shapes):
                 return read_shape(shapes[self._index])
         return Shape()
 
     @property
     def source(self) -> Value:
-        """The value that this one is, behind any Identity nodes that cannot be fed."""
+        """The value at the start of the chain of Identity nodes that ends in this one.
+
+        The walk stops at a node that can be fed.
+        """
         if self._node._op != "Identity":
             return self
         # Each step is remembered, or the readers along one chain would take quadratic time.
@@ -96,7 +105,7 @@ class Value:
 
     @property
     def constant(self) -> Tensor | None:
-        """What this always is: the value of a Const, through Identity nodes, if none can be fed."""
+        """The tensor of the Const that is its `source`; None if it can vary or be fed."""
         node = self.source._node
         return node._constant() if node._op == "Const" and not node.can_be_fed else None
 
@@ -107,6 +116,7 @@ class Value:
 
     @property
     def use_count(self) -> int:
+        """The number of data edges that read this value."""
         return len(self._uses)
 
     @property
@@ -118,8 +128,8 @@ class Value:
     def is_exclusive(self) -> bool:
         """Whether its node may be absorbed by the one node that reads this value.
 
-        The node is then pure, not named and not fed, nothing else depends on it, and it has no mark
-        that its reader lacks.
+        The node is then pure, not named and not fed, nothing else depends on it, and it has no
+        underscore attribute, such as that of an XLA cluster, that its reader lacks.
         """
         node, readers = self._node, self._node.consumers
         if len(readers) != 1 or not self._uses or node._control_consumers or not node.is_pure:
@@ -131,7 +141,7 @@ class Value:
     def redirect(self, replacement: Value) -> None:
         """Makes every consumer read `replacement` instead, except for those that compute it.
 
-        This moves data edges and nothing else; `Graph.replace` is for getting rid of a node.
+        This moves data edges and nothing else; to remove the node too, use `Graph.replace`.
         """
         check_values([replacement])
         spared = self._nodes_computing(replacement)
@@ -143,7 +153,7 @@ class Value:
             node._rewire(slot, replacement)
 
     def _nodes_computing(self, replacement: Value) -> set[Node]:
-        """Its producer, and the new nodes on the way there. Old ones would take a whole search."""
+        """Its producer and that one's newly added ancestors. Searching old nodes costs too much."""
         new = self._node._graph._journal.records[-1].added
         upstream = {self._node, *(value._node for value in self._node._inputs)}
         found, pending = {replacement._node}, [replacement._node]
@@ -192,7 +202,7 @@ class Shortcuts:
 
 
 def check_values(items: Iterable[object]) -> None:
-    """Refuses anything but values, and says what a beginner may have meant."""
+    """Refuses anything but values, and says what to write instead."""
     for item in items:
         if not isinstance(item, Value):
             is_node = hasattr(item, "outputs")

@@ -8,6 +8,7 @@ from typing import Any
 from graphrewrite.ir.core import type_checks
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import (
     ASSIGNED_DEVICE,
 )
@@ -23,8 +24,8 @@ def join_contexts(nodes: Iterable[Node], *, like: Node) -> None:
 
 
 def forward(node: Node, values: Sequence[Value]) -> None:
-    """Turns `node`, in place, into an Identity, IdentityN or NoOp that hands on `values`."""
-    node.become({0: "NoOp", 1: "Identity"}.get(len(values), "IdentityN"), values)
+    """Turns `node`, in place, into an Identity, IdentityN or NoOp that returns `values`."""
+    node.become(op_families.forwarding_op(len(values)), values)
 
 
 def become_identity(node: Node, value: Value, *, port: int = 0) -> None:
@@ -45,7 +46,7 @@ def become_identity(node: Node, value: Value, *, port: int = 0) -> None:
 
 
 def cut_to_constant(value: Value, tensor: Tensor) -> Value:
-    """Has all that reads `value` read a constant, which keeps the name where it can."""
+    """Replaces `value` with a constant, under the same name where that is possible."""
     node = _cut(value, "Const", {"dtype": tensor.dtype, "value": tensor})
     if tensor.dtype in HOST_ONLY_DTYPES:
         node.assigned_device = node.requested_device = ""
@@ -74,5 +75,5 @@ def _cut(value: Value, op: str, attrs: Mapping[str, Any]) -> Node:
 
 
 def variable_to_constant(variable: Node, tensor: Tensor) -> None:
-    """The caller retypes all that read the variable's handle."""
+    """Turns a variable into a Const. The caller must retype the readers of its handle."""
     type_checks.change_op(variable, "Const", [], {"value": tensor}, is_retyping=True)

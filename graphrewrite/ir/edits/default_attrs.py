@@ -1,4 +1,4 @@
-"""Spells out or leaves out the attributes that have their op's default."""
+"""Adds or strips the attributes that have their op's default."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from graphrewrite.runtime.schema import Proto
 
 
 def strip_defaults(model: Module) -> int:
-    """Returns how many attributes went. Only the registry is trusted to give them back."""
+    """Returns how many were stripped. An op that is not registered keeps its attributes."""
     count = 0
     for node, op in _nodes_with_ops(model):
         attrs = node._proto.attr
@@ -25,7 +25,7 @@ def strip_defaults(model: Module) -> int:
 
 
 def add_defaults(model: Module) -> int:
-    """Returns how many attributes came. Those that the model's exporter did not know stay out."""
+    """Returns how many were added. Those that the model's exporter did not know are left out."""
     listed = (
         () if model._meta_graph is None else model._meta_graph.meta_info_def.stripped_op_list.op
     )

@@ -1,4 +1,4 @@
-"""The shapes that a model records for its tensors, which loaders and Grappler take on trust."""
+"""The shapes that a model records for its tensors, which loaders and Grappler trust."""
 
 from __future__ import annotations
 
@@ -6,18 +6,17 @@ from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass, field
 
 from graphrewrite.ir.core.calls import Call, CallKind, type_mismatch
-from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.function import Function, signature_types
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
+from graphrewrite.ir.types.attr_names import API_IMPLEMENTS, API_PREFERRED_DEVICE, OUTPUT_SHAPES
 from graphrewrite.ir.types.attrs import encode
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape
 
-_RECORD = "_output_shapes"
-_CALL_RECORD = "output_shapes"  # Of an If, Case or While.
+_CALL_SHAPES = "output_shapes"  # Of an If, Case or While.
 
 
 def declare_shape(value: Value, shape: Shape) -> None:
@@ -25,8 +24,8 @@ def declare_shape(value: Value, shape: Shape) -> None:
     node = value.node
     if node in node.graph:
         _store(node, "shape", shape)
-    if node not in node.graph or _RECORD in node.attrs:
-        _store(node, _RECORD, [shape])
+    if node not in node.graph or OUTPUT_SHAPES in node.attrs:
+        _store(node, OUTPUT_SHAPES, [shape])
 
 
 @dataclass
@@ -49,7 +48,7 @@ class Downstream:
     def __init__(self, inputs: Iterable[Value]) -> None:
         self.regions: dict[Graph, DependentNodes] = {}
         self.unentered: list[Node] = []
-        """The nodes there that run functions in some way of their own, such as BatchFunction."""
+        """The dependent nodes that run functions but are not calls, such as BatchFunction."""
         self._copies: dict[tuple[Function, tuple[int, ...], bool], Function] = {}
         sources: dict[Graph, list[Node]] = {}
         for value in inputs:
@@ -57,17 +56,17 @@ class Downstream:
             self.regions.setdefault(value.node.graph, DependentNodes(value.node.graph.name, False))
         self._pending = list(sources.items())
         while self._pending:
-            self._spread(*self._pending.pop())
+            self._propagate(*self._pending.pop())
 
     def record(self, shape_of: Callable[[DependentNodes, Value, Shape], Shape]) -> None:
-        """Rewrites every record there. `shape_of` is given a tensor with what was recorded."""
+        """Rewrites every recorded shape. `shape_of` is given a tensor with what was recorded."""
         updates: list[tuple[Node, str, list[Shape]]] = []
         for region in self.regions.values():
             for node in region.arguments:
                 value = node.outputs[0]
-                updates.append((node, _RECORD, [shape_of(region, value, value.shape)]))
+                updates.append((node, OUTPUT_SHAPES, [shape_of(region, value, value.shape)]))
             for node in region.nodes:
-                for name in (_RECORD, _CALL_RECORD) if Call.of(node) else (_RECORD,):
+                for name in (OUTPUT_SHAPES, _CALL_SHAPES) if Call.of(node) else (OUTPUT_SHAPES,):
                     if old := node.attrs.get(name):
                         pairs = zip(node.outputs, old, strict=False)
                         updates.append((node, name, [shape_of(region, *pair) for pair in pairs]))
@@ -83,7 +82,7 @@ class Downstream:
                     if arg.type == DType.VARIANT:
                         del arg.handle_data[:]
 
-    def _spread(self, graph: Graph, sources: list[Node]) -> None:
+    def _propagate(self, graph: Graph, sources: list[Node]) -> None:
         reached = ancestors(sources, lambda node: node.consumers)
         region = self.regions[graph]
         region.nodes += [node for node in reached if node in graph]
@@ -94,7 +93,7 @@ class Downstream:
                 self.unentered.append(node)
 
     def _enter(self, call: Call, reached: Set[Node], outer: DependentNodes) -> None:
-        # A loop can hand any variable on to any other. A handle is a scalar whatever is fed.
+        # Any variable of a loop may flow into any other. A handle is a scalar whatever is fed.
         indices = tuple(
             index
             for index, value in enumerate(call.operands)
@@ -113,7 +112,11 @@ class Downstream:
         library = function.model.functions
         siblings = (library[name] for name in library._group_of(function))
         # Gradients share the name of the interface, but not its signature.
-        group = [f for f in siblings if f is not function and _types(f) == _types(function)]
+        group = [
+            f
+            for f in siblings
+            if f is not function and signature_types(f) == signature_types(function)
+        ]
         interface = None
         for member in (function, *group):
             copy = self._copies[member, indices, is_conditional] = library.copy(member)
@@ -125,15 +128,11 @@ class Downstream:
             self._pending.append((copy, arguments))
 
 
-def _types(function: Function) -> list[list[DType | None]]:
-    return [[value.dtype for value in side] for side in (function.arguments, function.results)]
-
-
 def _join_group(copy: Function, original: Function, interface: str) -> None:
     """The implementations of an interface are copied together, and form a group of their own."""
     copy.attrs[API_IMPLEMENTS] = interface
-    if device := original.attrs.get("api_preferred_device"):
-        copy.attrs["api_preferred_device"] = device
+    if device := original.attrs.get(API_PREFERRED_DEVICE):
+        copy.attrs[API_PREFERRED_DEVICE] = device
 
 
 def _store(node: Node, name: str, value: Shape | list[Shape]) -> None:

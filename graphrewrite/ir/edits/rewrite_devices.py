@@ -15,7 +15,7 @@ from graphrewrite.runtime.schema import Proto
 
 _ARGUMENT_ATTRS = (ASSIGNED_DEVICE, "_composite_device")
 _ALLOWED_DEVICES = "allowed_devices"
-# These ops take devices as operands, so they can be given other ones but cannot do without.
+# These ops take devices as operands, so those can be changed but not cleared.
 _DEVICE_OPERANDS = {
     **dict.fromkeys(
         ("Send", "Recv", "_Send", "_Recv", "_HostSend", "_HostRecv"), ("send_device", "recv_device")
@@ -59,7 +59,7 @@ def place_variable_objects(model: Module, names: Container[str], device: str) ->
 
 
 def _only_requests_devices(graph: Graph) -> bool:
-    """Looks at the bare message, to spare most graphs from being indexed."""
+    """Reads the raw message, so that most graphs need not be indexed."""
     if isinstance(graph, Function):
         stored = (entry.attr for entry in graph._proto.arg_attr.values())
         if any(name in attrs for attrs in stored for name in _ARGUMENT_ATTRS):
@@ -78,7 +78,7 @@ def _rewrite_requests(graph: Graph, rewrite: Callable[[str], str]) -> None:
 
 
 def _rewrite_nodes(graph: Graph, rewrite: Callable[[str], str]) -> None:
-    # This loop is all the work on a large model, so it goes past the setters' checks.
+    # This loop is all the work on a large model, so it skips the setters' checks.
     for node in graph.nodes:
         proto = node._proto
         if (old := proto.device) and (new := rewrite(old)) != old:
@@ -105,7 +105,7 @@ def _rewrite_attr(node: Node, name: str, rewrite: Callable[[str], str]) -> None:
         return
     new = rewrite(old) if isinstance(old, str) else [item and rewrite(item) for item in old]
     if new != old:
-        # A list of allowed devices in which one is open allows all.
+        # A list of allowed devices with an empty entry allows all.
         node._store_attr(name, encode(name, new) if new and all(new) else None)
 
 

@@ -1,4 +1,4 @@
-"""Edits that reach down through calls, and leave the functions as they are for everyone else.
+"""Specializes called functions, without changing them for their other callers.
 
 Each works on copies, and makes one copy for all the calls that need the same edit.
 """
@@ -12,12 +12,12 @@ from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
+from graphrewrite.ir.types.attr_names import API_IMPLEMENTS, IMPLEMENTS
 from graphrewrite.ir.types.tensors import Tensor
 
 
 def push_constants(constants: Mapping[Value, Tensor]) -> None:
-    """Repeats constants inside the calls, branches and loops that they are passed to."""
+    """Copies constants into the calls, branches and loops that they are passed to."""
     copies: dict[tuple[Function, tuple[tuple[int, Tensor], ...]], Function] = {}
     pending = [constants]
     while pending:
@@ -36,7 +36,7 @@ def push_constants(constants: Mapping[Value, Tensor]) -> None:
                     continue
                 if (function, read) not in copies:
                     copy = copies[function, read] = function.model.functions.copy(function)
-                    pending.append({_repeat(call, copy, i, t): t for i, t in read})
+                    pending.append({_bind_argument(call, copy, i, t): t for i, t in read})
                 call.retarget(position, copies[function, read])
 
 
@@ -49,24 +49,21 @@ def _through_identities(constants: Mapping[Value, Tensor]) -> dict[Value, Tensor
 
 
 def _can_specialize(call: Call) -> bool:
-    """Not where the copy would lose a gradient, or something else stands in for the body."""
+    """False if the copy would lose a gradient, or a loader or converter may swap the body."""
     return not type_mismatch(call) and not any(
         function.is_generic
         or function._has_custom_gradient()
         or API_IMPLEMENTS in function.attrs
-        or "_implements" in function.attrs
+        or IMPLEMENTS in function.attrs
         for function in call.functions
     )
 
 
 def _is_invariant(body: Function, index: int) -> bool:
-    sources = ancestors(
-        [body.results[index].node], lambda n: [v.node for v in n.inputs if n.op == "Identity"]
-    )
-    return body.arguments[index].node in sources
+    return body.results[index].source is body.arguments[index]
 
 
-def _repeat(call: Call, function: Function, index: int, tensor: Tensor) -> Value:
+def _bind_argument(call: Call, function: Function, index: int, tensor: Tensor) -> Value:
     argument = function.arguments[index]
     constant = function.add_constant(tensor, name=f"{argument.node.name}/bound").outputs[0]
     for node, slot in argument.uses:

@@ -1,4 +1,4 @@
-"""Mends what any pass may leave, and is valid, but that TensorFlow cannot load or run."""
+"""Workarounds for TensorFlow bugs that valid graphs trigger. They run after every pass."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ def apply_workarounds(changes: Changes[Node]) -> None:
     for graph in dict.fromkeys(node._graph for node in edited):
         _separate_device_indices(graph)
         _guard_effects_of_cases(graph)
-        _guard_doubled_sides(graph)
-        _pace_unread_enters(graph)
+        _guard_doubled_switch_outputs(graph)
+        _tie_unread_enters_to_loop(graph)
         if isinstance(graph, Function):
             _store_producers_first(graph)
 
@@ -33,7 +33,7 @@ def needs_distinct_results(graph: Graph) -> bool:
 
 
 def _separate_results(changes: Changes[Node]) -> None:
-    """Gives an Identity to each such result that edits have made a repeat of another."""
+    """Adds an Identity where edits have made a function return one tensor twice."""
     for graph in dict.fromkeys(node._graph for node in changes.changed if node._op == RESULT):
         if isinstance(graph, Function) and needs_distinct_results(graph):
             _separate(graph)
@@ -70,12 +70,15 @@ def _guard_effects_of_cases(graph: Graph) -> None:
 
 
 def doubles_a_true_side(node: Node) -> bool:
-    """Grappler makes this sum a product, whose factor it puts on the Switch's other side."""
+    """Whether `node` adds the true output of a Switch to itself.
+
+    Grappler turns the sum into a product, and puts the factor in the false branch.
+    """
     terms = set(node._inputs) if node._op in ("Add", "AddV2", "AddN") else ()
     return len(terms) == 1 and all(v._node._op == "Switch" and v._index == 1 for v in terms)
 
 
-def _guard_doubled_sides(graph: Graph) -> None:
+def _guard_doubled_switch_outputs(graph: Graph) -> None:
     for switch in graph.find("Switch"):
         for total in filter(doubles_a_true_side, switch.consumers):
             side = _opaque(total.inputs[0], f"{total.name}/side")
@@ -83,11 +86,11 @@ def _guard_doubled_sides(graph: Graph) -> None:
                 total.set_input(slot, side)
 
 
-def _pace_unread_enters(graph: Graph) -> None:
-    """A TF1 loop hangs if all that one device does in it is to tell others of an invariant.
+def _tie_unread_enters_to_loop(graph: Graph) -> None:
+    """A TF1 loop hangs if a device's only part in it is a control edge from a constant Enter.
 
-    An Enter that is only waited for stays on its own device, so it gets a reader that hears from
-    the loop in every round.
+    An Enter without data consumers stays on its own device, so it gets an Identity that waits for
+    the loop's counter in every iteration.
     """
     invariants = (node for node in graph.find(*op_families.ENTERS) if node.attrs.get("is_constant"))
     unread = [node for node in invariants if node._control_consumers and not node.consumers]
@@ -131,7 +134,7 @@ def _opaque(value: Value, name: str) -> Value:
 
 
 def _store_producers_first(function: Function) -> None:
-    """Grappler crashes as it sinks into a branch a node that is stored behind the conditional."""
+    """Grappler crashes when it sinks a node that is stored after the conditional into a branch."""
     if any(
         not node.attrs.get(LOWERED) for node in function.find(*op_families.IFS, *op_families.CASES)
     ):

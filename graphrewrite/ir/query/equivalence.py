@@ -16,7 +16,7 @@ _SMALL_SIZE = 2**12
 
 
 def special_marks(node: Node) -> list[str]:
-    """The underscore attributes that may give a node a job beyond that of its op."""
+    """The underscore attributes that may change how a node is run or compiled."""
     return sorted(node._marks())
 
 
@@ -39,7 +39,7 @@ def elements_digest(tensor: Tensor) -> bytes:
     """Equal only for tensors of one dtype and shape whose elements have the same bits."""
     proto = tensor._proto
     if not is_lazy(tensor) and not proto.tensor_content and tensor.size > _SMALL_SIZE:
-        # It may be one element that stands for millions.
+        # Decoding could expand one stored element to millions.
         return b"stored" + hashlib.sha256(proto.SerializeToString(deterministic=True)).digest()
     array = tensor.numpy()
     if tensor.dtype is DType.STRING:

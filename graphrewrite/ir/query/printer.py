@@ -13,12 +13,12 @@ from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value, top_spelling
-from graphrewrite.ir.types.attr_names import ASSIGNED_DEVICE, INPUT_SHAPES
+from graphrewrite.ir.types.attr_names import ASSIGNED_DEVICE, INPUT_SHAPES, OUTPUT_SHAPES
 from graphrewrite.ir.types.attrs import AttrVariable, FunctionRef, decode
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.types.tensors import Tensor, is_lazy
 
-_NOISE = ("_output_shapes", INPUT_SHAPES, "config_proto", "_construction_context")
+_NOISE = (OUTPUT_SHAPES, INPUT_SHAPES, "config_proto", "_construction_context")
 _MAX_ELEMENTS = 8
 _MAX_CHARACTERS = 80
 

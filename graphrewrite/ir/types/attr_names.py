@@ -1,4 +1,4 @@
-"""The names of the attributes that TensorFlow gives a meaning outside any OpDef."""
+"""The names of the attributes that TensorFlow interprets although no OpDef declares them."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ READ_ONLY_INPUTS = "_read_only_resource_inputs"
 INPUT_SHAPES = "_input_shapes"
 CLUSTER = "_graphrewrite_xla_cluster"
 
+NO_INLINE = "_noinline"
+IMPLEMENTS = "_implements"  # Converters replace such a function with an op of their own.
 API_IMPLEMENTS = "api_implements"
 API_PREFERRED_DEVICE = "api_preferred_device"
 GRADIENT_HALVES = ("forward_function_name", "backward_function_name")

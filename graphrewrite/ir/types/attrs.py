@@ -21,7 +21,9 @@ class FunctionRef:
     """The value of a `func` attribute: a function's name, and the attributes to call it with."""
 
     name: str
+    """The name of a function in the library."""
     attrs: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """The values for the attributes of a generic function."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ class Attrs(MutableMapping[str, Any]):
         return decode(self._owner._attr_defaults()[name])
 
     def get(self, name: str, default: Any = None) -> Any:
+        """The attribute, or `default` if neither the node nor its op gives it a value."""
         return self[name] if name in self else default  # noqa: SIM401
 
     def __contains__(self, name: object) -> bool:
@@ -95,7 +98,7 @@ class Attrs(MutableMapping[str, Any]):
         return repr(dict(self))
 
     def stored(self) -> dict[str, Any]:
-        """The attributes that the model itself spells out."""
+        """The attributes that the model stores, without the defaults."""
         stored = self._owner._attr_map()
         return {name: self._owner._read_attr(name, stored[name]) for name in sorted(stored)}
 
@@ -148,7 +151,7 @@ def is_of_kind(attr: Proto, kind: str) -> bool:
 
 
 def encode(name: str, value: Any, kind: str | None = None) -> Proto:
-    """An AttrValue. `kind` is the op's word for the type, such as "list(int)", where known."""
+    """An AttrValue. `kind` is the type that the op declares, such as "list(int)", where known."""
     attr = schema.AttrValue()
     if isinstance(value, AttrVariable):
         kind = None

@@ -35,6 +35,7 @@ PARTITIONED_CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 IFS = frozenset({"If", "StatelessIf"})
 CASES = frozenset({"Case", "StatelessCase"})
 WHILES = frozenset({"While", "StatelessWhile"})
+FUNCTIONAL_OPS = PARTITIONED_CALLS | IFS | CASES | WHILES
 STATEFUL_FORMS = {
     "PartitionedCall": "StatefulPartitionedCall",
     "StatelessIf": "If",
@@ -100,3 +101,8 @@ ARGUMENT = "_Arg"
 RESULT = "_Retval"
 CONTROL_RESULT = "_ControlRet"
 MISSING = "_Missing"
+
+
+def forwarding_op(count: int) -> str:
+    """The op that returns that many inputs unchanged."""
+    return {0: "NoOp", 1: "Identity"}.get(count, "IdentityN")

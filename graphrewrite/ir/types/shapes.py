@@ -14,6 +14,7 @@ class Shape:
     """A tensor's dimensions. An unknown one is None, and so is `dims` when the rank is unknown."""
 
     dims: tuple[int | None, ...] | None
+    """The size of each dimension."""
 
     def __init__(self, dims: Iterable[int | None] | None = None) -> None:
         if dims is not None:
@@ -27,6 +28,7 @@ class Shape:
 
     @property
     def rank(self) -> int | None:
+        """The number of dimensions, if it is known."""
         return None if self.dims is None else len(self.dims)
 
     @property

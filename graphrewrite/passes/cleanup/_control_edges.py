@@ -20,13 +20,11 @@ _ALL_BITS = (1 << _WINDOW) - 1
 _NEED_ONLY_SOME_INPUTS = op_families.V1_CONTROL_FLOW | op_families.IGNORE_DEADNESS
 
 
-def redundant_control_edges(
-    graph: Graph, waiting: ControlDeps
-) -> Iterator[tuple[Node, list[Node]]]:
+def redundant_control_edges(graph: Graph, deps: ControlDeps) -> Iterator[tuple[Node, list[Node]]]:
     """Nodes, each with control inputs that it can do without."""
     if isinstance(graph, Function):
         for node in graph.control_outputs:
-            if orders_nothing(node, waiting):
+            if orders_nothing(node, deps):
                 yield from ((c, [node]) for c in node.control_consumers if c not in graph)
     order, _ = sort_nodes(graph)
     if not any(node.control_inputs for node in order):
@@ -35,15 +33,15 @@ def redundant_control_edges(
     for node in order:
         implied = paths.visit(node)
         if node.op not in op_families.IGNORE_DEADNESS:
-            idle = [c for c in node.control_inputs if c in implied or orders_nothing(c, waiting)]
-            if idle:
-                yield node, idle
+            redundant = [c for c in node.control_inputs if c in implied or orders_nothing(c, deps)]
+            if redundant:
+                yield node, redundant
 
 
-def orders_nothing(node: Node, waiting: ControlDeps) -> bool:
-    # What computes an argument is the caller's secret.
+def orders_nothing(node: Node, deps: ControlDeps) -> bool:
+    # The caller may have effects behind an argument.
     is_signal = node.op in (ARGUMENT, "EnsureShape") or "_pivot_for_cluster" in node.attrs
-    return not is_signal and waiting.on(node) is Dependency.NOTHING
+    return not is_signal and deps.on(node) is Dependency.NOTHING
 
 
 def is_plain(node: Node) -> bool:

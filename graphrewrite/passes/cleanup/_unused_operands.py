@@ -39,7 +39,7 @@ def can_narrow(call: Call, private: Set[Function]) -> bool:
 
 
 def drop_unused_results(call: Call, effects: Effects) -> int:
-    """Drops the results that nothing reads, but for those that an effect hangs on."""
+    """Drops the results that nothing reads, except those that alone keep an effect running."""
     if call.kind is CallKind.WHILE or call.node.named_by:
         return 0
     unused = {value.index for value in call.node.outputs if not value.use_count}
@@ -49,16 +49,16 @@ def drop_unused_results(call: Call, effects: Effects) -> int:
     return len(unused)
 
 
-def drop_unused_arguments(call: Call, waiting: ControlDeps) -> int:
+def drop_unused_arguments(call: Call, deps: ControlDeps) -> int:
     if call.kind is CallKind.WHILE:
         return 0
     rows = enumerate(zip(*(function.arguments for function in call.functions), strict=True))
     unused = [index for index, row in rows if not any(a.node.use_count for a in row)]
-    _remove_operands(call, unused, waiting)
+    _remove_operands(call, unused, deps)
     return len(unused)
 
 
-def drop_unused_loop_variables(call: Call, effects: Effects, waiting: ControlDeps) -> int:
+def drop_unused_loop_variables(call: Call, effects: Effects, deps: ControlDeps) -> int:
     """Drops the variables that feed only themselves and each other."""
     if call.kind is not CallKind.WHILE or call.node.named_by:
         return 0
@@ -84,14 +84,14 @@ def drop_unused_loop_variables(call: Call, effects: Effects, waiting: ControlDep
             if reader.op == RESULT and (index := reader.attrs["index"]) in unused:
                 reader.set_input(0, arguments[index])
     body.remove(*(node for node in body.nodes if node not in live), drop_bookkeeping=True)
-    _remove_operands(call, sorted(unused), waiting)
+    _remove_operands(call, sorted(unused), deps)
     return len(unused)
 
 
-def _remove_operands(call: Call, indices: list[int], waiting: ControlDeps) -> None:
+def _remove_operands(call: Call, indices: list[int], deps: ControlDeps) -> None:
     """The call still waits for an operand that has effects behind it, or that can be dead."""
     operands = call.operands
-    awaited = waiting.among(operands[index] for index in indices)
+    awaited = deps.among(operands[index] for index in indices)
     call.remove_operands(indices)
     call.node.add_control_inputs(call.node.graph.control_edges_for(awaited))
 
@@ -100,14 +100,14 @@ def _effect_roots(function: Function, effects: Effects) -> list[Node]:
     return [*function.control_outputs, *loose_effects(function, effects)]
 
 
-def _results_with_effects(function: Function, going: set[int], effects: Effects) -> set[int]:
-    """Those of the `going` results without which some effect would no longer be waited for."""
+def _results_with_effects(function: Function, dropped: set[int], effects: Effects) -> set[int]:
+    """Those of the `dropped` results without which some effect would no longer be waited for."""
     results = function.results
-    staying = (value.node for index, value in enumerate(results) if index not in going)
-    covered = ancestors([*staying, *function.control_outputs])
+    kept = (value.node for index, value in enumerate(results) if index not in dropped)
+    covered = ancestors([*kept, *function.control_outputs])
     at_risk = (node for node in function.nodes if node not in covered and may_write(node, effects))
     behind = ancestors(at_risk, _followers)
-    return {index for index in going if results[index].node in behind}
+    return {index for index in dropped if results[index].node in behind}
 
 
 def _followers(node: Node) -> Iterable[Node]:

@@ -44,9 +44,9 @@ class MergeDuplicates(ModelPass):
 
 
 def _merge_all(graph: Graph, effects: Effects, overwritten: set[Node], ctx: Context) -> bool:
-    """Returns whether to go again: a duplicate that had to stay may now be free, or come first."""
+    """Returns whether to run again: a duplicate that had to stay may now be removable."""
     originals, count, some_stay = _Originals(), graph.node_count, False
-    # Producers first, so that duplicates read the very same values by their turn.
+    # Producers first, so that duplicates already read the same values when they are visited.
     for node in sort_nodes(graph)[0]:
         if node in overwritten or not _can_be_shared(node, effects):
             continue
@@ -108,7 +108,7 @@ class _Originals:
 
 
 def _digest(const: Node) -> Hashable:
-    """A malformed constant is like no other."""
+    """A malformed constant equals no other."""
     value = const.attrs.get("value")
     try:
         return elements_digest(value) if isinstance(value, Tensor) else const
@@ -117,9 +117,9 @@ def _digest(const: Node) -> Hashable:
 
 
 def _may_be_overwritten(model: Model) -> set[Node]:
-    """The nodes whose output buffers an in-place op may get hold of.
+    """The nodes whose output buffers an in-place op may overwrite.
 
-    Many ops pass a buffer on when they have nothing to do, so this is all that leads to one.
+    Many ops forward their input buffer when they change nothing, so all ancestors count.
     """
     writers = [node for graph in model.graphs for node in graph.nodes if writes_in_place(node)]
     if not writers:

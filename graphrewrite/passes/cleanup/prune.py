@@ -43,7 +43,7 @@ def _narrow_calls(model: Model, ctx: Context) -> bool:
     if not model.functions:
         return False
     effects = Effects.of(model)
-    calls, waiting = CallGraph.of(model), ControlDeps(effects)
+    calls, deps = CallGraph.of(model), ControlDeps(effects)
     ordered = calls.callees_first()
     ordered += [graph for graph in [model.graph] if graph not in ordered]
     private = set(filter(_unused_operands.is_private, model.functions.values()))
@@ -56,8 +56,8 @@ def _narrow_calls(model: Model, ctx: Context) -> bool:
                 dropped += _unused_operands.drop_unused_results(call, effects)
     for graph in ordered:
         for call in _calls_in(graph, calls, private):
-            dropped += _unused_operands.drop_unused_arguments(call, waiting)
-            dropped += _unused_operands.drop_unused_loop_variables(call, effects, waiting)
+            dropped += _unused_operands.drop_unused_arguments(call, deps)
+            dropped += _unused_operands.drop_unused_loop_variables(call, effects, deps)
         if dropped:
             _remove_dead_nodes(graph, effects)
     if dropped:

@@ -12,6 +12,7 @@ from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.equivalence import special_marks
 from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.attr_names import GRADIENT_OP_TYPE, OUTPUT_SHAPES
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.op_families import ARGUMENT, CONTROL_RESULT, RESULT
 from graphrewrite.ir.types.shapes import Shape
@@ -24,12 +25,12 @@ from graphrewrite.pipeline.context import Context
 
 _REMOVABLE = frozenset({"Identity", "IdentityN", "NoOp"})
 _OWN_RESULT = "it gives a function's result a tensor of its own"
-_MAX_HANDED_ON = 16  # More edges could be handed down a chain again and again.
+_MAX_MOVED_EDGES = 16  # Moving more edges along a chain would be quadratic.
 
 
 @dataclass(frozen=True, kw_only=True)
 class RemoveIdentities(ModelPass):
-    """Removes Identity, IdentityN and NoOp nodes and idle control edges.
+    """Removes Identity, IdentityN and NoOp nodes and redundant control edges.
 
     The readers of such a node read its input instead, and wait for what it waited for, unless
     that takes more edges than it saves. A control edge goes when another path implies it, or when
@@ -42,17 +43,17 @@ class RemoveIdentities(ModelPass):
     """
 
     def run(self, model: Model, ctx: Context) -> None:
-        waiting = ControlDeps(Effects.of(model))
+        deps = ControlDeps(Effects.of(model))
         for graph in model.graphs:
             kept: dict[Node, str] = {}
-            while _drop_control_edges(graph, waiting, ctx) | _bypass_all(graph, waiting, kept):
+            while _drop_control_edges(graph, deps, ctx) | _bypass_all(graph, deps, kept):
                 kept.clear()
             for node, reason in kept.items():
                 ctx.skip(node, reason)
 
 
-def _drop_control_edges(graph: Graph, waiting: ControlDeps, ctx: Context) -> bool:
-    redundant = list(redundant_control_edges(graph, waiting))
+def _drop_control_edges(graph: Graph, deps: ControlDeps, ctx: Context) -> bool:
+    redundant = list(redundant_control_edges(graph, deps))
     for node, controls in redundant:
         node.remove_control_inputs(controls)
         ctx.count("control edges", len(controls))
@@ -60,7 +61,7 @@ def _drop_control_edges(graph: Graph, waiting: ControlDeps, ctx: Context) -> boo
     return bool(redundant)
 
 
-def _bypass_all(graph: Graph, waiting: ControlDeps, kept: dict[Node, str]) -> bool:
+def _bypass_all(graph: Graph, deps: ControlDeps, kept: dict[Node, str]) -> bool:
     if not any(graph.find(*_REMOVABLE)):
         return False
     count = graph.node_count
@@ -69,8 +70,8 @@ def _bypass_all(graph: Graph, waiting: ControlDeps, kept: dict[Node, str]) -> bo
     for node in sort_nodes(graph)[0]:
         if node.op not in _REMOVABLE or node.is_removed or not _is_candidate(node):
             continue
-        waits = _waits(node, waiting)
-        if reason := _why_it_has_a_job(node, returned) or _why_edges_cannot_move(node, waits):
+        waits = _waits(node, deps)
+        if reason := _why_it_is_needed(node, returned) or _why_edges_cannot_move(node, waits):
             kept[node] = reason
         else:
             pairs = zip(node.outputs, node.inputs, strict=True)
@@ -80,29 +81,29 @@ def _bypass_all(graph: Graph, waiting: ControlDeps, kept: dict[Node, str]) -> bo
 
 
 def _is_candidate(node: Node) -> bool:
-    """Outputs are no candidates, and what nothing uses is left to `prune`."""
+    """Outputs are not candidates, and what nothing uses is left to `prune`."""
     if not node.use_count or node.is_pinned or len(node.inputs) != len(node.outputs):
         return False
     return all(new.dtype is old.dtype for old, new in zip(node.outputs, node.inputs, strict=True))
 
 
-def _waits(node: Node, waiting: ControlDeps) -> dict[Node, Value | None]:
+def _waits(node: Node, deps: ControlDeps) -> dict[Node, Value | None]:
     """What the users of `node` would have to wait for, with the input that it stands for."""
     waits: dict[Node, Value | None] = dict.fromkeys(node.control_inputs)
     if len(node.inputs) > 1 or node.control_consumers:
         for value in node.inputs:
             if value.node.op == ARGUMENT and not node.control_consumers:
                 continue
-            if value.node.op == ARGUMENT or waiting.on(value.node) is not Dependency.NOTHING:
+            if value.node.op == ARGUMENT or deps.on(value.node) is not Dependency.NOTHING:
                 waits.setdefault(value.node, value)
     return waits
 
 
-def _why_it_has_a_job(node: Node, returned: set[Value]) -> str | None:
+def _why_it_is_needed(node: Node, returned: set[Value]) -> str | None:
     if node.named_by:
         return f"{node.named_by[0]} names it"
     if marks := special_marks(node):
-        return "it has a custom gradient" if "_gradient_op_type" in marks else f"it has {marks[0]}"
+        return "it has a custom gradient" if GRADIENT_OP_TYPE in marks else f"it has {marks[0]}"
     if node.colocated_nodes:
         return "other nodes are colocated with it"
     if len(set(node.inputs)) < len(node.inputs) and not returned.isdisjoint(node.outputs):
@@ -114,7 +115,7 @@ def _why_it_has_a_job(node: Node, returned: set[Value]) -> str | None:
             return "TensorFlow's gradient of a TF1 loop needs it"
         if _moves_between_devices(source, output):
             return "it moves a tensor to another device"
-        if "_output_shapes" in source.node.attrs and _says_more(output.shape, source.shape):
+        if OUTPUT_SHAPES in source.node.attrs and _is_more_exact(output.shape, source.shape):
             return "it records a more exact shape"
         if output in returned and (source.node.op == ARGUMENT or source in returned):
             return _OWN_RESULT
@@ -132,48 +133,48 @@ def _moves_between_devices(source: Value, output: Value) -> bool:
     return any(parse_device(reader.device) != device for reader in output.consumers)
 
 
-def _says_more(shape: Shape, other: Shape) -> bool:
+def _is_more_exact(shape: Shape, other: Shape) -> bool:
     if shape.dims is None or other.dims is None:
         return shape.dims is not None
     return any(a is not None and b is None for a, b in zip(shape.dims, other.dims, strict=False))
 
 
 def _why_edges_cannot_move(node: Node, waits: dict[Node, Value | None]) -> str | None:
-    if len(waits) > _MAX_HANDED_ON:
-        return "it gathers control edges"
+    if len(waits) > _MAX_MOVED_EDGES:
+        return "removing it would add control edges"
     is_waited_for = len(node.inputs) > 1 or node.control_consumers
     for source in (value.node for value in node.inputs if is_waited_for and value.node in waits):
         if source.op in op_families.SWITCHES:
             return "it stands for one side of a Switch, which a control edge cannot name"
         if source.op != ARGUMENT and not is_plain(source):
             return f"waiting for '{source.name}' is not the same as waiting for its output"
-    heirs = _heirs(node, waits)
-    for user, controls in heirs.items():
+    inherited = _inherited_edges(node, waits)
+    for user, controls in inherited.items():
         if user.op == RESULT:
-            return "it holds back a function's result"
+            return "a function's result waits for its control inputs"
         if user.op == CONTROL_RESULT and any(c.op == ARGUMENT for c in controls):
             return "it is a control output"
         if user.op in op_families.IGNORE_DEADNESS:
-            return f"'{user.name}' cannot do its waiting for it"
+            return f"'{user.name}' would run even if its control inputs were dead"
     before = len(producers(node)) + len(node.control_consumers)
-    if sum(map(len, heirs.values())) > before + len(heirs):
-        return "it gathers control edges"
+    if sum(map(len, inherited.values())) > before + len(inherited):
+        return "removing it would add control edges"
     return None
 
 
-def _heirs(node: Node, waits: dict[Node, Value | None]) -> dict[Node, list[Node]]:
+def _inherited_edges(node: Node, waits: dict[Node, Value | None]) -> dict[Node, list[Node]]:
     """The control inputs that each user of `node` takes over."""
     if not waits:
         return {}
-    heirs: dict[Node, list[Node]] = {}
+    inherited: dict[Node, list[Node]] = {}
     for output, source in zip(node.outputs, node.inputs, strict=True):
         if others := [wait for wait, value in waits.items() if value is not source]:
-            heirs |= dict.fromkeys(output.consumers, others)
-    return heirs | {user: [*waits] for user in node.control_consumers}
+            inherited |= dict.fromkeys(output.consumers, others)
+    return inherited | {user: [*waits] for user in node.control_consumers}
 
 
 def _bypass(node: Node, waits: dict[Node, Value | None]) -> None:
-    for user, controls in _heirs(node, waits).items():
+    for user, controls in _inherited_edges(node, waits).items():
         user.add_control_inputs(controls)
     for user in node.control_consumers:
         user.remove_control_inputs([node])

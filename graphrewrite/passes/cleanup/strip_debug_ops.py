@@ -19,7 +19,7 @@ from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
 
 DEBUG_OPS = op_families.DEBUG_OPS
-_SIGNALS = frozenset({"Identity", "NoOp", "Const"})
+_COMPUTE_NOTHING = frozenset({"Identity", "NoOp", "Const"})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +28,7 @@ class StripDebugOps(ModelPass):
 
     Assert, Print, PrintV2, CheckNumerics and DebugIdentity go from the top graph and from all
     functions, with what only they needed: conditions, messages, and the conditional that guards an
-    assertion. An op that hands a tensor on becomes an Identity of the same name. Effects that ran
+    assertion. An op that returns its input becomes an Identity of the same name. Effects that ran
     because such an op read their result still run.
 
     The model no longer rejects the inputs that its assertions did.
@@ -42,23 +42,23 @@ class StripDebugOps(ModelPass):
             return
         for node in (node for nodes in stripped.values() for node in nodes):
             ctx.count(node.op)
-            _disarm(node)
+            _make_identity(node)
         calls, effects = CallGraph.of(model), Effects.of(model)
         for graph in dict.fromkeys([*calls.callees_first(), *model.graphs]):
             stripped[graph] += [node for node, f in calls.calls_in(graph) if stripped[f]]
             if stripped[graph]:
-                _Sweeper(graph, effects).sweep(stripped[graph])
+                _Cleanup(graph, effects).run(stripped[graph])
 
 
-def _disarm(node: Node) -> None:
+def _make_identity(node: Node) -> None:
     """Makes the node an Identity or NoOp, which for now waits for all that it read."""
-    handed_on = node.inputs[: len(node.outputs)]
-    node.add_control_inputs(node.graph.control_edges_for(node.inputs[len(handed_on) :]))
-    change_op.forward(node, handed_on)
+    forwarded = node.inputs[: len(node.outputs)]
+    node.add_control_inputs(node.graph.control_edges_for(node.inputs[len(forwarded) :]))
+    change_op.forward(node, forwarded)
 
 
-class _Sweeper:
-    """Removes what is left around disarmed nodes, and around the calls that lead to one."""
+class _Cleanup:
+    """Removes what is left around stripped nodes, and around the calls that lead to one."""
 
     def __init__(self, graph: Graph, effects: Effects) -> None:
         self._graph, self._effects = graph, effects
@@ -69,47 +69,47 @@ class _Sweeper:
         roots += filter(accesses_state, before_a_write)
         self._worth_waiting_for = dict.fromkeys(ancestors(roots, _users))
 
-    def sweep(self, stripped: list[Node]) -> None:
+    def run(self, stripped: list[Node]) -> None:
         guards = {merge: edges for merge in self._merges(stripped) if (edges := _guarded(merge))}
         pivots = [node for merge in guards for node in _branches(merge)]
         tf1_cond_contexts.dissolve_contexts(self._graph, pivots)
         for merge, edges in guards.items():
-            self._retire([merge], edges)
+            self._replace_with_noop([merge], edges)
         for node in stripped:
             if node.is_removed:
                 continue
             if (call := Call.of(node)) is None:
-                self._loosen(node)
+                self._drop_needless_waits(node)
             elif all(map(self._effects.is_pure_function, call.functions)) and (
                 copies := _unread(node)
             ):
-                self._retire(copies, node.inputs)
+                self._replace_with_noop(copies, node.inputs)
 
     def _merges(self, stripped: list[Node]) -> Iterable[Node]:
-        below = ancestors(stripped, lambda n: _users(n) if n.op in _SIGNALS else ())
+        below = ancestors(stripped, lambda n: _users(n) if n.op in _COMPUTE_NOTHING else ())
         return (node for node in below if node.op in op_families.MERGES and _unread(node) == [node])
 
-    def _retire(self, nodes: list[Node], needs: Iterable[Value]) -> None:
+    def _replace_with_noop(self, nodes: list[Node], needs: Iterable[Value]) -> None:
         """Puts one NoOp in the place of nodes that are only waited for."""
         graph = self._graph
         waits = [c for node in nodes for c in node.control_inputs if c not in nodes]
         waits += graph.control_edges_for(needs)
-        signal = graph.add("NoOp", name=f"{nodes[0].name}/done", control_inputs=waits)
+        noop = graph.add("NoOp", name=f"{nodes[0].name}/done", control_inputs=waits)
         self._worth_waiting_for.update({n: None for n in waits if self._matters(n)})
         for node in nodes:
             for user in node.control_consumers:
                 if user not in nodes:
-                    user.add_control_inputs([signal])
+                    user.add_control_inputs([noop])
                     user.remove_control_inputs([node])
         above = [producer for node in nodes for producer in producers(node)]
         graph.remove(*nodes)
         self._remove_unused(above)
-        if self._matters(signal):
-            self._worth_waiting_for[signal] = None
-        self._loosen(signal)
+        if self._matters(noop):
+            self._worth_waiting_for[noop] = None
+        self._drop_needless_waits(noop)
 
-    def _loosen(self, node: Node) -> None:
-        """Has `node` wait only for effects and for TF1 control flow, not for values."""
+    def _drop_needless_waits(self, node: Node) -> None:
+        """Makes `node` wait only for effects and for TF1 control flow, not for values."""
         pending = list(node.control_inputs)
         while pending:
             control = pending.pop()
@@ -118,15 +118,15 @@ class _Sweeper:
             if not self._matters(control):
                 node.remove_control_inputs([control])
                 self._remove_unused([control])
-            elif control.use_count == 1 and self._is_expendable(control):
-                if control.op in op_families.V1_CONTROL_FLOW or _stands_for_a_port(control):
+            elif control.use_count == 1 and self._is_removable(control):
+                if control.op in op_families.V1_CONTROL_FLOW or _is_pivot(control):
                     continue
                 waits = [*control.control_inputs, *self._graph.control_edges_for(control.inputs)]
                 node.add_control_inputs(waits)
                 node.remove_control_inputs([control])
                 self._graph.remove(control)
                 pending += waits
-        if node.op == "NoOp" and not node.control_inputs and self._is_expendable(node):
+        if node.op == "NoOp" and not node.control_inputs and self._is_removable(node):
             for user in node.control_consumers:
                 user.remove_control_inputs([node])
             self._graph.remove(node)
@@ -135,7 +135,7 @@ class _Sweeper:
         known = self._worth_waiting_for
         return node in known or any(producer in known for producer in producers(node))
 
-    def _is_expendable(self, node: Node) -> bool:
+    def _is_removable(self, node: Node) -> bool:
         if node not in self._graph or node.named_by or node.colocated_nodes or node.can_be_fed:
             return False
         return not may_write(node, self._effects)
@@ -143,7 +143,7 @@ class _Sweeper:
     def _remove_unused(self, nodes: list[Node]) -> None:
         while nodes:
             node = nodes.pop()
-            if not node.use_count and self._is_expendable(node):
+            if not node.use_count and self._is_removable(node):
                 nodes += producers(node)
                 self._graph.remove(node)
 
@@ -152,7 +152,7 @@ def _users(node: Node) -> list[Node]:
     return [*node.consumers, *node.control_consumers]
 
 
-def _stands_for_a_port(node: Node) -> bool:
+def _is_pivot(node: Node) -> bool:
     sources = (value.node for value in node.inputs)
     return node.op == "Identity" and any(
         n.op in op_families.SWITCHES or n.can_be_fed for n in sources
@@ -171,13 +171,15 @@ def _unread(node: Node) -> list[Node]:
 def _branches(merge: Node) -> list[Node]:
     """The nodes above `merge` that compute nothing, and the first others."""
     sources = (value.node for value in merge.inputs)
-    return list(ancestors(sources, lambda node: producers(node) if node.op in _SIGNALS else ()))
+    return list(
+        ancestors(sources, lambda node: producers(node) if node.op in _COMPUTE_NOTHING else ())
+    )
 
 
 def _guarded(merge: Node) -> list[Value]:
     """The inputs of the TF1 conditional that `merge` ends, if both its branches do nothing."""
     nodes = _branches(merge)
-    switches = [node for node in nodes if node.op not in _SIGNALS]
+    switches = [node for node in nodes if node.op not in _COMPUTE_NOTHING]
     if any(node.op not in ("Switch", "RefSwitch") or node.control_consumers for node in switches):
         return []
     ports = {v.index for n in (merge, *nodes) for v in n.inputs if v.node in switches}

@@ -77,7 +77,7 @@ class _Folder:
         return edge in self._dead if isinstance(edge, Node) else self._deadness.is_dead(edge)
 
     # An op outside a conditional runs even if only the dead branch reads it. Where that op has an
-    # effect, what takes the place of the Merge must go on needing it.
+    # effect, what takes the place of the Merge must still depend on it.
 
     def _find_effects_above_dead_nodes(self) -> dict[Node, dict[EdgeSource, None]]:
         above: dict[Node, dict[EdgeSource, None]] = {node: {} for node in self._dead}
@@ -160,7 +160,7 @@ class _Folder:
         if merge.can_be_fed:
             return "it can be fed"
         if len(effects) > _MAX_EFFECTS:
-            return "its dead side is what makes many effects run"
+            return "too many effects run only because its dead branch reads them"
         live = [value for value in merge.inputs if not self._is_dead(value)]
         if _index_is_needed(merge) and (len(live) > 1 or merge.outputs[0].is_ref):
             return "its value_index is in use"
@@ -193,9 +193,9 @@ class _Folder:
         for node in needed:
             self._ctx.skip(node, "it never runs, but is still named or read")
         kept = ancestors(needed, lambda node: [p for p in producers(node) if p in self._dead])
-        doomed = [node for node in self._dead if node not in kept]
-        released = [producer for node in doomed for producer in producers(node)]
-        self._graph.remove(*doomed, drop_bookkeeping=True)
+        removed = [node for node in self._dead if node not in kept]
+        released = [producer for node in removed for producer in producers(node)]
+        self._graph.remove(*removed, drop_bookkeeping=True)
         return released
 
     def _is_needed(self, node: Node) -> bool:
@@ -203,7 +203,7 @@ class _Folder:
         return tf1_cond_contexts.is_named(node) or any(user not in self._dead for user in users)
 
     def _fold_switch(self, switch: Node, port: int) -> list[Node]:
-        """Makes the readers of the live port independent of the choice. Returns what may go."""
+        """Frees the readers of the live port from the Switch. Returns what may now be unused."""
         (data, predicate), live = switch.inputs, switch.outputs[port]
         must_stay = any(
             (output.use_count and output is not live)

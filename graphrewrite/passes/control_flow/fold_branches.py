@@ -40,13 +40,16 @@ class FoldBranches(ModelPass):
         ):
             return
         effects, calls = Effects.of(model), CallGraph.of(model)
-        misplacing = calls.placing_xla_with_state()
-        # Folding in a branch can rid it of the effects that would keep it from being called.
+        overriding_devices = calls.placing_xla_with_state()
+        # Folding in a branch can remove the effects that prevent turning it into a call.
         for graph in dict.fromkeys([*calls.callees_first(), *model.graphs]):
             fold_switches(graph, effects, ctx)
             with recording(model) as changes:
                 fold_conditionals(
-                    graph.find(*op_families.IFS, *op_families.CASES), misplacing, effects, ctx
+                    graph.find(*op_families.IFS, *op_families.CASES),
+                    overriding_devices,
+                    effects,
+                    ctx,
                 )
             if changes:  # A dead selector may have lost its last reader.
                 fold_switches(graph, effects, ctx)

@@ -13,7 +13,7 @@ from graphrewrite.ir.core.node import Node, producers
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.attr_names import CLUSTER_ATTRS
+from graphrewrite.ir.types.attr_names import CLUSTER_ATTRS, GRADIENT_OP_TYPE
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.dtypes import HOST_ONLY_DTYPES, DType
 from graphrewrite.pipeline.base import ModelPass
@@ -111,7 +111,7 @@ def _why_it_stays(
     if node.colocated_with or node.colocated_nodes:
         return "it is colocated"
     call = Call.of(node)
-    if immovable.intersection(call.functions) if call else "_gradient_op_type" in node.attrs:
+    if immovable.intersection(call.functions) if call else GRADIENT_OP_TYPE in node.attrs:
         return "it has a custom gradient"
     if any(node.attrs.get(name) != conditional.attrs.get(name) for name in CLUSTER_ATTRS):
         return "the conditional is in another TPU or XLA cluster"
@@ -147,13 +147,13 @@ def _sink(call: Call, sunk: dict[Node, int]) -> list[Graph]:
         )
         for operand, argument in pairs:
             if operand.node in copies:
-                _take_over(argument, copies[operand.node].outputs[operand.index])
+                _replace_argument(argument, copies[operand.node].outputs[operand.index])
     call.remove_operands([i for i, operand in enumerate(call.operands) if operand.node in sunk])
     conditional.graph.remove(*sunk)
     return [functions[branch] for branch in by_branch]
 
 
-def _take_over(argument: Value, value: Value) -> None:
+def _replace_argument(argument: Value, value: Value) -> None:
     argument.redirect(value)
     for waiter in argument.node.control_consumers:
         waiter.add_control_inputs([value.node])

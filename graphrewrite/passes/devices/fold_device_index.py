@@ -22,7 +22,7 @@ class FoldDeviceIndex(ModelPass):
     the implementation for that device. Folding to a type other than CPU takes away the model's
     fallback for hosts without such a device, and is reported with a warning.
 
-    A DeviceIndex stays where its own device is not the last word: in a function that is called by
+    A DeviceIndex stays where its own device can be overridden: in a function that is called by
     op name or compiled by XLA, and when it is colocated with a node on another device.
 
     Options:

@@ -24,7 +24,7 @@ class RemapDevices(ModelPass):
     iterators. A key matches each device that agrees with it in the parts that it gives, however
     either is spelled, and the key that gives most parts wins. Those parts are exchanged for the
     value's, and the others stay: `{'GPU': 'CPU:0'}` turns `/job:w/gpu:1` into
-    `/job:w/device:CPU:0`. An index does not outlive its type, nor a task its job. Each device is
+    `/job:w/device:CPU:0`. A new type drops the index, and a new job the task. Each device is
     mapped once, so two can be swapped.
 
     Options:

@@ -61,10 +61,10 @@ class SetDevice(ModelPass):
         spoken_for = _functions_placed_by_their_callers(model)
         for graph in model.graphs:
             if graph in spoken_for:
-                ctx.skip(graph, "it runs where its caller says")
+                ctx.skip(graph, "it runs on its caller's device")
         variables = set()
         for group in _groups(model):
-            # In a function that is handed the group's resource, TensorFlow does the placing.
+            # In a function that receives the group's resource, TensorFlow does the placing.
             following = {node.graph for node in group if node.op == ARGUMENT}
             free = [n for n in group if n.graph not in spoken_for and n.graph not in following]
             free = [node for node in free if not node.device and not called_functions(node)]
@@ -98,13 +98,13 @@ def _why_not(
             continue
         # The saver's functions pin to the CPU what TensorFlow then moves to the variable.
         is_moved = node.graph in following and any(v.dtype is DType.RESOURCE for v in node.inputs)
-        if node.device and (not is_moved or _needs_its_handles_at_hand(node)):
+        if node.device and (not is_moved or _needs_local_resources(node)):
             reason = None if parse_device(node.device) == device else f"is on {node.device}"
-        elif _needs_its_handles_at_hand(node):
+        elif _needs_local_resources(node):
             # Placing both would not do: `tf.saved_model.load` ignores a variable's device.
             reason = "XLA compiles, so that it cannot follow"
         elif node.graph in spoken_for and node.attrs.get("shared_name"):
-            reason = "runs where its caller says"
+            reason = "runs on its caller's device"
         else:
             lack = device.type and not Call.of(node) and missing_kernel(node, device.type)
             if lack and len(group) == 1:
@@ -137,7 +137,7 @@ def _ties(model: Model) -> Iterator[tuple[Node, Node]]:
             # On two devices, one name would mean two resources.
             yield node, owners.setdefault((str(node.attrs.get("container")), name), node)
         call = Call.of(node)
-        if call is None or _needs_its_handles_at_hand(node):
+        if call is None or _needs_local_resources(node):
             yield from ((node, value.node) for value in node.inputs if _is_handle(value))
         if call is None:
             continue
@@ -150,7 +150,7 @@ def _ties(model: Model) -> Iterator[tuple[Node, Node]]:
                     yield outer.node, inner.node
 
 
-def _needs_its_handles_at_hand(node: Node) -> bool:
+def _needs_local_resources(node: Node) -> bool:
     """Whether it is a call that XLA compiles, whose code reaches only its device's resources."""
     call = Call.of(node)
     if call is None or call.kind not in (CallKind.DIRECT, CallKind.PARTITIONED):

@@ -36,7 +36,7 @@ class Grappler(ModelPass):
 
     Inputs are never folded, and every tensor and node that the model names keeps its name and
     type: signatures, variables, the saver, initializers and assets work as before. The object
-    graph and the records of TF1 control flow are dropped, since Grappler does not keep them up.
+    graph and the records of TF1 control flow are dropped, since Grappler does not update them.
     TensorFlow must know every op.
 
     Grappler promises less than the other passes do. `arithmetic` and `constfold` reorder
@@ -83,15 +83,15 @@ class Grappler(ModelPass):
         if not optimizers:  # Grappler would take an empty list for its defaults.
             return
 
-        waiting = ControlDeps(Effects.of(model))
+        deps = ControlDeps(Effects.of(model))
         for graph in model.graphs:
-            _tie_calls_to_branches(graph, waiting)
-            _veil(graph, waiting)
+            _tie_calls_to_branches(graph, deps)
+            _hide_from_grappler(graph, deps)
         cuts = _cut_at_feeds(model.graph)
         _optimize(model, optimizers)
         _rejoin(model.graph, cuts)
         for graph in model.graphs:
-            _unveil(graph)
+            _restore_hidden(graph)
         effects, calls = Effects.of(model), CallGraph.of(model)
         misplacing = calls.placing_xla_with_state()
         for graph in model.graphs:
@@ -143,31 +143,31 @@ def _rejoin(graph: Graph, cuts: dict[str, str]) -> None:
         graph.remove(stand_in, drop_bookkeeping=True)
 
 
-def _tie_calls_to_branches(graph: Graph, waiting: ControlDeps) -> None:
+def _tie_calls_to_branches(graph: Graph, deps: ControlDeps) -> None:
     """Only a control edge keeps the constants of an inlined body inside a TF1 branch."""
     for node in graph if graph.has_v1_control_flow else ():
         if plain_call(node) or node.attrs.get(LOWERED):
             gates = [
-                value for value in node.inputs if waiting.on(value.node) is Dependency.CONTROL_FLOW
+                value for value in node.inputs if deps.on(value.node) is Dependency.CONTROL_FLOW
             ]
             node.add_control_inputs(graph.control_edges_for(gates))
 
 
-def _veil(graph: Graph, waiting: ControlDeps) -> None:
+def _hide_from_grappler(graph: Graph, deps: ControlDeps) -> None:
     """Hides from Grappler what it would simplify without keeping the order of effects.
 
     It folds a Case to a stateless call that no longer waits for the selector, and lets the reader
     of one output of an IdentityN skip the other inputs.
     """
     for node in graph.find("IdentityN"):
-        if waiting.on(node) and not node.attrs.get(KEPT_BY_GRAPPLER):
+        if deps.on(node) and not node.attrs.get(KEPT_BY_GRAPPLER):
             node.attrs.update({_VEILED: True, KEPT_BY_GRAPPLER: True})
     for case in graph.find("Case"):
         veil = graph.add("DeepCopy", case.inputs[:1], attrs={_VEILED: True})  # It is stateful.
         case.set_input(0, veil.outputs[0])
 
 
-def _unveil(graph: Graph) -> None:
+def _restore_hidden(graph: Graph) -> None:
     for node in graph:
         if node.attrs.pop(_VEILED, None):
             node.attrs.pop(KEPT_BY_GRAPPLER, None)

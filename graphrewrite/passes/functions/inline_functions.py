@@ -38,8 +38,8 @@ class InlineFunctions(ModelPass):
     max_growth_nodes: int = 500_000
 
     def run(self, model: Model, ctx: Context) -> None:
-        # Inlining can lift an obstacle elsewhere: a call by op name that overrode devices below it,
-        # or a loose call that kept its function from being inlined.
+        # Inlining can remove an obstacle elsewhere: a call by op name that overrode devices,
+        # or a call that nothing waits for, which kept its function from being inlined.
         while model.functions:
             with recording(model) as changes:
                 self._inline_everywhere(model, ctx)

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.ir.core.calls import Call
-from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.function import Function, signature_types
 from graphrewrite.ir.core.library import is_gradient_half
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.attr_names import API_IMPLEMENTS, API_PREFERRED_DEVICE
@@ -21,7 +21,7 @@ class SelectImplementations(ModelPass):
     """Picks, among a function's implementations, the one for a device.
 
     Functions with the same `api_implements`, such as the plain and the cuDNN form of a Keras 2
-    LSTM or GRU, stand for each other, and TensorFlow chooses while loading. This makes the choice
+    LSTM or GRU, are interchangeable, and TensorFlow chooses while loading. This makes the choice
     now: each call runs the function whose `api_preferred_device` is the call's own device type, or
     else `device`, and keeps its function if there is none. The chosen function loses the mark, so
     it can be inlined, and the others go. The two halves of a gradient are left to TensorFlow.
@@ -81,7 +81,5 @@ class SelectImplementations(ModelPass):
 
 
 def _have_same_types(one: Function, other: Function) -> bool:
-    def types(function: Function) -> object:
-        return [[value.dtype for value in side] for side in (function.arguments, function.results)]
-
-    return not (one.is_generic or other.is_generic) and types(one) == types(other)
+    is_generic = one.is_generic or other.is_generic
+    return not is_generic and signature_types(one) == signature_types(other)
