@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from graphrewrite.errors import ModelError, UsageError, suggestion
 from graphrewrite.execution.inputs.feeds import assign, read_feeds
@@ -22,7 +22,7 @@ from graphrewrite.ir.query.node_facts import is_registered
 from graphrewrite.ir.saved_model import warmup
 from graphrewrite.ir.saved_model.files import read_side_file, write_side_file
 from graphrewrite.ir.types.tensors import Tensor
-from graphrewrite.pipeline.base import ModelPass
+from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
 from graphrewrite.runtime.schema import Proto
 from graphrewrite.runtime.worker.messages import Crashed, Loader, Rejected, Stopped
@@ -67,6 +67,8 @@ class AddWarmup(ModelPass):
         signatures: The signatures to warm up. By default, all that `feeds` fit.
         batch_sizes: A signature without feeds gets one request for each.
     """
+
+    guarantee: ClassVar[Guarantee] = "edit"
 
     feeds: str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None
     signatures: Sequence[str] | None = None
