@@ -11,6 +11,7 @@ from graphrewrite.errors import EditError
 from graphrewrite.ir.core.calls import Call, CallKind, has_custom_gradient, type_mismatch
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.node import Node, producers
+from graphrewrite.ir.core.replace import join_cluster
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.edits import change_op
@@ -18,7 +19,6 @@ from graphrewrite.ir.model import Model
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import (
     API_IMPLEMENTS,
-    CLUSTER_ATTRS,
     IMPLEMENTS,
     MUST_COMPILE,
     NO_INLINE,
@@ -164,7 +164,7 @@ class Inliner:
     def _add(call: Node, op: str, inputs: list[Value], name: str, after: Iterable[Node]) -> Node:
         name = f"{call.name}/{name}"
         node = call.graph.add(op, inputs, name=name, control_inputs=after)
-        _join_cluster(node, call)
+        join_cluster(node, like=call)
         return node
 
 
@@ -198,16 +198,9 @@ def _is_entry(node: Node, *, with_constants: bool) -> bool:
     return is_held_back(node) and not any(map(is_held_back, awaited))
 
 
-def _join_cluster(node: Node, call: Node) -> None:
-    """A node without the call's marks would split the XLA or TPU cluster that the call is in."""
-    for name in CLUSTER_ATTRS:
-        if name in call.attrs and name not in node.attrs:
-            node.attrs[name] = call.attrs[name]
-
-
 def _place(copy: Node, call: Call) -> None:
     caller = call.node
-    _join_cluster(copy, caller)
+    join_cluster(copy, like=caller)
     own, inherited = parse_device(copy.device), parse_device(caller.device)
     if call.kind is CallKind.DIRECT or not (own or copy.colocated_with):
         copy.requested_device = caller.requested_device

@@ -283,13 +283,19 @@ def _listed(replacement: Replacement) -> list[Value | None]:
     raise EditError(f"a replacement is a node, a value or a list of values, not {replacement!r}")
 
 
+def join_cluster(new: Node, *, like: Node) -> None:
+    """Copies the XLA or TPU cluster marks of `like`, since a node without them splits a cluster."""
+    marks = like._proto.attr
+    for name in CLUSTER_ATTRS:
+        if name in marks and name not in new._proto.attr:
+            new._store_attr(name, marks[name])
+
+
 def inherit_placement(new: Node, *, like: Node) -> None:
     """Gives a new node the cluster, TF1 context and, unless it has one, the device of another."""
     graph, marks = new._graph, like._proto.attr
     graph._model._names.join_contexts(new, like=like)
-    for name in CLUSTER_ATTRS:
-        if name in marks and name not in new._proto.attr:
-            new._store_attr(name, marks[name])
+    join_cluster(new, like=like)
     # A node that follows its variable may request a device that it never runs on.
     if new.device or new.colocated_with or (like._touches_state() and not new._touches_state()):
         return
