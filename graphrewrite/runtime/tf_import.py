@@ -20,8 +20,7 @@ class Withheld(BaseException):
 
 def tensorflow() -> Any:
     """The `tensorflow` module. The first call takes seconds, so make it only to compute."""
-    if _is_withheld:
-        raise Withheld
+    check_not_withheld()
     try:
         with _muted_stderr() if _quiet and not is_imported() else contextlib.nullcontext():
             import tensorflow as tf
@@ -41,6 +40,12 @@ def withheld() -> Iterator[None]:
         yield
     finally:
         _is_withheld = was_withheld
+
+
+def check_not_withheld() -> None:
+    """Call it before starting a process that imports TensorFlow."""
+    if _is_withheld:
+        raise Withheld
 
 
 def is_imported() -> bool:
