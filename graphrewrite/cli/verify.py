@@ -18,6 +18,7 @@ EXITS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the arguments of `verify`."""
     parser.add_argument("a", metavar="A", help="the model that is trusted")
     parser.add_argument("b", metavar="B", nargs="?", help="the model that should compute the same")
     parser.add_argument(
@@ -34,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_verify_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags that every command which verifies has."""
     group = parser.add_argument_group("verifying")
     group.add_argument(
         "--feeds",
@@ -76,6 +78,7 @@ def verify_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def run(args: argparse.Namespace) -> Exit:
+    """Verifies, and prints the result."""
     # `rewrite` imports this module for its flags, and should not pay for the rest.
     from graphrewrite.verification.verifier import verify
 

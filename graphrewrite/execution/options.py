@@ -15,6 +15,8 @@ DEFAULT_TIMEOUT = 120.0
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """Raises `UsageError` for a value that is out of range."""
+
     feeds: Feeds | None = None
     rtol: float | None = None
     atol: float | None = None

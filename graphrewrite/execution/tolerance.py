@@ -18,13 +18,13 @@ _RELATIVE_TOLERANCES = {
     "float16": 5e-3,
     "bfloat16": 4e-2,
 }
-# An output with fewer distinct values than this may be small by mere cancellation, so it borrows
+# An output with fewer distinct values than this may be small by mere cancellation, so it takes
 # the scale of the other calls, up to this multiple of its own.
 _FEW_VALUES = 16
-_MOST_BORROWED = 100
+_MAX_SCALE_RATIO = 100
 _LARGEST_DENORMAL = float(np.finfo(np.float32).tiny)
 _NOISE_MARGIN = 8
-_MOST_WIDENED = 200
+_MAX_WIDENING = 200
 _COLUMN_MARGIN = 8
 # Functions such as tanh and erf err by this many units in the last place of 1, however small their
 # result, and their implementations differ.
@@ -42,6 +42,8 @@ class Tolerance:
 
 @dataclass(frozen=True)
 class Agreement:
+    """The result of comparing one output over a series of calls."""
+
     max_absolute_error: float | None
     max_relative_error: float | None
     mismatch: str | None  # The first disagreement, in words.
@@ -71,7 +73,7 @@ def compare(
     for call, (a, b, own) in enumerate(zip(expected, actual, magnitudes, strict=True)):
         scale = _median(own)
         if own.size < _FEW_VALUES:
-            scale = min(max(scale, overall_scale), scale * _MOST_BORROWED)
+            scale = min(max(scale, overall_scale), scale * _MAX_SCALE_RATIO)
         noisy = [series[call] for series in (nudged, *variants) if series]
         wrong = _wrong(a, b, scale, tolerance, noisy, nudged[call] if nudged else None)
         for variant in variants:
@@ -198,8 +200,8 @@ def _sensitivity(a: Array, nudged: Array, allowed: Array) -> float:
         return 1.0
     noise = _size_and_error(a, nudged)[1][allowed > 0] / allowed[allowed > 0]
     factor = _NOISE_MARGIN * float(noise.max(initial=0))
-    # Beyond the limit it is no noise but a jump, such as that into another branch.
-    return factor if 1 < factor <= _MOST_WIDENED else 1.0
+    # A larger change is not noise but a discontinuity, such as another branch being taken.
+    return factor if 1 < factor <= _MAX_WIDENING else 1.0
 
 
 def _size_and_error(a: Array, b: Array) -> tuple[Array, Array]:

@@ -1,6 +1,6 @@
 """Runs two models on the same inputs, and compares what they compute.
 
-`verifier` leads through the steps: `staging` pairs the interfaces and readies both models,
-`planning` tries `inputs` on A, and `judging` makes the chosen calls on both. `pipelines` does that
-around a rewrite, and `bench` times the models instead.
+`verifier` has `execution` stage the models and plan the calls. `runs` makes the calls, `verdicts`
+compares the values, and `compare_runs` weighs the loaders against each other and words the result.
+`bisect_passes` does all that around a pipeline.
 """

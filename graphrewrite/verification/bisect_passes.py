@@ -1,4 +1,4 @@
-"""Runs a pipeline, verifies the result, and finds the pass that is to blame."""
+"""Runs a pipeline, verifies the result, and finds the first pass that fails."""
 
 import tempfile
 from collections.abc import Sequence
@@ -36,36 +36,36 @@ def run_verified(
     """
     with tempfile.TemporaryDirectory(prefix="graphrewrite-") as folder, shared_worker():
         original = reopened(on_disk(model, Path(folder, "before")))
-        watch = _InterfaceWatch(model)
+        checker = _InterfaceChecker(model)
         # Mistakes in the feeds should not have to wait for the passes.
-        assign(read_feeds(options.feeds), list(watch.interface.entries.values()))
+        assign(read_feeds(options.feeds), list(checker.interface.entries.values()))
 
         def observe(step: Pass, report: PassReport) -> None:
-            watch.after_pass(step, report)
+            checker.after_pass(step, report)
             if after_pass:
                 after_pass(step, report)
 
         report = run_pipeline(model, steps, before_pass=before_pass, after_pass=observe)
-        if watch.breach is not None:
-            return report, watch.breach
+        if checker.violation is not None:
+            return report, checker.violation
         written = on_disk(model, Path(folder, "after"), kind=format)
         result = compare_models(
-            original, written, options, may_change_interface=bool(watch.editors)
+            original, written, options, may_change_interface=bool(checker.editors)
         )
         if not result and report.changed:
-            result = _blame(original, steps, options, result)
-        explanations = [f"{editor} changed the interface, as asked" for editor in watch.editors]
+            result = _find_failing_pass(original, steps, options, result)
+        explanations = [f"{editor} changed the interface, as asked" for editor in checker.editors]
         return report, replace(result, notes=(*explanations, *result.notes))
 
 
-class _InterfaceWatch:
-    """Holds each pass to its own guarantee, so that an edit pass gives no cover to the others."""
+class _InterfaceChecker:
+    """Checks the interface after each pass, so that an `edit` pass cannot mask another's change."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
         self.interface = interface_of(model)
         self.editors: dict[str, None] = {}
-        self.breach: Verification | None = None
+        self.violation: Verification | None = None
 
     def after_pass(self, step: Pass, report: PassReport) -> None:
         if not report.changed:
@@ -74,8 +74,8 @@ class _InterfaceWatch:
         self.interface = interface_of(self._model)
         if changes and step.guarantee == "edit":
             self.editors[str(step)] = None
-        elif changes and self.breach is None:
-            self.breach = Verification(differences=tuple(changes), first_pass=str(step))
+        elif changes and self.violation is None:
+            self.violation = Verification(differences=tuple(changes), first_pass=str(step))
 
 
 class _Found(Exception):
@@ -83,7 +83,7 @@ class _Found(Exception):
         self.result = result
 
 
-def _blame(
+def _find_failing_pass(
     original: Model, steps: Sequence[Step], options: Options, final: Verification
 ) -> Verification:
     is_verifiable = not final.obstacles or bool(compare_models(original, original, options))

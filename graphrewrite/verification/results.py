@@ -13,6 +13,8 @@ _LISTED = 20
 
 
 class Outcome(str, enum.Enum):
+    """Whether two models are equal, different, or could not be compared."""
+
     EQUAL = "equal"
     DIFFERENT = "different"
     UNVERIFIED = "unverified"
@@ -50,6 +52,7 @@ class Verification:
 
     @property
     def outcome(self) -> Outcome:
+        """A difference outweighs an obstacle."""
         if self.differences:
             return Outcome.DIFFERENT
         if self.obstacles or not self.comparisons:

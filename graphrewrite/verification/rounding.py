@@ -27,7 +27,7 @@ _AMPLITUDES = (16, 32, 8, 16, 32)
 
 
 def rounding_variants(stage: Stage, folder: Path) -> Iterator[tuple[Path, Path]]:
-    """Pairs of copies that err in opposite directions, so that one of the two tips a near tie.
+    """Pairs of copies that err in opposite directions, so that one of the two flips a near tie.
 
     Each pair takes the place of the one before it.
     """

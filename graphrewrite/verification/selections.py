@@ -52,6 +52,7 @@ class Result(NamedTuple):
 
     @property
     def is_conclusive(self) -> bool:
+        """Whether the candidates could be compared."""
         return self.outcome is not Outcome.UNVERIFIED
 
 

@@ -45,10 +45,12 @@ class Comparer:
 
     @property
     def tolerance(self) -> Tolerance:
+        """The tolerance that the options ask for."""
         return Tolerance(self.options.rtol, self.options.atol)
 
     @property
     def thresholds(self) -> Thresholds:
+        """The least similarity that the options ask for."""
         return Thresholds(self.options.min_cosine, self.options.min_top1)
 
     def verdicts(self, baseline: Baseline, theirs: Record) -> Verdicts:

@@ -102,7 +102,7 @@ def verify(
 
 
 def _load_like(a: Model, path: str | os.PathLike[str]) -> Model:
-    """A's names are not demanded of B here, since to lack one is a difference and no mistake."""
+    """B is opened without A's tensor names, since a missing one is a difference, not misuse."""
     try:
         return load(path)
     except UsageError:  # It has several MetaGraphs.
@@ -185,7 +185,7 @@ def _leaving_out_saver(
 
 
 def _offers_only_its_saver(model: Model) -> bool:
-    """What nothing reads in a SavedModel's top graph is its plumbing, and says nothing about it."""
+    """Without signatures, the unread nodes of a SavedModel are only its saver and init ops."""
     meta = meta_graph_of(model)
     if meta is None or model.kind != "saved_model" or model.signatures:
         return False

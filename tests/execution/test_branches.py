@@ -83,5 +83,5 @@ def test_an_input_on_which_a_loop_never_ends_is_dropped(monkeypatch):
     def doubling(k):
         return tf.while_loop(lambda x: x < 9, lambda x: [x * k], [placeholder(shape=[])])[0]
 
-    monkeypatch.setattr(trials, "_MIN_PATIENCE", 0.1)
+    monkeypatch.setattr(trials, "_MIN_TIME_LIMIT", 0.1)
     assert gr.verify(graph(doubling, 2.0), graph(doubling, 3.0)).outcome == "different"

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import graphrewrite as gr
-from graphrewrite.execution.planning import exploring
+from graphrewrite.execution.planning import input_search
 from graphrewrite.execution.planning.planner import Planner
 from graphrewrite.execution.staging.copies import on_disk
 from graphrewrite.execution.staging.interface import interface_of
@@ -382,7 +382,7 @@ def test_a_sweep_is_cut_short_where_it_would_be_huge_or_slow(monkeypatch, limits
 
     a, b = graph(build, False), graph(build, True)
     for name, limit in limits.items():
-        monkeypatch.setattr(exploring, name, limit)
+        monkeypatch.setattr(input_search, name, limit)
     assert gr.verify(a, b)
     monkeypatch.undo()
     assert gr.verify(a, b).outcome == "different"

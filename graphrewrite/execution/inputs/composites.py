@@ -145,7 +145,7 @@ def _by_name(entry: Entry, scope: Scope, names: Mapping[Value, str]) -> Iterator
 
 def _multiplied_shape(ports: Mapping[str, list[Value]], scope: Scope) -> RankedDims | None:
     """The shape that the dense operand of a product demands of the sparse one."""
-    for value in scope.lineage(ports["b"][0]) if "b" in ports else ():
+    for value in scope.aliases(ports["b"][0]) if "b" in ports else ():
         if value.shape.rank == 2 and value.shape.dims:
             return None, value.shape.dims[0]
     return None
@@ -153,4 +153,4 @@ def _multiplied_shape(ports: Mapping[str, list[Value]], scope: Scope) -> RankedD
 
 def _input(value: Value, scope: Scope, names: Mapping[Value, str]) -> str:
     """The name of the input that a value comes from; empty if there is none."""
-    return next((names[each] for each in scope.lineage(value) if each in names), "")
+    return next((names[each] for each in scope.aliases(value) if each in names), "")

@@ -10,10 +10,14 @@ from graphrewrite.execution.staging.interface import RankedDims
 
 @dataclass(eq=False)
 class Domain:
+    """The values that an input accepts, and those of them that are worth trying."""
+
     limit: int | None = None  # Integers index something, so they lie in [0, limit).
-    vocabulary: list[Any] = field(default_factory=list)  # The keys of the tables that it meets.
-    landmarks: list[Any] = field(default_factory=list)  # The constants that it is compared with.
-    # Values that each end up somewhere else, such as in another bucket. Any other is valid too.
+    vocabulary: list[Any] = field(
+        default_factory=list
+    )  # The keys of the tables that it is used in.
+    boundaries: list[Any] = field(default_factory=list)  # The constants that it is compared with.
+    # Values that each select something else, such as another bucket. Any other is valid too.
     cases: list[Any] = field(default_factory=list)
     is_mask: bool = False  # Integers that are cast to floats and subtracted from 1.
     takes_large_ids: bool = False  # Integers that never serve as a size, a count or an index.
@@ -22,6 +26,7 @@ class Domain:
 
     @property
     def is_unconstrained(self) -> bool:
+        """Whether its numbers are neither indices, keys nor a mask."""
         return self.limit is None and not self.vocabulary and not self.is_mask
 
     @property
@@ -39,6 +44,8 @@ class Domain:
 
 @dataclass(frozen=True)
 class Feature:
+    """One feature of a tf.Example."""
+
     key: bytes
     dtype: np.dtype[Any]
     domain: Domain
@@ -57,23 +64,31 @@ class Example:
 
 @dataclass(frozen=True)
 class Image:
+    """An encoded image."""
+
     codec: str
     channels: int
 
 
 @dataclass(frozen=True)
 class Wav:
+    """A WAV file."""
+
     channels: int
     samples: int
 
 
 @dataclass(frozen=True)
 class Base64:
+    """Web-safe base64 of another string."""
+
     content: Domain
 
 
 @dataclass(frozen=True)
 class Raw:
+    """The bytes of an array of numbers."""
+
     dtype: np.dtype[Any]
     count: int | None
 
@@ -88,6 +103,8 @@ class Fields:
 
 @dataclass(frozen=True)
 class Words:
+    """Tokens with a separator between them."""
+
     word: Domain
     separator: bytes = b" "
 
@@ -106,6 +123,7 @@ class Sparse:
 
     @property
     def structure(self) -> tuple[str, ...]:
+        """The inputs that hold no values."""
         return (self.indices,) if self.dense_shape is None else (self.indices, self.dense_shape)
 
 
@@ -118,4 +136,5 @@ class Ragged:
 
     @property
     def structure(self) -> tuple[str, ...]:
+        """The inputs that hold no values."""
         return self.splits

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from graphrewrite.execution.inputs.domains import Domain, Ragged, Sparse
-from graphrewrite.execution.inputs.sampling import Near, Sampler, Style
+from graphrewrite.execution.inputs.sampling import Distribution, Near, Sampler
 from graphrewrite.execution.staging.interface import Entry, EntryTensor, RankedDims, narrowed
 from graphrewrite.runtime.worker.messages import Array
 
@@ -20,7 +20,7 @@ MAX_ELEMENTS = 2**24
 
 
 @dataclass(frozen=True)
-class Layout:
+class ShapeChoice:
     """A choice for everything that the model leaves open."""
 
     batch: int = 2  # An unknown first dimension.
@@ -29,40 +29,48 @@ class Layout:
     integers: range | None = None
     longer: str = ""  # An input whose extents are twice those of the others.
     pinned: tuple[str, int] = ("", 0)  # An input that takes only one extent, and that extent.
-    is_oblong: bool = False  # Only the first extent of a shape is whole; the others are halved.
+    is_non_square: bool = False  # Only the first extent of a shape is whole; the others are halved.
 
 
 @dataclass(frozen=True)
-class Recipe:
-    layout: Layout
-    style: Style | Near = Style.POSITIVE
-    exceptions: Mapping[str, Style | Near] = field(default_factory=dict)
+class InputRecipe:
+    """How to generate one call: its shapes, and a distribution that some inputs override."""
+
+    choice: ShapeChoice
+    distribution: Distribution | Near = Distribution.POSITIVE
+    overrides: Mapping[str, Distribution | Near] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class InputMaker:
+class InputGenerator:
+    """Generates the inputs of one entry from recipes."""
+
     entry: Entry
     domains: Mapping[str, Domain]
     composites: tuple[Sparse | Ragged, ...]
     rng: np.random.Generator
     encode_image: Callable[[Array, str], bytes]
 
-    def make(self, recipe: Recipe, given: Mapping[str, Array]) -> Inputs:
+    def make(self, recipe: InputRecipe, given: Mapping[str, Array]) -> Inputs:
         """Keeps the given values and draws the others."""
         inputs = dict(given)
         # Ids and their weights have to share a structure, so all composites start from one seed.
         seed = self.rng.integers(2**32)
         for composite in self.composites:
             if composite.values not in given:
-                rng = self.rng if recipe.style is Style.MIXED else np.random.default_rng(seed)
+                rng = (
+                    self.rng
+                    if recipe.distribution is Distribution.MIXED
+                    else np.random.default_rng(seed)
+                )
                 build = self._sparse if isinstance(composite, Sparse) else self._ragged
                 inputs.update(build(composite, recipe, rng))  # type: ignore[arg-type]
         for port in self.entry.inputs.values():
             if port.name not in inputs:
-                inputs[port.name] = self.draw(port.name, self.shape(port, recipe.layout), recipe)
+                inputs[port.name] = self.draw(port.name, self.shape(port, recipe.choice), recipe)
         return inputs
 
-    def without(self, names: Collection[str]) -> "InputMaker":
+    def without(self, names: Collection[str]) -> "InputGenerator":
         """A maker that leaves these inputs out."""
         inputs = {name: port for name, port in self.entry.inputs.items() if name not in names}
         return replace(self, entry=replace(self.entry, inputs=inputs))
@@ -80,39 +88,48 @@ class InputMaker:
         shape = narrowed(port.shape, demanded)
         return () if shape is None and port.numpy_dtype.kind == "b" else shape
 
-    def shape(self, port: EntryTensor, layout: Layout) -> tuple[int, ...]:
-        if port.name == layout.pinned[0]:
-            layout = replace(layout, extent=layout.pinned[1], is_oblong=False)
-        elif port.name == layout.longer:
-            layout = replace(layout, extent=2 * layout.extent)
-        return _close(self.open_shape(port), layout)
+    def shape(self, port: EntryTensor, choice: ShapeChoice) -> tuple[int, ...]:
+        """The concrete shape of an input."""
+        if port.name == choice.pinned[0]:
+            choice = replace(choice, extent=choice.pinned[1], is_non_square=False)
+        elif port.name == choice.longer:
+            choice = replace(choice, extent=2 * choice.extent)
+        return _concrete_shape(self.open_shape(port), choice)
 
-    def uneven_layouts(self, layout: Layout, ports: Iterable[EntryTensor]) -> list[Layout]:
+    def uneven_choices(
+        self, choice: ShapeChoice, ports: Iterable[EntryTensor]
+    ) -> list[ShapeChoice]:
         """A source and a target may differ in length, and a mask may cover a cache and more."""
-        stretchable = self.stretchable(ports)
-        return [replace(layout, longer=port.name) for port in stretchable if len(stretchable) > 1]
+        with_open_extent = self.with_open_extent(ports)
+        return [
+            replace(choice, longer=port.name)
+            for port in with_open_extent
+            if len(with_open_extent) > 1
+        ]
 
-    def stretchable(self, ports: Iterable[EntryTensor]) -> list[EntryTensor]:
+    def with_open_extent(self, ports: Iterable[EntryTensor]) -> list[EntryTensor]:
         """The inputs with an open size besides the batch."""
         return [port for port in ports if None in (self.open_shape(port) or ())[1:]]
 
-    def size(self, layout: Layout) -> int:
-        return sum(math.prod(self.shape(port, layout)) for port in self.entry.inputs.values())
+    def size(self, choice: ShapeChoice) -> int:
+        """The number of elements in all inputs."""
+        return sum(math.prod(self.shape(port, choice)) for port in self.entry.inputs.values())
 
-    def draw(self, name: str, shape: tuple[int, ...], recipe: Recipe) -> Array:
-        style = recipe.exceptions.get(name, recipe.style)
-        layout = recipe.layout
-        sampler = Sampler(self.rng, style, layout.extent, layout.integers, self.encode_image)
+    def draw(self, name: str, shape: tuple[int, ...], recipe: InputRecipe) -> Array:
+        """Random values for one input."""
+        distribution = recipe.overrides.get(name, recipe.distribution)
+        choice = recipe.choice
+        sampler = Sampler(self.rng, distribution, choice.extent, choice.integers, self.encode_image)
         return sampler.array(self.entry.inputs[name].numpy_dtype, shape, self.domains[name])
 
     def _sparse(
-        self, sparse: Sparse, recipe: Recipe, rng: np.random.Generator
+        self, sparse: Sparse, recipe: InputRecipe, rng: np.random.Generator
     ) -> Iterator[tuple[str, Array]]:
         open_shape = sparse.shape
         if open_shape is None:
             indices_shape = self.entry.inputs[sparse.indices].shape or (None, None)
             open_shape = (None,) * (indices_shape[-1] or 2)
-        shape = _close(open_shape, recipe.layout)
+        shape = _concrete_shape(open_shape, recipe.choice)
         # Every row is filled, since many readers size their result by the last row that they see.
         rows, width = shape[0], math.prod(shape[1:])
         counts = rng.integers(1, min(width, 4) + 1, rows) if width else np.zeros(rows, int)
@@ -127,26 +144,28 @@ class InputMaker:
             yield sparse.dense_shape, np.array(shape, np.int64)
 
     def _ragged(
-        self, ragged: Ragged, recipe: Recipe, rng: np.random.Generator
+        self, ragged: Ragged, recipe: InputRecipe, rng: np.random.Generator
     ) -> Iterator[tuple[str, Array]]:
-        count = recipe.layout.batch
-        shortest = 0 if recipe.style is Style.MIXED else 1
+        count = recipe.choice.batch
+        shortest = 0 if recipe.distribution is Distribution.MIXED else 1
         for name in ragged.splits:
             port = self.entry.inputs[name]
             if port.shape and port.shape[0]:
                 count = port.shape[0] - 1
-            lengths = rng.integers(shortest, recipe.layout.extent + 1, count)
+            lengths = rng.integers(shortest, recipe.choice.extent + 1, count)
             yield name, np.concatenate([[0], np.cumsum(lengths)]).astype(port.numpy_dtype)
             count = int(lengths.sum())
-        inner = _close(self.entry.inputs[ragged.values].shape or (None,), recipe.layout)[1:]
+        inner = _concrete_shape(self.entry.inputs[ragged.values].shape or (None,), recipe.choice)[
+            1:
+        ]
         yield ragged.values, self.draw(ragged.values, (count, *inner), recipe)
 
 
-def _close(shape: RankedDims | None, layout: Layout) -> tuple[int, ...]:
-    dimensions = (None,) * layout.rank if shape is None else shape
-    later = layout.extent // 2 if layout.is_oblong else layout.extent
-    extents = itertools.chain([layout.extent], itertools.repeat(later))
+def _concrete_shape(shape: RankedDims | None, choice: ShapeChoice) -> tuple[int, ...]:
+    dimensions = (None,) * choice.rank if shape is None else shape
+    later = choice.extent // 2 if choice.is_non_square else choice.extent
+    extents = itertools.chain([choice.extent], itertools.repeat(later))
     return tuple(
-        size if size is not None else next(extents) if axis else layout.batch
+        size if size is not None else next(extents) if axis else choice.batch
         for axis, size in enumerate(dimensions)
     )

@@ -37,7 +37,9 @@ _MAX_SWEPT = 2**16
 _SAMPLE_RATE = 16000
 
 
-class Style(enum.Enum):
+class Distribution(enum.Enum):
+    """The kinds of random values, each for faults that the others would miss."""
+
     POSITIVE = enum.auto()  # Floats up to 1, and False: what the most models accept.
     NEGATIVE = enum.auto()  # And True.
     MIXED = enum.auto()  # Both signs; unknown words and missing features now and then.
@@ -58,8 +60,10 @@ class Near:
 
 @dataclass(frozen=True)
 class Sampler:
+    """Draws arrays from one distribution."""
+
     rng: np.random.Generator
-    style: Style | Near
+    distribution: Distribution | Near
     extent: int  # The size of whatever has no size of its own: a list of features, an image.
     integers: range | None  # The only integers that the model was found to accept.
     encode_image: Callable[[Array, str], bytes]
@@ -67,6 +71,7 @@ class Sampler:
     _sweeps: dict[Domain, Iterator[int]] = field(default_factory=dict)
 
     def array(self, dtype: np.dtype[Any], shape: tuple[int, ...], domain: Domain) -> Array:
+        """Random values that lie in the domain."""
         count = math.prod(shape)
         if dtype.kind == "O":
             return np.array(self._strings(count, domain), dtype=object).reshape(shape)
@@ -76,7 +81,7 @@ class Sampler:
             values = self._mask(shape)
         elif dtype.kind == "b":
             values = self._booleans(count)
-        elif self.style is Style.UNUSUAL and domain.takes_large_ids:
+        elif self.distribution is Distribution.UNUSUAL and domain.takes_large_ids:
             values = self._large_ids(count, dtype)
         elif dtype.kind in "iu" or domain.limit is not None:
             values = self._integers(count, domain, is_image=dtype == np.uint8 and len(shape) > 1)
@@ -89,10 +94,14 @@ class Sampler:
             return values.astype(dtype).reshape(shape)
 
     def _sweeps_cases(self, domain: Domain) -> bool:
-        return self.style is Style.SWEEP and bool(domain.cases) and domain.limit is None
+        return (
+            self.distribution is Distribution.SWEEP and bool(domain.cases) and domain.limit is None
+        )
 
     def _draws_mask(self, domain: Domain) -> bool:
-        return self.style is Style.MASK or (domain.is_mask and isinstance(self.style, Style))
+        return self.distribution is Distribution.MASK or (
+            domain.is_mask and isinstance(self.distribution, Distribution)
+        )
 
     def _mask(self, shape: tuple[int, ...]) -> Array:
         """The first row is full, and none is empty."""
@@ -101,30 +110,36 @@ class Sampler:
         return np.arange(shape[-1]) < lengths
 
     def _booleans(self, count: int) -> Array:
-        if self.style is Style.MIXED:
+        if self.distribution is Distribution.MIXED:
             return self.rng.random(count) < 0.5
-        is_true = self.style.level if isinstance(self.style, Near) else self.style is Style.NEGATIVE
+        is_true = (
+            self.distribution.level
+            if isinstance(self.distribution, Near)
+            else self.distribution is Distribution.NEGATIVE
+        )
         return np.full(count, bool(is_true))
 
     def _floats(self, shape: tuple[int, ...]) -> Array:
         count = math.prod(shape)
-        match self.style:
-            case Style.LARGE:
+        match self.distribution:
+            case Distribution.LARGE:
                 ends = [
                     size if axis in (0, len(shape) - 1) else 1 for axis, size in enumerate(shape)
                 ]
                 return _LARGE * (self.rng.standard_normal(shape) + self.rng.standard_normal(ends))
-            case Style.MIXED:
+            case Distribution.MIXED:
                 return self.rng.standard_normal(count)
-            case Style.PIXELS:
+            case Distribution.PIXELS:
                 return self.rng.uniform(-128, 255, count)
             case Near(int() | float() as level, side):
                 return level + side * (abs(level) or 1) * self.rng.uniform(0.002, 0.05, count)
-        return self.rng.uniform(0.05, 1, count) * (-1 if self.style is Style.NEGATIVE else 1)
+        return self.rng.uniform(0.05, 1, count) * (
+            -1 if self.distribution is Distribution.NEGATIVE else 1
+        )
 
     def _integers(self, count: int, domain: Domain, *, is_image: bool) -> Array:
-        if isinstance(self.style, Near) and not isinstance(self.style.level, bytes):
-            value = int(self.style.level) + self.style.side
+        if isinstance(self.distribution, Near) and not isinstance(self.distribution.level, bytes):
+            value = int(self.distribution.level) + self.distribution.side
             if abs(value) < 2**63 and (domain.limit is None or 0 <= value < domain.limit):
                 return np.full(count, value)
         if keys := [key for key in domain.vocabulary if isinstance(key, int)]:
@@ -134,11 +149,11 @@ class Sampler:
             return self.integers.start + self._indices(count, size, domain)
         if domain.limit is not None:
             return self._indices(count, domain.limit, domain)
-        if is_image or self.style is Style.PIXELS:
+        if is_image or self.distribution is Distribution.PIXELS:
             return self.rng.integers(0, 256, count)
-        low = -_SMALL_INTEGERS if self.style is Style.MIXED else 1
+        low = -_SMALL_INTEGERS if self.distribution is Distribution.MIXED else 1
         values = self.rng.integers(low, _SMALL_INTEGERS, count)
-        return -values if self.style is Style.NEGATIVE else values
+        return -values if self.distribution is Distribution.NEGATIVE else values
 
     def _large_ids(self, count: int, dtype: np.dtype[Any]) -> Array:
         """In turn beyond what a float64, an int32 and a float32 hold, as far as the dtype goes."""
@@ -147,7 +162,7 @@ class Sampler:
         return self.rng.integers(highs // 2, highs) | 1
 
     def _indices(self, count: int, limit: int, domain: Domain) -> Array:
-        if self.style is not Style.SWEEP:
+        if self.distribution is not Distribution.SWEEP:
             return self.rng.integers(0, limit, count)
         if domain not in self._sweeps:
             order = self.rng.choice(limit, min(limit, _MAX_SWEPT), replace=False)
@@ -158,15 +173,15 @@ class Sampler:
         self, count: int, known: Sequence[Any], unknown: Sequence[Any], domain: Domain
     ) -> list[Any]:
         keys = [known[index] for index in self._indices(count, len(known), domain)]
-        return [self._pick(unknown) if self._now_and_then() else key for key in keys]
+        return [self._pick(unknown) if self._occasionally() else key for key in keys]
 
     def _strings(self, count: int, domain: Domain) -> list[bytes]:
         if domain.encoding is not None:
             return [self._encode(domain.encoding) for _ in range(count)]
-        if isinstance(self.style, Near) and isinstance(self.style.level, bytes):
-            return [self.style.level] * count
+        if isinstance(self.distribution, Near) and isinstance(self.distribution.level, bytes):
+            return [self.distribution.level] * count
         known = [key for key in domain.vocabulary if isinstance(key, bytes)]
-        if self.style is Style.UNUSUAL:
+        if self.distribution is Distribution.UNUSUAL:
             return self._unusual_strings(count, known)
         known += domain.cases if self._sweeps_cases(domain) else ()
         return self._keys(count, known or _WORDS, _WORDS, domain)
@@ -205,7 +220,7 @@ class Sampler:
         example = schema.SequenceExample()
         example.context.SetInParent()
         for feature in encoding.features:
-            if not (feature.optional and self._now_and_then()):
+            if not (feature.optional and self._occasionally()):
                 self._fill(example.context.feature[feature.key], feature)
         for feature in encoding.sequences:
             for _ in range(self.extent):
@@ -228,8 +243,8 @@ class Sampler:
             file.writeframes((sound * 2**15).astype(np.int16).tobytes())
         return buffer.getvalue()
 
-    def _now_and_then(self) -> bool:
-        return self.style is Style.MIXED and self.rng.random() < 0.25
+    def _occasionally(self) -> bool:
+        return self.distribution is Distribution.MIXED and self.rng.random() < 0.25
 
     def _pick(self, choices: Sequence[Any]) -> Any:
         return choices[int(self.rng.integers(len(choices)))]

@@ -1,4 +1,4 @@
-"""Finds a model's branches, and plants probes in a copy that record which ones are taken."""
+"""Finds a model's branches, and inserts probes into a copy that record which ones are taken."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from graphrewrite.execution.inputs.usage import landmarks_in
+from graphrewrite.execution.inputs.infer_domains import boundaries_in
 from graphrewrite.execution.planning import probes
 from graphrewrite.execution.staging.copies import counterpart
 from graphrewrite.execution.staging.scope import Scope, describe
@@ -24,80 +24,84 @@ from graphrewrite.runtime.worker.messages import Array
 _TRUTH = {1: "the true branch", 0: "the false branch"}
 _LOOP = {1: "the body"}
 _ASSERTION = frozenset({"Assert", "Const", "Identity", "NoOp"})
-_MAX_LANDMARKS = 32
-# A probe enters `(number of the fork + 1/2) * _STRIDE + selector` as a key into one shared table.
+_MAX_BOUNDARIES = 32
+# A probe records `(number of the branch point + 1/2) * _STRIDE + selector`.
 _STRIDE = 2**32
 
 
 @dataclass(frozen=True, eq=False)
-class Fork:
+class BranchPoint:
     """An If, a Case, a loop, or all the Switch nodes on one predicate."""
 
     nodes: tuple[Node, ...]
     selector: Value
     arms: dict[int, str]  # By the selector's value.
-    is_fixed: bool  # No input has a say.
+    is_fixed: bool  # The selector depends on no input.
 
     def describe(self, arm: int) -> str:
+        """One of its arms, in words."""
         return f"{self.arms[arm]} of {describe(self.nodes[0])}"
 
 
-Arm: TypeAlias = tuple[Fork, int]
+Arm: TypeAlias = tuple[BranchPoint, int]
 
 
-def find_forks(scope: Scope) -> list[Fork]:
-    forks: list[Fork] = []
+def find_branch_points(scope: Scope) -> list[BranchPoint]:
+    """The conditionals and loops of a scope, in a fixed order."""
+    branch_points: list[BranchPoint] = []
     switches: dict[tuple[Value, ...], list[Node]] = {}
     for node in sorted(scope.nodes, key=lambda node: (node.graph.name, node.name)):
         if node.op in ("Switch", "RefSwitch") and len(node.inputs) == 2:
             switches.setdefault(_predicate(node), []).append(node)
         elif (call := Call.of(node)) and not type_mismatch(call):
-            forks += _forks_of(call, scope)
+            branch_points += _branch_points_of(call, scope)
     for nodes in switches.values():
         predicate = nodes[0].inputs[1]
         arms = _LOOP if predicate.node.op == "LoopCond" else _TRUTH
-        forks.append(Fork(tuple(nodes), predicate, arms, _is_fixed(predicate, scope)))
-    return forks
+        branch_points.append(
+            BranchPoint(tuple(nodes), predicate, arms, _is_fixed(predicate, scope))
+        )
+    return branch_points
 
 
-def landmarks(forks: Sequence[Fork], scope: Scope) -> list[Any]:
-    """The constants that decide which way the forks go."""
+def boundaries(branch_points: Sequence[BranchPoint], scope: Scope) -> list[Any]:
+    """The constants that decide which arms are taken."""
 
     def earlier(node: Node) -> list[Node]:
         return [origin.node for value in node.inputs for origin in scope.origins(value)]
 
-    deciders = [origin.node for fork in forks for origin in scope.origins(fork.selector)]
+    deciders = [origin.node for point in branch_points for origin in scope.origins(point.selector)]
     compared = (v for n in ancestors(deciders, earlier) if n.op in COMPARISONS for v in n.inputs)
-    found = dict.fromkeys(each for v in compared for each in landmarks_in(scope.constant(v)))
-    indices = range(max((len(fork.arms) for fork in forks), default=0))
-    return list(dict.fromkeys([*itertools.islice(found, _MAX_LANDMARKS), *indices]))
+    found = dict.fromkeys(each for v in compared for each in boundaries_in(scope.constant(v)))
+    indices = range(max((len(point.arms) for point in branch_points), default=0))
+    return list(dict.fromkeys([*itertools.islice(found, _MAX_BOUNDARIES), *indices]))
 
 
-def plant_probes(copy: Model, forks: Sequence[Fork]) -> None:
-    """Makes a copy of the forks' model record the way that each goes."""
-    for number, fork in enumerate(forks):
-        for original in fork.nodes:
-            _plant(counterpart(original, copy), number)
+def insert_probes(copy: Model, branch_points: Sequence[BranchPoint]) -> None:
+    """Makes a copy of the model record which arm each branch point takes."""
+    for number, point in enumerate(branch_points):
+        for original in point.nodes:
+            _insert_probe(counterpart(original, copy), number)
 
 
-def taken(keys: Array, forks: Sequence[Fork]) -> set[Arm]:
+def taken(keys: Array, branch_points: Sequence[BranchPoint]) -> set[Arm]:
     """The arms that the probes' keys stand for."""
     arms = set()
     for key in keys.tolist():
-        fork, selector = forks[key // _STRIDE], key % _STRIDE - _STRIDE // 2
-        is_default = len(fork.arms) > 1 and selector not in fork.arms
-        arms.add((fork, len(fork.arms) - 1 if is_default else selector))
+        point, selector = branch_points[key // _STRIDE], key % _STRIDE - _STRIDE // 2
+        is_default = len(point.arms) > 1 and selector not in point.arms
+        arms.add((point, len(point.arms) - 1 if is_default else selector))
     return arms
 
 
-def _forks_of(call: Call, scope: Scope) -> Iterator[Fork]:
+def _branch_points_of(call: Call, scope: Scope) -> Iterator[BranchPoint]:
     if call.kind is CallKind.WHILE:
-        yield Fork((call.node,), call.functions[0].results[0], _LOOP, is_fixed=False)
+        yield BranchPoint((call.node,), call.functions[0].results[0], _LOOP, is_fixed=False)
     elif call.kind is CallKind.CASE:
         arms = {index: f"branch {index}" for index in range(len(call.functions))}
-        yield Fork((call.node,), call.selector, arms, _is_fixed(call.selector, scope))
+        yield BranchPoint((call.node,), call.selector, arms, _is_fixed(call.selector, scope))
     elif call.kind is CallKind.IF and not _guards_assertion(call):
-        yield Fork((call.node,), call.selector, _TRUTH, _is_fixed(call.selector, scope))
+        yield BranchPoint((call.node,), call.selector, _TRUTH, _is_fixed(call.selector, scope))
 
 
 def _guards_assertion(call: Call) -> bool:
@@ -115,7 +119,7 @@ def _is_fixed(selector: Value, scope: Scope) -> bool:
     return all(v.node.op in ("Const", "DeviceIndex") and v not in scope.fed for v in origins)
 
 
-def _plant(node: Node, number: int) -> None:
+def _insert_probe(node: Node, number: int) -> None:
     call = Call.of(node)
     if call and call.kind is CallKind.WHILE:
         condition = call.functions[0]

@@ -1,1 +1,1 @@
-"""What a model offers and will run, and how it gets to the worker. Nothing here runs it."""
+"""A model's interface, the nodes that it runs, and its files. Nothing is run here."""

@@ -30,6 +30,7 @@ def counterpart(node: Node, copy: Model) -> Node:
 
 
 def path_of(model: Model) -> str:
+    """The file or folder that a model was read from."""
     source = source_of(model)
     return os.fspath(source.folder or source.file or "")
 

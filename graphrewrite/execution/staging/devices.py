@@ -1,4 +1,4 @@
-"""Notices when B has settled on a device that this host lacks."""
+"""Detects a DeviceIndex that B has folded for a device which this host lacks."""
 
 from collections.abc import Collection, Iterator
 
@@ -21,10 +21,10 @@ def folded_for_absent_devices(a: Scope, b: Scope, present: Collection[str]) -> I
 
 
 def _survives(node: Node, b: Scope) -> bool:
-    return any(twin.op == "DeviceIndex" for twin in _twins(node, b))
+    return any(namesake.op == "DeviceIndex" for namesake in _namesakes(node, b))
 
 
-def _twins(node: Node, b: Scope) -> list[Node]:
+def _namesakes(node: Node, b: Scope) -> list[Node]:
     return [n for n in b.nodes if n.name == node.name and n.graph.name == node.graph.name]
 
 
@@ -32,7 +32,9 @@ def _folded_type(node: Node, a: Scope, b: Scope, present: Collection[str]) -> st
     """The absent device that the node asked for, or whose branch B has kept."""
     names = [*node.attrs.get("device_names", ()), "another device"]
     own = {names.index(name) if name in names else len(names) - 1 for name in present}
-    kept = {int(v) for n in _twins(node, b) if (v := stored_value(n)) is not None and v.ndim == 0}
+    kept = {
+        int(v) for n in _namesakes(node, b) if (v := stored_value(n)) is not None and v.ndim == 0
+    }
     if not kept:
         called = {function.name for function in b.functions}
         for reader, _ in a.readers(node.outputs[0]):

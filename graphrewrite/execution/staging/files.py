@@ -41,7 +41,7 @@ class Files:
         paths: list[Path] = []
         seen, pending = {value}, [value]
         while pending:
-            for alias in self._scope.lineage(pending.pop()):
+            for alias in self._scope.aliases(pending.pop()):
                 known = self._paths(alias)
                 if known is None and (sources := self._assigned_to(alias)):
                     pending += [each for each in sources if each not in seen]
@@ -53,7 +53,7 @@ class Files:
         return list(dict.fromkeys(paths)) if all(map(self._is_own, paths)) else None
 
     def _paths(self, value: Value) -> list[Path] | None:
-        """What this name of a value adds to the paths that its earlier names can hold."""
+        """The paths that a value introduces: none if it is only forwarded, None if unknown."""
         node = value.node
         if value in self._bound:
             return self._bound[value]

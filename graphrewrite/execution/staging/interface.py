@@ -1,4 +1,4 @@
-"""What a model offers to its callers, and how the offers of two models correspond."""
+"""A model's signatures, inputs and outputs, and how those of two models correspond."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -33,10 +33,12 @@ class EntryTensor:
 
     @property
     def type(self) -> str:
+        """The dtype and shape, as in `float32[?,3]`."""
         return f"{self.dtype}{Shape(self.shape)}"
 
     @property
     def numpy_dtype(self) -> np.dtype[Any]:
+        """The dtype of the arrays that stand for it."""
         dtype = self.dtype.numpy
         assert dtype is not None
         return dtype[0] if dtype.names else dtype  # A quantized type is a record of one integer.
@@ -54,12 +56,15 @@ class Entry:
 
     @property
     def name(self) -> str:
+        """How messages refer to it. It is unique within a model."""
         return "the graph" if self.signature is None else f"signature {self.signature!r}"
 
     def label(self, output: str) -> str:
+        """How results refer to one of its outputs."""
         return output if self.signature is None else f"{self.signature}/{output}"
 
     def request(self, inputs: Mapping[str, Array]) -> Run:
+        """The worker's request for a call with these inputs."""
         return Run(
             signature=self.signature,
             feeds={port.address: inputs[k] for k, port in self.inputs.items() if k in inputs},
@@ -78,6 +83,8 @@ class Interface:
 
 @dataclass
 class Correspondence:
+    """What two interfaces share, and how they differ."""
+
     pairs: list[tuple[Entry, Entry]] = field(default_factory=list)
     """Entries of A and B. Both list their ports under A's names, and the same outputs."""
     changes: list[str] = field(default_factory=list)
@@ -85,6 +92,7 @@ class Correspondence:
 
 
 def interface_of(model: Model) -> Interface:
+    """A model's signatures, and its declared outputs if it has any."""
     entries: dict[str | None, Entry] = {
         key: Entry(
             signature=key,
@@ -252,7 +260,7 @@ def _match(
     *,
     follow_renames: bool,
 ) -> dict[str, EntryTensor]:
-    """B's port for each of A's: by key, else by tensor, else by being all that is left over."""
+    """B's port for each of A's: by key, else by tensor, else by position among the unmatched."""
     matched = {name: name for name in ours if name in theirs}
     spare = {port.address.tensor: name for name, port in theirs.items() if name not in ours}
     for name, port in ours.items():

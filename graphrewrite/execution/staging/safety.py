@@ -54,7 +54,7 @@ def _hazards(stage: Stage) -> dict[str, Node]:
     model, whole = stage.model, stage.whole
     # One entry may feed the very tensor that another computes, so each has its own scope.
     scopes = [stage.loading, *(Scope.of(model, [entry]) for entry in stage.entries)]
-    scopes.append(Scope(model, (), functions=_stand_ins(whole)))
+    scopes.append(Scope(model, (), functions=_implicitly_called(whole)))
     found: dict[str, Node] = {}
     for scope in scopes:
         for node in scope.nodes:
@@ -64,8 +64,8 @@ def _hazards(stage: Stage) -> dict[str, Node]:
     return found
 
 
-def _stand_ins(scope: Scope) -> list[Function]:
-    """What TensorFlow may run unnamed: gradients, and other implementations of an interface."""
+def _implicitly_called(scope: Scope) -> list[Function]:
+    """Functions that TensorFlow may run uncalled: gradients, and those of one `api_implements`."""
     interfaces = {function.attrs.get(API_IMPLEMENTS) for function in scope.functions} - {None}
     differentiates = bool(scope.find("SymbolicGradient"))
     functions = scope.model.functions.values()

@@ -22,7 +22,7 @@ from graphrewrite.ir.types.op_families import ARGUMENT, RESULT, VARIABLES
 from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.runtime.worker.messages import Array
 
-_RELAYS = op_families.ENTERS | op_families.EXITS | op_families.NEXT_ITERATIONS | {
+_FORWARDING_OPS = op_families.ENTERS | op_families.EXITS | op_families.NEXT_ITERATIONS | {
     "Identity", "RefIdentity", "Snapshot", "StopGradient", "PreventGradient", "EnsureShape",
     "CheckNumerics", "PlaceholderWithDefault", *op_families.SWITCHES,
 }  # fmt: skip
@@ -30,8 +30,8 @@ _RANDOM = re.compile(
     r"(?!Stateless).*(Random|Multinomial|TruncatedNormal|Sampler|Timestamp|Fractional|Shuffle).*"
     r"|Rng.*|Stateful(Standard|Uniform).*|SampleDistortedBoundingBox.*"
 )
-# Not pure in the eyes of a pass, yet they leave nothing behind for the next call to see.
-_FORGETFUL = re.compile(
+# Stateful or fed ops that change no state which a later call could read.
+_STATE_PRESERVING = re.compile(
     r"Placeholder.*|Read.*Variable.*|VarIsInitializedOp|IsVariableInitialized|VariableShape"
     r"|ResourceGather.*|HashTable.*|LookupTable(Find|Size).*|TensorArray.*|Assert|Print.*"
     r"|DeviceIndex|Empty|FakeParam|NoOp|DisableCopyOnRead"
@@ -59,6 +59,7 @@ class Scope:
 
     @classmethod
     def of(cls, model: Model, entries: Iterable[Entry], *more_roots: Node) -> "Scope":
+        """What calling these entries runs."""
         graph, roots, fed = model.graph, list(more_roots), []
         for entry in entries:
             inputs = [value_of(model, port.address.tensor) for port in entry.inputs.values()]
@@ -80,17 +81,21 @@ class Scope:
 
     @property
     def functions(self) -> list[Function]:
+        """The functions that it calls."""
         return list(self._callers)
 
     @property
     def top_nodes(self) -> list[Node]:
+        """Its nodes in the top graph."""
         return [node for node in self.nodes if node.graph is self.model.graph]
 
     def find(self, *op_names: str) -> list[Node]:
+        """Its nodes with any of these ops."""
         return [node for node in self.nodes if node.op in op_names]
 
     @functools.cached_property
     def is_random(self) -> bool:
+        """Whether it draws random numbers or reads the clock."""
         return any(_RANDOM.fullmatch(op) for op in {node.op for node in self.nodes})
 
     @functools.cached_property
@@ -101,15 +106,16 @@ class Scope:
     @functools.cached_property
     def has_state(self) -> bool:
         """Whether a call may differ from the one before it."""
-        return self.is_random or any(map(_remembers, self.nodes))
+        return self.is_random or any(map(_changes_state, self.nodes))
 
     @functools.cached_property
     def updated_variables(self) -> list[Node]:
+        """The variables that it may write."""
         return [
             node
             for node in self.top_nodes
             if node.op in VARIABLES
-            if any(_remembers(reader) for reader, _ in self.readers(node.outputs[0]))
+            if any(_changes_state(reader) for reader, _ in self.readers(node.outputs[0]))
         ]
 
     def can_run(self, node: Node) -> bool:
@@ -138,15 +144,15 @@ class Scope:
             for node, index in pending.pop().uses:
                 if node.op != RESULT and node not in self.nodes:
                     continue
-                onward = self._onward(node, index)
-                if onward is None:
+                forwarded = self._forwarded_to(node, index)
+                if forwarded is None:
                     yield node, index
                 else:
-                    pending += [each for each in onward if each not in seen]
-                    seen.update(onward)
+                    pending += [each for each in forwarded if each not in seen]
+                    seen.update(forwarded)
 
-    def _onward(self, node: Node, index: int) -> list[Value] | None:
-        if (node.op in _RELAYS and index == 0) or node.op in op_families.MERGES:
+    def _forwarded_to(self, node: Node, index: int) -> list[Value] | None:
+        if (node.op in _FORWARDING_OPS and index == 0) or node.op in op_families.MERGES:
             return list(node.outputs if node.op in op_families.SWITCHES else node.outputs[:1])
         if node.op == "IdentityN":
             return list(node.outputs[index : index + 1])
@@ -160,26 +166,27 @@ class Scope:
 
     def origins(self, value: Value) -> list[Value]:
         """Where the value comes from, before Identity nodes, calls and loops hand it on."""
-        return [each for each in self.lineage(value) if self.is_origin(each)]
+        return [each for each in self.aliases(value) if self.is_origin(each)]
 
     def is_origin(self, value: Value) -> bool:
-        return not self._backward(value)
+        """Whether a value is computed or fed here, and not merely forwarded."""
+        return not self._forwarded_from(value)
 
-    def lineage(self, value: Value) -> list[Value]:
-        """The value under each of its names, back to its origins."""
+    def aliases(self, value: Value) -> list[Value]:
+        """The value and all that are forwarded to it, back to its origins."""
         found = {value: None}
         pending = [value]
         while pending:
-            earlier = [each for each in self._backward(pending.pop()) if each not in found]
+            earlier = [each for each in self._forwarded_from(pending.pop()) if each not in found]
             found.update(dict.fromkeys(earlier))
             pending += earlier
         return list(found)
 
-    def _backward(self, value: Value) -> list[Value]:
+    def _forwarded_from(self, value: Value) -> list[Value]:
         node, index = value.node, value.index
         if value in self.fed or node.op == "PlaceholderWithDefault":
             return []
-        if node.op in _RELAYS:
+        if node.op in _FORWARDING_OPS:
             return list(node.inputs[:1])
         if node.op in op_families.MERGES:
             return list(node.inputs) if index == 0 else []
@@ -188,7 +195,7 @@ class Scope:
         if node.op == ARGUMENT and isinstance(node.graph, Function):
             index, calls = node.attrs["index"], self._calls(node.graph)
             if len(calls) < len(self._callers.get(node.graph, ())):
-                return []  # A caller of some other kind passes who knows what.
+                return []  # A caller such as a dataset op passes values that are not visible.
             passed = [v for call in calls for v in call.operands[index : index + 1]]
             bodies = [call.functions[1] for call in calls if call.kind is CallKind.WHILE]
             return passed + [v for body in bodies for v in body.results[index : index + 1]]
@@ -202,7 +209,7 @@ class Scope:
     def static_dims(self, value: Value) -> RankedDims:
         """The recorded shape of a value or of the weights behind it, or else a LookupError."""
         dims = None
-        for alias in self.lineage(value):
+        for alias in self.aliases(value):
             node = alias.node
             if node.op in ("ReadVariableOp", "Cast", "Dequantize"):
                 dims = narrowed(dims, self.static_dims(node.inputs[0]))
@@ -232,6 +239,7 @@ class Scope:
 
 
 def stored_value(node: Node) -> Array | None:
+    """The value of a well-formed Const; None for any other node."""
     tensor = node.attrs.get("value") if node.op == "Const" else None
     try:
         return tensor.numpy() if isinstance(tensor, Tensor) else None
@@ -271,6 +279,7 @@ def without_saver(model: Model, entry: Entry) -> Entry:
 
 
 def has_default(value: Value) -> bool:
+    """Whether an input may be left unfed."""
     return value.node.op == "PlaceholderWithDefault"
 
 
@@ -289,17 +298,18 @@ def _returning(call: Call) -> list[Function]:
     return call.functions[1:] if call.kind is CallKind.WHILE else call.functions
 
 
-def _remembers(node: Node) -> bool:
+def _changes_state(node: Node) -> bool:
     return not (
         is_pure_op(node)
         or node.op in VARIABLES
-        or node.op in _RELAYS
+        or node.op in _FORWARDING_OPS
         or node.op in op_families.V1_CONTROL_FLOW
         or node.op == ARGUMENT
-        or _FORGETFUL.fullmatch(node.op)
+        or _STATE_PRESERVING.fullmatch(node.op)
         or Call.of(node)
     )
 
 
 def describe(node: Node) -> str:
+    """A node's name, with that of its function."""
     return f"{node.name!r} in {node.graph.name!r}" if node.graph.name else repr(node.name)

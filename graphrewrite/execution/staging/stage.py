@@ -44,7 +44,7 @@ class Stage:
         self.model = model
         self.entries = entries
         self.serving = Scope.of(model, entries)
-        self._made_up: dict[str, Array] = {}
+        self._seeded: dict[str, Array] = {}
         self._restore = self._restore_op()
         self._assignments: list[Node] = []
 
@@ -58,10 +58,11 @@ class Stage:
         for name, initializer in self._unset_variables(names).items():
             if initializer and theirs.get(name, initializer):
                 self._assignments.append(initializer)
-            elif (value := _make_up(self.model.graph[name], seed)) is not None:
-                self._made_up[name] = value
+            elif (value := _seeded_value(self.model.graph[name], seed)) is not None:
+                self._seeded[name] = value
 
     def variable(self, name: str) -> Node | None:
+        """The variable of that name in the top graph, if there is one."""
         graph = self.model.graph
         return graph[name] if name in graph and graph[name].op in VARIABLES else None
 
@@ -75,7 +76,8 @@ class Stage:
 
     @property
     def made_up_variables(self) -> Collection[str]:
-        return self._made_up.keys()
+        """The names of the variables that `prepare` gave seeded values."""
+        return self._seeded.keys()
 
     @property
     def reference_loader(self) -> Loader | None:
@@ -116,9 +118,11 @@ class Stage:
 
     @functools.cached_property
     def files(self) -> Files:
+        """The files that the model opens."""
         return Files(self.whole, self.serving)
 
     def load(self, loader: Loader, *, soft_placement: bool) -> Load:
+        """The worker's request to load and initialize the model."""
         model, meta = self.model, meta_graph_of(self.model)
         setup = self._setup if model.kind != "saved_model" else ()
         feeds = {}
@@ -132,7 +136,7 @@ class Stage:
             soft_placement=soft_placement,
             # Soft placement looks for another device, but never for another machine.
             clear_devices=soft_placement and any(map(_is_remote, model.graph.nodes)),
-            variables=self._made_up,
+            variables=self._seeded,
             initializers=tuple(tuple(node.name for node in step) for step in setup if step),
             initializer_feeds=feeds,
         )
@@ -228,7 +232,7 @@ def _restore_path(prefix: Path) -> bytes:
     return os.fsencode(prefix) + b"-?????-of-?????" * is_sharded
 
 
-def _make_up(variable: Node, seed: int) -> Array | None:
+def _seeded_value(variable: Node, seed: int) -> Array | None:
     """Weights that keep signals at their size, and are positive where they may be variances."""
     dtype, dims = DType(variable.attrs["dtype"]).numpy, variable.attrs["shape"].dims
     if dtype is None or dims is None or None in dims:

@@ -23,11 +23,14 @@ class Loader(enum.Enum):
 
     @property
     def title(self) -> str:
+        """The loader as the subject of a sentence."""
         return "the Session loader" if self is Loader.SESSION else self.value
 
 
 @dataclass(frozen=True, kw_only=True)
 class Load:
+    """A request to load a model."""
+
     loader: Loader
     path: str  # A SavedModel's folder, or a binary file.
     tags: tuple[str, ...] = ()
@@ -53,11 +56,13 @@ class TensorKey:
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
+    """A request to call the loaded model."""
+
     signature: str | None
     feeds: Mapping[TensorKey, Array]
     fetches: tuple[TensorKey, ...]
     targets: tuple[str, ...] = ()
-    patience: float | None = None  # Seconds after which a session cancels the run.
+    time_limit: float | None = None  # Seconds after which a session cancels the run.
 
 
 class Rejected(Error):
@@ -65,7 +70,7 @@ class Rejected(Error):
 
 
 class Cancelled(Rejected):
-    """A run used up its patience."""
+    """A run reached its own time limit."""
 
 
 class Crashed(Error):

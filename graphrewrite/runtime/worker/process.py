@@ -61,6 +61,7 @@ class Worker:
 
     @property
     def is_running(self) -> bool:
+        """Whether it has a process at present."""
         return self._child is not None
 
     def ask(
@@ -93,6 +94,7 @@ class Worker:
                 self.ask(Host.unload)
 
     def close(self) -> None:
+        """Ends the process, and removes its temporary files."""
         if self._child is not None:
             self._child.close()
             self._child = None
@@ -144,9 +146,9 @@ class _Child:
         if status == -9:
             raise Stopped("TensorFlow was killed, as happens when memory runs out")
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        raise Crashed(f"TensorFlow crashed ({cause}){self._last_words(logged)}")
+        raise Crashed(f"TensorFlow crashed ({cause}){self._fatal_message(logged)}")
 
-    def _last_words(self, start: int) -> str:
+    def _fatal_message(self, start: int) -> str:
         self._log.seek(start)
         lines = self._log.read().decode(errors="replace").strip().splitlines()
         fatal = [line.partition("] ")[2] for line in lines if "] " in line and _is_fatal(line)]

@@ -26,30 +26,37 @@ class Host:
         self._model: SessionModel | _ObjectModel | None = None
 
     def device_types(self) -> frozenset[str]:
+        """The types of this machine's devices, such as `CPU`."""
         devices = tf_import.tensorflow().config.list_physical_devices()
         return frozenset(device.device_type for device in devices)
 
     def load_op_library(self, path: str) -> None:
+        """Registers the custom ops of a shared library."""
         tf_import.load_op_library(path)
 
     def encode_image(self, pixels: Array, codec: str) -> bytes:
+        """A JPEG or PNG file."""
         io = tf_import.tensorflow().io
         return {"jpeg": io.encode_jpeg, "png": io.encode_png}[codec](pixels).numpy()
 
     def load(self, load: Load) -> None:
+        """Loads a model in place of the one before."""
         self.unload()
         self._model = (_ObjectModel if load.loader is Loader.OBJECTS else SessionModel)(load)
 
     def unload(self) -> None:
+        """Frees the loaded model, if any."""
         if isinstance(self._model, SessionModel):
             self._model.close()
         self._model = None
 
     def run(self, run: Run) -> list[Array]:
+        """The values of a request's fetches."""
         assert self._model is not None
         return [_as_array(value) for value in self._model.run(run)]
 
     def read_variable(self, name: str) -> Array:
+        """The value of a variable of a model in a session."""
         assert isinstance(self._model, SessionModel)
         return _as_array(self._model.read_variable(name))
 
@@ -78,19 +85,22 @@ class SessionModel:
             on_failure.pop_all()
 
     def close(self) -> None:
+        """Frees the session's resources."""
         self.session.close()
 
     def run(self, run: Run) -> list[Any]:
+        """The values of a request's fetches."""
         tf = tf_import.tensorflow()
         fetches = [self.session.graph.get_tensor_by_name(address.tensor) for address in run.fetches]
         values, _ = self.session.run(
             (fetches, [self._operation(name) for name in run.targets]),
             {address.tensor: value for address, value in run.feeds.items()},
-            options=tf.compat.v1.RunOptions(timeout_in_ms=int((run.patience or 0) * 1000)),
+            options=tf.compat.v1.RunOptions(timeout_in_ms=int((run.time_limit or 0) * 1000)),
         )
         return values
 
     def read_variable(self, name: str) -> Any:
+        """The value of a resource variable or a reference variable."""
         if name not in self._reads:
             op = self._operation(name)
             self._reads[name] = op.outputs[0]

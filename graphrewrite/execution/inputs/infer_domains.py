@@ -20,7 +20,7 @@ from graphrewrite.runtime.worker.messages import Array
 
 _ALL = slice(None)
 # Ops that rearrange or select elements: which inputs they take them from, and to which outputs.
-_CARRIERS: dict[str, tuple[slice, slice]] = {
+_DATA_MOVEMENT: dict[str, tuple[slice, slice]] = {
     **dict.fromkeys(
         (
             "Cast", "Reshape", "ExpandDims", "Squeeze", "StridedSlice", "Slice", "Transpose",
@@ -39,7 +39,7 @@ _CARRIERS: dict[str, tuple[slice, slice]] = {
     **dict.fromkeys(("SparseFillEmptyRows", "SparseReorder"), (slice(1, 2), slice(1, 2))),
     "RaggedTensorToTensor": (slice(1, 2), _ALL),
 }  # fmt: skip
-_CARRIES_NOTHING: tuple[slice, slice] = (slice(0), slice(0))
+_MOVES_NOTHING: tuple[slice, slice] = (slice(0), slice(0))
 _CODECS = {
     "DecodeJpeg": "jpeg",
     "DecodeAndCropJpeg": "jpeg",
@@ -64,7 +64,7 @@ _MAX_NESTING = 6
 _MAX_VOCABULARY = 2**16
 
 
-class Usage:
+class DomainInference:
     """Finds domains for one entry. Tables are filled outside it, in the scope `whole`."""
 
     def __init__(self, scope: Scope, whole: Scope, files: Files) -> None:
@@ -86,7 +86,7 @@ class Usage:
             domain.shape = self._demands.of(value)
             domain.takes_large_ids = self._takes_large_ids(value)
             domain.is_mask &= bool(value.dtype and value.dtype.is_integer) and not domain.limit
-            domain.landmarks = list(dict.fromkeys(domain.landmarks))
+            domain.boundaries = list(dict.fromkeys(domain.boundaries))
             self._nesting -= 1
         return domain
 
@@ -95,7 +95,7 @@ class Usage:
         seen, pending = {value}, [value]
         while pending:
             for node, index in self._scope.readers(pending.pop()):
-                sources, results = _CARRIERS.get(node.op, _CARRIES_NOTHING)
+                sources, results = _DATA_MOVEMENT.get(node.op, _MOVES_NOTHING)
                 if index in range(len(node.inputs))[sources]:
                     pending += [each for each in node.outputs[results] if each not in seen]
                     seen.update(node.outputs[results])
@@ -124,11 +124,11 @@ class Usage:
         if limit := self._limit(node, index):
             domain.limit = min(limit, domain.limit or limit)
         elif node.op in COMPARISONS:
-            domain.landmarks += landmarks_in(self._scope.constant(node.inputs[1 - index]))
+            domain.boundaries += boundaries_in(self._scope.constant(node.inputs[1 - index]))
         elif node.op in ("LookupTableFind", "LookupTableFindV2") and index == 1:
             domain.vocabulary += self._vocabulary(node)
         elif node.op == "Sub" and index == 1 and DType(node.attrs["T"]).is_floating:
-            domain.is_mask |= landmarks_in(self._scope.constant(node.inputs[0])) == [1]
+            domain.is_mask |= boundaries_in(self._scope.constant(node.inputs[0])) == [1]
         elif index == 0:
             domain.cases += self._cases(node)
             domain.encoding = domain.encoding or self._encoding(node)
@@ -219,7 +219,7 @@ class Usage:
         return int(self._scope.constant(value))  # type: ignore[arg-type]
 
 
-def landmarks_in(constant: Array | None) -> list[Any]:
+def boundaries_in(constant: Array | None) -> list[Any]:
     """The few strings or finite numbers in a constant."""
     if constant is None or constant.size > 16 or constant.dtype.kind not in "Oiuf":
         return []
