@@ -31,6 +31,8 @@ class Size:
 
 @dataclass(frozen=True, kw_only=True)
 class PassReport:
+    """What one pass did. The rounds of a repeated pass are added up."""
+
     name: str
     text: str
     """The pass with its options, as pipeline text."""
@@ -45,10 +47,14 @@ class PassReport:
     counts: Mapping[str, int]
     skips: tuple[Skip, ...]
     warnings: tuple[str, ...]
+    errors: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    """The largest error of each tensor that was approximated, relative to its largest element."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
+    """What a pipeline did, pass by pass."""
+
     pipeline: str
     before: Size
     after: Size
@@ -59,17 +65,19 @@ class Report:
 
     @property
     def changed(self) -> bool:
+        """Whether any pass changed the model."""
         return any(entry.changed for entry in self.passes)
 
     @property
     def seconds(self) -> float:
+        """The time that the passes took."""
         return sum(entry.seconds for entry in self.passes)
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON's own types."""
         passes = [
             {**vars(entry), "counts": dict(entry.counts), "warnings": list(entry.warnings)}
-            | {"skips": [dict(vars(skip)) for skip in entry.skips]}
+            | {"skips": [dict(vars(skip)) for skip in entry.skips], "errors": dict(entry.errors)}
             for entry in self.passes
         ]
         return {
@@ -94,12 +102,14 @@ def merge_rounds(first: PassReport, later: PassReport) -> PassReport:
         later,
         changed=first.changed or later.changed,
         counts=counts,
+        errors={**first.errors, **later.errors},
         warnings=tuple(dict.fromkeys(first.warnings + later.warnings)),
         **{name: getattr(first, name) + getattr(later, name) for name in summed},
     )
 
 
 _REASONS_SHOWN = 5
+_ERRORS_SHOWN = 3
 
 
 def format_report(report: Report) -> str:
@@ -107,6 +117,8 @@ def format_report(report: Report) -> str:
     lines = []
     for entry in report.passes:
         lines.append(f"{entry.name:<{width}}  {entry.seconds:6.2f} s  {describe_changes(entry)}")
+        if entry.errors:
+            lines.append(f"    {_describe_errors(entry.errors)}")
         lines += [f"    {line}" for line in _describe_skips(entry.skips)]
         lines += [f"    warning: {warning}" for warning in entry.warnings]
     before, after = report.before, report.after
@@ -141,6 +153,13 @@ def group_skips(skips: Sequence[Skip]) -> list[tuple[str, list[Skip]]]:
     for skip in skips:
         groups.setdefault(skip.reason, []).append(skip)
     return sorted(groups.items(), key=lambda group: -len(group[1]))
+
+
+def _describe_errors(errors: Mapping[str, float]) -> str:
+    worst = sorted(errors.items(), key=lambda item: -item[1])[:_ERRORS_SHOWN]
+    listed = ", ".join(f"{name} {error:.2g}" for name, error in worst)
+    rest = f"; --json lists all {len(errors):,}" if len(errors) > len(worst) else ""
+    return f"worst errors, relative to each tensor's largest element: {listed}{rest}"
 
 
 def _describe_skips(skips: Sequence[Skip]) -> Iterator[str]:

@@ -16,7 +16,7 @@ import numpy as np
 from graphrewrite.errors import ModelError
 from graphrewrite.ir.journal import Journal
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.tensors import Array, Tensor
+from graphrewrite.ir.types.tensors import Array, Tensor, with_row_loader
 from graphrewrite.runtime.checkpoint import bundle
 
 
@@ -61,9 +61,9 @@ class Checkpoint:
         if self.reader is None or key in self.dropped:
             raise KeyError(key)
         entry = self.reader.entries[key]
-        return Tensor.lazy(
-            DType(entry.dtype), entry.shape, functools.partial(self.reader.read, key)
-        )
+        load = functools.partial(self.reader.read, key)
+        tensor = Tensor.lazy(DType(entry.dtype), entry.shape, load)
+        return with_row_loader(tensor, functools.partial(self.reader.read_blocks, key))
 
     def add(self, key: str, tensor: Tensor) -> str:
         """Stores a tensor under `key`, or under a free key like it, which is returned."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,6 +17,7 @@ from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
 
 Array: TypeAlias = "np.ndarray[Any, Any]"
+RowLoader: TypeAlias = Callable[[int], Iterator[Array]]
 
 MAX_EXPANDED_BYTES = 2**30
 """How far a constant may grow when its last stored element is repeated to fill its shape."""
@@ -39,11 +40,12 @@ _ELEMENT_FIELDS = {
 class Tensor:
     """An immutable constant. Its elements may be in the model, or outside it until written."""
 
-    __slots__ = ("_load", "_proto")
+    __slots__ = ("_load", "_load_rows", "_proto")
 
     def __init__(self, value: Any, dtype: DType | None = None) -> None:
         """Holds an array, or anything that NumPy turns into one."""
         self._load: Callable[[], Array] | None = None
+        self._load_rows: RowLoader | None = None
         self._proto = schema.TensorProto()
         _encode(as_array(value, dtype), self._proto)
 
@@ -96,12 +98,26 @@ class Tensor:
 def wrap_tensor(proto: Proto) -> Tensor:
     """A view of a TensorProto that nothing will change."""
     tensor = object.__new__(Tensor)
-    tensor._proto, tensor._load = proto, None
+    tensor._proto, tensor._load, tensor._load_rows = proto, None, None
     return tensor
 
 
 def is_lazy(tensor: Tensor) -> bool:
     return tensor._load is not None
+
+
+def with_row_loader(tensor: Tensor, load_rows: RowLoader) -> Tensor:
+    """Gives a new lazy tensor a way to serve `row_blocks` without being read whole."""
+    tensor._load_rows = load_rows
+    return tensor
+
+
+def row_blocks(tensor: Tensor, rows: int) -> Iterator[Array]:
+    """The elements of a tensor that is no scalar, that many rows of its first axis at a time."""
+    if tensor._load_rows is not None:
+        return tensor._load_rows(rows)
+    array = tensor.numpy()
+    return (array[start : start + rows] for start in range(0, len(array), rows))
 
 
 def stored_bytes(tensor: Tensor) -> int:

@@ -20,7 +20,7 @@ from google.protobuf.message import DecodeError
 
 from graphrewrite.errors import ModelError, suggestion
 from graphrewrite.runtime import schema, tf_import
-from graphrewrite.runtime.checkpoint import partitions, sorted_table, tensor_bytes
+from graphrewrite.runtime.checkpoint import crc32c, partitions, sorted_table, tensor_bytes
 from graphrewrite.runtime.checkpoint.partitions import Part, overlap, sizes, within
 from graphrewrite.runtime.checkpoint.tensor_bytes import Array
 from graphrewrite.runtime.schema import Proto
@@ -90,6 +90,31 @@ class Reader:
         else:
             whole = self._decode(key, self._records[_encoded(key)])
         return whole[part].copy() if part else whole
+
+    def read_blocks(self, key: str, rows: int) -> Iterator[Array]:
+        """A tensor, that many rows at a time. Damage may show only after the last of them."""
+        entry = self._entry(key)
+        is_array = entry.dtype not in (
+            tensor_bytes.STRING,
+            tensor_bytes.RESOURCE,
+            tensor_bytes.VARIANT,
+        )
+        if not (self._is_native and is_array) or key in self._pieces:
+            whole = self.read(key)
+            yield from (whole[start : start + rows] for start in range(0, len(whole), rows))
+            return
+        record, checksum = self._records[_encoded(key)], 0
+        with _reading(repr(key), self._shard_of(record)), self._shard_of(record).open("rb") as file:
+            file.seek(record.offset)
+            for start in range(0, entry.shape[0], rows):
+                shape = (min(rows, entry.shape[0] - start), *entry.shape[1:])
+                block = np.fromfile(file, tensor_bytes.numpy_type(entry.dtype), math.prod(shape))
+                if block.size < math.prod(shape):
+                    raise ValueError("the file is cut short")
+                checksum = crc32c.extend(checksum, block.view(np.uint8).data)
+                yield block.reshape(shape)
+            if crc32c.mask(checksum) != record.crc32c:
+                raise ValueError("it does not match its checksum")
 
     def _entry(self, key: str) -> BundleEntry:
         if key not in self.entries:

@@ -8,6 +8,14 @@ _MASK_DELTA = 0xA282EAD8
 
 def masked(data: bytes | memoryview) -> int:
     """The CRC-32C of `data`, rotated and offset as TensorFlow stores it."""
+    return mask(extend(0, data))
+
+
+def extend(value: int, data: bytes | memoryview) -> int:
+    """The CRC-32C of some bytes whose own is `value`, followed by `data`."""
     # Older releases of google-crc32c refuse a memoryview, but take an array.
-    value = google_crc32c.value(np.frombuffer(data, np.uint8))
+    return int(google_crc32c.extend(value, np.frombuffer(data, np.uint8)))
+
+
+def mask(value: int) -> int:
     return ((value >> 15 | value << 17) + _MASK_DELTA) & 0xFFFFFFFF
