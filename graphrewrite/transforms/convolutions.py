@@ -37,7 +37,7 @@ def same_padding(window: int, stride: int = 1, size: int = 1) -> list[int]:
 
 
 def has_unfusable_padding(node: Node) -> bool:
-    """Whether oneDNN would abort the process after fusing a bias into `node` (TF 2.15 to 2.22)."""
+    """Whether oneDNN would abort the process after fusing a bias into `node` (seen in TF 2.22)."""
     return node.op == "DepthwiseConv2dNative" and node.attrs.get("padding") == "EXPLICIT"
 
 

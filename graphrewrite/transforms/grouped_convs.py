@@ -12,12 +12,20 @@ from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.op_families import CONVOLUTION_RANKS, GROUPABLE_CONVOLUTIONS
 from graphrewrite.pipeline.context import Context
-from graphrewrite.transforms.convolutions import group_count, is_channels_first, pad
+from graphrewrite.transforms.convolutions import (
+    group_count,
+    has_unfusable_padding,
+    is_channels_first,
+    separate_padding,
+)
 from graphrewrite.transforms.xla_marks import must_compile
 
 
 def lower_convolutions(model: Model, ctx: Context) -> set[Graph]:
-    """Lowers every grouped convolution, XLA's marks aside, and returns the graphs that changed."""
+    """Lowers every grouped convolution, XLA's marks aside, and returns the graphs that changed.
+
+    No depthwise convolution, old or new, is left with padding that oneDNN would abort on.
+    """
     changed: set[Graph] = set()
     for node in (node for graph in model.graphs for node in graph.find(*GROUPABLE_CONVOLUTIONS)):
         # Recorded shapes may be stale, but are enough to leave it alone, and need no inference.
@@ -31,6 +39,11 @@ def lower_convolutions(model: Model, ctx: Context) -> set[Graph]:
                 node.graph.replace(node, _lower(node, groups, ctx))
                 changed.add(node.graph)
                 ctx.count("convolutions")
+    for node in (node for graph in model.graphs for node in graph.find("DepthwiseConv2dNative")):
+        if has_unfusable_padding(node) and not node.can_be_fed:
+            with ctx.attempt(node):
+                separate_padding(node)
+                ctx.count("paddings separated")
     return changed
 
 
@@ -51,8 +64,6 @@ def _lower(conv: Node, groups: int, ctx: Context) -> Value:
         and x.dtype.is_floating
         and _fits_depthwise(attrs, window, height)
     ):
-        if amounts := attrs.pop("explicit_paddings", None):  # See `has_unfusable_padding`.
-            x, attrs["padding"] = pad(b, x, amounts), "VALID"
         attrs["strides"][1] = attrs["strides"][2]
         y = b.DepthwiseConv2dNative(x, b.Reshape(weights, [*window, groups, -1]), **attrs)
     else:

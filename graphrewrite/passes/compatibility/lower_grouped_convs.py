@@ -27,7 +27,8 @@ class LowerGroupedConvs(ModelPass):
     A Conv2D with one group for each channel becomes a DepthwiseConv2dNative, where that kernel
     can take its strides and dilations. Any other grouped Conv2D or Conv3D becomes a Split, one
     convolution for each group, and a ConcatV2. One with its channels first is transposed to have
-    them last. The weights may be variables.
+    them last. The weights may be variables. A depthwise convolution's explicit padding moves into
+    a Pad, since oneDNN aborts the process when it fuses a bias into such a convolution.
 
     A function that XLA must compile and that holds just such a convolution, as Keras makes them,
     loses its marks and is inlined.

@@ -1,5 +1,6 @@
 import math
 
+import ml_dtypes
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -83,6 +84,45 @@ def test_a_copy_of_a_tf1_variable_does_not_see_a_later_write(passes, copy):
     with graph_session(gr.rewrite(graph_def(build), passes), grappler=False) as session:
         session.run("v/Assign")
         assert session.run("y:0") == 2
+
+
+@pytest.mark.parametrize("dtype", [tf.float16, tf.bfloat16])
+def test_each_formula_matches_the_kernel_in_half_precision(dtype):
+    points = np.array([0, 1e-3, -0.3, 0.7, 1.5, 3, -9, 11.5, 200, np.inf])
+    without_kernel = {"ApproximateEqual", "AccumulateNV2"}
+    if dtype is tf.bfloat16:
+        without_kernel |= {"MulNoNan", "Xdivy", "Xlog1py", "Xlogy"}
+    fetches = {op: f"out_{op}:0" for op in UNCOMMON if op not in without_kernel}
+
+    def build():
+        x, y = placeholder("x", dtype, [len(points), 1]), placeholder("y", dtype, [len(points)])
+        for op in fetches:
+            tf.identity(UNCOMMON[op](x, y), name=f"out_{op}")
+
+    original, model, _ = lowered(build)
+    feeds = {"x:0": points[:, None], "y:0": points}
+    expected, actual = (run_graph(g, fetches, feeds) for g in (original, model.to_proto()))
+    places = 2 * float(ml_dtypes.finfo(dtype.as_numpy_dtype).eps)
+    for op in fetches:
+        old, new = (np.asarray(results[op], np.float64) for results in (expected, actual))
+        np.testing.assert_allclose(new, old, places, 1e-7, err_msg=op)
+
+
+@pytest.mark.parametrize(
+    ("build", "x"),
+    [
+        (
+            lambda x: tf.raw_ops.ApproximateEqual(x=x, y=tf.ones(2), tolerance=0.5),
+            np.float32([1.5, 2]),
+        ),
+        (tf.nn.l2_loss, np.float16([200, 200])),
+        (tf.math.reduce_euclidean_norm, np.float16([200, 200])),
+    ],
+)
+def test_a_formula_has_the_bounds_of_its_kernel(build, x):
+    original, model, _ = lowered(lambda: tf.identity(build(placeholder("x", x.dtype, [2])), "y"))
+    expected, actual = (run_graph(g, "y:0", {"x:0": x}) for g in (original, model.to_proto()))
+    np.testing.assert_array_equal(actual, expected)
 
 
 def test_complex_numbers_are_left_alone():

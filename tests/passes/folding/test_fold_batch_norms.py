@@ -234,3 +234,24 @@ def test_a_saved_model_keeps_its_answers_in_both_loaders(tmp_path):
     assert not nodes_of(gr.load(after), "FusedBatchNormV3")
     calls = [("serving_default", {"x": random(*IMAGE)})]
     assert_same_results(before, after, calls, loaders=PYTHON_LOADERS, rtol=1e-4, atol=1e-4)
+
+
+def test_a_norm_folds_into_a_dense_layer_on_more_than_two_axes():
+    def build(x):
+        return fused(tf.nn.bias_add(tf.tensordot(x, random(2, 4), 1), random(4)))
+
+    ops = computing_ops(fold(build, IMAGE, f"fold_constants,{PASS}")[0])
+    assert ops["BiasAdd"] == 1 and "FusedBatchNormV3" not in ops
+
+
+def test_a_reshape_that_mixes_the_channels_is_not_crossed():
+    model, _ = fold(lambda x: separate(tf.reshape(x @ random(3, 8), [-1, 4])), (2, 3))
+    assert nodes_of(model, "Mul")
+
+
+def test_a_norm_in_mixed_precision_is_reported():
+    def build(x):
+        y = tf.cast(x, tf.float16) @ np.float16(random(2, 4))
+        return tf.multiply(tf.cast(tf.nn.bias_add(y, np.float16(random(4))), tf.float32), 3, "norm")
+
+    assert "float32" in fold(build, (2, 2))[1]["norm"]

@@ -246,3 +246,91 @@ def test_functions_of_a_saved_model_fold_for_both_loaders(tmp_path):
     assert not nodes_of(gr.load(after), "Shape", "Sqrt", "StridedSlice")
     calls = [("serving_default", {"x": random(5, 3, 2)})]
     assert_same_results(before, after, calls, loaders=PYTHON_LOADERS)
+
+
+def flattened(x):
+    return tf.reduce_sum(tf.reshape(x, [tf.shape(x)[0], -1]), 1)
+
+
+@pytest.mark.parametrize(
+    ("declared", "build"),
+    [
+        ([1, None, 2], flattened),
+        ([1, 1, 1], lambda x: tf.reshape(x, [1, -1, 1])),
+        ([1, 1, 1], lambda x: tf.raw_ops.Size(input=tf.function(tf.negative)(x))),
+    ],
+)
+def test_a_declared_batch_of_one_is_not_folded(declared, build):
+    model, _ = rewrite(lambda: build(placeholder("x", shape=declared)), f"{PASS},simplify_ops")
+    x, message = random(3, declared[1] or 4, declared[2]), model.to_proto()
+    next(n for n in message.node if n.name == "x").attr["shape"].shape.dim[0].size = -1
+    np.testing.assert_array_equal(run_graph(message, "y:0", {"x:0": x}), build(x), strict=True)
+
+
+def test_portable_folds_a_batch_that_was_pinned():
+    passes = "set_input_shapes(shapes={'x': [1, 4, 2]}),portable"
+    model, _ = rewrite(lambda: flattened(placeholder("x", shape=[None, None, 2])), passes)
+    assert computing_ops(model) == {"Reshape": 1, "Sum": 1}
+
+
+@pytest.mark.parametrize("dtype", [tf.int8, tf.uint8, tf.float16, tf.bfloat16])
+@pytest.mark.parametrize("preset", ["serve", "portable"])
+def test_compressed_weights_stay_compressed(dtype, preset):
+    def build():
+        stored = tf.constant(np.abs(random(64, 64) * 30).astype(dtype.as_numpy_dtype))
+        weights = tf.cast(tf.transpose(stored), tf.float32) * 0.001
+        return placeholder("x", shape=[None, 64]) @ weights * random(64) + random(64)
+
+    model, skips = rewrite(build, preset, random(2, 64), tolerance=1e-5)
+    sizes = [node.attrs["value"].nbytes for node in nodes_of(model, "Const")]
+    assert max(sizes) == 64 * 64 * dtype.size and not nodes_of(model, "Transpose")
+    assert "16 bits" in "".join(skips.values())
+
+
+def test_packed_weights_and_palettes_stay_compressed():
+    def build():
+        packed = tf.constant(np.arange(256, dtype=np.uint8))
+        codes = tf.stack([tf.bitwise.bitwise_and(packed, 15), tf.bitwise.right_shift(packed, 4)])
+        return tf.gather(random(16), tf.cast(codes, tf.int32)) * placeholder("x")
+
+    model, _ = rewrite(build, PASS, 2.0)
+    assert sum(node.attrs["value"].nbytes for node in nodes_of(model, "Const")) < 400
+
+
+def old_dropout(x, keep):
+    return x / keep * tf.floor(keep + (tf.random.uniform(tf.shape(x)) * 1.0 + 0.0))
+
+
+def masked_dropout(x, keep):
+    return x * (1 / keep) * tf.cast(tf.random.uniform(tf.shape(x)) >= 1 - keep, tf.float32)
+
+
+@pytest.mark.parametrize(
+    "dropout", [old_dropout, masked_dropout, lambda x, keep: tf.nn.dropout(x, 1 - keep)]
+)
+def test_dropout_goes_only_if_it_keeps_everything(dropout):
+    def build(keep):
+        return lambda: dropout(placeholder("x", shape=[None, 4]), tf.sqrt(keep))
+
+    assert not computing_ops(rewrite(build(1.0), "serve", random(3, 4))[0])
+    assert nodes_of(rewrite(build(0.99), "serve")[0], "RandomUniform")
+
+
+def test_noise_that_something_else_reads_stays():
+    def build():
+        noise = tf.random.uniform([2])
+        return tf.floor(1 + noise) + noise
+
+    assert nodes_of(rewrite(build, PASS)[0], "RandomUniform")
+
+
+def test_the_report_says_how_to_fold_a_training_flag():
+    def build():
+        x, phase = placeholder("x", shape=[2]), v1.placeholder_with_default(False, [], "phase")
+        tf.identity(tf.cond(phase, lambda: tf.nn.dropout(x, 0.5), lambda: x), name="y")
+
+    model = gr.from_proto(graph_def(build), outputs=["y:0"])
+    advice = "bind_inputs(values={'phase': False})"
+    assert advice in str(gr.run(model, "serve"))
+    assert "bind_inputs" not in str(gr.run(model, f"{advice},serve").passes[1:])
+    assert not computing_ops(model)

@@ -3,9 +3,10 @@ import pytest
 import tensorflow as tf
 
 import graphrewrite as gr
+from tests.support.folding import random
 from tests.support.graphs import export, model_of, nodes_of, placeholder, rewritten
 from tests.support.loaders import PYTHON_LOADERS, assert_same_results, run_graph
-from tests.support.tf1 import export_v1
+from tests.support.tf1 import export_v1, v1
 
 CALLS = [("serving_default", {"x": [1, 2]})]
 
@@ -65,3 +66,53 @@ def test_an_xla_call_module_is_said_to_stay():
     (entry,) = gr.run(model, "strip_xla").passes
     assert "XlaCallModule cannot be removed" in entry.warnings[0]
     assert nodes_of(model, "XlaCallModule")
+
+
+@pytest.mark.parametrize(
+    ("word", "function"),
+    [
+        ("gather", lambda x: tf.gather([1.0, 2.0], x)),
+        ("cast", lambda x: tf.cast(tf.cast(x, tf.float32) * 255, tf.uint8)),
+        ("slice", lambda x: tf.slice([1.0, 2.0], x, [1])),
+        ("scatter", lambda x: tf.scatter_nd(x[:, None], [1.0], [2])),
+        ("division", lambda x: 7 // x),
+        (None, lambda x: tf.gather(tf.cast(x // 2, tf.float32), 0)),
+    ],
+)
+def test_it_warns_where_xla_means_something_else(word, function):
+    model = model_of(lambda: compiled(function)(placeholder("x", tf.int32, [1])))
+    (entry,) = gr.run(model, "strip_xla").passes
+    assert [word in warning for warning in entry.warnings] == ([True] if word else [])
+
+
+def clustered(folder, body, shape):
+    with tf.Graph().as_default(), v1.Session() as session:
+        x = placeholder("x", shape=shape)
+        (y,) = tf.xla.experimental.compile(body, [x])
+        session.run(v1.global_variables_initializer())
+        v1.saved_model.simple_save(session, str(folder), {"x": x}, {"y": y})
+    return folder
+
+
+def embedding(x):
+    table = v1.get_variable("table", [5, 3], use_resource=True)
+    return tf.tanh(tf.gather(table, tf.cast(x * 0, tf.int32)))
+
+
+@pytest.mark.parametrize(
+    ("body", "passes"),
+    [
+        (lambda x: tf.function(tf.tanh, autograph=False)(x + 1) * 3, "serve"),
+        (embedding, "serve"),
+        (lambda x: tf.nn.conv2d(x + 1, random(3, 3, 2, 4), 1, "SAME") * x, "serve"),
+        (lambda x: tf.nn.conv2d(x + 1, random(3, 3, 4, 4), 1, "SAME") * 2 + random(4), "serve"),
+        (lambda x: tf.tanh(tf.math.erfc(x + 1)), "lower_uncommon_ops"),
+        (lambda x: tf.nn.conv2d(x, random(3, 3, 2, 4), 1, "SAME") + random(4), "strip_xla"),
+        (lambda x: tf.nn.depth_to_space(x + 1, 2, data_format="NCHW"), "strip_xla"),
+    ],
+)
+def test_a_cluster_stays_whole(tmp_path, body, passes):
+    before = clustered(tmp_path / "before", body, [2, 4, 4, 4])
+    calls = [("serving_default", {"x": random(2, 4, 4, 4)})]
+    after, _ = rewritten(before, passes)
+    assert_same_results(before, after, calls, loaders=["session"], rtol=1e-4, atol=1e-4)

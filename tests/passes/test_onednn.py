@@ -1,0 +1,87 @@
+"""The pass contract with oneDNN, which fuses what the passes leave into kernels of its own.
+
+The setting is read once for each process, so the test runs this module as a program.
+"""
+
+import os
+import subprocess
+import sys
+
+import tensorflow as tf
+
+import graphrewrite as gr
+from graphrewrite.testing import assert_pass_contract
+from tests.support.folding import random
+from tests.support.loaders import assert_same_results
+from tests.support.tf1 import v1
+
+nn = tf.nn
+EXPLICIT = [[0, 0], [1, 2], [0, 1], [0, 0]]
+PIPELINES = ("serve", "portable", "freeze_variables,fold_batch_norms,simplify_ops")
+
+
+def weights(*shape):
+    return v1.Variable(random(*shape, seed=len(v1.global_variables())), use_resource=True)
+
+
+def norm(x):
+    return x * weights(4) + weights(4)
+
+
+def layers(x):
+    """One for each pattern of oneDNN's remapper that a pass can complete."""
+    rows, volume = tf.reshape(x, [-1, 4]), x[:, None]
+    padded = tf.pad(x, EXPLICIT)
+
+    def conv(x, padding="SAME", inputs=4, **options):
+        return nn.conv2d(x, weights(3, 3, inputs, 4), 1, padding, **options)
+
+    def depthwise(padding):
+        return nn.depthwise_conv2d(x, weights(3, 3, 4, 1), [1] * 4, padding)
+
+    return {
+        "explicit_depthwise": nn.relu6(norm(depthwise(EXPLICIT))),
+        "explicit_depthwise_scaled": nn.bias_add(
+            depthwise(EXPLICIT) * v1.Variable(1.0), weights(4)
+        ),
+        "explicit_grouped": norm(conv(x, EXPLICIT, inputs=1)),
+        "depthwise_residual": nn.relu(norm(depthwise("SAME")) + x),
+        "explicit_conv": nn.elu(norm(conv(x, EXPLICIT))),
+        "padded_conv": nn.silu(norm(conv(padded, "VALID"))),
+        "padded_dilated_conv": norm(conv(padded, "VALID", dilations=2)),
+        "atrous_conv": norm(nn.atrous_conv2d(x, weights(3, 3, 4, 4), 2, "SAME")),
+        "residual": nn.leaky_relu(norm(conv(x)) + x),
+        "grouped_residual": nn.relu(norm(conv(x, inputs=2)) + x),
+        "conv1d": norm(nn.conv1d(x[:, 0], weights(3, 4, 4), 1, "SAME")),
+        "conv3d": nn.relu(norm(nn.conv3d(volume, weights(1, 2, 2, 4, 4), [1] * 5, "SAME"))),
+        "dense": tf.tanh(norm(tf.matmul(rows, weights(4, 4), transpose_b=True)) + rows),
+        "dense_gelu": nn.gelu(norm(tf.tensordot(x, weights(4, 4), 1))),
+        "steep_leaky_relu": tf.maximum(x, v1.Variable(2.5) * x),
+        "instance_norm": nn.batch_normalization(
+            x, *nn.moments(x, [1, 2], keepdims=True), weights(4), weights(4), 1e-2
+        ),
+    }
+
+
+def main(folder):
+    with tf.Graph().as_default(), v1.Session() as session:
+        x = v1.placeholder(tf.float32, [None, 6, 6, 4], name="x")
+        outputs = layers(x)
+        session.run(v1.global_variables_initializer())
+        v1.saved_model.simple_save(session, folder, {"x": x}, outputs)
+    calls = [("serving_default", {"x": random(batch, 6, 6, 4)}) for batch in (1, 3)]
+    for index, pipeline in enumerate(PIPELINES):
+        # Comparing here, not in a worker, spares a further import of TensorFlow.
+        gr.save(assert_pass_contract(folder, pipeline, verify=False), f"{folder}_{index}")
+        assert_same_results(folder, f"{folder}_{index}", calls, rtol=1e-4, atol=1e-4)
+
+
+def test_the_passes_keep_their_values_under_onednn(tmp_path):
+    environment = {**os.environ, "TF_ENABLE_ONEDNN_OPTS": "1"}
+    command = [sys.executable, "-m", __name__, str(tmp_path / "model")]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-4000:]
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
