@@ -31,6 +31,8 @@ setup(
         "tensorflow": [TENSORFLOW],  # Adds nothing; the first release documented it.
         "test": ["hypothesis", "pytest", "pytest-xdist", "tf-keras>=2.15,<2.23"],
         "converters": ["onnx", "onnxruntime", "tf2onnx>=1.16"],
+        "litert": ["ai-edge-litert"],
+        "opencv": ["opencv-python-headless>=4.8,<5"],
         "dev": [
             "grpcio-tools",
             "import-linter",

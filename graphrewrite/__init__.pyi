@@ -20,6 +20,8 @@ from .pipeline.base import GraphPass, ModelPass, Preset, UntilStable
 from .pipeline.context import Context
 from .pipeline.report import Report
 from .pipeline.rules import Rules, rule
+from .targets.check import Check, check
+from .targets.convert import Conversion, convert
 from .verification.results import Verification
 from .verification.verifier import verify
 from .writers.saving import save
@@ -30,7 +32,9 @@ __all__ = [
     "Builder",
     "Call",
     "CallKind",
+    "Check",
     "Context",
+    "Conversion",
     "DType",
     "EditError",
     "Error",
@@ -55,6 +59,8 @@ __all__ = [
     "Verification",
     "ancestors",
     "bench",
+    "check",
+    "convert",
     "from_proto",
     "load",
     "passes",

@@ -26,6 +26,7 @@ COMMANDS = {
     "passes": "list the passes, or describe one",
     "verify": "run two models and compare their results",
     "check": "find what is broken in a model, or what would stop it on a target",
+    "convert": "convert a model to ONNX, TFLite or OpenCV, and check the result",
     "bench": "measure load time, latency and memory",
     "profile": "show where the time of a call goes",
     "inspect": "show what is in a model",

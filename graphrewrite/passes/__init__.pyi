@@ -4,7 +4,9 @@ from .cleanup.remove_identities import RemoveIdentities
 from .cleanup.strip_debug_ops import StripDebugOps
 from .compatibility.add_default_attrs import AddDefaultAttrs
 from .compatibility.fuse_dilated_convs import FuseDilatedConvs
+from .compatibility.lower_cudnn_rnns import LowerCudnnRnns
 from .compatibility.lower_grouped_convs import LowerGroupedConvs
+from .compatibility.lower_tensor_lists import LowerTensorLists
 from .compatibility.lower_uncommon_ops import LowerUncommonOps
 from .compatibility.strip_default_attrs import StripDefaultAttrs
 from .control_flow.fold_branches import FoldBranches
@@ -59,7 +61,9 @@ __all__ = [
     "Grappler",
     "InlineFunctions",
     "KeepSignatures",
+    "LowerCudnnRnns",
     "LowerGroupedConvs",
+    "LowerTensorLists",
     "LowerUncommonOps",
     "MergeDuplicates",
     "Portable",

@@ -1,69 +1,227 @@
-"""What stops a model in tf2onnx or the TFLite converter, found by running that converter."""
+"""The three targets that need a file of their own: how it is made, and how it is run."""
 
 from __future__ import annotations
 
+import abc
+import functools
 import itertools
-import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import ClassVar, Literal, TypeAlias
 
-from graphrewrite.errors import UsageError
+import numpy as np
+
+from graphrewrite.analysis.shapes import Shapes
+from graphrewrite.errors import ModelError, UsageError
 from graphrewrite.execution.staging.copies import on_disk, path_of
+from graphrewrite.execution.staging.interface import Entry, interface_of
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.types import op_families
-from graphrewrite.passes.cleanup.strip_debug_ops import DEBUG_OPS
-from graphrewrite.passes.compatibility.lower_uncommon_ops import LOWERED_OPS
-from graphrewrite.runtime.worker import converters
+from graphrewrite.passes.interface.set_input_shapes import SetInputShapes
+from graphrewrite.passes.presets.portable import Portable
+from graphrewrite.pipeline.base import Step
+from graphrewrite.runtime.worker import converters, other_runtimes
 from graphrewrite.runtime.worker.converters import ConverterInput, Refusal
 from graphrewrite.runtime.worker.messages import Crashed, Rejected, Stopped
-from graphrewrite.runtime.worker.process import shared_worker
+from graphrewrite.runtime.worker.other_runtimes import Answers, Arrays
+from graphrewrite.runtime.worker.process import Worker
 from graphrewrite.runtime.worker.sessions import Host
+from graphrewrite.targets.frozen_graph import frozen_graph
 from graphrewrite.targets.obstacles import CallPaths, Obstacle
 
-_GONE_IN_PORTABLE = LOWERED_OPS | DEBUG_OPS | op_families.PARTITIONED_CALLS | {"DeviceIndex"}
+_TRIAL_SIZE = 224
+"""For a free dimension. An image network takes it, whatever its strides."""
+
+_Convert: TypeAlias = Callable[[Host, ConverterInput, str], list[Refusal]]
+Runner: TypeAlias = Callable[[Host, Sequence[Arrays]], Answers]
 
 
-def obstacles_to_onnx(model: Model, op_libraries: list[str]) -> list[Obstacle]:
-    if not converters.has_tf2onnx():
-        raise UsageError("tf2onnx is not installed, and only it can tell what it converts.")
-    return _obstacles(model, converters.refusals_of_tf2onnx, op_libraries)
+@dataclass(frozen=True, kw_only=True)
+class Converted:
+    """The file that a converter wrote, or else the obstacles that it met."""
+
+    path: Path
+    obstacles: list[Obstacle]
+    inputs: Mapping[str, str] = field(default_factory=dict)
+    """For each input of the entry, its name in the file. Likewise `outputs`."""
+    outputs: Mapping[str, str] = field(default_factory=dict)
+    run: Runner | None = None
+    """What a worker calls to run the file."""
 
 
-def obstacles_to_tflite(model: Model, op_libraries: list[str]) -> list[Obstacle]:
-    return _obstacles(model, converters.refusals_of_tflite, op_libraries)
+class Converter(abc.ABC):
+    """What `convert` and `check` need to know of a target."""
+
+    name: ClassVar[Literal["onnx", "tflite", "opencv"]]
+    title: ClassVar[str]
+    suffix: ClassVar[str]
+
+    def pipelines(self, entry: Entry) -> Iterator[list[Step]]:
+        """The ways to prepare a model, in the order in which to try them."""
+        yield [Portable(target=self.name)]
+
+    @abc.abstractmethod
+    def check_installed(self, *, to_run: bool) -> None:
+        """Names the package that is missing to convert a model, or to run the result as well."""
+
+    @abc.abstractmethod
+    def convert(self, model: Model, entry: Entry, folder: Path, worker: Worker) -> Converted:
+        """Converts one entry of a model as it is. The files go into `folder`."""
+
+    def notes(self, entry: Entry) -> Iterator[str]:
+        """What the user of the result must know."""
+        yield from ()
 
 
-def _obstacles(
-    model: Model, convert: Callable[[Host, ConverterInput], list[Refusal]], op_libraries: list[str]
-) -> list[Obstacle]:
-    refusals: list[Refusal] = []
-    with tempfile.TemporaryDirectory(prefix="graphrewrite-") as folder, shared_worker() as worker:
-        worker.configure(op_libraries)
-        for entry in _entries(model, Path(folder, "model")):
-            try:
-                refusals += worker.ask(convert, entry)
-            except Crashed as error:
-                refusals.append(Refusal(f"the converter does not survive it: {error}"))
-            except (Rejected, Stopped) as error:
-                raise UsageError(f"The converter could not be asked: {error}") from None
-    locator = _Locator(model)
-    return list(dict.fromkeys(map(locator.obstacle, refusals)))
+class Onnx(Converter):
+    """Through tf2onnx, for ONNX Runtime."""
 
+    name = "onnx"
+    title = "ONNX"
+    suffix = ".onnx"
 
-def _entries(model: Model, scratch: Path) -> list[ConverterInput]:
-    if model.kind == "graph_def":
-        inputs, outputs = ([v.name for v in values] for values in (model.inputs, model.outputs))
-        entries = [ConverterInput(path_of(on_disk(model, scratch)), inputs=inputs, outputs=outputs)]
-        entries *= bool(outputs)
-    else:
-        saved = on_disk(model, scratch, kind="saved_model")
-        entries = [ConverterInput(path_of(saved), saved.tags, key) for key in saved.signatures]
-    if not entries:
-        raise UsageError(
-            "The model has no signature or output to convert. Name one with --outputs."
+    def check_installed(self, *, to_run: bool) -> None:
+        for module in ("tf2onnx", "onnx", "onnxruntime")[: 3 if to_run else 2]:
+            _require(module, package=module, extra="converters")
+
+    def convert(self, model: Model, entry: Entry, folder: Path, worker: Worker) -> Converted:
+        convert = _convert_graph if model.kind == "graph_def" else _convert_saved_model
+        converted = convert(converters.convert_to_onnx, model, entry, folder, worker)
+        run = functools.partial(
+            other_runtimes.run_in_onnx,
+            path=str(converted.path),
+            outputs=list(converted.outputs.values()),
         )
-    return entries
+        return replace(converted, run=run)
+
+
+class TfLite(Converter):
+    """Through TensorFlow's converter, with built-in ops only."""
+
+    name = "tflite"
+    title = "TFLite"
+    suffix = ".tflite"
+
+    def pipelines(self, entry: Entry) -> Iterator[list[Step]]:
+        yield from super().pipelines(entry)
+        shapes = {name: port.shape for name, port in entry.inputs.items() if port.shape}
+        if pinned := {name: [1, *dims[1:]] for name, dims in shapes.items() if dims[0] is None}:
+            yield [SetInputShapes(shapes=pinned), Portable(target=self.name)]
+
+    def check_installed(self, *, to_run: bool) -> None:
+        """TensorFlow brings both the converter and an interpreter."""
+
+    def convert(self, model: Model, entry: Entry, folder: Path, worker: Worker) -> Converted:
+        converted = _convert_saved_model(converters.convert_to_tflite, model, entry, folder, worker)
+        run = functools.partial(other_runtimes.run_in_tflite, path=str(converted.path))
+        return replace(converted, run=run)
+
+
+class OpenCv(Converter):
+    """A frozen graph, which OpenCV's dnn module reads itself."""
+
+    name = "opencv"
+    title = "OpenCV"
+    suffix = ".pb"
+
+    def check_installed(self, *, to_run: bool) -> None:
+        if not to_run:  # A file can be made without OpenCV, but only OpenCV can say what it reads.
+            _require("cv2", package="OpenCV", extra="opencv")
+
+    def convert(self, model: Model, entry: Entry, folder: Path, worker: Worker) -> Converted:
+        path = folder / "converted"
+        try:
+            frozen = frozen_graph(model, entry)
+        except ModelError as error:
+            obstacle = Obstacle(message=f"OpenCV reads only a frozen graph. {error}")
+            return Converted(path=path, obstacles=[obstacle])
+        path.write_bytes(frozen.content)
+        converted = Converted(path=path, obstacles=[], inputs=frozen.inputs, outputs=frozen.outputs)
+        if not other_runtimes.is_installed("cv2"):
+            names = list(frozen.outputs.values())
+            run = functools.partial(other_runtimes.run_in_tensorflow, path=str(path), outputs=names)
+            return replace(converted, run=run)
+        shapes, graph = Shapes(model), model.graph
+        types = {
+            frozen.outputs[key]: (
+                port.dtype.numpy,
+                shapes.of(graph.value(port.address.tensor)).dims,
+            )
+            for key, port in entry.outputs.items()
+        }
+        zeros = {
+            frozen.inputs[key]: np.zeros(_trial_shape(port.shape or ()))
+            for key, port in entry.inputs.items()
+        }
+        ask = functools.partial(worker.ask, other_runtimes.refusals_of_opencv, str(path), zeros)
+        run = functools.partial(other_runtimes.run_in_opencv, path=str(path), outputs=types)
+        return replace(converted, obstacles=_located(model, ask), run=run)
+
+    def notes(self, entry: Entry) -> Iterator[str]:
+        if not other_runtimes.is_installed("cv2"):
+            yield (
+                "OpenCV is not installed, so TensorFlow ran the result. To have OpenCV run it: "
+                "pip install 'graphrewrite[opencv]'"
+            )
+        ports = (*entry.inputs.values(), *entry.outputs.values())
+        if any(len(port.shape or ()) in (4, 5) for port in ports):
+            yield "OpenCV takes and gives images with their channels first (NCHW)"
+
+
+CONVERTERS: dict[str, Converter] = {each.name: each for each in (Onnx(), TfLite(), OpenCv())}
+
+
+def _require(module: str, *, package: str, extra: str) -> None:
+    if not other_runtimes.is_installed(module):
+        raise UsageError(f"{package} is not installed. Run: pip install 'graphrewrite[{extra}]'")
+
+
+def _trial_shape(dims: Sequence[int | None]) -> list[int]:
+    return [size or (_TRIAL_SIZE if axis else 1) for axis, size in enumerate(dims)]
+
+
+def _convert_graph(
+    convert: _Convert, model: Model, entry: Entry, folder: Path, worker: Worker
+) -> Converted:
+    path, source = folder / "converted", path_of(on_disk(model, folder / "graph.pb"))
+    given = ConverterInput(source, inputs=list(entry.inputs), outputs=list(entry.outputs))
+    return Converted(
+        path=path,
+        obstacles=_located(model, lambda: worker.ask(convert, given, str(path))),
+        inputs={name: name for name in entry.inputs},
+        outputs={name: name for name in entry.outputs},
+    )
+
+
+def _convert_saved_model(
+    convert: _Convert,
+    model: Model,
+    entry: Entry,
+    folder: Path,
+    worker: Worker,
+) -> Converted:
+    """A model without signatures gets one as it is saved, and so new names."""
+    path, saved = folder / "converted", on_disk(model, folder / "model", kind="saved_model")
+    signature = interface_of(saved).entries[entry.signature or "serving_default"]
+    given = ConverterInput(path_of(saved), saved.tags, signature.signature)
+    inputs, outputs = (
+        {key if entry.signature else port.address.tensor: key for key, port in ports.items()}
+        for ports in (signature.inputs, signature.outputs)
+    )
+    obstacles = _located(model, lambda: worker.ask(convert, given, str(path)))
+    return Converted(path=path, obstacles=obstacles, inputs=inputs, outputs=outputs)
+
+
+def _located(model: Model, ask: Callable[[], list[Refusal]]) -> list[Obstacle]:
+    """A converter's refusals, each at its node in `model`."""
+    try:
+        refusals = ask()
+    except Crashed as error:
+        refusals = [Refusal(f"the converter does not survive it: {error}")]
+    except (Rejected, Stopped) as error:
+        raise UsageError(f"The converter could not be run: {error}") from None
+    return list(dict.fromkeys(map(_Locator(model).obstacle, refusals))) if refusals else []
 
 
 class _Locator:
@@ -76,12 +234,9 @@ class _Locator:
             self._by_name.setdefault(node.name, []).append(node)
 
     def obstacle(self, refusal: Refusal) -> Obstacle:
-        node = self._find(refusal)
-        op = refusal.op or (node.op if node else "")
-        fix = "portable" if op in _GONE_IN_PORTABLE else ""
-        if node is None:
-            return Obstacle(message=refusal.reason, op=op, path=refusal.node, fix=fix)
-        return self._paths.obstacle(node, refusal.reason, fix)
+        if node := self._find(refusal):
+            return self._paths.obstacle(node, refusal.reason)
+        return Obstacle(message=refusal.reason, op=refusal.op, path=refusal.node)
 
     def _find(self, refusal: Refusal) -> Node | None:
         parts = refusal.node.split("/")

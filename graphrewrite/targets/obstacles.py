@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from graphrewrite.analysis.call_graph import CallGraph
@@ -13,11 +13,14 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.check import Severity
 
+_PATHS_SHOWN = 3
 _PARTS = {CallKind.IF: ("then", "else"), CallKind.WHILE: ("cond", "body")}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Obstacle:
+    """One thing that stops a model on a target, or with the severity `warning` may."""
+
     severity: Severity = "error"
     message: str
     op: str = ""
@@ -27,6 +30,21 @@ class Obstacle:
     """The node's name behind those of the calls that lead to it."""
     fix: str = ""
     """A pipeline that removes the obstacle."""
+
+
+def obstacle_lines(obstacles: Iterable[Obstacle]) -> Iterator[str]:
+    """Each kind of obstacle once, with its first places and its fix."""
+    groups: dict[tuple[str, str, str], list[str]] = {}
+    for obstacle in obstacles:
+        paths = groups.setdefault((obstacle.severity, obstacle.message, obstacle.fix), [])
+        paths += [obstacle.path] if obstacle.path else []
+    for (severity, message, fix), paths in sorted(groups.items()):
+        yield f"{severity}: {message}"
+        yield from (f"  at {path}" for path in paths[:_PATHS_SHOWN])
+        if len(paths) > _PATHS_SHOWN:
+            yield f"  and {len(paths) - _PATHS_SHOWN:,} more; `check --json` lists all"
+        if fix:
+            yield f'  fix: --passes="{fix}"'
 
 
 class CallPaths:

@@ -3,7 +3,7 @@ import json
 import pytest
 import tensorflow as tf
 
-from graphrewrite.runtime.worker import converters
+from graphrewrite.runtime.worker import other_runtimes
 from tests.support.graphs import export, graph_def, placeholder
 from tests.support.verifying import worker  # noqa: F401
 
@@ -75,7 +75,7 @@ def test_tflite_names_the_ops_that_are_not_built_in(cli, tmp_path):
     found = {(o["op"], o["path"].split("/", 2)[2], o["fix"]) for o in json.loads(out)["obstacles"]}
     assert status == 1
     assert found == {
-        ("Sinh", "PartitionedCall/sinh", "portable"),
+        ("Sinh", "PartitionedCall/sinh", "portable(target='tflite')"),
         ("BesselI0e", "PartitionedCall/bessel", ""),
     }
 
@@ -91,6 +91,6 @@ def test_a_frozen_graph_is_converted_as_one(check, target):
 
 
 def test_a_converter_that_is_not_installed_is_said_to_be(check, monkeypatch):
-    monkeypatch.setattr(converters, "has_tf2onnx", lambda: False)
+    monkeypatch.setattr(other_runtimes, "is_installed", lambda module: False)
     status, _, err = check(lambda: placeholder("x"), "onnx")
     assert status == 2 and "tf2onnx is not installed" in err

@@ -17,7 +17,7 @@ from graphrewrite.ir.types.dtypes import DType
 # The degree that reaches a type's precision, and about where Erfc underflows in it.
 _ERFC_FITS = {DType.FLOAT32: (9, 10.0), DType.FLOAT64: (22, 26.5)}
 # In half precision their kernels compute in float32, and round only the result.
-_ROUNDED_ONCE = frozenset({"Cosh", "Erfc", "Expm1", "Log1p", "Sinh", "Tan"})
+_ROUNDED_ONCE = frozenset({"Cosh", "Erf", "Erfc", "Expm1", "Log1p", "Sinh", "Tan"})
 
 
 def spell_out(node: Node) -> Value:
@@ -26,8 +26,6 @@ def spell_out(node: Node) -> Value:
     if not isinstance(dtype, DType) or not dtype.is_floating:
         raise EditError("it does not compute on real floating-point numbers")
     b, formula = Builder(node), FORMULAS[node.op]
-    if node.op == "Erfc" and (gelu := _gelu_operands(node)):
-        return b.AddV2(b.Erf(b.Mul(*gelu)), 1)
     if node.op in _ROUNDED_ONCE and dtype not in (DType.FLOAT32, DType.FLOAT64):
         wide = [b.Cast(value, DstT=DType.FLOAT32) for value in node.inputs]
         return b.Cast(formula(b, *wide), DstT=dtype)
@@ -43,21 +41,12 @@ def _erfc(b: Builder, x: Value) -> Value:
     return b.SelectV2(b.Less(x, 0), b.Sub(2, tail), tail)
 
 
-def _gelu_operands(erfc: Node) -> tuple[Value, Value] | None:
-    """`x` and `scale`, if `erfc(-x * scale)` is only ever multiplied by `x` or a multiple of it."""
-    match erfc:
-        case Node(_, [Value(Node("Mul", [Value(Node("Neg", [x]) as minus), scale]) as product)]):
-            if product.can_be_fed or minus.can_be_fed or erfc.named_by:
-                return None
-        case _:
-            return None
-
-    def has_factor_x(value: Value) -> bool:
-        return value is x or (value.node.op == "Mul" and x in value.node.inputs)
-
-    is_gelu = all(n.op == "Mul" and any(map(has_factor_x, n.inputs)) for n in erfc.consumers)
-    # No converter fuses it in float64, where the kernel of Erf makes NaN of infinity.
-    return (x, scale) if is_gelu and x.dtype is not DType.FLOAT64 else None
+def _erf(b: Builder, x: Value) -> Value:
+    """Near zero, where 1 - Erfc would round x away, Taylor's series."""
+    terms = range(13 if x.dtype is DType.FLOAT64 else 7)
+    taylor = [2 / math.sqrt(math.pi) * (-1) ** k / math.factorial(k) / (2 * k + 1) for k in terms]
+    series = b.Mul(x, _polynomial(b, taylor, b.Square(x)))
+    return b.SelectV2(b.Less(b.Abs(x), 0.5), series, b.Sub(1, _erfc(b, x)))
 
 
 @functools.cache
@@ -111,6 +100,7 @@ def _unless_zero(b: Builder, test: Value, value: Value) -> Value:
 FORMULAS: dict[str, Callable[..., Value]] = {
     "ApproximateEqual": lambda b, x, y, tolerance: b.LessEqual(b.Abs(b.Sub(x, y)), tolerance),
     "Cosh": _cosh,
+    "Erf": _erf,
     "Erfc": _erfc,
     "EuclideanNorm": lambda b, x, axes, **attrs: b.Sqrt(b.Sum(b.Square(x), axes, **attrs)),
     "Expm1": _expm1,

@@ -7,6 +7,7 @@ from graphrewrite.analysis.in_place_ops import needs_its_copies
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.op_families import COPIES
 from graphrewrite.passes.compatibility._formulas import FORMULAS, spell_out
+from graphrewrite.passes.compatibility._gelu import respell_gelu
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
 
@@ -15,7 +16,7 @@ _RENAMED = {
     "AccumulateNV2": "AddN",
     "Inv": "Reciprocal",
 }
-LOWERED_OPS = frozenset({*_RENAMED, *FORMULAS})
+LOWERED_OPS = frozenset({*_RENAMED, *FORMULAS}) - {"Erf"}  # ONNX has that one.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +28,9 @@ class LowerUncommonOps(ModelPass):
     Xlog1py and Xlogy, on real numbers. Infinity and NaN come out as before, Expm1, Log1p and Sinh
     stay accurate near zero, and Erfc in its tail.
 
-    In a GELU, Erfc becomes 1 + Erf, the form that TFLite fuses. That is as accurate in absolute
-    terms, but a float32 GELU is then 0 below about -5.5, where it was under 2e-7 in size.
+    A GELU in any order of factors, scale or precision up to float32 gets the one spelling that
+    TFLite fuses, with 1 + Erf in float32. That is as accurate in absolute terms, but it is 0 below
+    about -5.5, where it was under 2e-7 in size.
     """
 
     guarantee: ClassVar[Guarantee] = "inference"
@@ -43,6 +45,6 @@ class LowerUncommonOps(ModelPass):
             with ctx.attempt(node):
                 if op in _RENAMED:
                     node.op = _RENAMED[op]
-                else:
+                elif not (op == "Erfc" and respell_gelu(node)):
                     node.graph.replace(node, spell_out(node))
                 ctx.count(op)

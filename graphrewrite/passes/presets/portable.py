@@ -1,11 +1,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.errors import ModelError
 from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors
+from graphrewrite.ir.metadata.name_table import INIT_COLLECTIONS, INIT_SIGNATURE, editing_metadata
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.node_facts import serialized_size
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
@@ -14,12 +16,16 @@ from graphrewrite.passes.cleanup.merge_duplicates import MergeDuplicates
 from graphrewrite.passes.cleanup.prune import Prune
 from graphrewrite.passes.cleanup.remove_identities import RemoveIdentities
 from graphrewrite.passes.cleanup.strip_debug_ops import StripDebugOps
+from graphrewrite.passes.compatibility._lower_erf import LowerErf
 from graphrewrite.passes.compatibility.fuse_dilated_convs import FuseDilatedConvs
+from graphrewrite.passes.compatibility.lower_cudnn_rnns import LowerCudnnRnns
 from graphrewrite.passes.compatibility.lower_grouped_convs import LowerGroupedConvs
+from graphrewrite.passes.compatibility.lower_tensor_lists import LowerTensorLists
 from graphrewrite.passes.compatibility.lower_uncommon_ops import LowerUncommonOps
 from graphrewrite.passes.control_flow.fold_branches import FoldBranches
 from graphrewrite.passes.devices.clear_devices import ClearDevices
 from graphrewrite.passes.devices.fold_device_index import FoldDeviceIndex
+from graphrewrite.passes.folding.fold_batch_norms import FoldBatchNorms
 from graphrewrite.passes.folding.fold_constants import FoldConstants
 from graphrewrite.passes.functions.inline_functions import InlineFunctions
 from graphrewrite.passes.functions.select_implementations import SelectImplementations
@@ -36,17 +42,27 @@ class Portable(Preset):
     """One plain graph with its weights inside, for converters.
 
     It removes devices, XLA marks and debug ops, chooses the CPU implementations, turns the weights
-    into constants, inlines calls, and rewrites grouped convolutions and the ops that converters
-    lack. Signatures and tensor names stay, and only signatures remain callable. With
-    `--output_format=graph_def` the result is a classic frozen graph.
+    into constants, inlines calls, and rewrites grouped convolutions, cuDNN's RNNs, tensor lists and
+    the ops that converters lack. Signatures and tensor names stay, and only signatures remain
+    callable. With `--output_format=graph_def` the result is a classic frozen graph.
 
     Functions marked `_implements` stay for the TFLite converter, and variables that a signature
     writes stay variables. A model whose weights pass 2 GiB is refused before they are read.
+
+    Options:
+        target: Adds what only one target needs: for 'tflite', Erf is spelled out, and for 'opencv',
+            batch norms are folded.
     """
 
     guarantee: ClassVar[Guarantee] = "edit"
 
+    target: Literal["onnx", "tflite", "opencv"] | None = None
+
     def steps(self) -> list[Step]:
+        for_target: dict[str | None, list[Pass]] = {
+            "tflite": [LowerErf()],
+            "opencv": [FoldBatchNorms()],
+        }
         simplify: list[Pass] = [
             FreezeVariables(),
             _CheckSize(),
@@ -59,7 +75,10 @@ class Portable(Preset):
             FoldConstants(trust_batch_size=True),
             FuseDilatedConvs(),
             LowerGroupedConvs(),
+            LowerCudnnRnns(),
+            LowerTensorLists(),
             LowerUncommonOps(),
+            *for_target.get(self.target, ()),
             MergeDuplicates(),
         ]
         return [
@@ -68,6 +87,7 @@ class Portable(Preset):
             SelectImplementations(device="CPU"),
             FoldDeviceIndex(device="CPU"),
             UntilStable(simplify),
+            _DropEmptyInitOp(),
         ]
 
 
@@ -110,3 +130,22 @@ class _AllowInlining(ModelPass):
                 node.attrs.pop("_noinline", None)
             if function.attrs.pop("_noinline", None):
                 fencer.fence_callers(function)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _DropEmptyInitOp(ModelPass):
+    """Every TF2 export has an init op. In a frozen graph it would be a NoOp that OpenCV rejects."""
+
+    name: ClassVar[str] = "drop_empty_init_op"
+
+    def run(self, model: Model, ctx: Context) -> None:
+        nodes = ancestors(model.initializers)
+        if not nodes or any(node.op != "NoOp" for node in nodes):
+            return
+        with editing_metadata(model) as meta:
+            meta.signature_def.pop(INIT_SIGNATURE, None)
+            for key in INIT_COLLECTIONS:
+                meta.collection_def.pop(key, None)
+        for node in nodes:
+            if not (node.use_count or node.named_by):
+                model.graph.remove(node, drop_bookkeeping=True)

@@ -3,9 +3,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
+from graphrewrite.ir.types.devices import parse_device_type
 from graphrewrite.passes.cleanup.merge_duplicates import MergeDuplicates
 from graphrewrite.passes.cleanup.prune import Prune
 from graphrewrite.passes.cleanup.remove_identities import RemoveIdentities
+from graphrewrite.passes.compatibility.lower_cudnn_rnns import LowerCudnnRnns
 from graphrewrite.passes.compatibility.lower_grouped_convs import LowerGroupedConvs
 from graphrewrite.passes.control_flow.fold_branches import FoldBranches
 from graphrewrite.passes.devices.fold_device_index import FoldDeviceIndex
@@ -43,6 +45,8 @@ class Serve(Preset):
                 SelectImplementations(device=self.device),
                 FoldDeviceIndex(device=self.device),
             ]
+            if parse_device_type(self.device) == "CPU":
+                for_device.append(LowerCudnnRnns())
         # A branch that folds away may have been all that wrote a variable.
         simplify: list[Pass] = [
             FreezeVariables(),

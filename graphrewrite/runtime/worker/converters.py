@@ -1,11 +1,11 @@
-"""Runs the installed converters to hear what they refuse. For a worker, since they may crash."""
+"""Runs tf2onnx and the TFLite converter. This code runs in a worker, since they may crash."""
 
 from __future__ import annotations
 
 import contextlib
-import importlib.util
 import logging
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from graphrewrite.runtime import tf_import
@@ -25,49 +25,56 @@ class ConverterInput(NamedTuple):
 
 
 class Refusal(NamedTuple):
+    """Why a converter does not take a model."""
+
     reason: str
     op: str = ""
     node: str = ""
     """As the converter names it, after its own inlining."""
 
 
-def has_tf2onnx() -> bool:
-    return importlib.util.find_spec("tf2onnx") is not None
-
-
-def refusals_of_tf2onnx(host: Host, entry: ConverterInput) -> list[Refusal]:
-    """tf2onnx logs what it cannot translate, and goes on to write an invalid model."""
-    tf = tf_import.tensorflow()
+def convert_to_onnx(host: Host, entry: ConverterInput, output: str) -> list[Refusal]:
+    """Writes `output`, with a signature's keys as its names, or else says why not."""
     import onnx
-    from tf2onnx import tf_loader, tfonnx
 
     failure = None
+    # tf2onnx logs what it cannot translate, and goes on to build an invalid model.
     with _errors_logged_by("tf2onnx") as records:
         try:
-            graph_def, inputs, outputs, tables = _load_for_tf2onnx(tf_loader, entry)
-            with tf.Graph().as_default() as graph:
-                tf.import_graph_def(graph_def, name="")
-                converted = tfonnx.process_tf_graph(
-                    graph,
-                    continue_on_error=True,
-                    input_names=inputs,
-                    output_names=outputs,
-                    initialized_tables=tables,
-                )
-            onnx.checker.check_model(converted.make_model("check"))
+            onnx.save(_onnx_model(entry), output)
+            onnx.checker.check_model(output)
         except Exception as error:  # It raises any type.
-            failure = Refusal(f"tf2onnx fails: {_brief(error)}")
+            failure = Refusal(f"tf2onnx fails: {brief(error)}")
     refusals = [refusal for record in records if (refusal := _refusal_in(record))]
     return refusals or ([failure] if failure else [])
 
 
-def _load_for_tf2onnx(loader: Any, entry: ConverterInput) -> tuple[Any, ...]:
+def _onnx_model(entry: ConverterInput) -> Any:
+    tf = tf_import.tensorflow()
+    from tf2onnx import optimizer, tf_loader, tfonnx
+
+    tables = keys = None
     if entry.signature is None:
-        return (*loader.from_graphdef(entry.path, list(entry.inputs), list(entry.outputs)), None)
-    return loader.from_saved_model(
-        *(entry.path, None, None, list(entry.tags), [entry.signature]),
-        return_initialized_tables=True,
-    )
+        graph_def, inputs, outputs = tf_loader.from_graphdef(
+            entry.path, list(entry.inputs), list(entry.outputs)
+        )
+    else:
+        graph_def, inputs, outputs, tables, keys = tf_loader.from_saved_model(
+            *(entry.path, None, None, list(entry.tags), [entry.signature]),
+            return_initialized_tables=True,
+            return_tensors_to_rename=True,
+        )
+    with tf.Graph().as_default() as graph:
+        tf.import_graph_def(graph_def, name="")
+        converted = tfonnx.process_tf_graph(
+            graph,
+            continue_on_error=True,
+            input_names=inputs,
+            output_names=outputs,
+            initialized_tables=tables,
+            tensors_to_rename=keys,
+        )
+        return optimizer.optimize_graph(converted).make_model("converted by tf2onnx")
 
 
 def _refusal_in(record: logging.LogRecord) -> Refusal | None:
@@ -75,7 +82,7 @@ def _refusal_in(record: logging.LogRecord) -> Refusal | None:
         case text, (str(node), str(op)) if "not supported" in text:
             return Refusal(f"tf2onnx cannot translate {op}", op, node)
         case text, (str(node), *_) if text.startswith("Failed to convert") and record.exc_info:
-            return Refusal(f"tf2onnx fails on it: {_brief(record.exc_info[1])}", node=node)
+            return Refusal(f"tf2onnx fails on it: {brief(record.exc_info[1])}", node=node)
     return None
 
 
@@ -95,24 +102,18 @@ def _errors_logged_by(name: str) -> Iterator[list[logging.LogRecord]]:
         logger.removeHandler(recorder)
 
 
-def refusals_of_tflite(host: Host, entry: ConverterInput) -> list[Refusal]:
-    """With built-in ops only, which is the converter's default."""
+def convert_to_tflite(host: Host, entry: ConverterInput, output: str) -> list[Refusal]:
+    """Writes `output`, with built-in ops only, or else says why not. It needs a signature."""
+    converter = tf_import.tensorflow().lite.TFLiteConverter
     try:
-        _tflite_converter(entry).convert()
+        content = converter.from_saved_model(
+            entry.path, [entry.signature], set(entry.tags)
+        ).convert()
     except Exception as error:  # It raises any type.
         refusals = [_tflite_refusal(data) for data in getattr(error, "errors", ())]
-        return refusals or [Refusal(f"the TFLite converter fails: {_brief(error)}")]
+        return refusals or [Refusal(f"the TFLite converter fails: {brief(error)}")]
+    Path(output).write_bytes(content)
     return []
-
-
-def _tflite_converter(entry: ConverterInput) -> Any:
-    tf = tf_import.tensorflow()
-    if entry.signature is None:
-        inputs, outputs = (
-            [name.removesuffix(":0") for name in names] for names in (entry.inputs, entry.outputs)
-        )
-        return tf.compat.v1.lite.TFLiteConverter.from_frozen_graph(entry.path, inputs, outputs)
-    return tf.lite.TFLiteConverter.from_saved_model(entry.path, [entry.signature], set(entry.tags))
 
 
 def _tflite_refusal(data: Any) -> Refusal:
@@ -122,9 +123,10 @@ def _tflite_refusal(data: Any) -> Refusal:
     node = "/".join(step for step in steps if step and not step.endswith(":"))
     if data.error_code in (data.ERROR_NEEDS_FLEX_OPS, data.ERROR_NEEDS_CUSTOM_OPS):
         return Refusal(f"TFLite has no built-in op for this {op}", op, node)
-    return Refusal(f"the TFLite converter fails: {_brief(data.error_message)}", op, node)
+    return Refusal(f"the TFLite converter fails: {brief(data.error_message)}", op, node)
 
 
-def _brief(error: object) -> str:
+def brief(error: object) -> str:
+    """The first line of an error."""
     lines = str(error).strip().splitlines()
     return lines[0][:_MAX_REASON_LENGTH] if lines else type(error).__name__

@@ -65,7 +65,7 @@ def test_erfc_keeps_its_tail(dtype, bits, end):
 def test_a_gelu_takes_the_form_that_tflite_fuses():
     def build():
         x = placeholder("x")
-        return 0.5 * x * tf.math.erfc(-x * 0.7)
+        return 0.5 * x * tf.math.erfc(-x * 0.5**0.5)
 
     assert computing_ops(lowered(build)[1]) == {"Mul": 3, "Erf": 1, "AddV2": 1}
 

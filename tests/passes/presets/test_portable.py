@@ -63,10 +63,10 @@ def test_the_result_converts_and_matches(grouped, cli, target, run):
 
 def test_check_names_what_stops_tf2onnx(grouped, cli):
     pytest.importorskip("tf2onnx")
-    found = blockers(cli, grouped[0], "onnx")
+    found, fix = blockers(cli, grouped[0], "onnx"), "portable(target='onnx')"
     assert {(o["op"], o["fix"]) for o in found} == {
-        ("Erfc", "portable"),
-        ("StatefulPartitionedCall", "portable"),
+        ("Erfc", fix),
+        ("StatefulPartitionedCall", fix),
     }
     model = gr.load(grouped[0])
     for obstacle in found:

@@ -1,0 +1,49 @@
+"""`graphrewrite convert IN OUT`"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import sys
+
+from graphrewrite.api import resolve_pipeline
+from graphrewrite.cli import common, terminal, verify
+from graphrewrite.cli.common import Exit
+from graphrewrite.targets.convert import convert
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_model_argument(parser, "IN")
+    parser.add_argument(
+        "output", metavar="OUT", help="a file that ends in .onnx, .tflite, or .pb for OpenCV"
+    )
+    parser.add_argument(
+        "--signature", metavar="KEY", help="default: the only one, or else serving_default"
+    )
+    parser.add_argument(
+        "--passes",
+        action=common.Once,
+        metavar="TEXT",
+        help="passes to run first, such as \"set_input_shapes(shapes={'x': [8, 100]})\"",
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace an existing output")
+    common.add_plugin_flag(parser)
+    common.add_json_flag(parser)
+    verify.add_verify_flags(parser)
+    common.add_model_flags(parser)
+
+
+def run(args: argparse.Namespace) -> Exit:
+    # What a plugin prints is no part of the result.
+    with terminal.progress(f"Converting {args.model}"), contextlib.redirect_stdout(sys.stderr):
+        result = convert(
+            args.model,
+            args.output,
+            signature=args.signature,
+            passes=resolve_pipeline(args.passes or "", plugins=args.plugin),
+            overwrite=args.overwrite,
+            **common.model_options(args),
+            **verify.verify_options(args),
+        )
+    common.print_result(result, args)
+    return verify.EXITS[result.verification.outcome]

@@ -1,0 +1,112 @@
+"""One try at a conversion: a pipeline on a copy of the model, and then the converter."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from graphrewrite import progress
+from graphrewrite.errors import ModelError, PassBug, PassError, UsageError
+from graphrewrite.execution.staging.interface import Entry, interface_of
+from graphrewrite.ir.model import Model
+from graphrewrite.loaders.loading import OpLibraries
+from graphrewrite.passes.interface.keep_signatures import KeepSignatures
+from graphrewrite.pipeline.base import Step
+from graphrewrite.pipeline.runner import run_pipeline
+from graphrewrite.pipeline.syntax import format_pipeline
+from graphrewrite.runtime.worker.process import Worker, shared_worker
+from graphrewrite.targets.converters import CONVERTERS, Converted, Converter
+from graphrewrite.targets.obstacles import Obstacle
+
+_CONVERSION_SECONDS = 3600.0  # A converter takes far longer than a call of the model.
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """The steps that ran, the entry as they left it, and what the converter made of that."""
+
+    steps: list[Step]
+    entry: Entry
+    converted: Converted
+
+
+def attempt(
+    converter: Converter,
+    model: Model,
+    entry: Entry,
+    steps: Sequence[Step],
+    op_libraries: OpLibraries,
+    scratch: Path,
+    worker: Worker,
+) -> Attempt:
+    """Converts one entry after `steps`. A pass that refuses the model is one more obstacle."""
+    steps, folder = list(steps), Path(tempfile.mkdtemp(dir=scratch))
+    if steps and entry.signature is not None and len(model.signatures) > 1:
+        steps.insert(0, KeepSignatures(names=[entry.signature]))
+    reasons: dict[tuple[str, str], str] = {}
+    if steps:
+        progress.report(f"Preparing the model for {converter.title}")
+        model = model.copy()
+        try:
+            report = run_pipeline(model, steps)
+        except PassBug:
+            raise
+        except (ModelError, PassError, UsageError) as error:
+            refused = Converted(path=folder, obstacles=[Obstacle(message=str(error))])
+            return Attempt(steps, entry, refused)
+        entry = interface_of(model).entries[entry.signature]
+        reasons = {
+            (skip.function, skip.node): f"; {each.name} left it, since {skip.reason}"
+            for each in report.passes
+            for skip in each.skips
+        }
+    progress.report(f"Converting to {converter.title}")
+    worker.configure(op_libraries, timeout=_CONVERSION_SECONDS)
+    converted = converter.convert(model, entry, folder, worker)
+    obstacles = [
+        replace(each, message=each.message + reasons.get((each.function, each.node), ""))
+        for each in converted.obstacles
+    ]
+    return Attempt(steps, entry, replace(converted, obstacles=obstacles))
+
+
+def obstacles_to(target: str, model: Model, op_libraries: OpLibraries) -> list[Obstacle]:
+    """What stops the converter on each signature as it is, with a pipeline seen to help."""
+    converter = CONVERTERS[target]
+    converter.check_installed(to_run=False)
+    entries = interface_of(model).entries
+    chosen = [entries[key] for key in model.signatures] or list(entries.values())
+    if not any(entry.outputs for entry in chosen):
+        raise UsageError(
+            "The model has no signature or output to convert. Name one with --outputs."
+        )
+    obstacles: list[Obstacle] = []
+    with tempfile.TemporaryDirectory(prefix="graphrewrite-") as folder, shared_worker() as worker:
+
+        def obstacles_after(entry: Entry, steps: Sequence[Step]) -> list[Obstacle]:
+            tried = attempt(converter, model, entry, steps, op_libraries, Path(folder), worker)
+            return tried.converted.obstacles
+
+        for entry in chosen:
+            known = {replace(each, fix="") for each in obstacles}
+            found = [each for each in obstacles_after(entry, []) if each not in known]
+            for steps in converter.pipelines(entry):
+                if all(each.fix for each in found):
+                    break
+                found = _with_fix(found, format_pipeline(steps), left=obstacles_after(entry, steps))
+            obstacles += found
+    return obstacles
+
+
+def _with_fix(obstacles: list[Obstacle], fix: str, *, left: list[Obstacle]) -> list[Obstacle]:
+    """Names `fix` for the obstacles whose op it got rid of. One without an op may hide any."""
+    ops = {each.op for each in left}
+
+    def is_gone(obstacle: Obstacle) -> bool:
+        return not ops or (bool(obstacle.op) and ops.isdisjoint(("", obstacle.op)))
+
+    return [
+        replace(each, fix=fix) if is_gone(each) and not each.fix else each for each in obstacles
+    ]
