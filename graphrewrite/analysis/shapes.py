@@ -109,6 +109,8 @@ class Shapes:
                 ):
                     return False
                 continue
+            if node.op == "Assign" and node.attrs.get("validate_shape") is False:
+                return False  # It changes what is known of the variable, which is upstream.
             found = self._rules.apply(node, inputs)
             for value, fact in itertools.zip_longest(node.outputs, found, fillvalue=UNKNOWN):
                 if isinstance(value, Value) and facts.get(value) != fact:

@@ -90,3 +90,12 @@ def test_a_lookup_in_a_hash_table_has_the_shape_of_its_keys():
         assert ctx.shape(find.outputs[0]).dims == (None, 2, 3)
 
     in_a_pass(calling(lookup), work)
+
+
+def test_shape_forgets_a_variable_once_an_assignment_may_resize_it():
+    def work(graph, ctx):
+        assert ctx.shape(graph.value("v/read")).dims == (2,)
+        gr.Builder(graph).Assign(graph.value("v"), [1, 2, 3], validate_shape=False)
+        assert ctx.shape(graph.value("v/read")).dims is None
+
+    in_a_pass(model_of(lambda: tf.compat.v1.Variable([1, 2], name="v", use_resource=False)), work)

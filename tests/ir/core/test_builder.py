@@ -203,6 +203,38 @@ def test_a_loop_variable_may_grow():
     assert evaluate(results, [7]) == [3, [7, 7, 7, 7]]
 
 
+@gr.rule("Square")
+def square_the_long_way(node, ctx):
+    def power(b, x):
+        _, y = b.while_loop(
+            lambda b, i, y: b.Less(i, 2),
+            lambda b, i, y: [b.AddV2(i, 1), b.Mul(y, x)],
+            [0, b.OnesLike(x)],
+        )
+        return y
+
+    b, [x] = gr.Builder(node), node.inputs
+    is_empty = b.Equal(b.Size(x), 0)
+    node.graph.replace(node, b.cond(is_empty, lambda b: x, lambda b: b.call(power, x)))
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_new_calls_branches_and_loops_run_in_every_loader(tmp_path, jit_compile):
+    inner = tf.function(lambda x: tf.square(x), jit_compile=jit_compile, autograph=False)
+    source = export(tmp_path / "m", lambda x: inner(x), tf.TensorSpec([None], name="x"))
+    result, _ = rewritten(source, [gr.Rules([square_the_long_way])])
+    assert not nodes_of(gr.load(result), "Square")
+    assert_same_results(source, result, [("serving_default", {"x": [2.0, -3.0]})])
+
+
+def test_new_calls_branches_and_loops_run_inside_a_tf1_loop():
+    with switch_and_merge():
+        model = model_of(lambda: tf.identity(twice(tf.square, placeholder("x")), name="y"))
+    gr.run(model, [gr.Rules([square_the_long_way])])
+    assert not nodes_of(model, "Square")
+    assert evaluate([model.graph.value("y")], 3) == [81]
+
+
 def test_the_effects_of_a_body_run_in_order():
     def body(b, handle, x):
         b.AssignVariableOp(handle, x)
