@@ -1,4 +1,8 @@
-"""Workarounds for TensorFlow bugs that valid graphs trigger. They run after every pass."""
+"""Workarounds for TensorFlow bugs that valid graphs trigger. They run after every pass.
+
+TensorFlow 2.22 needs them. For the two about a Case's effects and a doubled Switch output, a test
+fails once the bug is fixed.
+"""
 
 from __future__ import annotations
 

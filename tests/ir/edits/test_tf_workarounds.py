@@ -1,0 +1,63 @@
+"""Each test shows a TensorFlow bug beside its workaround, and fails once the bug is fixed."""
+
+import pytest
+import tensorflow as tf
+
+import graphrewrite as gr
+from tests.support.graphs import graph_def, placeholder
+from tests.support.loaders import graph_session, run_graph
+
+pytestmark = pytest.mark.skipif(
+    tuple(map(int, tf.__version__.split(".")[:2])) < (2, 22), reason="the bugs are known for 2.22"
+)
+
+
+@gr.rule("Neg")
+def touch(node, ctx):
+    """The workarounds apply to the graphs that a pass has edited."""
+    node.op = "Abs"
+
+
+def with_workarounds(message):
+    return gr.rewrite(message, [gr.Rules([touch])])
+
+
+def test_grappler_moves_the_factor_of_a_doubled_switch_output_to_the_other_branch():
+    def build():
+        x, flag = placeholder("x"), placeholder("flag", tf.bool)
+        false, true = tf.raw_ops.Switch(data=x, pred=flag)
+        tf.raw_ops.Merge(inputs=[false, tf.raw_ops.AddN(inputs=[true, true])], name="y")
+        tf.negative(x)
+
+    before, feeds = graph_def(build), {"x:0": 3, "flag:0": True}
+    assert run_graph(with_workarounds(before), "y:0", feeds) == 6
+    with pytest.raises(tf.errors.OpError):
+        run_graph(before, "y:0", feeds)
+
+
+def test_grappler_loses_the_effects_of_a_case_that_it_folds():
+    def build():
+        count = tf.Variable(0, name="count")
+
+        @tf.function(autograph=False)
+        def step():
+            count.assign_add(1)
+            return 1.0
+
+        branch = step.get_concrete_function()
+        branch.add_to_graph()
+        case = tf.raw_ops.Case(
+            branch_index=0, input=branch.captured_inputs, Tout=[tf.float32], branches=[branch]
+        )
+        with tf.control_dependencies(case):
+            tf.identity(count.read_value(), name="y")
+        tf.negative(placeholder("x"))
+
+    def count_after_one_run(message):
+        with graph_session(message) as session:
+            session.run("count/Assign")
+            return session.run("y:0")
+
+    before = graph_def(build)
+    assert count_after_one_run(with_workarounds(before)) == 1
+    assert count_after_one_run(before) == 0
