@@ -11,10 +11,13 @@ from graphrewrite.runtime import tf_import
 
 @dataclass(frozen=True)
 class Kernel:
+    """One registration of an op for a type of device."""
+
     label: str
     dtypes: Mapping[str, frozenset[int]]  # What each constrained attribute may be.
 
     def accepts(self, dtypes: Mapping[str, Iterable[int]]) -> bool:
+        """Whether it runs a node whose type attributes are `dtypes`."""
         return all(allowed.issuperset(dtypes[name]) for name, allowed in self.dtypes.items())
 
 
@@ -25,6 +28,7 @@ def kernels_for(op: str, device_type: str) -> list[Kernel]:
 
 
 def has_kernels_for(device_type: str) -> bool:
+    """Whether TensorFlow was built for a type of device."""
     return "MatMul" in _registry().get(device_type, {})
 
 

@@ -21,6 +21,7 @@ _LOCAL = Device(job="localhost", replica=0, task=0)
 
 
 def obstacles_on_host(model: Model, device_type: str) -> list[Obstacle]:
+    """The devices and kernels that `model` needs, and a host with such a device lacks."""
     if not kernels.has_kernels_for(device_type):
         raise UsageError(
             f"The installed TensorFlow was built without {device_type} kernels, so it cannot tell "
@@ -33,7 +34,7 @@ class _Host:
     def __init__(self, model: Model, device_type: str) -> None:
         self._model, self._type = model, device_type
         self._shapes = Shapes(model)
-        self._compiled = CallGraph(model).compiled_by_xla()
+        self._compiled = CallGraph.of(model).compiled_by_xla()
         # A session places the whole top graph, needed or not.
         self._paths = CallPaths(model, model.graph, device_type=device_type)
         signatures = model.signatures.values()

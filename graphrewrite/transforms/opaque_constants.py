@@ -18,7 +18,6 @@ from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER
-from graphrewrite.transforms.constants import path_to_constant
 
 _SUMS = op_families.ADDS | op_families.BIAS_ADDS | {"Sub", "AddN"}
 _QUOTIENTS = frozenset({"Div", "RealDiv", "Xdivy"})
@@ -42,9 +41,9 @@ class _Origin(enum.IntEnum):
     INPUTS = 2
 
 
-def hide_weights(model: Model, weights: Iterable[Node]) -> int:
+def hide_weights(model: Model, weights: Iterable[Node]) -> None:
     """Hides the Consts `weights`, and what is derived from them, wherever Grappler would use them
-    to change a result. Returns the number of operands that it hid."""
+    to change a result."""
     origins = _Origins(weights)
     ops = (*_REWRITTEN_TOGETHER, "Pow", *op_families.MATMULS)
     operands = {
@@ -55,18 +54,8 @@ def hide_weights(model: Model, weights: Iterable[Node]) -> int:
         if origins.of(node.inputs[slot]) is _Origin.WEIGHTS
     }
     for node, slot in operands:
-        node.set_input(slot, opaque(Builder(node), node.inputs[slot]))
-    return len(operands)
-
-
-def opaque(b: Builder, value: Value) -> Value:
-    """`value` behind an Identity that Grappler neither folds nor bypasses."""
-    return b.Identity(value, name="opaque", **{KEPT_BY_GRAPPLER: True})
-
-
-def is_opaque(constant: Value) -> bool:
-    """Whether a constant value is hidden from Grappler."""
-    return any(node.attrs.get(KEPT_BY_GRAPPLER) for node in path_to_constant(constant))
+        b, weight = Builder(node), node.inputs[slot]
+        node.set_input(slot, b.Identity(weight, name="opaque", **{KEPT_BY_GRAPPLER: True}))
 
 
 def _exposed_operands(node: Node, origins: _Origins) -> Iterator[tuple[Node, int]]:

@@ -25,7 +25,7 @@ def must_compile(graph: Graph) -> bool:
 
 def unmark_and_inline(functions: Sequence[Function], ctx: Context) -> None:
     """Takes XLA's marks from some functions, and inlines their calls where that is allowed."""
-    fencer, inliner = Fencer(Effects(ctx.model)), Inliner(ctx.model)
+    fencer, inliner = Fencer(Effects.of(ctx.model)), Inliner(ctx.model)
     for function in functions:
         function.attrs.pop("_noinline", None)
         unmark(function, [*filter(plain_call, function.callers)], fencer)

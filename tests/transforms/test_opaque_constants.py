@@ -55,18 +55,6 @@ def test_every_loader_computes_what_it_did_with_variables(sensitive, passes):
     assert_same_results(sensitive, after, CALLS)
 
 
-def test_a_folded_bias_stays_hidden(tmp_path):
-    row, bias = tf.Variable([[1.0, 1.0]]), tf.Variable([-82.0, -82.0])
-
-    def network(x):
-        return {"y": (x @ row * 2 + bias) + [1e-9, 1e-9]}
-
-    before = export(tmp_path / "in", network, tf.TensorSpec([None, 1], name="x"), v=[row, bias])
-    after, _ = rewritten(before, "serve")
-    (result,) = run_saved_model(after, [("serving_default", {"x": [[41]]})])
-    assert nodes_of(gr.load(after), "BiasAdd") and (result["y"] == np.float32(1e-9)).all()
-
-
 def test_grappler_still_needs_this():
     message = graph_def(lambda: tf.floor(placeholder(shape=[]) / 41.0))
     assert run_graph(message, "y:0", {"x:0": 41}) == 0

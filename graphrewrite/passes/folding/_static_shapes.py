@@ -18,14 +18,14 @@ from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.passes.folding._reliable_shapes import ReliableShapes
 from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.const_eval.evaluator import replace_with_constants
-from graphrewrite.transforms.const_eval.foldable import Objections, is_computed
+from graphrewrite.transforms.const_eval.foldable import FoldBlockers, is_computed
 
 
 def fold_static_shapes(model: Model, ctx: Context, *, trust_batch_size: bool) -> None:
     """Folds the dimensions that are known, and gives Reshapes constant targets."""
     graphs = [graph for graph in model.graphs if any(graph.find(*SHAPE_READERS))]
     shapes = ReliableShapes(model, trust_batch_size=trust_batch_size)
-    control_deps = ControlDeps(Effects(model))
+    control_deps = ControlDeps(Effects.of(model))
     # The analysis knows the model as it is now, so every question comes before the first edit.
     results = {node: found for graph in graphs for node, found in _known(graph, shapes).items()}
     reshapes = [node for graph in graphs for node in graph.find("Reshape") if node not in results]
@@ -44,11 +44,11 @@ def fold_static_shapes(model: Model, ctx: Context, *, trust_batch_size: bool) ->
 
 def _known(graph: Graph, shapes: ReliableShapes) -> dict[Node, list[Tensor | None]]:
     """The nodes of which some outputs are known, producers first."""
-    objections = Objections(graph)
+    blockers = FoldBlockers(graph)
     found = {}
     for node in graph.sorted():
         tensors = [_tensor(value, shapes) for value in node.outputs]
-        if any(tensors) and is_computed(node) and not objections.to(node):
+        if any(tensors) and is_computed(node) and not blockers.of(node):
             found[node] = tensors
     return found
 

@@ -41,7 +41,6 @@ from graphrewrite.transforms.convolutions import (
     has_unfusable_padding,
     separate_padding,
 )
-from graphrewrite.transforms.opaque_constants import is_opaque, opaque
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -191,8 +190,6 @@ def _fold(layer: Layer, steps: list[AffineOp], made: ScaledWeights) -> None:
     if shift is not None:
         b, layout = Builder(last), "NHWC" if layer.channels.are_last else "NCHW"
         bias = b.constant(_bias(shift, layer), name="bias")
-        if any(value.constant and is_opaque(value) for value in last.inputs):
-            bias = opaque(b, bias)
         result = b.BiasAdd(result, bias, data_format=layout)
     last.graph.replace(last, [result, *[None] * (len(last.outputs) - 1)])
     for op, value in scaled.items():

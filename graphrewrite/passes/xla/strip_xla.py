@@ -60,14 +60,14 @@ class StripXla(ModelPass):
         clustered = [node for node in clustered if node.attrs[_CLUSTER_ID] not in kept]
         for graph in model.graphs:
             _strip_hints(graph, kept, ctx)
-        calls = CallGraph(model)
+        calls = CallGraph.of(model)
         needs: dict[Graph, str] = {}
         if compiled := calls.compiled_by_xla():
             lower_convolutions(model, ctx)
             needs = _needs_for_xla(calls, compiled, ctx)
         released = (graph for graph in model.graphs if graph in compiled and graph not in needs)
         _warn_of_differences([*clustered, *(node for graph in released for node in graph)], ctx)
-        fencer = Fencer(Effects(model))
+        fencer = Fencer(Effects.of(model))
         for function in list(model.functions.values()):
             marked = [node for node in function.callers if node.attrs.get(MUST_COMPILE)]
             if not marked and not function.attrs.get(MUST_COMPILE):

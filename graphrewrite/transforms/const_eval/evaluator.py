@@ -19,7 +19,7 @@ from graphrewrite.pipeline.context import Context
 from graphrewrite.runtime import evaluation, shape_functions
 from graphrewrite.runtime.shape_functions import Operand
 from graphrewrite.transforms.const_eval import result_size
-from graphrewrite.transforms.const_eval.foldable import VIEWS, Objections, is_computed
+from graphrewrite.transforms.const_eval.foldable import VIEWS, FoldBlockers, is_computed
 from graphrewrite.transforms.constants import is_private, path_to_constant
 
 DEFAULT_MAX_GROWTH = 2**20
@@ -37,15 +37,16 @@ class Evaluator:
 
     def __init__(self, graph: Graph, ctx: Context, max_growth: int = DEFAULT_MAX_GROWTH) -> None:
         self._graph, self._ctx, self._max_growth = graph, ctx, max_growth
-        self._objections = Objections(graph)
+        self._blockers = FoldBlockers(graph)
         self._batch: dict[Node, int] = {}  # With the bytes that each node's results may take.
-        self._promised: dict[Value, Shape] = {}
+        self._batch_shapes: dict[Value, Shape] = {}
         self._originals: dict[Tensor, Tensor] = {}
         self._batch_bytes = 0
         self._folded = 0
         self.reveals_shapes = False
 
     def fold(self, nodes: Iterable[Node]) -> None:
+        """Folds those of `nodes` that it can, and reports the constant ones that it cannot."""
         waiting = list(nodes)
         while waiting:
             folded = self._folded
@@ -64,14 +65,16 @@ class Evaluator:
         if node.is_removed or node.can_be_fed:
             return None
         if node.op == "Identity":
-            if node.inputs and node.inputs[0] in self._promised:
+            if node.inputs and node.inputs[0] in self._batch_shapes:
                 self._batch[node] = 0  # It stays, but its readers can join the batch.
-                self._promised[node.outputs[0]] = self._promised[node.inputs[0]]
+                self._batch_shapes[node.outputs[0]] = self._batch_shapes[node.inputs[0]]
             return None
-        if not all(v in self._promised or v.constant for v in node.inputs) or not is_computed(node):
+        if not all(v in self._batch_shapes or v.constant for v in node.inputs) or not is_computed(
+            node
+        ):
             return None
-        if objection := self._objections.to(node):
-            return objection
+        if reason := self._blockers.of(node):
+            return reason
         try:
             return self._take(node)
         except EditError as refusal:
@@ -86,7 +89,7 @@ class Evaluator:
         shapes = self._output_shapes(node)
         size = result_size.bytes_of(node.outputs, shapes)
         is_sized = size is not None and not makes_strings
-        if not is_sized and any(value in self._promised for value in node.inputs):
+        if not is_sized and any(value in self._batch_shapes for value in node.inputs):
             self._flush()
             return self._consider(node)
         if size is None and node.op not in result_size.BOUNDED_OPS:
@@ -105,7 +108,7 @@ class Evaluator:
             self._replace(node, [view])
             return None
         self._batch[node] = allowance
-        self._promised.update(zip(node.outputs, shapes, strict=True))
+        self._batch_shapes.update(zip(node.outputs, shapes, strict=True))
         self._batch_bytes += (size or 0) + sum(t.nbytes for v in node.inputs if (t := v.constant))
         # Nothing may build on a result before its true size has been judged.
         if not is_sized or self._batch_bytes > _BATCH_BYTES or len(self._batch) >= _BATCH_NODES:
@@ -121,15 +124,15 @@ class Evaluator:
     def _operand(self, value: Value) -> Operand:
         tensor = value.constant
         if tensor is None:
-            return Operand(int(value.dtype or DType.INVALID), self._promised[value].dims)
+            return Operand(int(value.dtype or DType.INVALID), self._batch_shapes[value].dims)
         # These are the inputs that can decide a size: shapes, and the bounds of a Range.
         may_size = tensor.dtype.is_integer or (tensor.dtype.is_floating and not tensor.shape)
-        is_shown = may_size and tensor.size <= MAX_ELEMENTS
-        elements = tuple(tensor.numpy().reshape(-1).tolist()) if is_shown else None
+        is_passed = may_size and tensor.size <= MAX_ELEMENTS
+        elements = tuple(tensor.numpy().reshape(-1).tolist()) if is_passed else None
         return Operand(int(tensor.dtype), tensor.shape, elements)
 
     def _is_compressed(self, value: Value) -> bool:
-        size = tensor.size if (tensor := value.constant) else self._promised[value].size
+        size = tensor.size if (tensor := value.constant) else self._batch_shapes[value].size
         return result_size.is_narrow(value.dtype) and (size or 0) > MAX_ELEMENTS
 
     def _freed_bytes(self, node: Node) -> int:
@@ -141,14 +144,14 @@ class Evaluator:
                 if tensor := value.constant:
                     freed += stored_bytes(tensor)
                 else:
-                    freed += result_size.bytes_of([value], [self._promised[value]]) or 0
+                    freed += result_size.bytes_of([value], [self._batch_shapes[value]]) or 0
         return freed
 
     def _too_large(self) -> str:
         return f"the model would grow by more than max_growth_bytes={self._max_growth}"
 
     def _flush(self) -> None:
-        allowances, self._batch, self._promised, self._batch_bytes = self._batch, {}, {}, 0
+        allowances, self._batch, self._batch_shapes, self._batch_bytes = self._batch, {}, {}, 0
         self._originals.clear()
         pending = [list(allowances)]
         while pending:
@@ -176,18 +179,18 @@ class Evaluator:
         dtype = value.dtype or DType.INVALID
         if dtype.numpy is not None and dtype.numpy.names:  # Sessions give quantized types plain.
             array = array.view(dtype.numpy)
-        is_passing = not value.node.named_by and batch.issuperset(value.consumers)
-        if is_passing and dtype is not DType.STRING:
+        is_intermediate = not value.node.named_by and batch.issuperset(value.consumers)
+        if is_intermediate and dtype is not DType.STRING:
             return Tensor.lazy(dtype, array.shape, lambda: array)
         return scratch_of(self._graph.model).hold(array)
 
     def _replace(self, node: Node, tensors: Sequence[Tensor]) -> None:
-        is_news = node.op in result_size.BOUNDED_OPS or node.op in ("Range", "LinSpace")
+        is_data_dependent = node.op in result_size.BOUNDED_OPS or node.op in ("Range", "LinSpace")
         with self._ctx.attempt(node):
             replace_with_constants(node, tensors)
             self._ctx.count("nodes folded")
             self._folded += 1
-            self.reveals_shapes |= is_news or any(t.dtype.is_integer for t in tensors)
+            self.reveals_shapes |= is_data_dependent or any(t.dtype.is_integer for t in tensors)
 
 
 def replace_with_constants(

@@ -32,14 +32,15 @@ def is_computed(node: Node) -> bool:
     return has_arrays and bool(node.outputs) and bool(node.use_count or node.named_by)
 
 
-class Objections:
+class FoldBlockers:
     """Reasons to go on computing a node of one graph although its value is known."""
 
     def __init__(self, graph: Graph) -> None:
         writers = (node for node in graph if node.inputs and writes_in_place(node))
         self._overwritten = ancestors((node.inputs[0].node for node in writers), _aliased)
 
-    def to(self, node: Node) -> str | None:
+    def of(self, node: Node) -> str | None:
+        """Why `node` must stay, if it must."""
         if node in self._overwritten:
             return "another op overwrites its output"
         if marks := [mark for mark in special_marks(node) if mark not in _HARMLESS_MARKS]:

@@ -25,6 +25,7 @@ _MAX_STRING_BYTES = 2**27
 
 
 def bytes_of(values: Sequence[Value], shapes: Sequence[Shape]) -> int | None:
+    """The memory that `values` take with these shapes, counting one byte for each string."""
     total = 0
     for value, shape in zip(values, shapes, strict=True):
         if shape.size is None or value.dtype is None or value.dtype.numpy is None:
@@ -59,4 +60,5 @@ def are_strings_bounded(node: Node, count: int) -> bool:
 
 
 def payload(tensor: Tensor) -> int:
+    """The bytes of a result that count as growth of the model."""
     return stored_bytes(tensor) if tensor.dtype is DType.STRING else tensor.nbytes
