@@ -28,6 +28,10 @@ class PassBug(PassError):
     """One of graphrewrite's own passes failed in a way that nothing foresaw."""
 
 
+class ModelWarning(UserWarning):
+    """A model is written, but has a fault or lacks something that its input had."""
+
+
 def suggestion(name: str, known: Iterable[str], *, most: int = 3) -> str:
     """A sentence with the known names nearest to `name`, to append to a message; may be empty."""
     nearest = difflib.get_close_matches(name, sorted(known), n=most)

@@ -15,6 +15,7 @@ from graphrewrite.errors import UsageError
 from graphrewrite.execution.options import Options
 from graphrewrite.ir.core.module import Kind
 from graphrewrite.ir.model import Model
+from graphrewrite.ir.serde.complete import for_files
 from graphrewrite.ir.serde.convert_kind import converted_message
 from graphrewrite.pipeline.base import Step
 from graphrewrite.pipeline.config import read_config
@@ -80,7 +81,8 @@ def run(args: argparse.Namespace) -> Exit:
             say(f"Writing {args.output}")
             save(model, args.output, format=args.output_format, overwrite=args.overwrite)
         elif args.dry_run:
-            converted_message(model, args.output_format or model.kind)  # Refuses what `save` would.
+            kind = args.output_format or model.kind
+            converted_message(for_files(model, kind), kind)  # Refuses what `save` would.
         outcome = f"Wrote {args.output}" if is_written else "Nothing was written."
         summary = _summary(report, verification, model, args.output_format)
         recorder.write_report(report, summary, outcome)

@@ -22,7 +22,9 @@ from .folding.fold_constants import FoldConstants
 from .folding.simplify_ops import SimplifyOps
 from .functions.inline_functions import InlineFunctions
 from .functions.select_implementations import SelectImplementations
+from .interface.add_signature import AddSignature
 from .interface.bind_inputs import BindInputs
+from .interface.chain import Append, Prepend
 from .interface.expose import Expose
 from .interface.extract import Extract
 from .interface.keep_signatures import KeepSignatures
@@ -37,14 +39,17 @@ from .serving.add_top_k import AddTopK
 from .serving.add_warmup import AddWarmup
 from .serving.decode_images import DecodeImages
 from .weights.freeze_variables import FreezeVariables
+from .weights.repair_variables import RepairVariables
 from .weights.store_weights import StoreWeights
 from .xla.form_xla_clusters import FormXlaClusters
 from .xla.strip_xla import StripXla
 
 __all__ = [
     "AddDefaultAttrs",
+    "AddSignature",
     "AddTopK",
     "AddWarmup",
+    "Append",
     "AssignConstDevices",
     "BindInputs",
     "ClearDevices",
@@ -68,12 +73,14 @@ __all__ = [
     "MergeDuplicates",
     "Portable",
     "Prepare",
+    "Prepend",
     "Prune",
     "RemapDevices",
     "RemoveIdentities",
     "RenameInputs",
     "RenameOutputs",
     "RenameSignatures",
+    "RepairVariables",
     "SelectImplementations",
     "Serve",
     "SetDevice",

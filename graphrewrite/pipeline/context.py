@@ -31,6 +31,7 @@ class Context:
         self._skip_count = 0
         self._warnings: dict[str, None] = {}
         self._counts: Counter[str] = Counter()
+        self._errors: dict[str, float] = {}
         self._place: Graph | Node | None = None  # Where the pass is, should it fail.
 
     @property
@@ -73,6 +74,10 @@ class Context:
     def count(self, name: str, amount: int = 1) -> None:
         """Adds to a figure in the report."""
         self._counts[name] += amount
+
+    def record_error(self, name: str, error: float) -> None:
+        """Reports how far an `approximate` pass has moved a tensor. The worst is kept."""
+        self._errors[name] = max(error, self._errors.get(name, 0.0))
 
     @contextlib.contextmanager
     def attempt(self, node: Node) -> Iterator[None]:

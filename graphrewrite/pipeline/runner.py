@@ -19,6 +19,7 @@ from graphrewrite.ir.core.library import remove_orphaned_functions
 from graphrewrite.ir.core.module import recording
 from graphrewrite.ir.edits.tf_workarounds import apply_workarounds
 from graphrewrite.ir.model import Model
+from graphrewrite.ir.object_graph.refresh import graphs_agree, mark_agreement, settle_object_graph
 from graphrewrite.ir.query.check import describe_place
 from graphrewrite.ir.saved_model.serving_apis import served_signatures
 from graphrewrite.ir.serde.serialize import mark_failed, original_problems
@@ -73,6 +74,9 @@ def run_pipeline(
         else:
             reports.append(run_observed(step))
     _warn_of_inner_feeds(model, reports)
+    for warning in settle_object_graph(model) if reports else ():
+        reports[-1] = _with_warning(reports[-1], warning)
+    remove_orphaned_functions(model)
     return Report(
         pipeline=format_pipeline(steps), before=before, after=_size(model), passes=tuple(reports)
     )
@@ -83,6 +87,7 @@ def run_pass(model: Model, step: Pass, analyses: Analyses | None = None) -> Pass
     start = time.perf_counter()
     is_large = _size(model).nodes > _MANY_NODES
     signatures = served_signatures(model)
+    keeps_agreement = graphs_agree(model) and step.guarantee == "exact" and _is_ours(step)
     with recording(model) as changes, collector_paused() if is_large else nullcontext():
         try:
             if isinstance(step, GraphPass):
@@ -100,6 +105,8 @@ def run_pass(model: Model, step: Pass, analyses: Analyses | None = None) -> Pass
             if failure is error:
                 raise
             raise failure from error
+    if keeps_agreement and changes:
+        mark_agreement(model)
     return PassReport(
         name=step.name,
         text=str(step),
@@ -186,7 +193,7 @@ def _failure(step: Pass, ctx: Context, error: BaseException) -> BaseException:
     message = f"The pass {step.name} failed: {describe_place(*names_of(ctx._place))}"
     if isinstance(error, Error):
         return PassError(f"{message}{error}{_authors_line(error)}")
-    is_ours = type(step).__module__.startswith("graphrewrite.") and not isinstance(step, Rules)
+    is_ours = _is_ours(step)
     is_bug = is_ours and not isinstance(error, MemoryError | OSError)
     message += f"{type(error).__name__}: {error}{'' if is_ours else _authors_line(error)}"
     if is_bug:
@@ -194,6 +201,10 @@ def _failure(step: Pass, ctx: Context, error: BaseException) -> BaseException:
         if damage := next((p for p in errors if p.kind != "unregistered_op"), None):
             return PassError(f"{message}\nThe input is damaged, and that may be why: {damage}")
     return PassBug(message) if is_bug else PassError(message)
+
+
+def _is_ours(step: Pass) -> bool:
+    return type(step).__module__.startswith("graphrewrite.") and not isinstance(step, Rules)
 
 
 def _authors_line(error: Exception) -> str:

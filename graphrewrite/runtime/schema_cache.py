@@ -16,6 +16,7 @@ from graphrewrite.runtime import tf_import
 
 MESSAGE_MODULES = (
     "tensorflow.core.protobuf.saved_model_pb2",
+    "tensorflow.core.protobuf.trackable_object_graph_pb2",
     "tensorflow.core.protobuf.control_flow_pb2",
     "tensorflow.core.protobuf.queue_runner_pb2",
     "tensorflow.core.protobuf.tensor_bundle_pb2",

@@ -6,27 +6,34 @@ from collections.abc import Container, Hashable, Iterable, Mapping
 
 from graphrewrite.analysis.state import identity_of, makes_handle, state_touched_by
 from graphrewrite.analysis.variable_uses import Web, find_webs
-from graphrewrite.ir.core.module import checkpoint_of
+from graphrewrite.errors import ModelError
+from graphrewrite.ir.core.module import checkpoint_of, source_of
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import is_handle
 from graphrewrite.ir.model import Model
+from graphrewrite.ir.object_graph.carry_over import drop_object_graph
+from graphrewrite.ir.object_graph.objects import object_graph_of
 from graphrewrite.ir.saved_model import savers, training_state
+from graphrewrite.ir.saved_model.init_op import add_initializers, implied_initializers
+from graphrewrite.ir.saved_model.restore_spec import RestoreSpec
 from graphrewrite.ir.saved_model.training_state import InitEntry
+from graphrewrite.ir.serde.check_loading import checkpoint_problems
 from graphrewrite.ir.storage.weights import Checkpoint
 from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.dead_code import remove_dead_code
-from graphrewrite.transforms.restore_op import Restorer, RestoreSpec
+from graphrewrite.transforms.opaque_constants import hide_weights
+from graphrewrite.transforms.restore_op import Restorer
 from graphrewrite.transforms.variable_to_const import make_constant, why_not_constant
 
 
 def freeze_variables(model: Model, ctx: Context) -> None:
-    if reason := training_state.why_object_graph_must_stay(model):
-        ctx.warn(f"No variable is frozen. {reason}")
-        return
-    if training_state.drop_object_graph(model, listing_variables=False):
-        ctx.warn(training_state.OBJECT_GRAPH_DROPPED)
+    _require_something_to_run(model)
+    if warning := drop_object_graph(model, listing_variables=False):
+        ctx.warn(warning)
+    if model.kind == "saved_model" and implied_initializers(model):
+        add_initializers(model, [])
     training_state.drop_gradients(model)
     has_saver = savers.saver_of(model) is not None
     is_restored = has_saver and not checkpoint_of(model).is_empty
@@ -36,7 +43,7 @@ def freeze_variables(model: Model, ctx: Context) -> None:
     restorer = Restorer(model) if has_saver else None
     remove_dead_code(model)
     if restorer is None:
-        _freeze(model, {}, ctx)
+        _freeze(model, {}, _state_in(model, model.graph), ctx)
         return
     live = ancestors(_roots(model, upkeep))
     if restorer.steps and all(step in live for step in restorer.steps):
@@ -46,7 +53,7 @@ def freeze_variables(model: Model, ctx: Context) -> None:
     own_steps = [step for step in restorer.steps if step not in live and not step.consumers]
     restorer.drop(step for step in own_steps if _is_in_vain(step, state))
     sources = {s: restorer.source_of(s) for s in own_steps if not s.is_removed}
-    restorer.drop(_freeze(model, {s: found for s, found in sources.items() if found}, ctx))
+    restorer.drop(_freeze(model, {s: found for s, found in sources.items() if found}, state, ctx))
     restorer.finish()
     staying = [e for e in listings if e.state.op == "VarHandleOp" and restorer.steps]
     staying = [entry for entry in staying if identity_of(entry.state) in state]
@@ -56,6 +63,17 @@ def freeze_variables(model: Model, ctx: Context) -> None:
     remove_dead_code(model)
     if is_restored:
         training_state.list_unlisted_variables(model)
+
+
+def _require_something_to_run(model: Model) -> None:
+    if object_graph_of(model) and not (model.signatures or model.outputs or model.targets):
+        raise ModelError(
+            "The model has no signature, so nothing would be left to call. Begin the pipeline "
+            "with add_signature, which makes one of `__call__` or another function."
+        )
+    if model.kind == "saved_model" and source_of(model).file:
+        for problem in checkpoint_problems(model):
+            raise ModelError(f"The weights cannot be read: {problem.message}.")
 
 
 def _roots(model: Model, upkeep: Iterable[InitEntry]) -> list[Node]:
@@ -95,7 +113,10 @@ def _is_in_vain(step: Node, live_state: Container[Hashable]) -> bool:
 
 
 def _freeze(
-    model: Model, sources: Mapping[Node, tuple[Node, RestoreSpec]], ctx: Context
+    model: Model,
+    sources: Mapping[Node, tuple[Node, RestoreSpec]],
+    used: Container[Hashable],
+    ctx: Context,
 ) -> list[Node]:
     """Freezes what it can, given each restoring step's source. Returns the steps left idle."""
     steps: dict[Hashable, dict[Node, RestoreSpec]] = {}
@@ -108,7 +129,7 @@ def _freeze(
         restored_by = {node: steps.get(identity_of(node), {}) for node in web.variables}
         values = _values(web, restored_by, checkpoint)
         if isinstance(values, str):
-            for variable in web.variables:
+            for variable in (node for node in web.variables if identity_of(node) in used):
                 ctx.skip(variable, values)
         else:
             frozen.append(web)
@@ -116,6 +137,8 @@ def _freeze(
             ctx.count("variables frozen", len(values))
     idle = [step for variable in tensors for step in steps[identity_of(variable)]]
     make_constant(frozen, tensors)
+    if tensors:
+        hide_weights(model, tensors)
     return list(dict.fromkeys(idle))
 
 
@@ -129,7 +152,7 @@ def _values(
         return web.obstacle
     values = {}
     for variable, steps in restored_by.items():
-        entries = set(steps.values())
+        entries = list({spec.value_id(checkpoint): spec for spec in steps.values()}.values())
         if len(entries) != 1:
             return f"the saver restores '{variable.name}' from {len(entries)} entries, not one"
         (entry,) = entries

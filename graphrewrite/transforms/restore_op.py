@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from graphrewrite.analysis.effects import Effects, may_write
 from graphrewrite.analysis.state import ASSIGNMENTS, makes_handle
@@ -16,54 +14,9 @@ from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model import savers
-from graphrewrite.ir.storage.weights import Checkpoint
+from graphrewrite.ir.saved_model.restore_spec import RestoreSpec, add_reader, restore_specs
 from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.shapes import Shape
-from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.transforms.inline_call import Inliner, plain_call
-
-_READERS = ("RestoreV2", "RestoreSlice", "Restore")
-
-
-class RestoreSpec(NamedTuple):
-    """A tensor of the checkpoint, or a part of one, as a restore op asks for it."""
-
-    key: bytes
-    part: bytes  # Empty, or the whole shape and then each axis's extent: b"10 4 5,5:-".
-    dtype: DType
-
-    @property
-    def name(self) -> str:
-        return self.key.decode(errors="surrogateescape")
-
-    def fetch(self, checkpoint: Checkpoint) -> Tensor | None:
-        """The value, not yet read. None where restoring it would fail."""
-        if self.name not in checkpoint or self.dtype.numpy is None:
-            return None
-        whole = checkpoint[self.name]
-        if whole.dtype is not self.dtype:
-            return None
-        if not self.part:
-            return whole
-        try:
-            *sizes, extents = self.part.decode().split()
-            index = tuple(map(_slice, extents.split(":"), whole.shape))
-            fits = tuple(map(int, sizes)) == whole.shape and extents.count(":") + 1 == len(sizes)
-        except ValueError:
-            return None
-        reader = checkpoint.reader
-        if not fits or reader is None or self.name in checkpoint.added:
-            return None
-        shape = [axis.stop - axis.start for axis in index]
-        return Tensor.lazy(self.dtype, shape, functools.partial(reader.read, self.name, index))
-
-
-def _slice(extent: str, size: int) -> slice:
-    start, length = (0, size) if extent == "-" else map(int, extent.split(","))
-    if not 0 <= start <= start + length <= size:
-        raise ValueError(extent)
-    return slice(start, start + length)
 
 
 class Restorer:
@@ -74,7 +27,7 @@ class Restorer:
 
     def __init__(self, model: Model) -> None:
         self._model, self._graph = model, model.graph
-        saver = savers.saver_of(model) or self._new_saver()
+        saver = savers.saver_of(model) or savers.new_saver(model)
         self._filename, self._root = saver.filename, saver.restore
         if self._root.op != "NoOp" or not savers.only_restores(model):
             self._root = self._graph.add("NoOp", name="saver/restore", control_inputs=[self._root])
@@ -123,7 +76,7 @@ class Restorer:
         is_one_op = [reader.op for reader in self._readers] == ["RestoreV2"]
         if not entries or (is_one_op and not adding and len(kept) == len(self._entries)):
             return []
-        values = self._add_reader(entries)
+        values = add_reader(self._filename, entries)
         for old, new in zip(kept, values, strict=False):
             old.redirect(new)
         steps = [
@@ -132,17 +85,6 @@ class Restorer:
         ]
         self._root.add_control_inputs(steps)
         return steps
-
-    def _new_saver(self) -> savers.Saver:
-        graph = self._graph
-        default = graph.add_constant("model", name="saver/default_filename")
-        filename = graph.add(
-            "PlaceholderWithDefault",
-            default.outputs,
-            name="saver/filename",
-            attrs={"shape": Shape(())},
-        )
-        return savers.Saver(filename.outputs[0], graph.add("NoOp", name="saver/restore_all"))
 
     def _inline_calls(self) -> None:
         pending = list(filter(None, map(plain_call, ancestors([self._root]))))
@@ -154,35 +96,16 @@ class Restorer:
                     pending += filter(None, (plain_call(n) for n in copies if not n.is_removed))
 
     def _parse(self, node: Node) -> bool:
-        if node.op not in _READERS or len(node.inputs) < 2 or node.can_be_fed:
+        specs = restore_specs(node)
+        if not specs or node.inputs[0].source is not self._filename.source:
             return False
-        filename, *lists = node.inputs
-        tensors = [value.constant for value in lists]
-        if filename.source is not self._filename.source:
-            return False
-        outputs = node.outputs
-        if any(t is None or t.dtype is not DType.STRING or t.size != len(outputs) for t in tensors):
-            return False
-        keys, *parts = [tensor.numpy().reshape(-1) for tensor in tensors if tensor]
-        for value in outputs:
-            part = parts[0][value.index] if parts else b""
-            self._entries[value] = RestoreSpec(
-                keys[value.index], part, value.dtype or DType.VARIANT
-            )
+        self._entries.update(specs)
         return True
 
     def _reads_unknown_entries(self, needed: Iterable[Node]) -> bool:
         filename = self._filename.source
         others = (node for node in needed if node not in self._readers and node.op != "Identity")
         return any(v.source is filename for node in others for v in node.inputs)
-
-    def _add_reader(self, entries: list[RestoreSpec]) -> tuple[Value, ...]:
-        graph = self._graph
-        keys = graph.add_constant([entry.key for entry in entries], name="saver/keys")
-        parts = graph.add_constant([entry.part for entry in entries], name="saver/parts")
-        inputs = [self._filename, *keys.outputs, *parts.outputs]
-        attrs = {"dtypes": [entry.dtype for entry in entries]}
-        return graph.add("RestoreV2", inputs, name="saver/read", attrs=attrs).outputs
 
 
 def _stop_waiting_for(node: Node) -> None:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from graphrewrite.analysis.variable_uses import Web
+from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.calls import Call
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.edits import retype_values
 from graphrewrite.ir.edits.change_op import variable_to_constant
+from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape
@@ -20,8 +22,6 @@ _PLAIN_OPS = {
     "ResourceGatherNd": "GatherNd",
     "VariableShape": "Shape",
 }
-# With this name, each run makes a new variable.
-_ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 
 
 def why_not_constant(web: Web, values: Mapping[Node, Tensor]) -> str | None:
@@ -34,7 +34,7 @@ def why_not_constant(web: Web, values: Mapping[Node, Tensor]) -> str | None:
     if any(reader.attrs.get("batch_dims", 0) < 0 for reader in web.readers):
         return "a gather from it counts its batch dimensions from the end"
     for variable, tensor in values.items():
-        if variable.attrs.get("shared_name") == _ANONYMOUS:
+        if variable.attrs.get("shared_name") == op_families.ANONYMOUS_VARIABLE:
             return "it is made anew in each run"
         if not _fits(tensor, variable):
             return f"the checkpoint gives '{variable.name}' another shape than it declares"
@@ -84,7 +84,7 @@ def _read_plainly(reader: Node) -> None:
     if reader.op in _PLAIN_OPS:
         reader.become(_PLAIN_OPS[reader.op], reader.inputs)
     elif reader.op == "ResourceGather":
-        axis = reader.graph.add_constant(reader.attrs["batch_dims"], name=f"{reader.name}/axis")
+        axis = Builder(reader).constant(reader.attrs["batch_dims"], name="axis").node
         _stay_beside(axis, reader.inputs[1])
         reader.become("GatherV2", [*reader.inputs, *axis.outputs])
     else:

@@ -16,7 +16,9 @@ from graphrewrite.ir.core.module import checkpoint_of
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.model import Model
+from graphrewrite.ir.object_graph.carry_over import drop_object_graph
 from graphrewrite.ir.saved_model import savers, training_state
+from graphrewrite.ir.saved_model.restore_spec import VARIABLE_VALUE, RestoreSpec
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
 from graphrewrite.ir.types.devices import parse_device
@@ -25,7 +27,7 @@ from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.types.tensors import Tensor, is_lazy, stored_bytes
 from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.dead_code import remove_dead_code
-from graphrewrite.transforms.restore_op import Restorer, RestoreSpec
+from graphrewrite.transforms.restore_op import Restorer
 
 MIN_BYTES = 2**16
 # What a checkpoint and a variable can hold in every supported TensorFlow.
@@ -43,15 +45,20 @@ def store_weights(model: Model, ctx: Context, *, min_bytes: int = MIN_BYTES) -> 
     if reason := _why_not(model):
         ctx.skip(model.graph, reason)
         return
-    if training_state.drop_object_graph(model):
-        ctx.warn(training_state.OBJECT_GRAPH_DROPPED)
+    if warning := drop_object_graph(model):
+        ctx.warn(warning)
     training_state.drop_gradients(model)
     remove_dead_code(model)
-    while _empty_functions(model, ctx, min_bytes):  # A call's edits may copy its other functions.
-        remove_orphaned_functions(model)
+    hoist_weights(model, ctx, min_bytes=min_bytes)
     if weights := list(_weights(model.graph, min_bytes)):
         _store(model, weights, ctx)
         remove_dead_code(model)
+
+
+def hoist_weights(model: Model, ctx: Context, *, min_bytes: int) -> None:
+    """Moves the large constants of functions to the top graph, and passes them in."""
+    while _empty_functions(model, ctx, min_bytes):  # A call's edits may copy its other functions.
+        remove_orphaned_functions(model)
 
 
 def _empty_functions(model: Model, ctx: Context, min_bytes: int) -> bool:
@@ -82,8 +89,6 @@ def _is_weight(node: Node, min_bytes: int) -> bool:
 
 
 def _why_not(model: Model) -> str | None:
-    if training_state.why_object_graph_must_stay(model):
-        return "a signature without outputs needs the object graph"
     checkpoint = checkpoint_of(model)
     if savers.saver_of(model) is None:
         if any(entry.collection == "variables" for entry in training_state.init_entries(model)):
@@ -152,14 +157,14 @@ def _store(model: Model, weights: list[Node], ctx: Context) -> None:
         tensor = node.attrs["value"]
         if tensor not in variables:
             name = f"{node.name}/weight"
-            while name in taken or name in checkpoint:
+            while name in taken:
                 name += "_"
             taken.add(name)
             attrs = {"dtype": tensor.dtype, "shape": Shape(tensor.shape), "shared_name": name}
             variables[tensor] = graph.add("VarHandleOp", name=name, attrs=attrs)
             variables[tensor].requested_device = node.requested_device
-            key = checkpoint.add(name, tensor).encode()
-            entries.append((variables[tensor], RestoreSpec(key, b"", tensor.dtype)))
+            key = checkpoint.add(name + VARIABLE_VALUE, tensor)
+            entries.append((variables[tensor], RestoreSpec.whole(key, tensor.dtype)))
             ctx.count("bytes stored", tensor.nbytes)
         handle = variables[tensor]
         if (

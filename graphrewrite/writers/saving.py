@@ -10,6 +10,7 @@ from typing import get_args
 from graphrewrite.errors import UsageError, suggestion
 from graphrewrite.ir.core.module import Kind, checkpoint_of, is_modified, source_of
 from graphrewrite.ir.model import Model, require_model
+from graphrewrite.ir.serde.complete import for_files
 from graphrewrite.ir.serde.convert_kind import converted_message
 from graphrewrite.ir.storage.side_files import MESSAGE_FILES, VARIABLES, checkpoint_beside
 from graphrewrite.ir.storage.weights import Checkpoint
@@ -41,6 +42,7 @@ def save(
         is_text = model.kind == kind and source_of(model).is_text
     else:
         is_text = Path(path).name.endswith(".pbtxt")
+    model = for_files(model, kind)
     pieces = (encode_text if is_text else encode_binary)(converted_message(model, kind))
 
     with atomic.staging_folder(target) as workshop:
@@ -50,7 +52,7 @@ def save(
             _copy_side_files(model, draft)
             _write_added_files(model, draft)
             atomic.write_pieces(draft / MESSAGE_FILES[is_text], pieces)
-            _write_checkpoint(checkpoint_of(model), draft / VARIABLES)
+            _write_checkpoint(checkpoint_of(model), draft / VARIABLES, needs_index=True)
         else:
             atomic.write_pieces(draft, pieces)
         if kind == "meta_graph":
@@ -137,11 +139,13 @@ def _write_added_files(model: Model, draft: Path) -> None:
             (shutil.copytree if contents.is_dir() else shutil.copyfile)(contents, draft / name)
 
 
-def _write_checkpoint(checkpoint: Checkpoint, prefix: Path) -> None:
+def _write_checkpoint(checkpoint: Checkpoint, prefix: Path, *, needs_index: bool = False) -> None:
+    """TF Serving's loader skips a V1 checkpoint, which has no index, so that is converted."""
     if checkpoint.is_empty:
         return
     prefix.parent.mkdir(exist_ok=True)
-    if checkpoint.is_changed:
+    is_v1 = checkpoint.prefix is not None and bundle.is_v1(checkpoint.prefix)
+    if checkpoint.is_changed or (is_v1 and needs_index):
         kept = [key for key in checkpoint.keys() if key not in checkpoint.added]  # noqa: SIM118
         added = ((key, tensor.numpy()) for key, tensor in checkpoint.added.items())
         bundle.write(prefix, added, keep=checkpoint.reader, keep_keys=kept)

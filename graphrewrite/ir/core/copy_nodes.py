@@ -79,8 +79,6 @@ def _check(
 ) -> None:
     source._check_members(*nodes)
     changes_spelling = (source is source._model._graph) != (target is source._model._graph)
-    if source._model is not target._model:
-        raise EditError("nodes cannot be copied between models")
     for node in nodes:
         if node._is_boundary:
             raise EditError(f"'{node._name}' belongs to the function's signature")

@@ -194,9 +194,10 @@ class Graph:
         Edges, colocation and loop frames among them are kept among the copies. An edge from
         elsewhere is looked up in `values` or `controls`, or else must come from this graph.
         """
-        return copy_nodes.copy_nodes(
-            self._index(), list(nodes), rename, values or {}, controls or {}
-        )
+        nodes = list(nodes)
+        if any(isinstance(node, Node) and node._graph._model is not self._model for node in nodes):
+            raise EditError("nodes cannot be copied between models; call `model.import_model`")
+        return copy_nodes.copy_nodes(self._index(), nodes, rename, values or {}, controls or {})
 
     def replace(
         self, node: Node, replacement: Replacement, *, ignoring: Iterable[Value] = ()

@@ -7,7 +7,7 @@ import contextlib
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.library import Functions
@@ -76,6 +76,9 @@ class Module(abc.ABC):
         self._scratch = Scratch()
         self._ops: dict[str, Op | None] = {}
         self._functions = Functions(self)
+        self._object_links: Any = None  # See `object_graph/links.py`.
+        # What a signature without outputs runs, while no object graph says so.
+        self._signature_targets: dict[str, str] = {}
 
     @property
     def kind(self) -> Kind:
@@ -121,6 +124,10 @@ class Module(abc.ABC):
     def _declared_io(self) -> DeclaredIO:
         self._graph._index()  # This fills in what the user left open.
         return self._declared
+
+    @abc.abstractmethod
+    def copy(self) -> Module:
+        """An independent model."""
 
     @abc.abstractmethod
     def _original(self) -> Module:

@@ -49,6 +49,8 @@ class NameTable:
             for infos, is_fed in ((signature.inputs, True), (signature.outputs, False)):
                 for name in sorted(infos):
                     self._pin(tensor_names(infos[name]), Holder.SIGNATURE, key, is_fed=is_fed)
+        for key, name in model._signature_targets.items():
+            self._pin([name], Holder.SIGNATURE, key)
         self._pin_saver(meta.saver_def)
         self._pin((asset.tensor_info.name for asset in assets(meta)), Holder.ASSET, is_fed=True)
         self._scan_object_graph(meta.object_graph_def)
@@ -169,6 +171,12 @@ def assets(meta_graph: Proto) -> list[Proto]:
             with contextlib.suppress(DecodeError):
                 found.append(schema.AssetFileDef.FromString(packed.value))
     return found
+
+
+def gather_assets(meta_graph: Proto) -> None:
+    """Moves the assets of a TF1 collection to `asset_file_def`. Loaders read only one list."""
+    meta_graph.asset_file_def.extend(assets(meta_graph)[len(meta_graph.asset_file_def) :])
+    meta_graph.collection_def.pop(ASSET_COLLECTION, None)
 
 
 @contextlib.contextmanager

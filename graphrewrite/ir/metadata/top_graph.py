@@ -48,11 +48,12 @@ def _complete(graph: Graph, declared: DeclaredIO) -> DeclaredIO:
     placeholders = [node for node in graph.find(*op_families.PLACEHOLDERS) if _can_be_named(node)]
     meta_graph = graph._model._meta_graph
     keys = () if meta_graph is None else meta_graph.signature_def
+    has_objects = meta_graph is not None and meta_graph.HasField("object_graph_def")
     if fetched:
         roots = [graph[split_tensor_name(name)[0]] for name in fetched]
         needed = ancestors(roots) if placeholders and not fed else {}
         placeholders = [node for node in placeholders if node in needed]
-    elif all(key.startswith(INTERNAL_PREFIX) for key in keys):
+    elif not has_objects and all(key.startswith(INTERNAL_PREFIX) for key in keys):
         unread = (node for node in graph._nodes if not node.use_count and _can_be_named(node))
         fetched = [name for node in unread for name in _names_of(node)]
     else:

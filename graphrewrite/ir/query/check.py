@@ -68,7 +68,10 @@ def check_edits(model: Module) -> list[Problem]:
         if graph._unchecked or graph._may_have_new_cycle:
             nodes = [node for node in graph._unchecked if node in graph._nodes]
             problems += _check_graph(graph, nodes, with_cycles=graph._may_have_new_cycle)
-    return [problem for problem in problems if problem.severity == "error"]
+    errors = [problem for problem in problems if problem.severity == "error"]
+    for graph in () if errors else model.graphs:  # So that the next check need not look again.
+        graph._unchecked, graph._may_have_new_cycle = {}, False
+    return errors
 
 
 def first_error(node: Node) -> str | None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import keyword
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from graphrewrite.errors import UsageError
@@ -29,6 +30,13 @@ class IOTensor:
     @staticmethod
     def of(value: Value, shape: Shape | None = None) -> IOTensor:
         return IOTensor((value,), value.shape if shape is None else shape)
+
+    def with_values(self, values: Sequence[Value]) -> IOTensor:
+        """A tensor of the same type and shape, made of other values."""
+        stored = copy.copy(self.stored)
+        if stored is not None:
+            _rename(stored, iter(values))
+        return IOTensor(tuple(values), self.shape, self.is_dense, stored=stored)
 
 
 @dataclass(eq=False)
@@ -83,3 +91,14 @@ def check_input_keys(keys: Collection[str], new: Collection[str]) -> None:
 
 def _values(terminals: Iterable[IOTensor]) -> list[Value]:
     return [value for terminal in terminals for value in terminal.values]
+
+
+def _rename(info: Proto, values: Iterator[Value]) -> None:
+    if info.HasField("coo_sparse"):
+        for part in ("indices", "values", "dense_shape"):
+            setattr(info.coo_sparse, f"{part}_tensor_name", next(values).name)
+    elif info.HasField("composite_tensor"):
+        for component in info.composite_tensor.components:
+            _rename(component, values)
+    else:
+        info.name = next(values).name

@@ -1,8 +1,4 @@
-"""Edits to how a model is called, which keep everything that describes a signature in agreement.
-
-The Session and C++ loaders run the top graph as a SignatureDef says. `tf.saved_model.load` runs a
-function of the object graph instead. So a signature has up to two faces, and each gets every edit.
-"""
+"""Edits to how a model is called: its signatures, and its declared inputs and outputs."""
 
 from __future__ import annotations
 
@@ -24,7 +20,7 @@ from graphrewrite.ir.metadata.signatures import (
 )
 from graphrewrite.ir.saved_model import signature_functions
 from graphrewrite.ir.saved_model.endpoint_io import EndpointIO, IOTensor
-from graphrewrite.ir.saved_model.training_state import drop_object_graph
+from graphrewrite.ir.saved_model.warmup import DEFAULT_SIGNATURE
 from graphrewrite.ir.types.names import NODE_NAME
 from graphrewrite.ir.types.shapes import write_shape
 from graphrewrite.runtime import schema
@@ -36,33 +32,19 @@ Tensors: TypeAlias = Mapping[str, Value | SignatureTensor]
 
 
 class Endpoint(abc.ABC):
-    """One way to call a model. Read `top`, edit what `open` returns, and then `write_endpoints`."""
+    """One way to call a model. Edit `top`, and then call `write_endpoints`."""
 
     def __init__(self, top: EndpointIO, *, key: str | None = None, method_name: str = "") -> None:
         self.top = top
         self.key = key  # A signature's.
         self.method_name = method_name
-        self._faces: list[EndpointIO] = []
 
     def key_for(self, name: str) -> str:
         """The key that a user means by `name`."""
         return name
 
-    def find_function(self) -> signature_functions.SignatureFunction | None:
-        """The function in the object graph, if any. An EditError says why it cannot be edited."""
-        return None
-
-    def open(self) -> list[EndpointIO]:
-        """`top`, and after it any face in the object graph, on a function of its own."""
-        self._faces = self._faces or self._make_faces()
-        return self._faces
-
-    def _make_faces(self) -> list[EndpointIO]:
-        return [self.top]
-
-    @abc.abstractmethod
-    def _arrange(self) -> None:
-        """Edits the graphs to suit the faces."""
+    def _arrange(self) -> None:  # noqa: B027
+        """Edits the graph to suit `top`."""
 
     @abc.abstractmethod
     def _publish(self) -> None:
@@ -82,26 +64,9 @@ class SignatureEndpoint(Endpoint):
         top = EndpointIO(model.graph, inputs, _terminals(signature.outputs, stored.outputs))
         super().__init__(top, key=key, method_name=signature.method_name)
         self._stored = stored
-        self._wrapper: signature_functions.SignatureFunction | None = None
 
     def __str__(self) -> str:
         return f"the signature '{self.key}'"
-
-    def find_function(self) -> signature_functions.SignatureFunction | None:
-        entry = signature_functions.signature_entries(self._meta_graph).get(self.key)
-        return (
-            None
-            if entry is None
-            else signature_functions.SignatureFunction(self._model, entry, self.top)
-        )
-
-    def _make_faces(self) -> list[EndpointIO]:
-        self._wrapper = self.find_function()
-        return [self.top, self._wrapper.open()] if self._wrapper else [self.top]
-
-    def _arrange(self) -> None:
-        if self._wrapper:
-            self._wrapper.arrange(self._faces[1])
 
     def _publish(self) -> None:
         signature = self._meta_graph.signature_def[self.key]
@@ -112,8 +77,6 @@ class SignatureEndpoint(Endpoint):
         for key, terminal in self.top.inputs.items():
             if terminal.stored_key is not None and terminal.stored_key in defaults:
                 signature.defaults[key].CopyFrom(defaults[terminal.stored_key])
-        if self._wrapper:
-            self._wrapper.publish(self._faces[1])
 
 
 class DeclaredEndpoint(Endpoint):
@@ -197,14 +160,28 @@ def endpoints_of(model: Module) -> list[Endpoint]:
     return found
 
 
+def find_endpoint(model: Module, key: str) -> Endpoint:
+    """The signature with a key. The default key also finds a model's only way to be called."""
+    endpoints = endpoints_of(model)
+    keys = [endpoint.key for endpoint in endpoints if endpoint.key]
+    if key in keys:
+        return endpoints[keys.index(key)]
+    if key != DEFAULT_SIGNATURE or len(keys) > 1:
+        hint = suggestion(key, keys) or f" The model has {', '.join(keys) or 'none'}."
+        raise UsageError(f"There is no signature '{key}'.{hint}")
+    if not endpoints[0].top.outputs:
+        raise UsageError("The model has no signature. Give it one with add_signature.")
+    return endpoints[0]
+
+
 def write_endpoints(model: Module, endpoints: Iterable[Endpoint]) -> None:
-    """Makes the edits to opened endpoints part of the model. They are of no use afterwards."""
-    opened = [endpoint for endpoint in endpoints if endpoint._faces]
-    for endpoint in reversed(opened):  # Only the declared one can refuse, so it goes first.
+    """Makes the edits to endpoints part of the model. They are of no use afterwards."""
+    edited = list(endpoints)
+    for endpoint in reversed(edited):  # Only the declared one can refuse, so it goes first.
         endpoint._arrange()
-    if opened:
+    if edited:
         with editing_metadata(model):
-            for endpoint in opened:
+            for endpoint in edited:
                 endpoint._publish()
 
 
@@ -218,6 +195,8 @@ def rekey_signatures(model: Module, keys: Mapping[str, str | None]) -> None:
         for new, serialized in moved.items():
             signatures[new].ParseFromString(serialized)
         signature_functions.rekey_signatures(meta_graph, keys)
+        targets = ((keys.get(key, key), name) for key, name in model._signature_targets.items())
+        model._signature_targets = {key: name for key, name in targets if key is not None}
 
 
 def set_interface(model: Module, face: EndpointIO, *, signature: str | None) -> None:
@@ -229,6 +208,7 @@ def set_interface(model: Module, face: EndpointIO, *, signature: str | None) -> 
             interface.inputs = [value.name for value in face.input_values]
             interface.outputs = [value.name for value in face.output_values]
             return
+        model._signature_targets.clear()
         for key in list(meta_graph.signature_def):
             if not key.startswith(INTERNAL_PREFIX):
                 del meta_graph.signature_def[key]
@@ -239,28 +219,32 @@ def set_interface(model: Module, face: EndpointIO, *, signature: str | None) -> 
 
 
 def set_signature(model: Module, key: str, inputs: Tensors, outputs: Tensors) -> None:
-    meta = model._meta_graph
-    if meta is None:
+    old = read_signatures(model)
+    known = [SignatureEndpoint(model, k, old[k]).top for k in sorted(old, key=lambda k: k == key)]
+    stored = {t.values: t for io in known for t in (*io.outputs.values(), *io.inputs.values())}
+    publish_signature(model, key, *(_io_tensors(model, side, stored) for side in (inputs, outputs)))
+
+
+def publish_signature(
+    model: Module, key: str, inputs: Mapping[str, IOTensor], outputs: Mapping[str, IOTensor]
+) -> None:
+    if model._meta_graph is None:
         raise EditError("a GraphDef has no signatures; load it with `inputs=` and `outputs=`")
     if not isinstance(key, str) or not key or key.startswith(INTERNAL_PREFIX):
         raise EditError(f"{key!r} cannot be the key of a signature")
-    old = read_signatures(model)
-    known = [SignatureEndpoint(model, k, old[k]).top for k in sorted(old, key=key.__eq__)]
-    stored = {t.values: t for io in known for t in (*io.outputs.values(), *io.inputs.values())}
-    new_inputs, new_outputs = (_io_tensors(model, side, stored) for side in (inputs, outputs))
-    fed = [value for tensor in new_inputs.values() for value in tensor.values]
+    fed = [value for tensor in inputs.values() for value in tensor.values]
     if len(set(fed)) < len(fed):
         raise EditError(f"two inputs of the signature '{key}' are the same tensor")
-    if not new_outputs:
+    if not outputs:
         raise EditError(f"the signature '{key}' needs an output")
-    drop_object_graph(model)
-    with editing_metadata(model):
+    with editing_metadata(model) as meta:
+        model._signature_targets.pop(key, None)
         signature = meta.signature_def[key]
         signature.method_name = signature.method_name or PREDICT
-        _describe(new_inputs, signature.inputs)
-        _describe(new_outputs, signature.outputs)
+        _describe(inputs, signature.inputs)
+        _describe(outputs, signature.outputs)
         for name in list(signature.defaults):
-            if name not in new_inputs or new_inputs[name].stored_key != name:
+            if name not in inputs or inputs[name].stored_key != name:
                 del signature.defaults[name]
 
 

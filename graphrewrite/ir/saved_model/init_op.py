@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
+
+from google.protobuf.message import DecodeError
 
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.metadata.name_table import INIT_COLLECTIONS, INIT_SIGNATURE, editing_metadata
+from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.names import split_tensor_name
+from graphrewrite.runtime import schema
 
 MAIN_OP = INIT_COLLECTIONS[0]
 
@@ -19,32 +25,58 @@ def initializers_of(model: Module) -> tuple[Node, ...]:
 
 
 def init_ops(model: Module) -> tuple[Node, ...]:
-    """Those of `initializers_of` that a loader runs: the first list that the MetaGraph has."""
-    return _nodes(model, next(filter(None, _candidates(model)), []))
+    """The op that every loader runs, if there is one. It is the first that the MetaGraph names."""
+    lists = _candidates(model, INIT_COLLECTIONS[:-1])
+    return _nodes(model, next(filter(None, lists), []))
+
+
+def implied_initializers(model: Module) -> list[Node]:
+    """What sets up tables and local variables in a model that has no init op.
+
+    Only `tf.saved_model.load` runs these by itself. A GraphDef lists none, so there they are the
+    table initializers that need no input.
+    """
+    if init_ops(model):
+        return []
+    graph, meta = model._graph, model._meta_graph
+    if meta is None:
+        fillers = list(graph.find(*op_families.TABLE_INITIALIZERS))
+        fed = ancestors(graph.find("Placeholder") if fillers else (), lambda node: node.consumers)
+        return [node for node in fillers if node not in fed]
+    model._names.flush()
+    local = meta.collection_def.get("local_variables")
+    names = []
+    for payload in local.bytes_list.value if local else ():
+        with contextlib.suppress(DecodeError):
+            names.append(schema.VariableDef.FromString(payload).initializer_name)
+    settable = [
+        n for n in _nodes(model, names) if all(a.op != "Placeholder" for a in ancestors([n]))
+    ]
+    return [*initializers_of(model), *settable]
 
 
 def add_initializers(model: Module, nodes: Sequence[Node]) -> None:
     """Has the init op run `nodes` too, in no order with what it already runs."""
     if model._meta_graph is None:
         raise EditError("a GraphDef has no init op")
-    waits = [*init_ops(model), *nodes]
+    waits = [*init_ops(model), *implied_initializers(model), *nodes]
     root = model._graph.add("NoOp", name="init", control_inputs=waits)
     with editing_metadata(model) as meta:
-        for key in INIT_COLLECTIONS:
+        for key in INIT_COLLECTIONS[:-1]:
             meta.collection_def.pop(key, None)
         meta.collection_def[MAIN_OP].node_list.value.append(root.name)
         if INIT_SIGNATURE in meta.signature_def:
             meta.signature_def[INIT_SIGNATURE].outputs[INIT_SIGNATURE].name = root.name
 
 
-def _candidates(model: Module) -> list[list[str]]:
+def _candidates(model: Module, keys: Sequence[str] = INIT_COLLECTIONS) -> list[list[str]]:
     meta, found = model._meta_graph, []
     if meta is not None:
         if INIT_SIGNATURE in meta.signature_def:
             found.append(
                 [info.name for info in meta.signature_def[INIT_SIGNATURE].outputs.values()]
             )
-        listed = (key for key in INIT_COLLECTIONS if key in meta.collection_def)
+        listed = (key for key in keys if key in meta.collection_def)
         found += [list(meta.collection_def[key].node_list.value) for key in listed]
     return found
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from graphrewrite.ir.core.module import Module
@@ -33,6 +33,26 @@ def saver_of(model: Module) -> Saver | None:
     if filename not in graph or restore not in graph:
         return None
     return Saver(graph[filename]._output(index or 0), graph[restore])
+
+
+def new_saver(model: Module) -> Saver:
+    """The nodes of a saver that restores nothing yet, for `set_saver`."""
+    graph = model._graph
+    default = graph.add_constant("model", name="saver/default_filename")
+    filename = graph.add(
+        "PlaceholderWithDefault", default.outputs, name="saver/filename", attrs={"shape": Shape(())}
+    )
+    return Saver(filename.outputs[0], graph.add("NoOp", name="saver/restore_all"))
+
+
+def extend_restore(model: Module, build: Callable[[Value], Sequence[Node]]) -> None:
+    """Has the restore op also run the nodes that `build` makes from the checkpoint's prefix."""
+    if (saver := saver_of(model)) is None:
+        set_saver(model, saver := new_saver(model))
+    steps = [saver.restore, *build(saver.filename)]
+    root = model._graph.add("NoOp", name="saver/restore", control_inputs=steps)
+    with editing_metadata(model) as meta:
+        meta.saver_def.restore_op_name = root.name
 
 
 def only_restores(model: Module) -> bool:

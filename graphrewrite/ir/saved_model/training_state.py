@@ -5,62 +5,23 @@ from __future__ import annotations
 import dataclasses
 from collections import Counter
 from collections.abc import Container, Iterator
-from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from graphrewrite.errors import ModelError
 from graphrewrite.ir.core.holds import Hold, Holder
 from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.metadata import collection_defs
-from graphrewrite.ir.metadata.name_table import INIT_COLLECTIONS, INIT_SIGNATURE, editing_metadata
-from graphrewrite.ir.metadata.signatures import read_signatures
+from graphrewrite.ir.metadata.name_table import INIT_COLLECTIONS, editing_metadata
 from graphrewrite.ir.saved_model import savers
-from graphrewrite.ir.saved_model.anonymous_tables import name_anonymous_tables
 from graphrewrite.ir.types.attr_names import GRADIENT_OP_TYPE
 from graphrewrite.ir.types.names import split_tensor_name
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
 
-OBJECT_GRAPH_DROPPED = (
-    "The object graph is dropped: tf.saved_model.load now offers `.signatures` only."
-)
-_MAIN_OP = INIT_COLLECTIONS[0]
 _TRAIN_SIGNATURE = "__saved_model_train_op"
-_KERAS_METADATA = Path("keras_metadata.pb")
 _NEEDED_TO_LOAD = (*INIT_COLLECTIONS, "asset_filepaths")
 _QUEUE_RUNNERS = "queue_runners"
-
-
-def has_object_graph(model: Module) -> bool:
-    return model._meta_graph is not None and model._meta_graph.HasField("object_graph_def")
-
-
-def drop_object_graph(model: Module, *, listing_variables: bool = True) -> bool:
-    """Makes `tf.saved_model.load` run the top graph, as the other loaders do.
-
-    Says whether there was an object graph; tell the user so with `OBJECT_GRAPH_DROPPED`. Variables,
-    the saver and the checkpoint stay. Functions that only the object graph needed go when the
-    pass ends. A caller that turns `listing_variables` off calls `list_unlisted_variables` later.
-    """
-    if not has_object_graph(model):
-        return False
-    if reason := why_object_graph_must_stay(model):
-        raise ModelError(reason)
-    name_anonymous_tables(model)
-    with editing_metadata(model) as meta:
-        meta.ClearField("object_graph_def")
-        # Without an object graph that loader would take the init op for an ordinary signature.
-        if INIT_SIGNATURE in meta.signature_def:
-            names = [info.name for info in meta.signature_def[INIT_SIGNATURE].outputs.values()]
-            meta.collection_def[_MAIN_OP].node_list.value[:] = names[:1]
-            del meta.signature_def[INIT_SIGNATURE]
-    files = tuple(name for name in model._source.side_files if name != _KERAS_METADATA)
-    model._source = dataclasses.replace(model._source, side_files=files)
-    if listing_variables:
-        list_unlisted_variables(model)
-    return True
 
 
 def list_unlisted_variables(model: Module) -> None:
@@ -86,17 +47,6 @@ def list_unlisted_variables(model: Module) -> None:
         if counts[names[node]] == 1 and not (node in listed or node.control_inputs)
     ]
     savers.list_variables(model, [(read, read) for read in reads])
-
-
-def why_object_graph_must_stay(model: Module) -> str | None:
-    """The top graph runs only what an output needs, so such a signature would do nothing there."""
-    for key, signature in read_signatures(model).items() if has_object_graph(model) else ():
-        if not signature.outputs:
-            return (
-                f"The signature '{key}' has no outputs, so only the object graph can run it. "
-                "Give it an output, or leave it out with keep_signatures."
-            )
-    return None
 
 
 def drop_gradients(model: Module) -> None:

@@ -27,22 +27,24 @@ def original_problems(model: Module) -> list[check.Problem]:
 
 
 @collector_paused()
-def new_problems(model: Module) -> list[check.Problem]:
-    """The errors that edits brought into the model."""
-    problems = check.check_edits(model) if is_modified(model) else []
-    if problems:
-        known = {(problem.kind, problem._origin) for problem in original_problems(model)}
-        problems = [problem for problem in problems if (problem.kind, problem._origin) not in known]
-    return problems
+def check_writable(model: Module) -> None:
+    """Refuses a model that a pass failed on, or that edits broke."""
+    if model._failure:
+        raise ModelError(f"The model cannot be written, because {model._failure}")
+    if problems := check.check_edits(model) if is_modified(model) else []:
+        refuse_new_problems(problems, original_problems(model))
+
+
+def refuse_new_problems(problems: list[check.Problem], old: list[check.Problem]) -> None:
+    known = {(problem.kind, problem._origin) for problem in old}
+    if new := [problem for problem in problems if (problem.kind, problem._origin) not in known]:
+        listed = "".join(f"\n  {problem}" for problem in new[:_PROBLEMS_SHOWN])
+        raise ModelError(f"The model would not work, so it is not written:{listed}")
 
 
 def finished_message(model: Module) -> Proto:
     """The model's own message, up to date and checked. It is lent, not to be changed or kept."""
-    if model._failure:
-        raise ModelError(f"The model cannot be written, because {model._failure}")
-    if problems := new_problems(model):
-        listed = "".join(f"\n  {problem}" for problem in problems[:_PROBLEMS_SHOWN])
-        raise ModelError(f"The edits broke the model, so it is not written:{listed}")
+    check_writable(model)
     flush(model)
     lazy = [graph._lazy_values for graph in model.graphs]
     if sum(tensor.nbytes for values in lazy for tensor in values.values()) > MAX_MESSAGE_BYTES:

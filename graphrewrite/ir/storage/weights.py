@@ -68,10 +68,16 @@ class Checkpoint:
     def add(self, key: str, tensor: Tensor) -> str:
         """Stores a tensor under `key`, or under a free key like it, which is returned."""
         while key in self.added or self._is_stored(key):
-            key += "_"
+            key = f"_{key}"  # The ending says what kind of entry it is.
+        self.replace(key, tensor)
+        return key
+
+    def replace(self, key: str, tensor: Tensor) -> None:
+        """Stores a tensor under `key`, in place of any that is there."""
+        if self._is_stored(key):
+            self.dropped.add(key)
         self.added[key] = tensor
         self._journal.other_changed()
-        return key
 
     def drop(self, keys: Iterable[str]) -> None:
         """Drops entries. Stored ones stay if there are other MetaGraphs, which may need them."""

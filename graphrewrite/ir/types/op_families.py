@@ -8,6 +8,8 @@ PLACEHOLDERS = frozenset({"Placeholder", "PlaceholderV2", "PlaceholderWithDefaul
 CONSTANTS = frozenset({"Const", "HostConst"})
 REF_VARIABLES = frozenset({"Variable", "VariableV2"})
 VARIABLES = REF_VARIABLES | {"VarHandleOp"}
+ANONYMOUS_VARIABLE = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
+"""With this `shared_name`, each run makes a new variable."""
 ASSIGNMENTS = frozenset({"Assign", "AssignVariableOp"})
 """Input 0 is the variable, and input 1 its new value."""
 VARIABLE_READS = frozenset(

@@ -16,6 +16,7 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import is_handle
 from graphrewrite.ir.edits.tf_workarounds import doubles_a_true_side
 from graphrewrite.ir.model import Model
+from graphrewrite.ir.object_graph.carry_over import drop_object_graph
 from graphrewrite.ir.query.node_facts import is_registered
 from graphrewrite.ir.saved_model import training_state
 from graphrewrite.ir.serde.swap_graph_def import exchange_graph_def
@@ -71,8 +72,8 @@ class Grappler(ModelPass):
                 f"Grappler must know every op, and TensorFlow lacks {', '.join(unknown)}. "
                 "Load their library with --op_library."
             )
-        if training_state.drop_object_graph(model):
-            ctx.warn(training_state.OBJECT_GRAPH_DROPPED)
+        if warning := drop_object_graph(model):
+            ctx.warn(warning)
         training_state.drop_bookkeeping(model, keeping=set(training_state.init_entries(model)))
         remove_orphaned_functions(model)
         optimizers = list(self.optimizers)

@@ -9,7 +9,7 @@ from graphrewrite.errors import UsageError
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model.endpoint_io import check_input_keys
 from graphrewrite.ir.saved_model.endpoints import Endpoint, endpoints_of, write_endpoints
-from graphrewrite.passes.interface._shared import no_such, open_faces
+from graphrewrite.passes.interface._shared import no_such
 from graphrewrite.pipeline.context import Context
 
 T = TypeVar("T")
@@ -48,7 +48,8 @@ def rename_keys(
 
     # Nodes first: only their new names can still be refused, and then nothing has changed yet.
     for group in ([e for e in changes if e.key is None], [e for e in changes if e.key is not None]):
-        for endpoint, faces in open_faces(group, ctx).items():
-            for face in faces:
-                setattr(face, side, renamed(getattr(face, side), changes[endpoint], side))
+        for endpoint in group:
+            setattr(
+                endpoint.top, side, renamed(getattr(endpoint.top, side), changes[endpoint], side)
+            )
         write_endpoints(model, group)

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence, Set
 
-from graphrewrite.errors import EditError, UsageError, suggestion
+from graphrewrite.errors import UsageError, suggestion
 from graphrewrite.ir.core.node import Node, producers
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model.endpoint_io import EndpointIO
 from graphrewrite.ir.saved_model.endpoints import Endpoint
-from graphrewrite.ir.saved_model.signature_functions import SignatureFunction
-from graphrewrite.ir.saved_model.training_state import OBJECT_GRAPH_DROPPED, drop_object_graph
 from graphrewrite.ir.types import op_families
-from graphrewrite.pipeline.context import Context
 
 _NAMES_SHOWN = 10
 
@@ -74,23 +71,3 @@ def check_nobody_computes(values: Iterable[Value], endpoints: Sequence[Endpoint]
                     f"{value.name} is no input to {endpoint}, which would change along with it. "
                     "Drop that one first, with keep_signatures."
                 )
-
-
-def editable_wrapper(endpoint: Endpoint, ctx: Context) -> SignatureFunction | None:
-    """The endpoint's function in the object graph, which is dropped if it cannot follow edits."""
-    try:
-        return endpoint.find_function()
-    except EditError as problem:
-        give_up_object_graph(ctx, f"Its function for {endpoint} is unusual: {problem}.")
-        return None
-
-
-def open_faces(endpoints: Sequence[Endpoint], ctx: Context) -> dict[Endpoint, list[EndpointIO]]:
-    for endpoint in endpoints:
-        editable_wrapper(endpoint, ctx)
-    return {endpoint: endpoint.open() for endpoint in endpoints}
-
-
-def give_up_object_graph(ctx: Context, why: str) -> None:
-    if drop_object_graph(ctx.model):
-        ctx.warn(f"{OBJECT_GRAPH_DROPPED} {why}")

@@ -16,12 +16,10 @@ from graphrewrite.ir.saved_model.endpoints import endpoints_of, write_endpoints
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape, are_compatible
 from graphrewrite.ir.types.tensors import Tensor
-from graphrewrite.passes.interface._serving_warnings import warn_of_fixed_keys, warn_of_warm_up
 from graphrewrite.passes.interface._shared import (
     check_nobody_computes,
     find_inputs,
     keys_feeding,
-    open_faces,
 )
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
@@ -59,20 +57,13 @@ class BindInputs(ModelPass):
             for key, value in keys.items():
                 _check_shape(key, tensors[value], endpoint.top.inputs[key].shape)
 
-        opened = open_faces(list(bound), ctx)
-        constants: dict[Value, Tensor] = {}
-        for endpoint, (top, *wrappers) in opened.items():
-            for key, value in bound[endpoint].items():
-                del top.inputs[key]
-                for face in wrappers:
-                    argument = face.inputs.pop(key).values[0]
-                    constants[_bind(argument, tensors[value], [face])] = tensors[value]
+        for endpoint, keys in bound.items():
+            for key in keys:
+                del endpoint.top.inputs[key]
         tops = [endpoint.top for endpoint in bound]
-        constants |= {_bind(value, tensor, tops): tensor for value, tensor in tensors.items()}
+        constants = {_bind(value, tensor, tops): tensor for value, tensor in tensors.items()}
         write_endpoints(model, bound)
         push_constants(constants)
-        warn_of_warm_up(ctx, (key for keys in bound.values() for key in keys))
-        warn_of_fixed_keys(ctx, bound)
 
 
 def _bind(value: Value, tensor: Tensor, faces: Iterable[EndpointIO]) -> Value:

@@ -9,20 +9,17 @@ from graphrewrite.errors import UsageError
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value, top_spelling
-from graphrewrite.ir.edits.expose_values import Route, ValueExposer
+from graphrewrite.ir.edits.expose_values import ValueExposer
 from graphrewrite.ir.edits.specialize_calls import loses_gradient
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model.endpoint_io import EndpointIO, IOTensor
 from graphrewrite.ir.saved_model.endpoints import Endpoint, endpoints_of, write_endpoints
+from graphrewrite.ir.saved_model.serving_apis import EXAMPLE_APIS
 from graphrewrite.ir.types.names import NODE_NAME, legal_name
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.passes.interface._find_tensor import ShapeFinder, check_usable, route_to
-from graphrewrite.passes.interface._serving_warnings import has_fixed_keys, warn_of_fixed_keys
 from graphrewrite.passes.interface._shared import (
-    editable_wrapper,
-    give_up_object_graph,
     nodes_run_by,
-    open_faces,
 )
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
@@ -52,28 +49,18 @@ class Expose(ModelPass):
         plan = self._plan(model)
         finder = ShapeFinder(model)
         shapes = {a: finder.of(a.value) for found in plan.values() for a in found.values()}
-        in_wrappers = {
-            endpoint: _routes_in_wrapper(endpoint, plan[endpoint], ctx) for endpoint in plan
-        }
         for address in shapes:
             if any(loses_gradient(hop.function) for hop in address.path):
                 ctx.warn(f"A call around {address} loses its custom gradient in the signature.")
 
-        surfacer = ValueExposer()
+        exposer = ValueExposer()
         # All at once, because signatures of the top graph may share a call.
         on_top = dict(
-            zip(shapes, surfacer.expose(model.graph, [*map(route_to, shapes)]), strict=True)
+            zip(shapes, exposer.expose(model.graph, [*map(route_to, shapes)]), strict=True)
         )
-        for endpoint, (top, *wrappers) in open_faces(list(plan), ctx).items():
-            found = plan[endpoint]
-            _add_outputs(top, {key: (on_top[a], shapes[a]) for key, a in found.items()})
-            for face in wrappers:
-                routes = in_wrappers[endpoint]
-                values = surfacer.expose(face.graph, [routes[key] for key in found])
-                pairs = zip(found.items(), values, strict=True)
-                _add_outputs(face, {key: (value, shapes[a]) for (key, a), value in pairs})
+        for endpoint, found in plan.items():
+            _add_outputs(endpoint.top, {key: (on_top[a], shapes[a]) for key, a in found.items()})
         write_endpoints(model, plan)
-        warn_of_fixed_keys(ctx, plan)
 
     def _plan(self, model: Model) -> dict[Endpoint, dict[str, Address]]:
         endpoints, addresses = endpoints_of(model), Addresses(model)
@@ -106,7 +93,9 @@ def _takers(
             e: address for e, nodes in scope.items() if (address := addresses.find(name, nodes))
         }
         if found:
-            return {e: address for e, address in found.items() if not has_fixed_keys(e)} or found
+            return {
+                e: address for e, address in found.items() if e.method_name not in EXAMPLE_APIS
+            } or found
     address = addresses.resolve(name)
     raise UsageError(f"{address} cannot be computed from the inputs of any one signature or graph.")
 
@@ -125,34 +114,6 @@ def _check_key(key: str, endpoint: Endpoint, address: Address) -> None:
 
 def _is_named(value: Value, key: str, face: EndpointIO) -> bool:
     return value.node.graph is face.graph and top_spelling(value) == key
-
-
-def _routes_in_wrapper(
-    endpoint: Endpoint, found: Mapping[str, Address], ctx: Context
-) -> dict[str, Route]:
-    """Where the tensors are in the function that the object graph has for the signature.
-
-    The top graph calls such a function, or once did, so the names differ by that one call.
-    """
-    wrapper = editable_wrapper(endpoint, ctx)
-    if wrapper is None:
-        return {}
-    inside = Addresses(ctx.model, top=wrapper.function)
-    routes: dict[str, Route] = {}
-    twins = wrapper.twins_of(endpoint.top)
-    for key, address in found.items():
-        twin = inside.find_whole(address.name.partition("/")[2])
-        if address.value in twins:
-            routes[key] = (), twins[address.value].name
-        elif twin and _kind(twin.value) == _kind(address.value) and not twin.why_not_an_output():
-            routes[key] = route_to(twin)
-        else:
-            give_up_object_graph(ctx, f"Its function for {endpoint} does not compute {address}.")
-    return routes
-
-
-def _kind(value: Value) -> object:
-    return value.node.op, value.dtype
 
 
 def _add_outputs(face: EndpointIO, outputs: Mapping[str, tuple[Value, Shape]]) -> None:

@@ -13,6 +13,7 @@ from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value, top_spelling
 from graphrewrite.ir.edits.change_op import cut_to_placeholder
 from graphrewrite.ir.model import Model
+from graphrewrite.ir.object_graph.carry_over import drop_object_graph
 from graphrewrite.ir.saved_model.endpoint_io import (
     EndpointIO,
     IOTensor,
@@ -27,11 +28,11 @@ from graphrewrite.ir.saved_model.endpoints import (
 )
 from graphrewrite.ir.saved_model.savers import saver_of
 from graphrewrite.ir.saved_model.training_state import drop_bookkeeping, init_entries
+from graphrewrite.ir.saved_model.warmup import DEFAULT_SIGNATURE
 from graphrewrite.ir.types import op_families
 from graphrewrite.passes.interface._find_tensor import ShapeFinder, check_usable
 from graphrewrite.passes.interface._inline_to_top import hoist
-from graphrewrite.passes.interface._serving_warnings import DEFAULT_SIGNATURE, warn_of_warm_up
-from graphrewrite.passes.interface._shared import give_up_object_graph, nodes_run_by
+from graphrewrite.passes.interface._shared import nodes_run_by
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.dead_code import remove_dead_code
@@ -72,10 +73,10 @@ class Extract(ModelPass):
         addresses = [a for a in (*inputs.values(), *outputs.values()) if isinstance(a, Address)]
         shapes = {address: finder.of(address.value) for address in addresses}
 
-        old_keys = list(model.signatures)
-        if idle := [key for key in old_keys if not model.signatures[key].outputs]:
-            rekey_signatures(model, dict.fromkeys(idle))  # They would hold on to the object graph.
-        give_up_object_graph(ctx, "Its methods belong to the whole model.")
+        if idle := [key for key, signature in model.signatures.items() if not signature.outputs]:
+            rekey_signatures(model, dict.fromkeys(idle))
+        if warning := drop_object_graph(model):
+            ctx.warn(f"{warning} Its methods belong to the whole model.")
         drop_bookkeeping(model, keeping=set(init_entries(model)))
         values = hoist(list(shapes), ctx, fed=[a for a in addresses if a in inputs.values()])
         face = EndpointIO(model.graph)
@@ -90,7 +91,6 @@ class Extract(ModelPass):
         _check_complete(face, old, ctx)
         set_interface(model, face, signature=DEFAULT_SIGNATURE if has_signature else None)
         remove_dead_code(model)
-        warn_of_warm_up(ctx, old_keys)
 
     def _locate(self, model: Model) -> tuple[Endpoint, _Located, _Located]:
         """The first endpoint that has all the tensors, or else the first of all, and those."""

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -16,12 +16,10 @@ from graphrewrite.ir.saved_model.endpoints import Endpoint, endpoints_of, write_
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.shapes import Shape, are_compatible, completed
 from graphrewrite.passes.interface._baked_in_sizes import HardCoding
-from graphrewrite.passes.interface._serving_warnings import warn_of_warm_up
 from graphrewrite.passes.interface._shared import (
     check_nobody_computes,
     find_inputs,
     keys_feeding,
-    open_faces,
 )
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
@@ -63,7 +61,7 @@ class SetInputShapes(ModelPass):
         only_pins &= all(value.node.op in op_families.PLACEHOLDERS for value in wanted)
         hard_coding = None if only_pins else HardCoding(model, changes)
 
-        downstream = Downstream(_declare(wanted, fed, ctx))
+        downstream = Downstream(_declare(wanted, fed))
         if not only_pins:
             downstream.forget_list_elements()
         _warn_of_functions(downstream, ctx, only_pins=only_pins)
@@ -83,8 +81,6 @@ class SetInputShapes(ModelPass):
             )
         )
         _update_outputs(set(downstream.regions[model.graph].nodes), updated, ctx)
-        if _narrows(changes):
-            warn_of_warm_up(ctx, (key for keys in fed.values() for key in keys))
 
     def _wanted(self, model: Model, endpoints: Sequence[Endpoint]) -> dict[Value, Shape]:
         wanted: dict[Value, Shape] = {}
@@ -104,17 +100,13 @@ class SetInputShapes(ModelPass):
 
 
 def _declare(
-    wanted: Mapping[Value, Shape], fed: Mapping[Endpoint, Mapping[str, Value]], ctx: Context
+    wanted: Mapping[Value, Shape], fed: Mapping[Endpoint, Mapping[str, Value]]
 ) -> list[Value]:
-    """Gives the inputs their shapes on every face, and returns them all."""
+    """Gives the inputs their shapes, and returns them."""
     inputs = []
-    for endpoint, faces in open_faces(list(fed), ctx).items():
-        for key, value in fed[endpoint].items():
-            for face in faces:
-                face.inputs[key].shape = wanted[value]
-            for face in faces[1:]:
-                inputs.append(face.inputs[key].values[0])
-                declare_shape(inputs[-1], wanted[value])
+    for endpoint, keys in fed.items():
+        for key, value in keys.items():
+            endpoint.top.inputs[key].shape = wanted[value]
     for value, shape in wanted.items():
         is_placeholder = value.node.op in op_families.PLACEHOLDERS
         inputs.append(value if is_placeholder else cut_to_placeholder(value, shape))
@@ -161,15 +153,7 @@ def _update_outputs(
                 ctx.warn(f"The output '{key}' of {endpoint} is not dense, and keeps its old shape.")
             elif (shape := updated(terminal.values[0], terminal.shape)) != terminal.shape:
                 new.setdefault(endpoint, {})[key] = shape
-    for endpoint, faces in open_faces(list(new), ctx).items():
-        for face in faces:
-            for key, shape in new[endpoint].items():
-                face.outputs[key].shape = shape
+    for endpoint, shapes in new.items():
+        for key, shape in shapes.items():
+            endpoint.top.outputs[key].shape = shape
     write_endpoints(ctx.model, new)
-
-
-def _narrows(changes: Iterable[tuple[Shape, Shape]]) -> bool:
-    """Whether something that could be fed before no longer can."""
-    return any(
-        completed(old, by=new) != old or not are_compatible(old, new) for old, new in changes
-    )

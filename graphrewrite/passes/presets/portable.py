@@ -9,6 +9,7 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.metadata.name_table import INIT_COLLECTIONS, INIT_SIGNATURE, editing_metadata
 from graphrewrite.ir.model import Model
+from graphrewrite.ir.object_graph.refresh import keep_top_graph_flat
 from graphrewrite.ir.query.node_facts import serialized_size
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
 from graphrewrite.ir.types.tensors import Tensor, is_lazy
@@ -122,6 +123,7 @@ class _AllowInlining(ModelPass):
     name: ClassVar[str] = "allow_inlining"
 
     def run(self, model: Model, ctx: Context) -> None:
+        keep_top_graph_flat(model)
         fencer = Fencer(Effects(model))
         for function in model.functions.values():
             if function.attrs.get(MUST_COMPILE) or any(n.can_be_fed for n in function.callers):

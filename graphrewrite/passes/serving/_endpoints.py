@@ -54,7 +54,6 @@ def update_endpoint(
         )
         return
     endpoint = DeclaredEndpoint(model)
-    endpoint.open()
     for side, given in ((endpoint.top.inputs, inputs), (endpoint.top.outputs, outputs)):
         for key, value in given.items():
             if value is None:

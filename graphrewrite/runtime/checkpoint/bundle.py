@@ -52,6 +52,10 @@ def files(prefix: Path) -> list[Path]:
     return shards if any(map(_is_table, shards)) else []
 
 
+def is_v1(prefix: Path) -> bool:
+    return not _index_path(prefix).is_file() and bool(files(prefix))
+
+
 def _is_table(path: Path) -> bool:
     """Whether a file is a V1 checkpoint, and does not merely have the name of a prefix."""
     if not path.is_file() or path.stat().st_size < len(sorted_table.MAGIC):
@@ -115,6 +119,17 @@ class Reader:
                 yield block.reshape(shape)
             if crc32c.mask(checksum) != record.crc32c:
                 raise ValueError("it does not match its checksum")
+
+    def check_files(self) -> None:
+        """Refuses a shard that is missing or cut short, without reading any tensor."""
+        ends: dict[Path, int] = {}
+        for record in self._records.values():
+            path = self._shard_of(record)
+            ends[path] = max(ends.get(path, 0), record.offset + record.size)
+        for path, end in ends.items():
+            with _reading("the checkpoint", path):
+                if end and path.stat().st_size < end:
+                    raise ValueError("the file is cut short")
 
     def _entry(self, key: str) -> BundleEntry:
         if key not in self.entries:

@@ -10,13 +10,15 @@ Part: TypeAlias = tuple[slice, ...]
 MARK = b"\0"
 """What the key of every piece starts with."""
 
+_ESCAPES = {0: b"\0\xff", 0xFF: b"\xff\0"}
 _WHOLE_AXIS = b"\x7f"  # The length -1.
 
 
 def key_of(whole: bytes, piece: Proto) -> bytes:
     """Sorts as its fields do: the whole's key, the rank, and each start and length."""
     rank = len(piece.extent)
-    fields = [MARK, whole.replace(b"\0", b"\0\xff"), b"\0\1", bytes([1, rank])]
+    escaped = b"".join(_ESCAPES.get(byte, bytes([byte])) for byte in whole)
+    fields = [MARK, escaped, b"\0\1", bytes([1, rank])]
     for extent in piece.extent:
         length = _sortable(extent.length) if extent.HasField("length") else _WHOLE_AXIS
         fields += [_sortable(extent.start), length]

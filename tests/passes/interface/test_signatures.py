@@ -127,7 +127,7 @@ def test_a_wrapper_that_two_signatures_share_is_split(tf2, tmp_path, out):
     assert_answers(out, {"d": A}, OTHER, "alias")
 
 
-def test_an_object_graph_that_cannot_follow_is_dropped(tf2, tmp_path, out):
+def test_a_function_that_differs_from_its_signature_is_rebuilt(tf2, tmp_path, out):
     def disagree(meta):
         outputs = meta.signature_def["other"].outputs
         outputs["patched"].CopyFrom(outputs["z"])
@@ -135,7 +135,7 @@ def test_an_object_graph_that_cannot_follow_is_dropped(tf2, tmp_path, out):
 
     source = rewrite_message(tf2, tmp_path / "in", disagree)
     _, warnings = edit(source, "rename_inputs(mapping={'c': 'd'})", out)
-    assert "object graph is dropped" in warnings
+    assert not warnings
     assert_answers(out, {"d": A}, {"patched": OTHER["z"]}, "other")
 
 

@@ -32,7 +32,7 @@ def test_a_variable_that_only_a_dead_branch_writes_is_frozen(tmp_path):
     target, _ = rewritten(source, "serve")
 
     model = gr.load(target)
-    assert not model.functions and not nodes_of(model, "VarHandleOp")
+    assert not nodes_of(model, "VarHandleOp", "If", "StatelessIf")
     assert (target / "assets.extra" / "tf_serving_warmup_requests").read_bytes() == b"warm"
     assert_same_results(source, target, [("serving_default", {"x": [5.0, 7.0]})])
 
@@ -43,9 +43,9 @@ def test_a_served_model_can_be_served_again(tmp_path):
     source = export(tmp_path / "m", lambda x: x @ weight, spec, v=weight)
 
     once, _ = rewritten(source, "serve", "once")
-    twice, report = rewritten(once, "serve", "twice")
+    twice, _ = rewritten(once, "serve", "twice")
 
-    assert report.after == report.before
+    assert [g.node_count for g in gr.load(twice).graphs] == [g.node_count for g in gr.load(once).graphs]
     assert (twice / "saved_model.pb").stat().st_size < 10_000
     assert_same_results(source, twice, [("serving_default", {"x": [[1.0, 2.0]]})])
 

@@ -25,6 +25,7 @@ def frozen(source, calls=TWICE, **settings):
     target, report = rewritten(source, "freeze_variables")
     assert_same_results(source, target, calls, **settings)
     model = gr.load(target)
+    assert not gr.run(model, "freeze_variables").passes[0].counts  # It drops the object graph.
     assert not gr.run(model, "freeze_variables").passes[0].changed
     return model, report
 
@@ -263,7 +264,7 @@ def test_a_checkpoint_without_declared_outputs_keeps_everything_and_says_so(tmp_
     assert "Declare the outputs" in report.passes[0].warnings[0]
 
 
-def test_a_signature_without_outputs_keeps_the_object_graph_unless_it_is_cut_off(tmp_path):
+def test_a_signature_without_outputs_keeps_its_effects(tmp_path):
     module = tf.Module()
     module.count = count = tf.Variable(1.0)
 
@@ -281,7 +282,7 @@ def test_a_signature_without_outputs_keeps_the_object_graph_unless_it_is_cut_off
 
     calls = [TWICE[0], ("reset", {"x": [5.0, 0.0]}), TWICE[0]]
     assert_same_results(tmp_path / "m", target, calls, loaders=["v2"])
-    assert "'reset' has no outputs" in report.passes[0].warnings[0]
+    assert variables(gr.load(target)) and report.passes[0].changed
     part, _ = rewritten(tmp_path / "m", "extract(outputs=['Abs']),serve", "part")
     assert list(gr.load(part).signatures) == ["serving_default"]
 

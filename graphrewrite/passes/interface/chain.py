@@ -1,0 +1,205 @@
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from graphrewrite.errors import UsageError
+from graphrewrite.ir.compose import describe_mismatch, import_model
+from graphrewrite.ir.core.traversal import ancestors
+from graphrewrite.ir.core.value import Value, top_spelling
+from graphrewrite.ir.edits.tf1_cond_contexts import is_named
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.saved_model.endpoint_io import IOTensor
+from graphrewrite.ir.saved_model.endpoints import (
+    DeclaredEndpoint,
+    Endpoint,
+    find_endpoint,
+    write_endpoints,
+)
+from graphrewrite.ir.saved_model.resources import nodes_needed
+from graphrewrite.ir.saved_model.warmup import DEFAULT_SIGNATURE
+from graphrewrite.ir.types.names import NODE_NAME, legal_name
+from graphrewrite.loaders.loading import load
+from graphrewrite.passes.interface._shared import no_such
+from graphrewrite.pipeline.base import Guarantee, ModelPass
+from graphrewrite.pipeline.context import Context
+from graphrewrite.transforms.freezing import freeze_variables
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Chain(ModelPass):
+    guarantee: ClassVar[Guarantee] = "edit"
+
+    model: str
+    connect: Mapping[str, str] | None = None
+    signature: str = DEFAULT_SIGNATURE
+
+    def __post_init__(self) -> None:
+        if isinstance(self.model, os.PathLike):  # So that the pipeline prints as text that parses.
+            object.__setattr__(self, "model", os.fspath(self.model))
+
+    def _open(self, model: Model, ctx: Context) -> tuple[Endpoint, Model, Endpoint]:
+        """The endpoint to edit, the other model, and the endpoint to take from that."""
+        given: str | Model = self.model
+        other = given if isinstance(given, Model) else load(given)
+        if model.kind == "graph_def" and other.variables:
+            freeze_variables(other := other.copy(), Context(other))
+        # A key that only one of the models has leaves the other to its default.
+        has_key = [self.signature in each.signatures for each in (model, other)]
+        keys = [self.signature if has or not any(has_key) else DEFAULT_SIGNATURE for has in has_key]
+        ours, theirs = find_endpoint(model, keys[0]), find_endpoint(other, keys[1])
+        if others := [key for key in model.signatures if key != ours.key]:
+            ctx.warn(f"Only {ours} is joined. These stay as they were: {', '.join(others)}.")
+        return ours, other, theirs
+
+    def _connections(self, first: Endpoint, second: Endpoint) -> dict[str, str]:
+        outputs, inputs = first.top.outputs, second.top.inputs
+        if self.connect is not None:
+            pairs = {first.key_for(a): second.key_for(b) for a, b in self.connect.items()}
+        elif len(outputs) == len(inputs) == 1:
+            pairs = dict(zip(outputs, inputs, strict=True))
+        else:
+            pairs = {key: key for key in outputs if key in inputs}
+        if not pairs:
+            raise UsageError(
+                f"Say with `connect` which of the outputs ({', '.join(outputs)}) goes to which of "
+                f"the inputs ({', '.join(inputs)})."
+            )
+        if len(set(pairs.values())) < len(pairs):
+            raise UsageError("Two outputs are connected to one input.")
+        for output, input_ in pairs.items():
+            if output not in outputs:
+                raise no_such("output", output, outputs)
+            if input_ not in inputs:
+                raise no_such("input", input_, inputs)
+            if types := describe_mismatch(outputs[output], inputs[input_]):
+                raise UsageError(
+                    f"The output '{output}' is {types[0]}, and the input '{input_}' is {types[1]}."
+                )
+        open_inputs = [key for key in inputs if key not in pairs.values()]
+        _require_distinct("input", first.top.inputs, open_inputs)
+        _require_distinct(
+            "output", second.top.outputs, [key for key in outputs if key not in pairs]
+        )
+        return pairs
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prepend(_Chain):
+    """Runs another model first, and feeds its outputs to this one.
+
+    The other model's functions, weights, tables and assets are copied in under names of their own,
+    so the result stands alone. Inputs and outputs that are not connected stay in the signature.
+
+    Options:
+        model: The path of the other model.
+        connect: The input key for each output key, as in `{'features': 'x'}`. Without it, one
+            output meets one input, or equal keys meet.
+        signature: The signature to join. A model that lacks it gives its default one.
+    """
+
+    def run(self, model: Model, ctx: Context) -> None:
+        ours, other, theirs = self._open(model, ctx)
+        pairs = self._connections(theirs, ours)
+        inputs = {key: _placeholder(ours, key, like) for key, like in theirs.top.inputs.items()}
+        outputs = import_model(model, other, inputs, theirs.key or DEFAULT_SIGNATURE)
+        fed: dict[Value, Value] = {}
+        for output, input_ in pairs.items():
+            fed |= zip(ours.top.inputs.pop(input_).values, outputs.pop(output).values, strict=True)
+        _feed(ours, fed)
+        _publish(
+            model, ours, {**inputs, **ours.top.inputs}, {**outputs, **ours.top.outputs}, list(fed)
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Append(_Chain):
+    """Feeds this model's outputs to another model.
+
+    The other model's functions, weights, tables and assets are copied in under names of their own,
+    so the result stands alone. Inputs and outputs that are not connected stay in the signature.
+
+    Options:
+        model: The path of the other model.
+        connect: The input key for each output key, as in `{'logits': 'x'}`. Without it, one output
+            meets one input, or equal keys meet.
+        signature: The signature to join. A model that lacks it gives its default one.
+    """
+
+    def run(self, model: Model, ctx: Context) -> None:
+        ours, other, theirs = self._open(model, ctx)
+        pairs = self._connections(ours, theirs)
+        fed = {input_: ours.top.outputs.pop(output) for output, input_ in pairs.items()}
+        inputs = {k: _placeholder(ours, k, t) for k, t in theirs.top.inputs.items() if k not in fed}
+        outputs = import_model(model, other, {**fed, **inputs}, theirs.key or DEFAULT_SIGNATURE)
+        _publish(model, ours, {**ours.top.inputs, **inputs}, {**ours.top.outputs, **outputs}, [])
+
+
+def _require_distinct(what: str, staying: Mapping[str, IOTensor], unconnected: list[str]) -> None:
+    for key in filter(staying.__contains__, unconnected):
+        raise UsageError(
+            f"Both models would leave an {what} '{key}'. Rename one first, with rename_{what}s."
+        )
+
+
+def _placeholder(endpoint: Endpoint, key: str, like: IOTensor) -> IOTensor:
+    name = legal_name(f"{endpoint.key or 'input'}_{key}")
+    shapes = [like.shape] if like.is_dense else [value.shape for value in like.values]
+    attrs = [{"dtype": v.dtype, "shape": s} for v, s in zip(like.values, shapes, strict=True)]
+    nodes = [endpoint.top.graph.add("Placeholder", name=name, attrs=each) for each in attrs]
+    return like.with_values([node.outputs[0] for node in nodes])
+
+
+def _feed(endpoint: Endpoint, fed: Mapping[Value, Value]) -> None:
+    """Has the endpoint compute from new values. It gets its own copy of what others may run too."""
+    ends = endpoint.top
+    run = nodes_needed(ends.output_values, fed={*fed, *ends.input_values})
+    readers = (n for v in fed for n in (*v.consumers, *v.node.control_consumers) if n in run)
+    below = ancestors(
+        readers, lambda n: (c for c in (*n.consumers, *n.control_consumers) if c in run)
+    )
+    waits = {old.node: ends.graph.control_edges_for([new]) for old, new in fed.items()}
+    copies = ends.graph.copy(
+        [n for n in ends.graph.sorted() if n in below], values=fed, controls=waits
+    )
+    for key, tensor in ends.outputs.items():
+        values = [
+            copies[v.node].outputs[v.index] if v.node in copies else fed.get(v, v)
+            for v in tensor.values
+        ]
+        ends.outputs[key] = tensor.with_values(values)
+
+
+def _publish(
+    model: Model,
+    endpoint: Endpoint,
+    inputs: dict[str, IOTensor],
+    outputs: dict[str, IOTensor],
+    released: list[Value],
+) -> None:
+    """In a bare graph a key is a node's name, which the nodes that go may still hold."""
+    is_bare = endpoint.key is None
+    endpoint.top.inputs, endpoint.top.outputs = (
+        {top_spelling(t.values[0]) if is_bare else key: t for key, t in side.items()}
+        for side in (inputs, outputs)
+    )
+    write_endpoints(model, [endpoint])
+    graph = model.graph
+    named = ancestors(node for node in graph if is_named(node))
+    sources = (value.node for value in released if value.node not in named)
+    graph.remove(
+        *ancestors(sources, lambda n: (*n.consumers, *n.control_consumers)), drop_bookkeeping=True
+    )
+    if is_bare:
+        renamed = DeclaredEndpoint(model)
+        renamed.top.inputs, renamed.top.outputs = (
+            {_free_name(model, key, t): t for key, t in side.items()} for side in (inputs, outputs)
+        )
+        write_endpoints(model, [renamed])
+
+
+def _free_name(model: Model, key: str, tensor: IOTensor) -> str:
+    is_free = NODE_NAME.fullmatch(key) and key not in model.graph
+    return key if is_free else top_spelling(tensor.values[0])
