@@ -136,9 +136,16 @@ class Captures:
         """For handles that no call of the loaded model passed: by name, or by checkpoint key."""
         found: dict[ResourceId, int] = {}
         names = Counter(item.variable.name for item in self.graph.nodes)
+        types = {
+            resource_id(node): (node.attrs.get("dtype"), node.attrs.get("shape"))
+            for node in self._top.find("VarHandleOp")
+        }
         for object_id, item in enumerate(self.graph.nodes):
-            if item.variable.name and names[item.variable.name] == 1:
-                found[ResourceId("", item.variable.name)] = object_id
+            saved, key = item.variable, ResourceId("", item.variable.name)
+            # The exporter also makes variables of its own, under the default name.
+            is_unique = names[saved.name] == 1 and saved.name != "Variable"
+            if is_unique and types.get(key) == (saved.dtype, read_shape(saved.shape)):
+                found[key] = object_id
             for trace in objects.traces(self.graph, self._child(object_id, "_create_resource")):
                 results = (
                     self._model.functions[trace].results if trace in self._model.functions else ()

@@ -173,8 +173,10 @@ def _is_current(key: str, signature: Signature, captures: Captures) -> bool:
 
 def _has_specs(trace: Proto, signature: Signature, keys: list[str]) -> bool:
     outputs = trace.output_signature.dict_value.fields
-    inputs = [leaf for _, leaf in structures.leaves(trace.canonicalized_input_signature)]
-    if set(outputs) != set(signature.outputs) or len(inputs) != len(keys):
+    leaves = list(structures.leaves(trace.canonicalized_input_signature))
+    inputs = [leaf for _, leaf in leaves]
+    names = [leaf.tensor_spec_value.name or path[-1] for path, leaf in leaves if path]
+    if set(outputs) != set(signature.outputs) or names != keys:
         return False
     pairs = [*zip(inputs, map(signature.inputs.__getitem__, keys), strict=True)]
     pairs += [(outputs[name], tensor) for name, tensor in signature.outputs.items()]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from graphrewrite.ir.serde.convert_kind import check_convertible
 import warnings
 from typing import TypeVar, cast
 
@@ -26,6 +27,8 @@ ModelT = TypeVar("ModelT", bound=Module)
 
 def for_files(model: ModelT, kind: Kind) -> ModelT:
     """Checks a model for the loaders, and gives it or a completed copy of it."""
+    model._checkpoint.check_unreplaced()
+    check_convertible(model, kind)
     model = for_message(model, kind)
     if kind != "saved_model" or model.kind == "graph_def":
         return model

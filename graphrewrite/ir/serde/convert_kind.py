@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from graphrewrite.ir.saved_model.init_op import MAIN_OP, implied_initializers
 from collections.abc import Sequence
 
 from graphrewrite.errors import ModelError
@@ -20,12 +21,16 @@ from graphrewrite.runtime.schema import Proto
 _RESTORE_OPS = ("Restore", "RestoreSlice", "RestoreV2")
 
 
-def converted_message(model: Module, kind: Kind) -> Proto:
-    """As `finished_message`, of the given kind. Refuses to leave weights or assets behind."""
+def check_convertible(model: Module, kind: Kind) -> None:
+    """Refuses to leave weights or assets behind."""
     if kind == model.kind == "saved_model" and model._source.file is None:
         _check_needs_no_files(model)
     if kind != model.kind:
         _check_nothing_is_lost(model, kind)
+
+
+def converted_message(model: Module, kind: Kind) -> Proto:
+    """As `finished_message`, of the given kind."""
     message = finished_message(model)
     if kind == model.kind:
         return message
@@ -37,6 +42,10 @@ def converted_message(model: Module, kind: Kind) -> Proto:
     meta = saved_model.meta_graphs.add()
     if model._meta_graph is None:
         meta.graph_def.CopyFrom(message)
+        if names := [node.name for node in implied_initializers(model)]:
+            main_op = meta.graph_def.node.add(name=model._graph._unique_name("init"), op="NoOp")
+            main_op.input.extend(f"^{name}" for name in names)
+            meta.collection_def[MAIN_OP].node_list.value.append(main_op.name)
         meta.meta_info_def.tensorflow_version = "1.0.0"  # The Session loader must parse one.
     else:
         meta.CopyFrom(model._meta_graph)
