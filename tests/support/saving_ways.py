@@ -90,14 +90,14 @@ TF1_STATES = [weights, counter, static_table, vocabulary, mutable_table, dense_t
 STATES = [*TF1_STATES, asset, anonymous_table, generator]
 
 
-def _build(states, folder):
+def build(states, folder):
     tracked, functions = zip(*(state(folder) for state in states), strict=True)
     return list(tracked), lambda x: tf.stack([function(x) for function in functions], 1)
 
 
 def module(states, folder, path, **options):
     root = tf.Module()
-    root.state, function = _build(states, folder)
+    root.state, function = build(states, folder)
     root.predict = tf.function(lambda x: {"y": function(x)}, [SPEC], autograph=False)
     tf.saved_model.save(root, path, root.predict, tf.saved_model.SaveOptions(**options))
 
@@ -121,7 +121,7 @@ def saved_again(states, folder, path):
 
 
 def _keras_model(library, states, folder):
-    tracked, function = _build(states, folder)
+    tracked, function = build(states, folder)
 
     class Stateful(library.layers.Layer):
         def call(self, x):
@@ -166,7 +166,7 @@ def keras_3_save(states, folder, path):
 def _tf1(states, folder, save):
     with tf.Graph().as_default(), v1.Session() as session:
         x = v1.placeholder(tf.float32, [None, 4], name="x")
-        y = tf.identity(_build(states, folder)[1](x), name="y")
+        y = tf.identity(build(states, folder)[1](x), name="y")
         session.run([v1.global_variables_initializer(), v1.get_collection("filling")])
         save(session, x, y)
 

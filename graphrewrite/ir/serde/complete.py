@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from graphrewrite.ir.serde.convert_kind import check_convertible
 import warnings
 from typing import TypeVar, cast
 
@@ -20,6 +19,7 @@ from graphrewrite.ir.saved_model.init_op import add_initializers, implied_initia
 from graphrewrite.ir.saved_model.serving_apis import served_signatures
 from graphrewrite.ir.saved_model.warmup import check_warmup, update_warmup
 from graphrewrite.ir.serde.check_loading import check_loading
+from graphrewrite.ir.serde.convert_kind import check_convertible
 from graphrewrite.ir.serde.serialize import check_writable, refuse_new_problems
 
 ModelT = TypeVar("ModelT", bound=Module)

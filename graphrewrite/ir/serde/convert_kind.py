@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from graphrewrite.ir.saved_model.init_op import MAIN_OP, implied_initializers
 from collections.abc import Sequence
 
 from graphrewrite.errors import ModelError
@@ -10,6 +9,7 @@ from graphrewrite.ir.core.module import Kind, Module
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.metadata.name_table import assets
 from graphrewrite.ir.metadata.signatures import read_signatures
+from graphrewrite.ir.saved_model.init_op import MAIN_OP, implied_initializers
 from graphrewrite.ir.serde.serialize import finished_message
 from graphrewrite.ir.storage.side_files import checkpoint_beside
 from graphrewrite.ir.types import op_families

@@ -45,7 +45,9 @@ def test_a_served_model_can_be_served_again(tmp_path):
     once, _ = rewritten(source, "serve", "once")
     twice, _ = rewritten(once, "serve", "twice")
 
-    assert [g.node_count for g in gr.load(twice).graphs] == [g.node_count for g in gr.load(once).graphs]
+    assert [g.node_count for g in gr.load(twice).graphs] == [
+        g.node_count for g in gr.load(once).graphs
+    ]
     assert (twice / "saved_model.pb").stat().st_size < 10_000
     assert_same_results(source, twice, [("serving_default", {"x": [[1.0, 2.0]]})])
 

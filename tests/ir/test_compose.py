@@ -1,0 +1,135 @@
+import contextlib
+import shutil
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import graphrewrite as gr
+from tests.support import saving_ways as ways
+from tests.support.loaders import LOADERS, assert_same_values, run_graph, run_saved_model
+from tests.support.tf1 import switch_and_merge
+
+v1 = tf.compat.v1
+X = ways.X
+
+
+def mixed(folder, words="3\n2\n"):
+    """All kinds of state in one function whose result is again a small whole number."""
+    makers = [ways.counter, ways.static_table, ways.mutable_table, ways.weights]
+    tracked, functions = zip(
+        *(make(folder) for make in makers), ways.vocabulary(folder, words), strict=True
+    )
+    if not tf.executing_eagerly():
+        tracked += (step := v1.get_variable("step", initializer=1.0, use_resource=False),)
+        functions += (lambda x: tf.while_loop(lambda h: h[0, 0] < 9, lambda h: h + step, [x]),)
+    return tracked, lambda x: tf.floor(sum(tf.reshape(f(x), [-1, 4]) for f in functions)) % 4
+
+
+def save(way, folder, words="3\n2\n"):
+    folder.mkdir()
+    with switch_and_merge() if way is ways.tf1_builder else contextlib.nullcontext():
+        way([lambda files: mixed(files, words)], folder, str(folder / "stacked"))
+    model = gr.load(folder / "stacked")
+    old = model.signatures["serving_default"]
+    y = gr.Builder(model.graph).Reshape(old.outputs["y"].values[0], [-1, 4])
+    model.set_signature("serving_default", inputs=old.inputs, outputs={"y": y})
+    gr.save(model, folder / "model")
+    return folder / "model"
+
+
+def run_twice(path, inputs, loader="v2"):
+    return [
+        r["y"]
+        for r in run_saved_model(path, [("serving_default", {"x": x}) for x in inputs], loader)
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:The input has a fault")
+@pytest.mark.parametrize(
+    ("first", "second", "step"),
+    [
+        (ways.module, ways.module, "append"),
+        (ways.without_saver, ways.tf1_builder, "append"),
+        (ways.module, ways.tf1_builder, "prepend"),
+        (ways.tf1_builder, ways.tf1_builder, "prepend"),
+    ],
+)
+def test_models_with_equal_names_stay_apart_and_stand_alone(first, second, step, tmp_path):
+    one, two = save(first, tmp_path / "one"), save(second, tmp_path / "two", "1\n0\n3\n")
+    expected = run_twice(two, run_twice(one, [X, X]))
+    host, other = (one, two) if step == "append" else (two, one)
+    for name, then in (("joined", ""), ("served", ",serve")):
+        model = gr.load(host)
+        gr.run(model, f"{step}(model={str(other)!r}){then}")
+        gr.save(model, tmp_path / name)
+    shutil.rmtree(one.parent), shutil.rmtree(two.parent)
+
+    for name in ("joined", "served"):
+        for loader in LOADERS:
+            actual = run_twice(tmp_path / name, [X, X], loader)
+            assert_same_values(expected, actual, where=f"{name}, {loader}")
+
+
+def export(path, function, **shapes):
+    root = tf.Module()
+    root.w = tf.Variable(2.0)
+    specs = [tf.TensorSpec(shape, name=key) for key, shape in shapes.items()]
+    root.f = tf.function(lambda *args: function(root.w, *args), specs, autograph=False)
+    tf.saved_model.save(root, str(path), root.f)
+    return str(path)
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pair")
+    first = export(folder / "a", lambda w, x: {"h": x * w, "sum": tf.reduce_sum(x, 1)}, x=[None, 4])
+    return first, export(folder / "b", lambda w, h, z: {"y": h - z * w}, h=[None, 4], z=[])
+
+
+@pytest.mark.parametrize("step", ["prepend", "append"])
+def test_what_is_not_connected_stays_in_the_signature(pair, step, tmp_path):
+    host, other = pair if step == "append" else reversed(pair)
+    model = gr.load(host)
+    gr.run(model, f"{step}(model={other!r})")
+    gr.save(model, tmp_path / "out")
+
+    for loader in LOADERS:
+        (actual,) = run_saved_model(
+            tmp_path / "out", [("serving_default", {"x": X, "z": 1})], loader
+        )
+        assert_same_values({"y": X * 2 - 2, "sum": X.sum(1)}, actual)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("connect={'sum': 'h'}", r"'sum' is float32\[\?\], and the input 'h' is float32\[\?,4\]"),
+        ("connect={'hh': 'h'}", "Did you mean 'h'"),
+        ("connect={}", "Say with `connect`"),
+        ("signature='other'", "no signature 'other'"),
+    ],
+)
+def test_a_wrong_connection_is_refused(pair, options, message):
+    with pytest.raises(gr.UsageError, match=message):
+        gr.run(gr.load(pair[0]), f"append(model={pair[1]!r}, {options})")
+
+
+def test_import_model_returns_outputs_by_key(pair, tmp_path):
+    model = gr.load(pair[0])
+    old = model.signatures["serving_default"]
+    with pytest.raises(gr.EditError, match="no value for the other model's input 'x'"):
+        model.import_model(model, inputs={})
+    outputs = model.import_model(model, inputs={"x": old.outputs["h"].values[0]})
+    model.set_signature("serving_default", inputs=old.inputs, outputs={"y": outputs["h"]})
+    with pytest.warns(UserWarning, match="No longer callable: f"):
+        gr.save(model, tmp_path / "out")
+
+    np.testing.assert_equal(run_twice(tmp_path / "out", [X]), [X * 4])
+
+
+def test_a_frozen_graph_takes_the_other_models_weights_as_constants(pair):
+    with tf.Graph().as_default() as graph:
+        tf.negative(v1.placeholder(tf.float32, [None, 4], name="x"), name="y")
+    joined = gr.rewrite(graph.as_graph_def(), f"prepend(model={pair[0]!r}, connect={{'h': 'x'}})")
+    np.testing.assert_equal(run_graph(joined, ["y:0", "sum:0"], {"x:0": X}), [X * -2, X.sum(1)])
