@@ -1,7 +1,7 @@
 from . import passes
 from .api import rewrite, run
 from .commands.measuring import bench, profile
-from .errors import EditError, Error, ModelError, PassError, UsageError
+from .errors import EditError, Error, ModelError, ModelWarning, PassError, UsageError
 from .ir.core.builder import Builder
 from .ir.core.calls import Call, CallKind
 from .ir.core.function import Function
@@ -45,6 +45,7 @@ __all__ = [
     "Model",
     "ModelError",
     "ModelPass",
+    "ModelWarning",
     "Node",
     "PassError",
     "Preset",

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
 import io
 import os
 import sys
 import traceback
-from collections.abc import Sequence
-from typing import NoReturn
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
 
 from absl import app, flags
 from absl.flags import argparse_flags
@@ -17,7 +19,7 @@ from absl.flags import argparse_flags
 from graphrewrite import __version__
 from graphrewrite.cli.common import Exit, print_message
 from graphrewrite.cli.termination import Terminated, raise_on_termination
-from graphrewrite.errors import Error, PassBug, UsageError, suggestion
+from graphrewrite.errors import Error, ModelWarning, PassBug, UsageError, suggestion
 from graphrewrite.runtime import tf_import
 
 # Each is a module here, with `add_arguments(parser)` and `run(args) -> Exit`.
@@ -92,7 +94,8 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
 
 def run_command(args: argparse.Namespace) -> int:
     try:
-        return int(args.run(args))
+        with _printing_warnings():
+            return int(args.run(args))
     except BrokenPipeError:  # Not a success, since the verdict may have been another.
         return _PIPE_CLOSED
     except MemoryError:
@@ -104,6 +107,24 @@ def run_command(args: argparse.Namespace) -> int:
             return Exit.USAGE if isinstance(error, UsageError) else Exit.BAD_MODEL
         print_message(f"{traceback.format_exc()}\nThis is a bug in graphrewrite. Please report it.")
         return Exit.BUG
+
+
+@contextlib.contextmanager
+def _printing_warnings() -> Iterator[None]:
+    """Prints each ModelWarning once, although a command may write the model several times."""
+    seen, show_other = set(), warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *place: Any, **options: Any) -> None:
+        if not issubclass(category, ModelWarning):
+            show_other(message, category, *place, **options)
+        elif str(message) not in seen:
+            seen.add(str(message))
+            print_message(f"warning: {message}")
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", ModelWarning)
+        warnings.showwarning = show
+        yield
 
 
 def _discard_unwritable_output() -> None:

@@ -15,7 +15,7 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value, check_values
 from graphrewrite.ir.metadata.name_table import assets, editing_metadata, gather_assets
 from graphrewrite.ir.object_graph.captures import asset_indices, new_resource
-from graphrewrite.ir.object_graph.carry_over import drop_object_graph
+from graphrewrite.ir.object_graph.carry_over import drop_object_graph, restore_captured_state
 from graphrewrite.ir.saved_model import savers, training_state
 from graphrewrite.ir.saved_model.endpoint_io import EndpointIO, IOTensor
 from graphrewrite.ir.saved_model.endpoints import find_endpoint
@@ -71,6 +71,7 @@ def import_model(
     if files and model.kind != "saved_model":
         raise EditError("only a SavedModel can hold the other model's asset files")
 
+    restore_captured_state(model)
     scope = _free_scope(model)
     _import_functions(model, other, nodes, scope)
     graph = model._graph
@@ -115,7 +116,7 @@ def describe_mismatch(source: IOTensor, target: IOTensor) -> tuple[str, str] | N
 
 
 def _connect(model: Module, ends: EndpointIO, inputs: Mapping[str, IOTensor]) -> dict[Value, Value]:
-    fed = {}
+    fed: dict[Value, Value] = {}
     for key, tensor in inputs.items():
         if key not in ends.inputs:
             raise EditError(f"the other model has no input '{key}'.{suggestion(key, ends.inputs)}")

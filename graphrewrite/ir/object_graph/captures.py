@@ -141,11 +141,11 @@ class Captures:
             for node in self._top.find("VarHandleOp")
         }
         for object_id, item in enumerate(self.graph.nodes):
-            saved, key = item.variable, ResourceId("", item.variable.name)
+            saved, named = item.variable, ResourceId("", item.variable.name)
             # The exporter also makes variables of its own, under the default name.
             is_unique = names[saved.name] == 1 and saved.name != "Variable"
-            if is_unique and types.get(key) == (saved.dtype, read_shape(saved.shape)):
-                found[key] = object_id
+            if is_unique and types.get(named) == (saved.dtype, read_shape(saved.shape)):
+                found[named] = object_id
             for trace in objects.traces(self.graph, self._child(object_id, "_create_resource")):
                 results = (
                     self._model.functions[trace].results if trace in self._model.functions else ()

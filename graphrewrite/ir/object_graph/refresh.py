@@ -15,6 +15,7 @@ from graphrewrite.ir.object_graph.captures import Captures, new_resource
 from graphrewrite.ir.object_graph.carry_over import (
     call_signatures_without_outputs,
     drop_object_graph,
+    restore_captured_state,
 )
 from graphrewrite.ir.object_graph.links import argument_keys, bound_inputs, init_nodes, plain_call
 from graphrewrite.ir.object_graph.object_writer import ObjectWriter, bind, inputs_of, narrows
@@ -83,6 +84,7 @@ def refresh_signatures(model: Module) -> None:
     """Rebuilds the functions of stale signatures, and of the Keras endpoints that they are."""
     stale = stale_signatures(model)
     call_signatures_without_outputs(model)
+    restore_captured_state(model)  # A signature that was edited is to run in every loader.
     captures = Captures(model)
     writer = ObjectWriter(model, copy.copy(captures.graph))
     constants: dict[Value, int] = {}

@@ -114,7 +114,8 @@ def test_a_keras_endpoint_follows_its_signature(keras_export, tmp_path):
     halve_input(model, "serve")
     gr.save(model, tmp_path / "out")
 
-    actual, _ = tf.saved_model.load(tmp_path / "out").serve([X, X])
+    loaded = tf.saved_model.load(tmp_path / "out")
+    actual, _ = loaded.serve([X, X])
     np.testing.assert_allclose(actual, keras_model([X / 2, X])[0], atol=1e-4)
 
 

@@ -43,7 +43,7 @@ def test_shapes_choose_among_traces(tmp_path):
         gr.UsageError, match=r"(?s)2 traces.*`shapes`.*a: float32\[\?,4\], b: float32\[\]"
     ):
         gr.run(gr.load(tmp_path / "in"), "add_signature(function='part.f')")
-    with pytest.raises(gr.UsageError, match="part.f"):
+    with pytest.raises(gr.UsageError, match=r"part\.f"):
         gr.run(gr.load(tmp_path / "in"), "add_signature")
     model = gr.load(tmp_path / "in")
     gr.run(model, "add_signature(function='part.f', key='rows', shapes={'a': [None, 4]})")
