@@ -72,8 +72,10 @@ def _empty_functions(model: Model, ctx: Context, min_bytes: int) -> bool:
 def _weights(graph: Graph, min_bytes: int) -> Iterator[Node]:
     large = [node for node in graph.find("Const") if _is_weight(node, min_bytes)]
     saver = savers.saver_of(graph.model) if large else None
-    # The restore op cannot wait for what it is to restore.
-    early = ancestors([saver.restore]) if saver else {}
+    # The restore op cannot wait for what it is to restore, and TFLite's converter drops the
+    # initializer of a table that reads variables.
+    fillers = graph.find(*op_families.TABLE_INITIALIZERS) if large else ()
+    early = ancestors([*([saver.restore] if saver else ()), *fillers])
     return (node for node in large if node not in early)
 
 

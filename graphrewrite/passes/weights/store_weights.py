@@ -19,9 +19,10 @@ class StoreWeights(ModelPass):
     restores them all. A Const in a function is first passed in as an argument, so a loop reads it
     once. The weights go from file to file one at a time, so they may pass 2 GiB in all.
 
-    If there is anything to move, the object graph and the saver's means to save are dropped.
-    A GraphDef, and a MetaGraph that came without a checkpoint, keep their constants. Run this
-    last: other passes cannot fold what is no longer constant.
+    If there is anything to move, the object graph is rebuilt from the signatures, and the saver no
+    longer saves. The contents of tables stay in the graph. A GraphDef, and a MetaGraph that came
+    without a checkpoint, keep their constants. Run this last: other passes cannot fold what is no
+    longer constant.
 
     With oneDNN, TensorFlow keeps its reordered copy of a convolution's filter only for a Const.
     Set TF_ONEDNN_ASSUME_FROZEN_WEIGHTS=1 where the model runs to have that for these weights too.
