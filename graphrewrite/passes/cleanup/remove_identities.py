@@ -14,6 +14,7 @@ from graphrewrite.ir.query.equivalence import special_marks
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import GRADIENT_OP_TYPE, OUTPUT_SHAPES
 from graphrewrite.ir.types.devices import parse_device
+from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.op_families import ARGUMENT, CONTROL_RESULT, RESULT
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.passes.cleanup._control_edges import (
@@ -24,6 +25,9 @@ from graphrewrite.pipeline.base import ModelPass
 from graphrewrite.pipeline.context import Context
 
 _REMOVABLE = frozenset({"Identity", "IdentityN", "NoOp"})
+_SHAPE_ARITHMETIC = frozenset(
+    {"Const", "Shape", "Cast", "Slice", "StridedSlice", "Pack", "ConcatV2"}
+)
 _OWN_RESULT = "it gives a function's result a tensor of its own"
 _MAX_MOVED_EDGES = 16  # Moving more edges along a chain would be quadratic.
 
@@ -35,6 +39,7 @@ class RemoveIdentities(ModelPass):
     The readers of such a node read its input instead, and wait for what it waited for, unless
     that takes more edges than it saves. A control edge goes when another path implies it, or when
     it comes from nodes that only compute values; such nodes then run only if something reads them.
+    An edge from shape arithmetic that nothing reads moves to the tensor whose shape it is.
 
     A node stays if it is named by a signature, a collection or a colocation constraint; carries a
     custom gradient or another mark; reads a TF1 variable; stands for one side of a Switch or
@@ -46,7 +51,9 @@ class RemoveIdentities(ModelPass):
         deps = ControlDeps(Effects.of(model))
         for graph in model.graphs:
             kept: dict[Node, str] = {}
+            _bypass_unread_shapes(graph)
             while _drop_control_edges(graph, deps, ctx) | _bypass_all(graph, deps, kept):
+                _bypass_unread_shapes(graph)
                 kept.clear()
             for node, reason in kept.items():
                 ctx.skip(node, reason)
@@ -59,6 +66,35 @@ def _drop_control_edges(graph: Graph, deps: ControlDeps, ctx: Context) -> bool:
         ctx.count("control edges", len(controls))
     graph.remove_unused(control for _, controls in redundant for control in controls)
     return bool(redundant)
+
+
+def _bypass_unread_shapes(graph: Graph) -> None:
+    """Has what only waits for shape arithmetic wait for the tensors whose shapes it reads."""
+    pending = [node for node in graph.find(*_SHAPE_ARITHMETIC) if node.control_consumers]
+    while pending:
+        node = pending.pop()
+        if node.is_removed or not _is_unread_shape(node):
+            continue
+        before = node.producers
+        for user in node.control_consumers:
+            user.add_control_inputs(before)
+            user.remove_control_inputs([node])
+        graph.remove(node)
+        pending += before
+
+
+def _is_unread_shape(node: Node) -> bool:
+    if node.op not in _SHAPE_ARITHMETIC or node.consumers or not node.control_consumers:
+        return False
+    if node.named_by or node.colocated_nodes or special_marks(node) or not node.is_pure:
+        return False
+    before, users = node.producers, node.control_consumers
+    return (
+        node.outputs[0].dtype in (DType.INT32, DType.INT64)
+        and 0 < len(before) * len(users) <= _MAX_MOVED_EDGES
+        and all(is_plain(other) and other.op not in op_families.V1_CONTROL_FLOW for other in before)
+        and all(user in node.graph and user.op not in op_families.IGNORE_DEADNESS for user in users)
+    )
 
 
 def _bypass_all(graph: Graph, deps: ControlDeps, kept: dict[Node, str]) -> bool:

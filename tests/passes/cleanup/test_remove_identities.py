@@ -139,3 +139,14 @@ def test_custom_gradients_and_state_survive_in_a_saved_model(tmp_path):
         outputs = loaded.f(x)
         y = outputs["y"] + outputs["again"] + outputs["x"]
     np.testing.assert_equal(tape.gradient(y, x).numpy(), 17)
+
+
+def test_shape_arithmetic_that_is_only_waited_for():
+    def build():
+        x, noise = placeholder("x"), tf.random.uniform([placeholder("size", tf.int32)])
+        with tf.control_dependencies([tf.stack([tf.shape(noise)[0], 4])]):
+            tf.negative(x, name="y")
+
+    _, model, _ = clean(build)
+    assert not nodes_of(model, "Shape", "StridedSlice")
+    assert [node.op for node in model.graph["y"].control_inputs] == ["RandomUniform"]
