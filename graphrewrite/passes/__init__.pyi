@@ -22,6 +22,7 @@ from .folding.fold_constants import FoldConstants
 from .folding.simplify_ops import SimplifyOps
 from .functions.inline_functions import InlineFunctions
 from .functions.select_implementations import SelectImplementations
+from .fusion.fuse_embeddings import FuseEmbeddings
 from .interface.add_signature import AddSignature
 from .interface.bind_inputs import BindInputs
 from .interface.chain import Append, Prepend
@@ -63,6 +64,7 @@ __all__ = [
     "FormXlaClusters",
     "FreezeVariables",
     "FuseDilatedConvs",
+    "FuseEmbeddings",
     "Grappler",
     "InlineFunctions",
     "KeepSignatures",

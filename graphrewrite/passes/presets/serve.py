@@ -16,6 +16,7 @@ from graphrewrite.passes.folding.fold_constants import FoldConstants
 from graphrewrite.passes.folding.simplify_ops import SimplifyOps
 from graphrewrite.passes.functions.inline_functions import InlineFunctions
 from graphrewrite.passes.functions.select_implementations import SelectImplementations
+from graphrewrite.passes.fusion.fuse_embeddings import FuseEmbeddings
 from graphrewrite.passes.weights.freeze_variables import FreezeVariables
 from graphrewrite.passes.weights.store_weights import StoreWeights
 from graphrewrite.pipeline.base import Guarantee, Pass, Preset, Step, UntilStable
@@ -64,6 +65,7 @@ class Serve(Preset):
             FoldBatchNorms(),
             SimplifyOps(),
             RemoveIdentities(),
+            FuseEmbeddings(),
             MergeDuplicates(),
             FoldConstants(),
         ]

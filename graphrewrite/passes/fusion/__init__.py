@@ -1,0 +1,1 @@
+"""Passes that replace many small kernels with few."""

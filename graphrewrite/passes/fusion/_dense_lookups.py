@@ -1,0 +1,94 @@
+"""Gathers of dense ids, as Keras's `Embedding` layer makes them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from graphrewrite.ir.core.builder import Builder
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
+from graphrewrite.passes.fusion._lookup_ids import Lanes, Terms
+from graphrewrite.passes.fusion._lookup_patterns import literal, readers, view
+from graphrewrite.passes.fusion._lookup_siblings import JoinedTable, Lookup
+from graphrewrite.pipeline.context import Context
+
+GATHERS = ("Gather", "GatherV2")
+
+
+class _Pooling(NamedTuple):
+    """A Reshape or a reduction that treats each example by itself, and so can precede the split."""
+
+    op: str
+    operand: tuple[int, ...]
+    keep_dims: bool = False
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class DenseLookup(Lookup):
+    """The table's row for each id, perhaps flattened or pooled."""
+
+    rank: int
+    pooling: _Pooling | None
+
+    @classmethod
+    def match(cls, node: Node, terms: Terms, ctx: Context) -> DenseLookup | None:
+        """Matches a gather of rows from a constant."""
+        match view(node.outputs[0]):
+            case "Gather", [table, ids] if table.constant and len(table.constant.shape) > 1:
+                dims = ctx.shape(ids).dims
+            case _:
+                return None
+        if dims == () or ids.constant or view(ids)[0] == "Unique":
+            return None
+        is_static = dims is not None and None not in dims[1:]
+        example = [size or 0 for size in (*(dims or ())[1:], *table.constant.shape[1:])]
+        result, pooling = _pooled(node, example, ctx) if is_static else (node, None)
+        if any(reader.op == "SplitV" for reader in readers(result.outputs[0])):
+            return None  # It is merged already.
+        return cls(
+            result=result,
+            ids=terms.of(ids),
+            kind=(dims and dims[1:], pooling),
+            kernel_count=2 if pooling else 1,
+            table=table,
+            table_reader=node,
+            obstacle=None if is_static else "its ids have unknown sizes besides the first",
+            rank=len(dims or ()),
+            pooling=pooling,
+        )
+
+    @classmethod
+    def merged(
+        cls, b: Builder, lookups: Sequence[DenseLookup], table: JoinedTable
+    ) -> Sequence[Value]:
+        """Concatenates on the batch axis, on which the lookups need not agree."""
+        lanes = Lanes(b, [lookup.ids for lookup in lookups], lookups[0].rank)
+        rows = b.GatherV2(table.value(b), table.positions(lookups, lanes, check_sign=True), 0)
+        match lookups[0].pooling:
+            case _Pooling("Reshape", shape):
+                rows = b.Reshape(rows, shape)
+            case _Pooling(op, axes, keep_dims):
+                rows = getattr(b, op)(rows, axes, keep_dims=keep_dims)
+        results: Sequence[Value] = b.SplitV(rows, lanes.lengths, 0, num_split=len(lookups))
+        return results
+
+
+def _pooled(gather: Node, example: list[int], ctx: Context) -> tuple[Node, _Pooling | None]:
+    """The gather's only reader if that is a pooling, else the gather. Each example has a shape."""
+    [rows], users = gather.outputs, readers(gather.outputs[0])
+    if len(users) != 1 or gather.named_by or len(users[0].outputs) != 1:
+        return gather, None
+    [reader] = users
+    match view(reader.outputs[0]):
+        case "Reshape" | "Squeeze", [x, *_] if x is rows and ctx.shape(reader.outputs[0]).rank:
+            new = [size or 0 for size in (ctx.shape(reader.outputs[0]).dims or ())[1:]]
+            if math.prod(new) == math.prod(example) > 0:
+                return reader, _Pooling("Reshape", (-1, *new))
+        case "Sum" | "Mean" | "Max" as op, [x, axis] if x is rows and literal(axis):
+            axes = literal(axis) if isinstance(literal(axis), list) else [literal(axis)]
+            if all(axis % (1 + len(example)) for axis in axes):
+                return reader, _Pooling(op, tuple(axes), reader.attrs["keep_dims"])
+    return gather, None

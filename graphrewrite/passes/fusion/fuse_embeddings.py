@@ -1,0 +1,76 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from graphrewrite.errors import UsageError
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.passes.fusion._dense_lookups import GATHERS, DenseLookup
+from graphrewrite.passes.fusion._lookup_ids import Terms
+from graphrewrite.passes.fusion._lookup_patterns import Mismatch
+from graphrewrite.passes.fusion._lookup_siblings import Lookup, merge_siblings
+from graphrewrite.passes.fusion._lookup_tables import reduce_table_directly, table_rules
+from graphrewrite.passes.fusion._segment_reductions import Indicator, SparseLookup
+from graphrewrite.passes.fusion._sparse_inputs import (
+    drop_idle_reshape,
+    index_buckets_like_dense_ids,
+)
+from graphrewrite.passes.fusion._sparse_lookups import REDUCTIONS, match_sparse_lookup
+from graphrewrite.pipeline.base import GraphPass, Guarantee
+from graphrewrite.pipeline.context import Context
+from graphrewrite.pipeline.rules import Rules
+
+
+@dataclass(frozen=True, kw_only=True)
+class FuseEmbeddings(GraphPass):
+    """Runs the embedding lookups of a recommender in few kernels.
+
+    Each `safe_embedding_lookup_sparse`, which is what a feature column runs, becomes a segment
+    reduction. A constant table's shards are joined, and `max_norm` is applied ahead of time.
+
+    Sibling lookups, sparse or dense, then share one hash, one table and one gather or reduction,
+    where that saves kernels; so do indicator columns. Siblings have rows of the same width, and are
+    needed for the same outputs. Their batch sizes may differ. An id that is outside its own table
+    still fails, though the message may give it as -1.
+
+    The pass expects frozen weights, inlined calls and folded constants, as within `serve`. It
+    emits ops that converters lack.
+
+    Options:
+        max_table_bytes: The largest table that it makes from others. Each is in memory about twice
+            while it is written.
+    """
+
+    guarantee: ClassVar[Guarantee] = "inference"
+    max_table_bytes: int = 2**26
+
+    def __post_init__(self) -> None:
+        if self.max_table_bytes < 0:
+            raise UsageError("max_table_bytes cannot be negative.")
+
+    def run(self, graph: Graph, ctx: Context) -> None:
+        rules = [index_buckets_like_dense_ids, drop_idle_reshape]
+        Rules([*rules, *table_rules(self.max_table_bytes)]).run(graph, ctx)
+        for lookup in merge_siblings(_sparse_lookups(graph, ctx), self.max_table_bytes, ctx):
+            if isinstance(lookup, SparseLookup):
+                lookup.rewrite_alone()
+        Rules([reduce_table_directly]).run(graph, ctx)
+        merge_siblings(_dense_lookups(graph, ctx), self.max_table_bytes, ctx)
+
+
+def _sparse_lookups(graph: Graph, ctx: Context) -> list[Lookup]:
+    terms = Terms(ctx)
+    lookups: list[Lookup] = []
+    for node in graph.find(*REDUCTIONS):
+        try:
+            if lookup := match_sparse_lookup(node, terms, ctx):
+                lookups.append(lookup)
+                ctx.count("sparse lookups fused")
+        except Mismatch as mismatch:
+            ctx.skip(node, str(mismatch))
+    return [*lookups, *filter(None, (Indicator.match(n, terms, ctx) for n in graph.find("Sum")))]
+
+
+def _dense_lookups(graph: Graph, ctx: Context) -> list[Lookup]:
+    terms = Terms(ctx)
+    return [*filter(None, (DenseLookup.match(node, terms, ctx) for node in graph.find(*GATHERS)))]
