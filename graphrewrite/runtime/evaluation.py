@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,29 @@ from graphrewrite.runtime import isolation, schema, tf_import
 from graphrewrite.runtime.schema import Proto
 
 
-def compute(graph_def: Proto, feeds: Mapping[str, Any], fetches: Sequence[str]) -> list[Any]:
-    """The arrays of `fetches`. Raises `EditError` if TensorFlow rejects, fails on or crashes on
-    any node."""
-    ops = {node.op for node in graph_def.node}
-    return isolation.call(_run, graph_def.SerializeToString(), feeds, fetches, ops=ops)
+def compute(
+    graph_def: Proto, feeds: Mapping[str, Callable[[], Any]], fetches: Sequence[str]
+) -> list[Any]:
+    """The arrays of `fetches`, given a function that loads each feed.
+
+    Raises `EditError` if TensorFlow rejects, fails on or crashes on any node.
+    """
+    serialized, ops = graph_def.SerializeToString(), {node.op for node in graph_def.node}
+    arrays = {name: _Deferred(load) for name, load in feeds.items()}
+    return isolation.call(_run, serialized, arrays, fetches, ops=ops)
+
+
+@dataclass(frozen=True)
+class _Deferred:
+    """An array that is loaded as it is sent, so that only one process holds it during the run."""
+
+    load: Callable[[], Any]
+
+    def __array__(self, *_args: Any, **_options: Any) -> Any:
+        return self.load()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return np.asarray, (self.load(),)
 
 
 def _run(graph_def: bytes, feeds: Mapping[str, Any], fetches: Sequence[str]) -> list[Any]:

@@ -69,7 +69,7 @@ class _Process:
     def __init__(self) -> None:
         self._known_ops: set[str] = set()
         self._log: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
-        (requests, to_child), (from_child, replies) = os.pipe(), os.pipe()
+        (requests, to_child), (from_child, replies) = _pipe(), _pipe()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # It is about the threads.
             self._pid = os.fork()
@@ -112,6 +112,15 @@ class _Process:
         for stream in (self._requests, self._replies, self._log):
             with contextlib.suppress(OSError):
                 stream.close()
+
+
+def _pipe() -> tuple[int, int]:
+    import fcntl  # Only where there is a fork.
+
+    reading, writing = os.pipe()
+    with contextlib.suppress(AttributeError, OSError):  # Weights pass faster in larger pieces.
+        fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, 2**20)
+    return reading, writing
 
 
 def _serve(requests_fd: int, replies_fd: int, log_fd: int) -> NoReturn:

@@ -222,7 +222,7 @@ def _runnable(nodes: list[Node]) -> list[Node]:
 
 def _compute(nodes: list[Node]) -> dict[Value, Array]:
     excerpt = export_nodes(nodes)
-    feeds = {name: t.numpy() for value, name in excerpt.inputs.items() if (t := value.constant)}
+    feeds = {name: t.numpy for value, name in excerpt.inputs.items() if (t := value.constant)}
     arrays = evaluation.compute(excerpt.graph_def, feeds, list(excerpt.outputs.values()))
     return dict(zip(excerpt.outputs, arrays, strict=True))
 
