@@ -1,7 +1,7 @@
 from . import passes
 from .api import rewrite, run
-from .commands.measuring import bench, profile
 from .errors import EditError, Error, ModelError, ModelWarning, PassError, UsageError
+from .commands.measuring import bench, profile, tune
 from .ir.core.builder import Builder
 from .ir.core.calls import Call, CallKind
 from .ir.core.function import Function
@@ -70,5 +70,6 @@ __all__ = [
     "rule",
     "run",
     "save",
+    "tune",
     "verify",
 ]

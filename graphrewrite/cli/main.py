@@ -31,6 +31,7 @@ COMMANDS = {
     "convert": "convert a model to ONNX, TFLite or OpenCV, and check the result",
     "bench": "measure load time, latency and memory",
     "profile": "show where the time of a call goes",
+    "tune": "try pipelines, and write the result that runs fastest here",
     "inspect": "show what is in a model",
     "diff": "show how two models differ",
     "draw": "draw a graph",

@@ -15,7 +15,7 @@ from graphrewrite.ir.model import Model
 from graphrewrite.pipeline.base import Pass
 from graphrewrite.pipeline.report import PassReport, Report
 from graphrewrite.writers import atomic
-from graphrewrite.writers.saving import check_outside_input
+from graphrewrite.writers.extra_files import check_extra_file
 
 if TYPE_CHECKING:
     from graphrewrite.views.report_html import HtmlReport
@@ -78,11 +78,7 @@ class Recorder:
         atomic.write_file(self._args.report, text.encode())
 
     def _check_file(self, path: Path, flag: str) -> None:
-        atomic.check_writable(path)
-        check_outside_input(self._model, path)
-        target, output = path.resolve(), Path(self._args.output).resolve()
-        if target.is_relative_to(output) or output.is_relative_to(target):
-            raise UsageError(f"{flag} must lie apart from the output, {self._args.output}.")
+        check_extra_file(self._model, path, flag, output=self._args.output)
 
     def _start_dumps(self, folder: Path) -> None:
         self._check_file(folder / _FIRST_DUMP, "--dump_dir")

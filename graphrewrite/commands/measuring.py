@@ -2,16 +2,41 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
+import os
+from collections.abc import Sequence
 
+from graphrewrite import progress
+from graphrewrite.api import resolve_pipeline
 from graphrewrite.execution.options import DEFAULT_TIMEOUT, Feeds, Options
-from graphrewrite.loaders.loading import ModelOrPath, Names, OpLibraries, PathLike, open_models
+from graphrewrite.ir.model import Model
+from graphrewrite.loaders.loading import (
+    ModelOrPath,
+    Names,
+    OpLibraries,
+    PathLike,
+    load_options,
+    open_models,
+)
 from graphrewrite.measure import bench as benching
 from graphrewrite.measure import profile as profiling
+from graphrewrite.measure import tune as tuning
 from graphrewrite.measure.bench_results import Benchmark
 from graphrewrite.measure.profile_results import Profile
+from graphrewrite.measure.tune_config import format_config
+from graphrewrite.measure.tune_results import Tuning
+from graphrewrite.verification.verifier import compare_models
 from graphrewrite.writers import atomic
-from graphrewrite.writers.saving import check_outside_input
+from graphrewrite.writers.extra_files import check_extra_file
+from graphrewrite.writers.saving import check_destination, save
+
+DEFAULT_BATCH_SIZES = (1, 32)
+DEFAULT_SECONDS = 300.0
+
+# Of two that are equally fast the earlier is chosen, so those that assume less come first.
+_PIPELINES = ("serve", "serve(device='CPU')")
+_XLA_PIPELINES = ("serve(device='CPU'),compile_with_xla",)
 
 
 def bench(
@@ -68,9 +93,69 @@ def profile(
     )
     [model] = open_models([model], tags, inputs, outputs, op_libraries)
     if trace is not None:
-        check_outside_input(model, trace)
-        atomic.check_writable(trace)
+        check_extra_file(model, trace, "--trace")
     result = profiling.profile(model, options, signature=signature, batch_size=batch_size)
     if trace is not None:
         atomic.write_file(trace, json.dumps(result.to_trace()).encode())
     return result
+
+
+def tune(
+    model: ModelOrPath,
+    output: PathLike | None = None,
+    *,
+    batch_sizes: Sequence[int] = DEFAULT_BATCH_SIZES,
+    seconds: float = DEFAULT_SECONDS,
+    allow_xla: bool = False,
+    save_config: PathLike | None = None,
+    overwrite: bool = False,
+    signature: str | None = None,
+    feeds: Feeds | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    allow_unsafe: bool = False,
+    tags: Names | None = None,
+    inputs: Names = (),
+    outputs: Names = (),
+    op_libraries: OpLibraries = (),
+) -> Tuning:
+    """Tries pipelines for `seconds`, verifies each, and writes the fastest result to `output`.
+
+    A `Model` is not changed; `run(model, result.pipeline)` applies the choice. `save_config` names
+    a file for `rewrite --config`. `allow_xla` adds the pipelines that compile with XLA. The other
+    options are those of `bench`.
+    """
+    options = Options(
+        feeds=feeds, timeout=timeout, allow_unsafe=allow_unsafe, op_libraries=op_libraries
+    )
+    [source] = open_models([model], tags, inputs, outputs, op_libraries)
+    if output is not None:
+        check_destination(source, output, format=None, overwrite=overwrite)
+    if save_config is not None:
+        check_extra_file(source, save_config, "--save_config", output=output)
+
+    def write(fastest: Model) -> None:
+        if output is not None:
+            progress.report("Writing the model")
+            save(fastest, output, overwrite=overwrite)
+
+    result = tuning.tune(
+        source,
+        [resolve_pipeline(text) for text in _PIPELINES + _XLA_PIPELINES * allow_xla],
+        options,
+        signature=signature,
+        batch_sizes=batch_sizes,
+        seconds=seconds,
+        verify=_objection,
+        write=write,
+    )
+    if save_config is not None:
+        config = format_config(result.pipeline, **load_options(source))
+        atomic.write_file(save_config, config.encode())
+    return dataclasses.replace(result, output=None if output is None else os.fspath(output))
+
+
+def _objection(original: Model, candidate: Model, options: Options) -> str | None:
+    verification = compare_models(original, candidate, options)
+    if verification:
+        return None
+    return next(iter(verification.differences + verification.obstacles), "nothing was compared")

@@ -7,7 +7,7 @@ import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from google.protobuf.message import DecodeError, EncodeError
 
@@ -103,6 +103,15 @@ def open_models(
         else load(model, tags=tags, inputs=inputs, outputs=outputs)
         for model in models
     ]
+
+
+def load_options(model: Model) -> dict[str, Any]:
+    """The keywords with which `load` opens a saved copy of the model with the same interface."""
+    return {
+        "tags": model.tags if model.kind == "saved_model" else None,
+        "inputs": [value.name for value in model.inputs],
+        "outputs": [*(v.name for v in model.outputs), *(f"^{n.name}" for n in model.targets)],
+    }
 
 
 def command_for(command: str, model: Model, *arguments: str) -> str:

@@ -16,8 +16,6 @@ from graphrewrite.runtime import tf_import
 from graphrewrite.runtime.worker.messages import Load, Loader, Run
 from graphrewrite.runtime.worker.sessions import Host, SessionModel
 
-_MIN_CALLS = 3
-
 _sessions: dict[str, "TimedSession"] = {}
 """The models that are loaded for timing, by path."""
 
@@ -40,13 +38,13 @@ def start(host: Host, load: Load, run: Run) -> Start:
     return Start(loaded - began, time.perf_counter() - began)
 
 
-def latency(host: Host, load: Load, run: Run, seconds: float) -> float:
+def latency(host: Host, load: Load, run: Run, seconds: float, min_calls: int = 3) -> float:
     """The median time of a call, over about that many seconds. The model stays loaded."""
     call = session_for(load).bind(run)
     call()  # Another model has had the caches since the last turn.
     times: list[float] = []
     end = time.perf_counter() + seconds
-    while (began := time.perf_counter()) < end or len(times) < _MIN_CALLS:
+    while (began := time.perf_counter()) < end or len(times) < min_calls:
         call()
         times.append(time.perf_counter() - began)
     return statistics.median(times)

@@ -1,0 +1,55 @@
+"""`graphrewrite tune IN OUT`"""
+
+from __future__ import annotations
+
+import argparse
+
+import graphrewrite as gr
+from graphrewrite.cli import common, measuring, terminal
+from graphrewrite.cli.common import Exit
+from graphrewrite.commands.measuring import DEFAULT_BATCH_SIZES, DEFAULT_SECONDS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_model_argument(parser, "IN")
+    parser.add_argument("output", metavar="OUT", help="where to write the fastest model")
+    parser.add_argument(
+        "--batch_sizes",
+        action=common.Once,
+        type=_sizes,
+        default=DEFAULT_BATCH_SIZES,
+        metavar="N,...",
+        help="the sizes that the model will get, which count equally "
+        f"(default: {','.join(map(str, DEFAULT_BATCH_SIZES))})",
+    )
+    parser.add_argument(
+        "--seconds",
+        type=float,
+        default=DEFAULT_SECONDS,
+        metavar="N",
+        help="for how long to try pipelines (default: %(default)g)",
+    )
+    parser.add_argument(
+        "--allow_xla", action="store_true", help="also try XLA, which compiles for each new shape"
+    )
+    parser.add_argument(
+        "--save_config", metavar="FILE", help="write the chosen pipeline, for `rewrite --config`"
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace an existing output")
+    measuring.add_flags(parser)
+
+
+def run(args: argparse.Namespace) -> Exit:
+    names = ("batch_sizes", "seconds", "allow_xla", "save_config", "overwrite")
+    options = {name: getattr(args, name) for name in names} | measuring.options(args)
+    with terminal.progress("Reading the model", is_long=True):
+        result = gr.tune(args.model, args.output, **options)
+    common.print_result(result, args)
+    return Exit.OK
+
+
+def _sizes(text: str) -> list[int]:
+    try:
+        return [int(size) for size in text.split(",") if size.strip()]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a list of sizes, like 1,32") from None
