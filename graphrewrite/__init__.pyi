@@ -2,6 +2,8 @@ from . import passes
 from .api import rewrite, run
 from .errors import EditError, Error, ModelError, ModelWarning, PassError, UsageError
 from .commands.measuring import bench, profile, tune
+from .commands.viewing import diff, draw, inspect
+from .loaders.objects import from_object
 from .ir.core.builder import Builder
 from .ir.core.calls import Call, CallKind
 from .ir.core.function import Function
@@ -62,6 +64,10 @@ __all__ = [
     "bench",
     "check",
     "convert",
+    "diff",
+    "draw",
+    "inspect",
+    "from_object",
     "from_proto",
     "load",
     "passes",

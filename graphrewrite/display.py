@@ -19,6 +19,7 @@ class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     numeric: Collection[int] = ()  # The columns that are aligned to the right.
+    code: Collection[int] = ()  # Those that a notebook sets in a fixed-width font.
 
     def text(self) -> str:
         rows = [list(map(printable, row)) for row in (self.header, *self.rows) if row]
@@ -37,11 +38,11 @@ class Table:
         return f'<table style="margin:0.5em 0">{head}<tbody>{body}</tbody></table>'
 
     def _html_row(self, tag: str, row: Sequence[str]) -> str:
-        sides = ("right" if column in self.numeric else "left" for column in range(len(row)))
-        cells = (
-            f'<{tag} style="{_CELL_STYLE}{side}">{escape(cell)}</{tag}>'
-            for side, cell in zip(sides, row, strict=True)
-        )
+        cells = []
+        for column, cell in enumerate(row):
+            side = "right" if column in self.numeric else "left"
+            font = ";font-family:monospace" if column in self.code and tag == "td" else ""
+            cells.append(f'<{tag} style="{_CELL_STYLE}{side}{font}">{escape(cell)}</{tag}>')
         return f"<tr>{''.join(cells)}</tr>"
 
 

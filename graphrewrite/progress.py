@@ -2,8 +2,10 @@
 
 import logging
 
+from graphrewrite import urls
+
 LOGGER = logging.getLogger("graphrewrite.progress")
 
 
 def report(activity: str) -> None:
-    LOGGER.info("%s", activity)
+    LOGGER.info("%s", urls.redacted(activity))

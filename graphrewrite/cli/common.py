@@ -9,6 +9,7 @@ import sys
 from typing import Any
 
 import graphrewrite as gr
+from graphrewrite import urls
 from graphrewrite.display import Result
 from graphrewrite.errors import Error
 from graphrewrite.escaping import printable
@@ -36,7 +37,7 @@ class Once(argparse.Action):
 
 
 def add_model_argument(parser: argparse.ArgumentParser, metavar: str = "MODEL") -> None:
-    parser.add_argument("model", metavar=metavar, help="a SavedModel, MetaGraphDef or GraphDef")
+    parser.add_argument("model", metavar=metavar, help="a SavedModel, MetaGraphDef or GraphDef, by path or URL")
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -73,15 +74,20 @@ def add_plugin_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def load_model(path: str, args: argparse.Namespace) -> gr.Model:
-    for library in args.op_library:
-        tf_import.load_op_library(library)
-    return gr.load(path, tags=args.tags, inputs=args.inputs, outputs=args.outputs)
+    from graphrewrite.loaders.loading import open_models  # `--help` does without it.
+
+    [model] = open_models([path], args.tags, args.inputs, args.outputs, args.op_library)
+    return model
+
+
+def keywords(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Flags as the keywords of the same names."""
+    return {name: getattr(args, name) for name in names}
 
 
 def model_options(args: argparse.Namespace) -> dict[str, Any]:
     """The flags of `add_model_flags`, as keywords."""
-    names = ("tags", "inputs", "outputs")
-    return {name: getattr(args, name) for name in names} | {"op_libraries": args.op_library}
+    return keywords(args, "tags", "inputs", "outputs") | {"op_libraries": args.op_library}
 
 
 def print_result(result: Result, args: argparse.Namespace) -> None:
@@ -115,7 +121,7 @@ def write_result(text: str) -> None:
 
 def print_message(text: str) -> None:
     """As `print_text`, for what is not a result."""
-    print(_harmless(text), file=sys.stderr)
+    print(_harmless(urls.redacted(text)), file=sys.stderr)
 
 
 def _harmless(text: str) -> str:

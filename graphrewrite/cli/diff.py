@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 
+import graphrewrite as gr
 from graphrewrite.cli import common, terminal
 from graphrewrite.cli.common import Exit
 from graphrewrite.gc_pause import collector_paused
@@ -22,12 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Exit:
-    with terminal.progress("Reading the models") as say, collector_paused():
-        a, b = common.load_model(args.a, args), common.load_model(args.b, args)
-        say("Comparing")
-        difference = compare(a, b)
+    with terminal.progress("Reading the models"):
+        result = gr.diff(args.a, args.b, all=args.all, **common.model_options(args))
     if args.json:
-        common.print_json(difference.to_dict())
+        common.print_json(result.to_dict())
     else:
-        terminal.show(format_difference(difference, in_full=args.all), _STYLES)
-    return Exit.OK if difference.is_same else Exit.DIFFERENT
+        terminal.show(str(result), _STYLES)
+    return Exit.OK if result.is_same else Exit.DIFFERENT

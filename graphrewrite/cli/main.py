@@ -16,8 +16,8 @@ from typing import Any, NoReturn
 from absl import app, flags
 from absl.flags import argparse_flags
 
-from graphrewrite import __version__
-from graphrewrite.cli.common import Exit, print_message
+from graphrewrite import __version__, urls
+from graphrewrite.cli.common import Exit, print_json, print_message
 from graphrewrite.cli.termination import Terminated, raise_on_termination
 from graphrewrite.errors import Error, ModelWarning, PassBug, UsageError, suggestion
 from graphrewrite.runtime import tf_import
@@ -61,6 +61,25 @@ def main() -> NoReturn:
 
 
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
+    try:
+        argv = _with_flag_files(argv)
+        return _parse(argv)
+    except _BadArguments as error:
+        print_message(f"{error.program}: {error}\nSee `{error.program} --help`.")
+        if "--json" in argv:
+            _print_json_error(error.to_dict())
+        sys.exit(Exit.USAGE)
+
+
+def _with_flag_files(argv: Sequence[str]) -> list[str]:
+    try:
+        return flags.FLAGS.read_flags_from_files(list(argv), force_gnu=True)
+    except (flags.Error, UnicodeError) as error:
+        cause = str(error).removeprefix("ERROR:: ")
+        raise _BadArguments(f"cannot read the flag file: {cause}") from None
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(
         prog="graphrewrite",
         description="Rewrites TensorFlow models without the code that made them.",
@@ -68,10 +87,6 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         "--flagfile=FILE.",
     )
     parser.add_argument("--version", action="version", version=f"graphrewrite {__version__}")
-    try:
-        argv = flags.FLAGS.read_flags_from_files(list(argv), force_gnu=True)
-    except (flags.Error, UnicodeError) as error:
-        parser.error(f"cannot read the flag file: {str(error).removeprefix('ERROR:: ')}")
     commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
     chosen = next((word for word in argv if word in COMMANDS), None)
     if argv and argv[0] not in COMMANDS and not argv[0].startswith("-"):
@@ -99,15 +114,31 @@ def run_command(args: argparse.Namespace) -> int:
             return int(args.run(args))
     except BrokenPipeError:  # Not a success, since the verdict may have been another.
         return _PIPE_CLOSED
-    except MemoryError:
-        print_message("graphrewrite: There is not enough memory for this model.")
-        return Exit.BAD_MODEL
     except Exception as error:
-        if isinstance(error, Error) and not isinstance(error, PassBug):
-            print_message(f"graphrewrite: {error}")
-            return Exit.USAGE if isinstance(error, UsageError) else Exit.BAD_MODEL
-        print_message(f"{traceback.format_exc()}\nThis is a bug in graphrewrite. Please report it.")
-        return Exit.BUG
+        status, details = _report_failure(error)
+        if getattr(args, "json", False):
+            _print_json_error(details)
+        return status
+
+
+def _report_failure(error: Exception) -> tuple[Exit, dict[str, Any]]:
+    """Prints the message for people, and returns the exit code and the details for programs."""
+    if isinstance(error, MemoryError):
+        message = "There is not enough memory for this model."
+        print_message(f"graphrewrite: {message}")
+        return Exit.BAD_MODEL, {"kind": "memory", "message": message}
+    if isinstance(error, Error) and not isinstance(error, PassBug):
+        print_message(f"graphrewrite: {error}")
+        return Exit.USAGE if isinstance(error, UsageError) else Exit.BAD_MODEL, error.to_dict()
+    print_message(f"{traceback.format_exc()}\nThis is a bug in graphrewrite. Please report it.")
+    if isinstance(error, PassBug):
+        return Exit.BUG, error.to_dict()
+    return Exit.BUG, {"kind": "bug", "message": urls.redacted(f"{type(error).__name__}: {error}")}
+
+
+def _print_json_error(details: dict[str, Any]) -> None:
+    with contextlib.suppress(Error, BrokenPipeError):  # Printing may be what failed.
+        print_json({"error": details})
 
 
 @contextlib.contextmanager
@@ -143,5 +174,10 @@ class _Parser(argparse_flags.ArgumentParser):  # type: ignore[misc]
         self.add_argument("-h", "--help", action="help", help="show this help and exit")
 
     def error(self, message: str) -> NoReturn:
-        print_message(f"{self.prog}: {message}\nSee `{self.prog} --help`.")
-        sys.exit(Exit.USAGE)
+        raise _BadArguments(message, self.prog)
+
+
+class _BadArguments(UsageError):
+    def __init__(self, message: str, program: str = "graphrewrite") -> None:
+        super().__init__(message)
+        self.program = program

@@ -42,5 +42,5 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def options(args: argparse.Namespace) -> dict[str, Any]:
     """The flags of `add_flags`, as keywords."""
-    names = ("signature", "feeds", "timeout", "allow_unsafe")
-    return {name: getattr(args, name) for name in names} | common.model_options(args)
+    own = common.keywords(args, "signature", "feeds", "timeout", "allow_unsafe")
+    return own | common.model_options(args)

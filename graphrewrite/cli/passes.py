@@ -23,15 +23,17 @@ def run(args: argparse.Namespace) -> Exit:
     table = PassTable(args.plugin)
     steps, failures = ([find_step(args.name, table)], []) if args.name else _all_steps(table)
     pages = [describe_step(step) for step in steps]
+    error = UsageError("\n".join(failures)) if failures else None
     if args.json:
-        common.print_json({"passes": [page.to_dict() for page in pages]})
+        listed = {"passes": [page.to_dict() for page in pages]}
+        common.print_json(listed | ({"error": error.to_dict()} if error else {}))
     elif args.name:
         common.print_text(format_page(pages[0], terminal.page_width()))
     else:
         terminal.show(format_index(pages))
-    if failures:
-        raise UsageError("\n".join(failures))
-    return Exit.OK
+    if error:  # Raised, it would put a second JSON document after the list.
+        common.print_message(f"graphrewrite: {error}")
+    return Exit.USAGE if error else Exit.OK
 
 
 def _all_steps(table: PassTable) -> tuple[list[type[Step]], list[str]]:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from graphrewrite import urls
 from graphrewrite.cli import common
 from graphrewrite.errors import UsageError
 from graphrewrite.ir.model import Model
@@ -40,12 +41,14 @@ class Recorder:
         self._dump_numbers = itertools.count(1)
         ending = Path(args.report or "").suffix.lower()
         if args.report is not None:
-            self._check_file(Path(args.report), "--report")
+            self._check_file(args.report, "--report")
             if ending not in (".html", ".json"):
                 raise UsageError(
                     f"The name of a report ends in .html or .json, unlike {args.report}."
                 )
         if args.dump_dir is not None:
+            if urls.is_url(args.dump_dir):
+                raise UsageError("--dump_dir takes a local folder, not a URL.")
             self._start_dumps(Path(args.dump_dir))
         if ending == ".html":
             from graphrewrite.views.report_html import HtmlReport
@@ -71,13 +74,13 @@ class Recorder:
         if self._page:
             verification = as_json.get("verification")
             text = self._page.render(
-                report, source=self._args.model, outcome=outcome, verification=verification
+                report, source=urls.redacted(self._args.model), outcome=outcome, verification=verification
             )
         else:
             text = common.format_json(as_json)
         atomic.write_file(self._args.report, text.encode())
 
-    def _check_file(self, path: Path, flag: str) -> None:
+    def _check_file(self, path: str | Path, flag: str) -> None:
         check_extra_file(self._model, path, flag, output=self._args.output)
 
     def _start_dumps(self, folder: Path) -> None:

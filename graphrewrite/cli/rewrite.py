@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any, get_args
 
+from graphrewrite import urls
 from graphrewrite.api import resolve_pipeline
 from graphrewrite.cli import common, recording, terminal, verify
 from graphrewrite.cli.common import Exit
@@ -83,7 +84,7 @@ def run(args: argparse.Namespace) -> Exit:
         elif args.dry_run:
             kind = args.output_format or model.kind
             converted_message(for_files(model, kind), kind)  # Refuses what `save` would.
-        outcome = f"Wrote {args.output}" if is_written else "Nothing was written."
+        outcome = f"Wrote {urls.redacted(args.output)}" if is_written else "Nothing was written."
         summary = _summary(report, verification, model, args.output_format)
         recorder.write_report(report, summary, outcome)
 

@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Exit:
     names = ("batch_sizes", "seconds", "allow_xla", "save_config", "overwrite")
-    options = {name: getattr(args, name) for name in names} | measuring.options(args)
+    options = common.keywords(args, *names) | measuring.options(args)
     with terminal.progress("Reading the model", is_long=True):
         result = gr.tune(args.model, args.output, **options)
     common.print_result(result, args)

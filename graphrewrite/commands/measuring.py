@@ -7,7 +7,7 @@ import json
 import os
 from collections.abc import Sequence
 
-from graphrewrite import progress
+from graphrewrite import progress, urls
 from graphrewrite.api import resolve_pipeline
 from graphrewrite.execution.options import DEFAULT_TIMEOUT, Feeds, Options
 from graphrewrite.ir.model import Model
@@ -151,7 +151,7 @@ def tune(
     if save_config is not None:
         config = format_config(result.pipeline, **load_options(source))
         atomic.write_file(save_config, config.encode())
-    return dataclasses.replace(result, output=None if output is None else os.fspath(output))
+    return dataclasses.replace(result, output=None if output is None else urls.redacted(output))
 
 
 def _objection(original: Model, candidate: Model, options: Options) -> str | None:

@@ -62,7 +62,7 @@ def describe_folder(folder: Path) -> str:
 def describe_missing(path: Path) -> str:
     """As `describe_file`, for a path that does not exist."""
     if re.match(r"[a-z][a-z0-9]+:/", str(path)):
-        return "a URL. Copy the model to this machine first."
+        return "a URL with a slash missing. Pass it as a string, not as a Path."
     if path.name and path.parent.is_dir() and bundle.files(path):
         return f"the prefix of {_CHECKPOINT}"
     return "not there: no such file or folder."

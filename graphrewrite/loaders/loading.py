@@ -16,6 +16,9 @@ from graphrewrite.ir.core.module import KIND_OF_MESSAGE, source_of
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.storage.side_files import MESSAGE_FILES, VARIABLES, Source, checkpoint_beside
 from graphrewrite.loaders import foreign
+from graphrewrite import urls
+from graphrewrite.ir.storage.remote import StagedSource, TemporaryFolder
+from graphrewrite.loaders.downloading import SIDE_FOLDERS, Download
 from graphrewrite.loaders.parsing import read_message
 from graphrewrite.runtime import tf_import
 from graphrewrite.runtime.checkpoint import bundle
@@ -34,22 +37,53 @@ def load(
     inputs: Names = (),
     outputs: Names = (),
 ) -> Model:
-    """Opens a SavedModel, MetaGraphDef or GraphDef, binary or text.
+    """Opens a SavedModel, MetaGraphDef or GraphDef, binary or text, from a path or a URL.
 
     `tags` chooses among a SavedModel's MetaGraphs. `inputs` and `outputs` name tensors that must
     survive, besides those of signatures. Lists of names may be comma-separated strings.
     """
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"Expected a path, not a {type(path).__name__}. See from_proto.")
+    path = urls.localized(path)
+    message, source = _download(os.fspath(path)) if urls.is_url(path) else _read(Path(path))
+    return _open(message, source, tags, inputs, outputs)
+
+
+def load_staged(staging: TemporaryFolder) -> Model:
+    """Opens the SavedModel in a temporary folder, which then lasts as long as the model."""
+    message, source = _read(staging.path)
+    return _open(message, StagedSource(**vars(source), staging=staging), None, (), ())
+
+
+def _read(path: Path) -> tuple[Proto, Source]:
     try:
-        file = _find_message_file(Path(path))
+        file = _find_message_file(path)
         message, is_text = read_message(file)
-        source = _find_side_files(file, KIND_OF_MESSAGE[message.DESCRIPTOR.name], is_text)
+        return message, _find_side_files(file, KIND_OF_MESSAGE[message.DESCRIPTOR.name], is_text)
     except OSError as error:
         raise ModelError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
+
+
+def _download(url: str) -> tuple[Proto, Source]:
+    download = Download(url)
+    with download.reporting():
+        download.outline()
+        file = _find_message_file(download.path)
+        download.fetch_message(file)
+        message, is_text = read_message(file)
+        kind = KIND_OF_MESSAGE[message.DESCRIPTOR.name]
+        download.fetch_side_files(file, kind)
+        return message, download.staged(_find_side_files(file, kind, is_text))
+
+
+def _open(message: Proto, source: Source, tags: Names | None, inputs: Names, outputs: Names) -> Model:
+    def reread() -> Proto:
+        assert source.file
+        return read_message(source.file)[0]
+
     return Model(
         message,
-        reread=lambda: read_message(source.file or file)[0],
+        reread=reread,
         source=source,
         meta_graph_index=_choose_meta_graph(message, tags),
         inputs=_listed(inputs),
@@ -117,8 +151,9 @@ def load_options(model: Model) -> dict[str, Any]:
 def command_for(command: str, model: Model, *arguments: str) -> str:
     """A command line to copy, which reads the model from where it was loaded."""
     source = source_of(model)
-    path = source.folder or source.file
-    return " ".join(["graphrewrite", command, shlex.quote(str(path or "MODEL")), *arguments])
+    path = source.url if isinstance(source, StagedSource) else source.folder or source.file
+    words = ["graphrewrite", command, shlex.quote(str(path)) if path else "MODEL", *arguments]
+    return " ".join(words)
 
 
 def _listed(names: Names) -> list[str]:
@@ -158,7 +193,7 @@ def _find_side_files(file: Path, kind: str, is_text: bool) -> Source:
     folder = file.parent
     tops = [child for child in sorted(folder.iterdir()) if child != file]
     if file.name not in MESSAGE_FILES:  # The folder is then not the model's own.
-        tops = [child for child in tops if child.name in ("variables", "assets", "assets.extra")]
+        tops = [child for child in tops if child.name in SIDE_FOLDERS]
     side_files = tuple(path.relative_to(folder) for path in _walk(folder, tops))
     return Source(
         file=file, is_text=is_text, folder=folder, checkpoint=checkpoint, side_files=side_files

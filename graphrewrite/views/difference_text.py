@@ -1,10 +1,11 @@
-"""A difference for the terminal."""
+"""A difference as text or tables."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from graphrewrite.display import Block, Table
 from graphrewrite.escaping import printable
 from graphrewrite.views.difference import Change, Difference, GraphChanges
 from graphrewrite.views.words import counted
@@ -17,18 +18,33 @@ _MARKS = {"removed": "-", "added": "+", "changed": "~"}
 
 
 def format_difference(difference: Difference, *, in_full: bool = False) -> str:
-    def section(title: str, changes: Sequence[Change]) -> list[str]:
-        return [title, *_lines(changes, in_full), ""] if changes else []
+    lines = []
+    for title, changes in _sections(difference, in_full):
+        lines += [title, *_lines(changes, in_full), ""]
+    return "\n".join(map(printable, [*lines, *difference.notes, _verdict(difference)]))
+
+
+def difference_blocks(difference: Difference, *, in_full: bool) -> Iterator[Block]:
+    """For a notebook."""
+    for title, changes in _sections(difference, in_full):
+        rows = list(_rows(changes, in_full))
+        yield Table(["", title, "Before", "After"], rows, code=(1, 2, 3)) if rows else title
+    yield "\n".join([*difference.notes, _verdict(difference)])
+
+
+def _sections(difference: Difference, in_full: bool) -> Iterator[tuple[str, Sequence[Change]]]:
+    def section(title: str, changes: Sequence[Change]) -> list[tuple[str, Sequence[Change]]]:
+        return [(title, changes)] if changes else []
 
     graphs = difference.graphs if in_full else difference.graphs[:_GRAPHS]
-    lines = section("Interface", difference.interface) + section("Functions", difference.functions)
-    for graph in graphs:
-        lines += section(_title(graph), graph.changes)
+    yield from section("Interface", difference.interface)
+    yield from section("Functions", difference.functions)
+    yield from ((_title(graph), graph.changes) for graph in graphs)
     if hidden := len(difference.graphs) - len(graphs):
-        lines += [f"Changes in {counted(hidden, 'more function')}; --all lists them.", ""]
-    lines += section("Metadata", difference.metadata) + section("Files", difference.files)
-    lines += section("Weights", difference.weights)
-    return "\n".join(map(printable, [*lines, *difference.notes, _verdict(difference)]))
+        yield f"Changes in {counted(hidden, 'more function')}; --all lists them.", ()
+    yield from section("Metadata", difference.metadata)
+    yield from section("Files", difference.files)
+    yield from section("Weights", difference.weights)
 
 
 def _title(graph: GraphChanges) -> str:
@@ -38,18 +54,49 @@ def _title(graph: GraphChanges) -> str:
     return f"Function {before}" if before == after else f"Function {before} -> {after}"
 
 
-def _lines(changes: Sequence[Change], in_full: bool) -> Iterator[str]:
+def _by_kind(changes: Sequence[Change], in_full: bool) -> Iterator[tuple[str, list[Change], str]]:
+    """For each kind its mark, the changes to show, and a remark on the others if there are any."""
     for kind, mark in _MARKS.items():
         listed = [change for change in changes if change.kind == kind]
-        is_cut = not in_full and len(listed) > _CHANGES_OF_A_KIND + 1
-        for change in listed[:_CHANGES_OF_A_KIND] if is_cut else listed:
+        if in_full or len(listed) <= _CHANGES_OF_A_KIND + 1:
+            yield mark, listed, ""
+        else:
+            rest = f"and {len(listed) - _CHANGES_OF_A_KIND:,} more; --all lists them"
+            yield mark, listed[:_CHANGES_OF_A_KIND], rest
+
+
+def _lines(changes: Sequence[Change], in_full: bool) -> Iterator[str]:
+    for mark, shown, rest in _by_kind(changes, in_full):
+        for change in shown:
             yield from _describe(change, mark, in_full)
-        if is_cut:
-            yield f"  {mark} and {len(listed) - _CHANGES_OF_A_KIND:,} more; --all lists them"
+        if rest:
+            yield f"  {mark} {rest}"
+
+
+def _rows(changes: Sequence[Change], in_full: bool) -> Iterator[list[str]]:
+    for mark, shown, rest in _by_kind(changes, in_full):
+        for change in shown:
+            before, after = change.before or "", change.after or ""
+            if before == after:
+                after = "other contents"
+            yield [mark, _subject(change), *((before, after) if in_full else _excerpts(before, after))]
+        if rest:
+            yield [mark, rest, "", ""]
+
+
+def _subject(change: Change) -> str:
+    return ": ".join(filter(None, (change.node, change.what)))
+
+
+def _excerpts(before: str, after: str) -> tuple[str, str]:
+    """Of both, around the first place where they differ."""
+    unequal = (i for i, (x, y) in enumerate(zip(before, after, strict=False)) if x != y)
+    start = next(unequal, min(len(before), len(after)))
+    return _excerpt(before, start, _VALUE_WIDTH), _excerpt(after, start, _VALUE_WIDTH)
 
 
 def _describe(change: Change, mark: str, in_full: bool) -> Iterator[str]:
-    subject = ": ".join(filter(None, (change.node, change.what)))
+    subject = _subject(change)
     before, after = change.before, change.after
     if before is None or after is None:
         text = before or after or ""
@@ -59,9 +106,7 @@ def _describe(change: Change, mark: str, in_full: bool) -> Iterator[str]:
         yield f"  {mark} {subject}: {_excerpt(before, 0, _VALUE_WIDTH)}, with other contents"
     else:
         if not in_full:
-            unequal = (i for i, (x, y) in enumerate(zip(before, after, strict=False)) if x != y)
-            start = next(unequal, min(len(before), len(after)))
-            before, after = (_excerpt(text, start, _VALUE_WIDTH) for text in (before, after))
+            before, after = _excerpts(before, after)
         if len(line := f"  {mark} {subject}: {before} -> {after}") <= _LINE_WIDTH:
             yield line
         else:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from graphrewrite.analysis.addresses import Addresses
 from graphrewrite.analysis.shapes import Shapes
+from graphrewrite.display import Block, Table
 from graphrewrite.errors import UsageError, suggestion
 from graphrewrite.escaping import printable
 from graphrewrite.ir.core.function import Function
@@ -70,11 +71,25 @@ def find_tensors(model: Model, pattern: str, *, infer_shapes: bool = False) -> l
 
 
 def format_found(found: Sequence[Found], *, in_full: bool, are_inferred: bool) -> str:
+    rows, total = _rows_and_total(found, in_full, are_inferred)
+    return "\n".join(map(printable, [*aligned(rows), total]))
+
+
+def found_blocks(found: Sequence[Found], *, in_full: bool, are_inferred: bool) -> Iterator[Block]:
+    """For a notebook."""
+    rows, total = _rows_and_total(found, in_full, are_inferred)
+    if rows:
+        yield Table(["Op", "Type", "Address"], rows, code=(1, 2))
+    yield total
+
+
+def _rows_and_total(
+    found: Sequence[Found], in_full: bool, are_inferred: bool
+) -> tuple[list[tuple[str, ...]], str]:
     shown = found if in_full else found[:_TENSORS_SHOWN]
-    lines = aligned([(f.op, f"{f.dtype or '?'}{f.shape}", f.address) for f in shown])
     total = f"{counted(len(found), 'tensor')}." if found else "No tensor matches."
     if len(shown) < len(found):
         total = f"{len(shown)} of {len(found):,} tensors; --all lists them."
     if not are_inferred and any(f.shape.dims is None for f in shown):
         total += " --infer_shapes works out the shapes that the model does not record."
-    return "\n".join(map(printable, [*lines, total]))
+    return [(f.op, f"{f.dtype or '?'}{f.shape}", f.address) for f in shown], total

@@ -11,7 +11,7 @@ from typing import Any
 
 from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.ir.core.function import Function
-from graphrewrite.ir.core.module import meta_graph_of, source_of
+from graphrewrite.ir.core.module import is_modified, meta_graph_of, source_of
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
@@ -90,6 +90,7 @@ class Summary:
     variable_elements: int
     variable_bytes: int
     constant_bytes: int
+    float32_bytes: int  # Of the variables and constants.
     largest: list[Weight]
     file_bytes: dict[str, int]
 
@@ -156,6 +157,12 @@ def summarize(model: Model) -> Summary:
         variable_elements=sum(variable.elements for variable in variables),
         variable_bytes=sum(variable.bytes for variable in variables),
         constant_bytes=sum(map(serialized_size, constants)),
+        float32_bytes=sum(
+            variable.bytes
+            for node, variable in zip(handles.values(), variables, strict=True)
+            if node.attrs.get("dtype") is DType.FLOAT32
+        )
+        + sum(serialized_size(n) for n in constants if n.attrs.get("dtype") is DType.FLOAT32),
         largest=heapq.nlargest(_LARGEST, [*variables, *heavy], key=lambda weight: weight.bytes),
         file_bytes=_file_bytes(model),
     )
@@ -186,6 +193,9 @@ def type_to_dict(dtype: DType | None, shape: Shape) -> dict[str, Any]:
 
 
 def _file_bytes(model: Model) -> dict[str, int]:
+    """Empty once the model is edited, since its files then no longer describe it."""
+    if is_modified(model):
+        return {}
     source = source_of(model)
     parts: dict[Path, str] = {}
     if source.folder:

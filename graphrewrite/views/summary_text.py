@@ -1,13 +1,15 @@
-"""A summary for the terminal. An ordinary model's fits on one screen."""
+"""A summary as text or tables. That of an ordinary model fits on one screen."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import get_args
 
+from graphrewrite.display import Block, Table
 from graphrewrite.escaping import printable
 from graphrewrite.ir.serde.canonical_model import function_stem
-from graphrewrite.pipeline.base import Pass
+from graphrewrite.pipeline.base import Guarantee, Pass
 from graphrewrite.pipeline.dry_run import Forecast
 from graphrewrite.views.summary import EntrySummary, Summary, TensorSummary
 from graphrewrite.views.words import PAGE_WIDTH, aligned, counted, format_bytes, shortened
@@ -41,7 +43,46 @@ def format_summary(
     width: int = PAGE_WIDTH,
 ) -> str:
     limits = replace(_NO_LIMITS if in_full else _Limits(), width=width - _LABEL_WIDTH)
+    lines = [
+        f"{'' if index else title:<{_LABEL_WIDTH}}{line}"
+        for title, section in _sections(summary, forecasts, limits).items()
+        for index, line in enumerate(section or ["none"])
+    ]
+    return "\n".join(map(printable, lines))
 
+
+def summary_blocks(
+    summary: Summary, forecasts: Sequence[tuple[Pass, Forecast]] | None, *, in_full: bool = False
+) -> Iterator[Block]:
+    """For a notebook."""
+    limits = _NO_LIMITS if in_full else _Limits(entries=8, ports=12)
+    sections = _sections(summary, forecasts, limits)
+    yield "\n".join(sections.pop("Model"))
+    del sections["Interface"]
+    if rows := list(_interface_rows(summary.entries, limits)):
+        yield Table(["Signature", "", "Key", "Type", "Tensor"], rows, code=(2, 3, 4))
+    facts = ([title, "\n".join(map(printable, lines)) or "none"] for title, lines in sections.items())
+    yield Table((), list(facts), code=(1,))
+
+
+def _interface_rows(entries: Sequence[EntrySummary], limits: _Limits) -> Iterator[list[str]]:
+    ordered = sorted(entries, key=lambda entry: entry.name != "serving_default")
+    for entry in ordered[: limits.entries]:
+        title = entry.name
+        for role, ports in (("in", entry.inputs), ("out", entry.outputs)):
+            shown = ports[: limits.ports]
+            for port in shown:
+                yield [title, role, port.key, _type(port), ", ".join(port.tensors)]
+                title = ""
+            if len(shown) < len(ports):
+                yield ["", role, f"and {len(ports) - len(shown):,} more", "", ""]
+    if hidden := len(ordered) - len(ordered[: limits.entries]):
+        yield [f"and {hidden:,} more", "", "", "", ""]
+
+
+def _sections(
+    summary: Summary, forecasts: Sequence[tuple[Pass, Forecast]] | None, limits: _Limits
+) -> dict[str, list[str]]:
     def listed(items: Iterable[str]) -> list[str]:
         return _wrapped(list(items), limits.width, limits.list_lines)
 
@@ -60,14 +101,10 @@ def format_summary(
         "XLA": listed(counted(n, name) for name, n in summary.xla.items()),
         "Variables": [_variables(summary)] if summary.variables else [],
         "Bytes": list(_bytes(summary, limits)),
-        "Would change": list(_forecasts(forecasts, limits.width)),
     }
-    lines = [
-        f"{'' if index else title:<{_LABEL_WIDTH}}{line}"
-        for title, section in sections.items()
-        for index, line in enumerate(section or ["none"])
-    ]
-    return "\n".join(map(printable, lines))
+    if forecasts is not None:
+        sections["Would change"] = list(_forecasts(forecasts, limits.width))
+    return sections
 
 
 def _heading(summary: Summary) -> Iterator[str]:
@@ -163,7 +200,7 @@ def _bytes(summary: Summary, limits: _Limits) -> Iterator[str]:
     yield ", ".join(
         f"{part} {format_bytes(size)}{constants * (part == 'graph')}"
         for part, size in summary.file_bytes.items()
-    )
+    ) or f"{format_bytes(summary.constant_bytes)} of constants"
     largest = (weight for weight in summary.largest if weight.bytes >= 1000)
     rows = [
         (f"{format_bytes(w.bytes):>9}", shortened(w.name, limits.name + 8), w.type) for w in largest
@@ -172,7 +209,7 @@ def _bytes(summary: Summary, limits: _Limits) -> Iterator[str]:
 
 
 def _forecasts(forecasts: Sequence[tuple[Pass, Forecast]], width: int) -> Iterator[str]:
-    groups: dict[str, list[str]] = {"exact": [], "inference": [], "edit": []}
+    groups: dict[str, list[str]] = {guarantee: [] for guarantee in get_args(Guarantee)}
     others = {Forecast.NEEDS_TENSORFLOW: "only TensorFlow can tell", Forecast.FAILS: "would fail"}
     for step, forecast in sorted(forecasts, key=lambda item: item[1]):
         if forecast is not Forecast.NO_CHANGE:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from graphrewrite import urls
 from graphrewrite.errors import UsageError
 from graphrewrite.ir.model import Model
 from graphrewrite.writers import atomic
@@ -22,6 +23,11 @@ def check_extra_file(
     atomic.check_writable(path)
     check_outside_input(model, path)
     if output is not None:
-        ours, theirs = Path(path).resolve(), Path(output).resolve()
+        ours, theirs = _comparable(path), _comparable(output)
         if ours.is_relative_to(theirs) or theirs.is_relative_to(ours):
             raise UsageError(f"{flag} must lie apart from the output, {output}.")
+
+
+def _comparable(path: str | os.PathLike[str]) -> Path:
+    path = urls.localized(path)
+    return Path(path) if urls.is_url(path) else Path(path).resolve()
