@@ -10,7 +10,9 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from graphrewrite import urls
 from graphrewrite.errors import ModelError, UsageError
+from graphrewrite.writers import uploading
 
 _CURRENT_FOLDER = -100  # AT_FDCWD
 _EXCHANGE = 2  # RENAME_EXCHANGE on Linux, RENAME_SWAP on macOS
@@ -55,13 +57,16 @@ def write_pieces(path: Path, pieces: Iterable[bytes]) -> None:
 
 
 def check_local(path: str | os.PathLike[str]) -> None:
-    """A URL would make a local folder with a name like `gs:`."""
+    """What `pathlib` leaves of a URL would make a local folder with a name like `gs:`."""
     if re.match(r"[a-z][a-z0-9]+:/", os.fspath(path)):
-        raise UsageError(f"{path} is a URL. Write to a local path, and copy the result there.")
+        raise UsageError(f"{path} is a URL with a slash missing. Pass it as a string, not a Path.")
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:
     """Refuses, by trying, a place where `write_file` would fail. Nothing is left behind."""
+    if urls.is_url(path := urls.localized(path)):
+        uploading.check_writable(os.fspath(path))
+        return
     check_local(path)
     try:
         target = Path(path).resolve()
@@ -78,6 +83,9 @@ def check_writable(path: str | os.PathLike[str]) -> None:
 
 def write_file(path: str | os.PathLike[str], data: bytes) -> None:
     """Creates or replaces one file, such as a report."""
+    if urls.is_url(path := urls.localized(path)):
+        uploading.write_file(os.fspath(path), data)
+        return
     target = Path(path).resolve()
     with staging_folder(target) as folder:
         if target.exists() and not target.is_file():  # A device or pipe, such as /dev/stdout.

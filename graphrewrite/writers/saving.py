@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import shutil
 from pathlib import Path
 from typing import get_args
 
+from graphrewrite import urls
 from graphrewrite.errors import UsageError, suggestion
 from graphrewrite.ir.core.module import Kind, checkpoint_of, is_modified, source_of
 from graphrewrite.ir.model import Model, require_model
@@ -15,7 +17,7 @@ from graphrewrite.ir.serde.convert_kind import converted_message
 from graphrewrite.ir.storage.side_files import MESSAGE_FILES, VARIABLES, checkpoint_beside
 from graphrewrite.ir.storage.weights import Checkpoint
 from graphrewrite.runtime.checkpoint import bundle
-from graphrewrite.writers import atomic
+from graphrewrite.writers import atomic, uploading
 from graphrewrite.writers.encoding import encode_binary, encode_text
 
 # These describe the message as it was. No loader needs them, and a stale one misleads.
@@ -29,14 +31,18 @@ def save(
     format: Kind | None = None,
     overwrite: bool = False,
 ) -> None:
-    """Writes a model, whole or not at all, and never over its own input.
+    """Writes a model to a path or a URL, whole or not at all, and never over its own input.
 
     `format` is by default the kind that was loaded. A graph file is text if its name ends in
     `.pbtxt`. The checkpoint of a MetaGraph goes beside it.
     """
     require_model(model)
-    kind = format or model.kind
+    kind, path = format or model.kind, urls.localized(path)
     check_destination(model, path, format=kind, overwrite=overwrite)
+    if urls.is_url(path):
+        write = functools.partial(save, model, format=kind)
+        uploading.save(os.fspath(path), kind, write, overwrite=overwrite)
+        return
     target = Path(path).resolve()
     if kind == "saved_model":
         is_text = model.kind == kind and source_of(model).is_text
@@ -73,6 +79,9 @@ def check_destination(
     kind = format or model.kind
     if kind not in get_args(Kind):
         raise UsageError(f"There is no format '{kind}'.{suggestion(kind, get_args(Kind))}")
+    if urls.is_url(path := urls.localized(path)):
+        uploading.check_destination(model, os.fspath(path), kind, overwrite=overwrite)
+        return
     atomic.check_local(path)
     try:
         target = Path(path).resolve()
@@ -99,6 +108,9 @@ def check_destination(
 
 def check_outside_input(model: Model, path: str | os.PathLike[str]) -> None:
     """Refuses a path whose writing would touch the files that a model was read from."""
+    if urls.is_url(path := urls.localized(path)):
+        uploading.check_outside_input(model, os.fspath(path))
+        return
     source, target = source_of(model), Path(path).resolve()
     inputs = [
         source.file,

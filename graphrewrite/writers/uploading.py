@@ -21,9 +21,8 @@ from graphrewrite.ir.storage.side_files import MESSAGE_FILES, checkpoint_beside
 _PARTS = ("variables", "assets", "assets.extra", "debug", "fingerprint.pb", "keras_metadata.pb")
 
 
-def save(model: Model, url: str, kind: Kind, *, overwrite: bool, write: Callable[[Path], None]) -> None:
-    """`write` saves the model to a local path."""
-    check_destination(model, url, kind, overwrite=overwrite)
+def save(url: str, kind: Kind, write: Callable[[Path], None], *, overwrite: bool) -> None:
+    """Uploads the model that `write` saves to a local path."""
     target = Location.of(url)
     with tempfile.TemporaryDirectory(prefix="graphrewrite-") as scratch:
         draft = Path(scratch, target.name or "model")

@@ -77,7 +77,7 @@ def test_a_config_and_a_flagfile(cli, tmp_path, encoding):
         (["rewrite", DEMO, "--passes=prune", "--passes=serve"], 2, "--passes is given twice"),
         (["rewrite", DEMO, "--outputs=a", "--outputs=b"], 2, "--outputs is given twice"),
         (["rewrite", DEMO, "--passes=serve('CPU')"], 2, "serve(device=...)"),
-        (["rewrite", "gs://bucket/model"], 3, "is a URL"),
+        (["rewrite", "gs:/bucket/model"], 3, "is a URL"),
         (["--pdb", "rewrite", DEMO], 2, "'--pdb' is not expected"),
         (["rewite", DEMO], 2, "Did you mean 'rewrite'"),
     ],
@@ -97,7 +97,7 @@ def test_a_failure_is_a_short_message_and_no_output(cli, tmp_path, arguments, st
         (GRAPH, "export/", "Add --output_format=saved_model"),
         (GRAPH, "model.meta", "Add --output_format=meta_graph"),
         (DEMO, "model.onnx", "not .onnx files"),
-        (DEMO, "gs://bucket/model", "is a URL"),
+        (DEMO, "gs:/bucket/model", "is a URL"),
     ],
 )
 def test_a_name_that_expects_something_else_is_refused(
