@@ -29,7 +29,16 @@ setup(
     ],
     extras_require={
         "tensorflow": [TENSORFLOW],  # Adds nothing; the first release documented it.
-        "test": ["flask", "flask-cors", "hypothesis", "moto[s3]>=5", "s3fs>=2023.12", "pytest", "pytest-xdist", "tf-keras>=2.15,<2.23"],
+        "test": [
+            "flask",
+            "flask-cors",
+            "hypothesis",
+            "moto[s3]>=5",
+            "s3fs>=2023.12",
+            "pytest",
+            "pytest-xdist",
+            "tf-keras>=2.15,<2.23",
+        ],
         "converters": ["onnx", "onnxruntime", "tf2onnx>=1.16"],
         "litert": ["ai-edge-litert"],
         "opencv": ["opencv-python-headless>=4.8,<5"],

@@ -1,9 +1,8 @@
 from . import passes
 from .api import rewrite, run
-from .errors import EditError, Error, ModelError, ModelWarning, PassError, UsageError
 from .commands.measuring import bench, profile, tune
 from .commands.viewing import diff, draw, inspect
-from .loaders.objects import from_object
+from .errors import EditError, Error, ModelError, ModelWarning, PassError, UsageError
 from .ir.core.builder import Builder
 from .ir.core.calls import Call, CallKind
 from .ir.core.function import Function
@@ -18,6 +17,7 @@ from .ir.types.dtypes import DType
 from .ir.types.shapes import Shape
 from .ir.types.tensors import Tensor
 from .loaders.loading import from_proto, load
+from .loaders.objects import from_object
 from .pipeline.base import GraphPass, ModelPass, Preset, UntilStable
 from .pipeline.context import Context
 from .pipeline.report import Report
@@ -66,9 +66,9 @@ __all__ = [
     "convert",
     "diff",
     "draw",
-    "inspect",
     "from_object",
     "from_proto",
+    "inspect",
     "load",
     "passes",
     "profile",

@@ -13,7 +13,9 @@ _URL_START = re.compile(rf"(?:{_SCHEME}::)*{_SCHEME}://")
 # `pathlib` leaves only one slash after the scheme.
 # A password may hold a slash or an at sign, so it reaches to the last at sign. What Azure puts in
 # front of one is a container.
-_USER = re.compile(r"(?:(?<=://)|(?<=\w:/)(?!/))(?:[^\s/:@]*:\S*|(?<!abfs://)(?<!abfss://)(?<!az://)[^\s/@]+)(?=@)")
+_USER = re.compile(
+    r"(?:(?<=://)|(?<=\w:/)(?!/))(?:[^\s/:@]*:\S*|(?<!abfs://)(?<!abfss://)(?<!az://)[^\s/@]+)(?=@)"
+)
 _QUERY = re.compile(r"(://[^\s?]*\?)([^\s'\"]*[^\s'\".,:)])")
 _SHORTEST_SECRET = 4
 

@@ -13,7 +13,6 @@ from graphrewrite import urls
 from graphrewrite.display import Result
 from graphrewrite.errors import Error
 from graphrewrite.escaping import printable
-from graphrewrite.runtime import tf_import
 
 
 class Exit(enum.IntEnum):
@@ -37,7 +36,9 @@ class Once(argparse.Action):
 
 
 def add_model_argument(parser: argparse.ArgumentParser, metavar: str = "MODEL") -> None:
-    parser.add_argument("model", metavar=metavar, help="a SavedModel, MetaGraphDef or GraphDef, by path or URL")
+    parser.add_argument(
+        "model", metavar=metavar, help="a SavedModel, MetaGraphDef or GraphDef, by path or URL"
+    )
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:

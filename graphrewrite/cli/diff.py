@@ -7,9 +7,6 @@ import argparse
 import graphrewrite as gr
 from graphrewrite.cli import common, terminal
 from graphrewrite.cli.common import Exit
-from graphrewrite.gc_pause import collector_paused
-from graphrewrite.views.difference import compare
-from graphrewrite.views.difference_text import format_difference
 
 _STYLES = {r"^\S.*": "bold", r"^  -.*": "red", r"^  \+.*": "green", r"^  ~.*?:(?= |$)": "yellow"}
 

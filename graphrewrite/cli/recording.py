@@ -74,7 +74,10 @@ class Recorder:
         if self._page:
             verification = as_json.get("verification")
             text = self._page.render(
-                report, source=urls.redacted(self._args.model), outcome=outcome, verification=verification
+                report,
+                source=urls.redacted(self._args.model),
+                outcome=outcome,
+                verification=verification,
             )
         else:
             text = common.format_json(as_json)

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import PurePath
-from typing import TYPE_CHECKING
 
 from graphrewrite import progress, urls
 from graphrewrite.errors import UsageError
 from graphrewrite.gc_pause import collector_paused
-from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.printer import format_graph
 from graphrewrite.loaders.loading import ModelOrPath, Names, OpLibraries, PathLike, open_models
 from graphrewrite.passes.registry import PassTable
@@ -18,7 +16,6 @@ from graphrewrite.views.advice import advise
 from graphrewrite.views.difference import compare
 from graphrewrite.views.drawing import sketching
 from graphrewrite.views.drawing.collapsing import DEFAULT_MAX_VERTICES, collapsed
-from graphrewrite.views.drawing.sketch import Sketch
 from graphrewrite.views.finding import find_function, find_tensors
 from graphrewrite.views.results import Diff, Drawing, Inspection, Listing, TensorSearch
 from graphrewrite.views.summary import summarize
@@ -125,7 +122,9 @@ def draw(
     if depth is not None and (around is None or depth < 0):
         raise UsageError("--depth goes with --around, and cannot be negative.")
     if around is not None and signature is not None:
-        raise UsageError("--around looks in all signatures. Give a longer address, not --signature.")
+        raise UsageError(
+            "--around looks in all signatures. Give a longer address, not --signature."
+        )
     if max_nodes < _MIN_NODES:
         raise UsageError(f"--max_nodes must be at least {_MIN_NODES}.")
     [model] = open_models([model], tags, inputs, outputs, op_libraries)
@@ -143,7 +142,9 @@ def draw(
     source = dot.to_dot(sketch)
     if output is not None and format is not None:
         progress.report("Laying out the drawing")
-        atomic.write_file(output, source.encode() if format == "dot" else dot.render(source, format))
+        atomic.write_file(
+            output, source.encode() if format == "dot" else dot.render(source, format)
+        )
     return Drawing(
         source=source,
         nodes=len(sketch.vertices),

@@ -80,7 +80,9 @@ class Download:
 
     def staged(self, source: Source) -> StagedSource:
         url = urls.redacted(self._url)
-        return StagedSource(**vars(source), staging=self._staging, url=url, origins=tuple(self._origins))
+        return StagedSource(
+            **vars(source), staging=self._staging, url=url, origins=tuple(self._origins)
+        )
 
     def _remote(self, file: Path) -> Location:
         if file == self.path:

@@ -11,13 +11,13 @@ from typing import Any, TypeAlias
 
 from google.protobuf.message import DecodeError, EncodeError
 
+from graphrewrite import urls
 from graphrewrite.errors import ModelError, UsageError
 from graphrewrite.ir.core.module import KIND_OF_MESSAGE, source_of
 from graphrewrite.ir.model import Model
+from graphrewrite.ir.storage.remote import StagedSource, TemporaryFolder
 from graphrewrite.ir.storage.side_files import MESSAGE_FILES, VARIABLES, Source, checkpoint_beside
 from graphrewrite.loaders import foreign
-from graphrewrite import urls
-from graphrewrite.ir.storage.remote import StagedSource, TemporaryFolder
 from graphrewrite.loaders.downloading import SIDE_FOLDERS, Download
 from graphrewrite.loaders.parsing import read_message
 from graphrewrite.runtime import tf_import
@@ -76,7 +76,9 @@ def _download(url: str) -> tuple[Proto, Source]:
         return message, download.staged(_find_side_files(file, kind, is_text))
 
 
-def _open(message: Proto, source: Source, tags: Names | None, inputs: Names, outputs: Names) -> Model:
+def _open(
+    message: Proto, source: Source, tags: Names | None, inputs: Names, outputs: Names
+) -> Model:
     def reread() -> Proto:
         assert source.file
         return read_message(source.file)[0]

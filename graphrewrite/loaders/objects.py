@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from graphrewrite.errors import UsageError
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.storage.remote import TemporaryFolder
 from graphrewrite.loaders.loading import load_staged

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import TypeAlias
 
+from graphrewrite import urls
 from graphrewrite.analysis.cache import Analyses
 from graphrewrite.analysis.inner_feeds import update_behind_a_feed
 from graphrewrite.errors import Error, ModelError, PassBug, PassError, UsageError
@@ -78,7 +79,10 @@ def run_pipeline(
         reports[-1] = _with_warning(reports[-1], warning)
     remove_orphaned_functions(model)
     return Report(
-        pipeline=format_pipeline(steps), before=before, after=_size(model), passes=tuple(reports)
+        pipeline=urls.redacted(format_pipeline(steps)),
+        before=before,
+        after=_size(model),
+        passes=tuple(reports),
     )
 
 
@@ -104,12 +108,15 @@ def run_pass(model: Model, step: Pass, analyses: Analyses | None = None) -> Pass
                 mark_failed(model, f"the pass {step.name} did not finish.")
             if failure is error:
                 raise
+            assert isinstance(failure, Error)
+            failure.pass_name = step.name
+            failure.function, failure.node = (name or None for name in names_of(ctx._place))
             raise failure from error
     if keeps_agreement and changes:
         mark_agreement(model)
     return PassReport(
         name=step.name,
-        text=str(step),
+        text=urls.redacted(str(step)),
         guarantee=step.guarantee,
         changed=bool(changes),
         seconds=time.perf_counter() - start,

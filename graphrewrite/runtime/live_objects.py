@@ -35,7 +35,9 @@ def export(obj: Any, input_signature: Sequence[Any] | None, path: str) -> None:
     except Error:
         raise
     except Exception as error:  # Tracing runs the user's code.
-        raise ModelError(f"The object cannot be exported: {type(error).__name__}: {error}") from error
+        raise ModelError(
+            f"The object cannot be exported: {type(error).__name__}: {error}"
+        ) from error
 
 
 def _keras_package_of(obj: Any) -> Any:
@@ -73,7 +75,9 @@ def _signatures_of(module: Any, input_signature: Sequence[Any] | None) -> Mappin
         functions["__call__"] = tf.function(module.__call__)
     if input_signature is None:
         functions = {name: f for name, f in functions.items() if f.input_signature is not None}
-    default = "__call__" if "__call__" in functions or len(functions) != 1 else next(iter(functions))
+    default = (
+        "__call__" if "__call__" in functions or len(functions) != 1 else next(iter(functions))
+    )
 
     if not functions and input_signature is None:
         raise UsageError(f"The module has no tf.function with an input signature. {_ASK_FOR_SPECS}")

@@ -27,7 +27,9 @@ def advise(model: Model, summary: Summary, forecasts: Mapping[str, Forecast]) ->
     if not summary.entries:
         return
     if any(forecasts[name] is Forecast.CHANGE for name in ("inline_functions", "prune")):
-        yield Advice("It would load and answer faster without what only training needs.", rewrite("serve"))
+        yield Advice(
+            "It would load and answer faster without what only training needs.", rewrite("serve")
+        )
     if (size := _compressible_bytes(summary)) >= _MIN_WEIGHT_BYTES and (
         size >= _MIN_WEIGHT_SHARE * sum(summary.file_bytes.values())
     ):
@@ -37,11 +39,14 @@ def advise(model: Model, summary: Summary, forecasts: Mapping[str, Forecast]) ->
         )
     if not summary.unregistered_ops:
         yield Advice(
-            "For ONNX Runtime, or with OUT.tflite for LiteRT:", command_for("convert", model, "OUT.onnx")
+            "For ONNX Runtime, or with OUT.tflite for LiteRT:",
+            command_for("convert", model, "OUT.onnx"),
         )
 
 
 def _compressible_bytes(summary: Summary) -> int:
     """Weights that are stored in fewer bytes than they take in memory are compressed already."""
-    is_compressed = summary.file_bytes.get("checkpoint", summary.variable_bytes) < summary.variable_bytes
+    is_compressed = (
+        summary.file_bytes.get("checkpoint", summary.variable_bytes) < summary.variable_bytes
+    )
     return 0 if is_compressed else summary.float32_bytes

@@ -79,7 +79,11 @@ def _rows(changes: Sequence[Change], in_full: bool) -> Iterator[list[str]]:
             before, after = change.before or "", change.after or ""
             if before == after:
                 after = "other contents"
-            yield [mark, _subject(change), *((before, after) if in_full else _excerpts(before, after))]
+            yield [
+                mark,
+                _subject(change),
+                *((before, after) if in_full else _excerpts(before, after)),
+            ]
         if rest:
             yield [mark, rest, "", ""]
 

@@ -8,7 +8,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from graphrewrite.display import Advice, AdviceList, Block, Preformatted, Result, Table, escape, to_html, to_text
+from graphrewrite.display import (
+    Advice,
+    AdviceList,
+    Block,
+    Preformatted,
+    Result,
+    escape,
+    to_html,
+    to_text,
+)
 from graphrewrite.errors import UsageError
 from graphrewrite.ir.model import Model
 from graphrewrite.pipeline.base import Pass

@@ -61,7 +61,9 @@ def summary_blocks(
     del sections["Interface"]
     if rows := list(_interface_rows(summary.entries, limits)):
         yield Table(["Signature", "", "Key", "Type", "Tensor"], rows, code=(2, 3, 4))
-    facts = ([title, "\n".join(map(printable, lines)) or "none"] for title, lines in sections.items())
+    facts = (
+        [title, "\n".join(map(printable, lines)) or "none"] for title, lines in sections.items()
+    )
     yield Table((), list(facts), code=(1,))
 
 
@@ -197,10 +199,13 @@ def _variables(summary: Summary) -> str:
 
 def _bytes(summary: Summary, limits: _Limits) -> Iterator[str]:
     constants = f" ({format_bytes(summary.constant_bytes)} of constants)"
-    yield ", ".join(
-        f"{part} {format_bytes(size)}{constants * (part == 'graph')}"
-        for part, size in summary.file_bytes.items()
-    ) or f"{format_bytes(summary.constant_bytes)} of constants"
+    yield (
+        ", ".join(
+            f"{part} {format_bytes(size)}{constants * (part == 'graph')}"
+            for part, size in summary.file_bytes.items()
+        )
+        or f"{format_bytes(summary.constant_bytes)} of constants"
+    )
     largest = (weight for weight in summary.largest if weight.bytes >= 1000)
     rows = [
         (f"{format_bytes(w.bytes):>9}", shortened(w.name, limits.name + 8), w.type) for w in largest

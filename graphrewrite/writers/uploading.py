@@ -64,7 +64,9 @@ def write_file(url: str, data: bytes) -> None:
 def _check_outside_input(model: Model, target: Location) -> None:
     source = source_of(model)
     if isinstance(source, StagedSource) and any(map(target.overlaps, source.origins)):
-        raise UsageError(f"Writing {target.url} would change the input, {source.url}. Write elsewhere.")
+        raise UsageError(
+            f"Writing {target.url} would change the input, {source.url}. Write elsewhere."
+        )
 
 
 def _replaced_files(target: Location, kind: Kind, *, overwrite: bool) -> list[str]:
@@ -126,7 +128,10 @@ def _clean_up(folder: Location, names: Sequence[str], *, with_folder: bool) -> b
         return False
     # Where folders exist on their own, TF Serving would take an empty one for a new version.
     inner = {str(parent) for name in names for parent in PurePosixPath(name).parents} - {"."}
-    for empty in [*(folder / name for name in sorted(inner, reverse=True)), *[folder] * with_folder]:
+    for empty in [
+        *(folder / name for name in sorted(inner, reverse=True)),
+        *[folder] * with_folder,
+    ]:
         with contextlib.suppress(Exception):
             if empty.is_dir() and not empty.files():
                 empty.fs.rmdir(empty.path)
