@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Mapping, Sequence
-from types import MappingProxyType
-from typing import cast
+from types import MappingProxyType, ModuleType
+from typing import Any, cast
 
 from graphrewrite.errors import UsageError
 from graphrewrite.gc_pause import collector_paused
@@ -143,9 +144,21 @@ class Model(Module):
         """A new message of the kind that was loaded. Refuses to be broken or lack weights."""
         return serialize.standalone_message(complete.for_message(self))
 
+    def to_callable(self, signature: str = "serving_default") -> Callable[..., Mapping[str, Any]]:
+        """A signature as a function, with the model as it is now. Its keys are the keywords."""
+        return _built_on_top("execution.callables").SignatureFunction(self, signature)
+
+    def _repr_html_(self) -> str:
+        return _built_on_top("views.results").model_html(self)
+
     def _original(self) -> Model:
         index, reread = self._meta_graph_index, self._reread
         return Model(reread(), reread=reread, source=self._loaded_from, meta_graph_index=index)
+
+
+def _built_on_top(module: str) -> ModuleType:
+    """For a method that is only shorthand for a higher layer, which this one does without."""
+    return importlib.import_module(f"graphrewrite.{module}")
 
 
 def require_model(given: object) -> None:

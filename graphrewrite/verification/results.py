@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from graphrewrite.display import Table, to_html
 from graphrewrite.escaping import printable
 
 _LISTED = 20
@@ -69,8 +70,24 @@ class Verification:
     def __str__(self) -> str:
         return "\n".join(map(printable, self._lines()))
 
+    def _repr_html_(self) -> str:
+        header = ["Loader", "Output", "Calls", "Abs. error", "Rel. error", "Cosine", "Top-1", ""]
+        rows = [
+            [
+                *(row.loader, row.name, str(row.calls)),
+                *(_number(row.max_absolute_error), _number(row.max_relative_error)),
+                *(_number(row.cosine, ".6f"), _number(row.top1, ".4f"), str(row.outcome)),
+            ]
+            for row in self.comparisons
+        ]
+        tables = [Table(header, rows, numeric=range(2, 7))] if rows else []
+        return to_html([*tables, "\n".join(map(printable, self._findings()))])
+
     def _lines(self) -> Iterator[str]:
         yield from _table(self.comparisons)
+        yield from self._findings()
+
+    def _findings(self) -> Iterator[str]:
         yield from _section("Notes", self.notes)
         yield from _section("Branches that no input reached", self.unreached_branches)
         yield from _section("Obstacles", self.obstacles)
