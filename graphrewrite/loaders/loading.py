@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError, EncodeError
 
 from graphrewrite import urls
 from graphrewrite.errors import ModelError, UsageError
-from graphrewrite.ir.core.module import KIND_OF_MESSAGE, source_of
+from graphrewrite.ir.core.module import KIND_OF_MESSAGE, is_modified, source_of
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.storage.remote import StagedSource, TemporaryFolder
 from graphrewrite.ir.storage.side_files import MESSAGE_FILES, VARIABLES, Source, checkpoint_beside
@@ -154,8 +154,8 @@ def command_for(command: str, model: Model, *arguments: str) -> str:
     """A command line to copy, which reads the model from where it was loaded."""
     source = source_of(model)
     path = source.url if isinstance(source, StagedSource) else source.folder or source.file
-    words = ["graphrewrite", command, shlex.quote(str(path)) if path else "MODEL", *arguments]
-    return " ".join(words)
+    name = shlex.quote(str(path)) if path and not is_modified(model) else "MODEL"
+    return " ".join(["graphrewrite", command, name, *arguments])
 
 
 def _listed(names: Names) -> list[str]:

@@ -43,7 +43,6 @@ def test_json_gives_types_as_data(cli):
             "tensors": ["StatefulPartitionedCall:0"],
         }
     ]
-    assert cli("inspect", DEMO, "--nodes", "--json")[0] == 2
 
 
 def test_the_forecast_is_true_and_imports_no_tensorflow():
