@@ -50,11 +50,11 @@ def test_a_failed_pass_is_named_with_its_function_and_node(cli, tmp_path):
     status, error = failure(cli, "rewrite", DEMO, tmp_path / "out", *flags)
     assert (status, error["kind"]) == (3, "pass")
     assert f"The pass {error['pass']} failed" in error["message"]
-    assert (error["function"], error["node"]) == ("__inference_squash_48", "Tanh")
+    assert error["function"].startswith("__inference_squash_") and error["node"] == "Tanh"
 
 
 def test_a_pass_that_refuses_is_named(cli, tmp_path):
-    passes = "--passes=keep_signatures(keys=['absent'])"
+    passes = "--passes=keep_signatures(names=['absent'])"
     status, error = failure(cli, "rewrite", DEMO, tmp_path / "out", passes)
     assert (status, error["kind"], error["pass"]) == (2, "usage", "keep_signatures")
 

@@ -89,7 +89,9 @@ class Page(html.parser.HTMLParser):
 
 
 def hostile_model():
-    return gr.from_proto(chain([HOSTILE]))
+    message = chain([HOSTILE])
+    message.node[-1].device = HOSTILE
+    return gr.from_proto(message)
 
 
 @pytest.mark.parametrize(

@@ -49,9 +49,9 @@ def export_keras(folder, padding="same"):
 def test_two_exports_are_the_same_and_one_attribute_is_one_change(tmp_path, cli, capsys):
     exports = []
     for name, padding in (("a", "same"), ("b", "same"), ("c", "valid")):
+        tf.keras.backend.clear_session()
         tf.keras.utils.set_random_seed(0)
         exports.append(export_keras(tmp_path / name, padding))
-        tf.keras.backend.clear_session()
     a, b, c = exports
     capsys.readouterr()
     assert set(gr.load(a).functions) != set(gr.load(b).functions)

@@ -38,7 +38,7 @@ def s3():
             "endpoint_url": "http://{}:{}".format(*server.get_host_and_port()),
             "key": "dummy",
             "secret": "dummy",
-            "client_kwargs": {"region_name": "us-east-1"},
+            "client_kwargs": {"region_name": "eu-west-1"},
         }
         patch.setitem(fsspec.config.conf, "s3", options)
         fsspec.filesystem("s3").mkdir("models")
