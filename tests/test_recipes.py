@@ -6,10 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import graphrewrite as gr
 from tests.support.graphs import nodes_of
 from tests.support.loaders import PYTHON_LOADERS, assert_same_values, run_graph, run_saved_model
+from tests.support.serving import warmup_records
 from tools.make_recipe_models import HEAD, HIDDEN, Accelerated, write_models
 
 PAGE = Path(__file__).parents[1] / "docs" / "recipes.md"
@@ -61,6 +63,11 @@ def nodes(path):
     return [node for graph in gr.load(path).graphs for node in graph]
 
 
+def colour_scores(folder):
+    image = np.broadcast_to(np.float32([0.2, 0.5, -1]), (1, 64, 64, 3))
+    return run_saved_model(folder, [("serving_default", {"image": image})])[0]["scores"]
+
+
 class Promises:
     """One function for each section, which is given what each of its commands printed."""
 
@@ -91,6 +98,28 @@ class Promises:
         assert [value.name for value in gr.load("body.pb").outputs] == ["hidden/Relu:0"]
         feeds = {"hidden_Relu": FEATURES, "training": False}
         answers("head", "serving_default", feeds, {"head_logits": LOGITS})
+
+    def take_image_files_and_return_labels(_):
+        orange = tf.io.encode_jpeg(np.full((30, 50, 3), [255, 128, 0], np.uint8)).numpy()
+        (result,) = run_saved_model("labeller", [("serving_default", {"image": [orange]})], "cc")
+        assert result["top_labels"].tolist() == [[b"red", b"green"]]
+
+    def warm_a_model_up_in_tensorflow_serving(*_):
+        assert [b"pixels" in record for record in warmup_records(Path("warm_renamed"))] == [
+            True
+        ] * 2
+
+    def make_a_model_a_quarter_of_the_size(_):
+        small, whole = (
+            sum(f.stat().st_size for f in Path(p).rglob("*.*")) for p in ("small", "colours")
+        )
+        assert small < 0.3 * whole
+        assert_same_values(colour_scores("colours"), colour_scores("small"), atol=1e-3)
+
+    def compute_in_16_bits_or_in_float32_again(*_):
+        for path, dtype in (("half", gr.DType.FLOAT16), ("full", gr.DType.FLOAT32)):
+            assert {node.attrs["T"] for node in nodes_of(gr.load(path), "MatMul")} == {dtype}
+            assert_same_values(colour_scores("colours"), colour_scores(path), atol=0.01)
 
     def run_a_gpu_model_on_a_cpu_host(*_):
         assert not any(node.device for node in nodes("anywhere"))

@@ -27,6 +27,7 @@ from graphrewrite.runtime import schema, tf_import
 OPTIONS = {
     "add_top_k": "output='y', k=1",
     "bind_inputs": "values={'x': 1.0}",
+    "convert_precision": "to='float16'",
     "decode_images": "input='x', size=2",
     "expose": "outputs={'seen': 'x'}",
     "extract": "inputs=['x'], outputs=['y']",

@@ -13,6 +13,7 @@ v1 = tf.compat.v1
 
 HIDDEN = np.linspace(-1, 1, 12, dtype="float32").reshape(4, 3)
 HEAD = np.linspace(1, -0.5, 6, dtype="float32").reshape(3, 2)
+COLOURS = ["red", "green", "blue"]
 
 
 class Classifier(tf.Module):
@@ -54,6 +55,18 @@ class Accelerated(tf.Module):
         return self.gelu(hidden)
 
 
+class Colours(tf.Module):
+    """Scores an image of pixels between -1 and 1 by its strongest colour."""
+
+    def __init__(self):
+        noise = np.random.default_rng(0).normal(0, 1e-3, (64 * 64 * 3, 3))
+        self.kernel = tf.Variable((np.tile(np.eye(3), (64 * 64, 1)) / 1024 + noise).astype("f"))
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 64, 64, 3], name="image")], autograph=False)
+    def predict(self, image):
+        return {"scores": tf.nn.softmax(tf.reshape(image, [-1, 64 * 64 * 3]) @ self.kernel)}
+
+
 def frozen_graph():
     with tf.Graph().as_default() as graph:
         x = v1.placeholder(tf.float32, [None, 4], name="Placeholder")
@@ -69,6 +82,9 @@ def write_models(folder):
     tf.saved_model.save(model, str(folder / "classifier"), signatures=signatures)
     model = Accelerated()
     tf.saved_model.save(model, str(folder / "accelerated"), signatures=model.predict)
+    model = Colours()
+    tf.saved_model.save(model, str(folder / "colours"), signatures=model.predict)
+    (folder / "labels.txt").write_text("".join(f"{name}\n" for name in COLOURS))
     (folder / "frozen.pb").write_bytes(frozen_graph().SerializeToString())
 
 

@@ -33,6 +33,8 @@ from .interface.rename_inputs import RenameInputs
 from .interface.rename_outputs import RenameOutputs
 from .interface.rename_signatures import RenameSignatures
 from .interface.set_input_shapes import SetInputShapes
+from .precision.compress_weights import CompressWeights
+from .precision.convert_precision import ConvertPrecision
 from .presets.portable import Portable
 from .presets.prepare import Prepare
 from .presets.serve import Serve
@@ -54,6 +56,8 @@ __all__ = [
     "AssignConstDevices",
     "BindInputs",
     "ClearDevices",
+    "CompressWeights",
+    "ConvertPrecision",
     "DecodeImages",
     "Expose",
     "Extract",

@@ -128,6 +128,7 @@ def run_pass(model: Model, step: Pass, analyses: Analyses | None = None) -> Pass
         counts=dict(ctx._counts),
         skips=tuple(ctx._skips),
         warnings=tuple(ctx._warnings),
+        errors=dict(ctx._errors),
     )
 
 

@@ -28,6 +28,7 @@ TERA = [2**20, 2**20]
 OPTIONS = {
     "add_top_k": "output='y', k=1",
     "bind_inputs": "values={'x': 1.0}",
+    "convert_precision": "to='float16'",
     "decode_images": "input='x', size=2",
     "expose": "outputs={'seen': 'x'}",
     "extract": "outputs=['y']",

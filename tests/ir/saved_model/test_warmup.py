@@ -64,7 +64,7 @@ def source(plain, tmp_path):
 def test_requests_follow_an_edit(source, passes, expected):
     result, report = rewritten(source, passes)
     assert logs(result) == expected
-    assert "warm-up file" not in str(report)
+    assert "warm-up" not in str(report)
     calls = [
         (r.model_spec.signature_name or "serving_default", r.inputs)
         for r in (log.predict_log.request for log in expected)
@@ -82,6 +82,21 @@ def test_requests_follow_an_outside_authors_pass(source):
             model.remove_signature("other")
 
     assert logs(rewritten(source, [Move()])[0]) == [MAIN, predict("moved", {"d": A})]
+
+
+def test_requests_follow_an_edit_outside_any_pass(source, tmp_path):
+    model = gr.load(source)
+    old = model.signatures["other"]
+    model.set_signature("other", inputs={"d": old.inputs["c"]}, outputs=old.outputs)
+    gr.save(model, tmp_path / "out")
+    assert logs(tmp_path / "out") == [MAIN, predict("other", {"d": A})]
+
+
+def test_the_check_command_exits_with_1(source, cli):
+    assert cli("check", source)[0] == 0
+    write_warmup(source, [predict("gone", {})])
+    status, out, _ = cli("check", source)
+    assert status == 1 and "warm-up" in out
 
 
 def test_what_cannot_follow_is_dropped(source):

@@ -1,0 +1,64 @@
+"""Finds the axis along which a weight gets its int8 scales, from the ops that read it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from graphrewrite.errors import EditError
+from graphrewrite.ir.core.calls import Call
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.types import op_families
+
+_MIN_ELEMENTS_PER_SCALE = 8
+_KEEP_THE_SHAPE = op_families.PASS_THROUGH | op_families.V1_ROUTERS | {"Cast"}
+
+
+class Channels(NamedTuple):
+    """The slices of a weight along one axis."""
+
+    axis: int
+    are_summed: bool = False  # Whether each output is a weighted sum over one of them.
+
+
+def channels_of(weight: Node) -> Channels:
+    """The output channels if they are large enough, or else other slices that are."""
+    shape = weight.attrs["value"].shape
+    rank, size = len(shape), math.prod(shape)
+    by_readers = (_channels_for(node, slot) for node, slot in uses_of(weight.outputs[0]))
+    wanted = next(filter(None, by_readers), Channels(-1, are_summed=True))
+    choices = [wanted._replace(axis=wanted.axis % rank), *map(Channels, reversed(range(rank)))]
+    for choice in choices if max(shape) < size else ():
+        if 1 < shape[choice.axis] <= size // _MIN_ELEMENTS_PER_SCALE:
+            return choice
+    raise EditError("it is a vector, or too small for int8 with a scale for each channel")
+
+
+def uses_of(weight: Value) -> Iterator[tuple[Node, int]]:
+    """The inputs that get a weight, also inside functions and loops."""
+    pending, seen = [weight], {weight}
+    for value in pending:
+        for node, slot in value.uses:
+            yield node, slot
+            following: list[Value] = []
+            if node.op in _KEEP_THE_SHAPE:
+                following += node.outputs
+            elif (call := Call.of(node)) and slot >= call.first_operand:
+                index = slot - call.first_operand
+                following += [a for f in call.functions for a in f.arguments[index : index + 1]]
+            pending += [new for new in dict.fromkeys(following) if new not in seen]
+            seen.update(following)
+
+
+def _channels_for(node: Node, slot: int) -> Channels | None:
+    if node.op in op_families.MATMULS:
+        flags = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
+        is_transposed = bool(node.attrs.get(flags[slot == 1]))
+        return Channels(-1 if is_transposed != (slot == 1) else -2, are_summed=True)
+    if node.op in op_families.CONVOLUTIONS and slot == 1:
+        is_second_last = node.op in {*op_families.TRANSPOSED_CONVOLUTIONS, "DepthwiseConv2dNative"}
+        return Channels(-2 if is_second_last else -1, are_summed=True)
+    is_lookup = node.op in ("Gather", "GatherV2") or node.op.startswith("SparseSegment")
+    return Channels(0) if is_lookup and slot == 0 else None

@@ -1,0 +1,48 @@
+"""What both passes need to see weights as constants, and to read ones of any size."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Set
+
+import numpy as np
+
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.saved_model.endpoints import endpoints_of
+from graphrewrite.ir.types.tensors import Array, Tensor, row_blocks, stored_bytes
+from graphrewrite.pipeline.context import Context
+from graphrewrite.transforms.freezing import freeze_variables
+
+_BLOCK_BYTES = 2**24
+_SMALL_BYTES = 2**16
+
+
+def frozen_copy(model: Model) -> Model:
+    """A copy on which to look for work, so that a model without any is left as it is."""
+    copy = model.copy()
+    freeze_variables(copy, Context(copy))
+    return copy
+
+
+def served_nodes(model: Model) -> Set[Node]:
+    """The nodes of all graphs that requests run, as opposed to those that only loading runs."""
+    outputs = (value.node for e in endpoints_of(model) for value in e.top.output_values)
+    top = ancestors(outputs)
+    called = [f for f in model.functions.values() if any(caller in top for caller in f.callers)]
+    functions = [*called, *model.functions.reachable(called)] if called else []
+    return dict.fromkeys([*top, *(node for f in functions for node in f.nodes)]).keys()
+
+
+def is_large_splat(tensor: Tensor) -> bool:
+    """Whether the model stores one element for many, so that decoding them would inflate it."""
+    return tensor.nbytes > max(stored_bytes(tensor), _SMALL_BYTES)
+
+
+def blocks(tensor: Tensor) -> Iterator[Array]:
+    """A float tensor in blocks of rows, as float32 or wider."""
+    if not tensor.shape or not tensor.size:
+        parts = iter([tensor.numpy()])
+    else:
+        parts = row_blocks(tensor, max(1, _BLOCK_BYTES * tensor.shape[0] // tensor.nbytes))
+    return (part.astype(np.float32) if part.itemsize < 4 else part for part in parts)

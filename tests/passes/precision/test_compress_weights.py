@@ -1,0 +1,197 @@
+import shutil
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import graphrewrite as gr
+from graphrewrite.passes.precision import _lookups, _weights, compress_weights
+from graphrewrite.passes.precision._weights import served_nodes
+from graphrewrite.testing import assert_pass_contract
+from tests.support.graphs import export, graph_def, nodes_of, placeholder, reasons, rewritten
+from tests.support.loaders import LOADERS, assert_same_results, run_graph, run_saved_model
+
+v1 = tf.compat.v1
+
+RNG = np.random.default_rng(0)
+W = RNG.normal(0, 0.1, (128, 64)).astype("float32")
+X = RNG.normal(0, 1, (3, 128)).astype("float32")
+CALLS = [("serving_default", {"x": X})]
+
+
+def size(folder):
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+
+
+def restored(weight, options="", use=lambda w: w):
+    """What `use(weight)` is after compression in a bare graph, and the report."""
+    model = gr.from_proto(graph_def(lambda: tf.identity(use(tf.constant(weight, name="w")), "y")))
+    report = gr.run(model, f"compress_weights({options})")
+    assert not gr.run(model, f"compress_weights({options})").changed
+    return run_graph(model.to_proto(), "y:0"), report
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    keras, folder = tf.keras, tmp_path_factory.mktemp("compress") / "in"
+    keras.utils.set_random_seed(0)
+    dense = keras.layers.Dense
+    layers = [dense(1024), keras.layers.BatchNormalization(), dense(512, name="head")]
+    keras.Sequential([keras.Input((128,), name="x"), *layers]).export(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("passes", "share", "atol"),
+    [
+        ("compress_weights", 0.28, 0.03),
+        ("serve,compress_weights(to='int8')", 0.27, 0.03),
+        ("serve,compress_weights(to='float16')", 0.52, 0.002),
+        ("compress_weights(to='bfloat16'),serve", 0.52, 0.02),
+    ],
+)
+def test_a_keras_export_shrinks_and_runs_in_every_loader(source, passes, share, atol):
+    result, _ = rewritten(source, passes, passes)
+    weights = 4 * (128 * 1024 + 1024 * 512)
+    assert size(result) < share * weights + 20_000
+    assert_same_results(source, result, CALLS, atol=atol)
+    assert "Cast" not in {node.op for node in served_nodes(gr.load(result))}
+
+
+def test_a_served_model_on_disk_stays_small_when_served_or_saved_again(source, tmp_path):
+    served, _ = rewritten(source, "serve", "served")
+    small, report = rewritten(served, "compress_weights", "small")
+    (entry,) = report.passes
+    assert entry.counts["weight bytes after"] < 0.26 * entry.counts["weight bytes before"]
+    assert len(entry.errors) == 2 and 0 < max(entry.errors.values()) < 1 / 127
+    again, _ = rewritten(small, "serve", "again")
+    assert size(again) < 1.01 * size(small)
+    loaded = tf.saved_model.load(again)
+    tf.saved_model.save(loaded, tmp_path / "saved", loaded.signatures)
+    assert_same_results(small, again, CALLS)
+    assert_same_results(small, tmp_path / "saved", CALLS, atol=1e-5)
+
+
+@pytest.mark.parametrize(("keep", "count"), [("head", 1), ("MatMul", 0), ("Conv2D", 2)])
+def test_keep(source, keep, count):
+    (entry,) = gr.run(gr.load(source), f"compress_weights(keep=['{keep}'])").passes
+    assert len(entry.errors) == count
+
+
+def test_the_contract_with_a_stated_bound(source):
+    assert_pass_contract(source, "compress_weights", min_cosine=0.9999)
+
+
+def test_a_tf1_model_with_a_table_a_loop_and_state(tmp_path):
+    v1.disable_control_flow_v2()
+    try:
+        with tf.Graph().as_default(), v1.Session() as session:
+            x = placeholder("x", shape=[3, 128])
+            w, total = v1.Variable(W, use_resource=False), v1.Variable(W, name="total")
+            table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([1], [2.0]), 0)
+            step = lambda i, h: (i + 1, tf.tanh(h @ W[:64]))  # noqa: E731
+            h = tf.while_loop(lambda i, _: i < 2, step, (0, x @ w))[1]
+            outputs = {"y": h * table.lookup(tf.constant(1)), "total": total.assign_add(W) + 0}
+            session.run(v1.global_variables_initializer())
+            init = v1.tables_initializer()
+            v1.saved_model.simple_save(session, str(tmp_path / "in"), {"x": x}, outputs, init)
+    finally:
+        v1.enable_control_flow_v2()
+    result, report = rewritten(tmp_path / "in", "compress_weights")
+    assert "writes it" in reasons(report)["total"]
+    assert report.passes[0].counts["weights compressed"] == 3
+    assert_same_results(tmp_path / "in", result, CALLS * 2, atol=0.05)
+
+
+@pytest.mark.parametrize("to", ["int8", "float16"])
+@pytest.mark.parametrize("piece_bytes", [2**30, 2**11])
+def test_a_large_table_stays_small_in_memory(tmp_path, monkeypatch, to, piece_bytes):
+    monkeypatch.setattr(_lookups, "_LARGE_TABLE_BYTES", 2**10)
+    monkeypatch.setattr(_weights, "_BLOCK_BYTES", 2**12)
+    monkeypatch.setattr(compress_weights, "_PIECE_BYTES", piece_bytes)
+    rows = W * np.logspace(-2, 2, 128, dtype="float32")[:, None]
+    table, spec = tf.Variable(rows), tf.TensorSpec([None, 2], tf.int32, "ids")
+    source = export(tmp_path / "in", lambda ids: tf.gather(table, ids), spec, table=table)
+    result, _ = rewritten(source, f"compress_weights(to='{to}')")
+    shutil.rmtree(source)
+    assert gr.DType.FLOAT32 not in {
+        n.attrs["dtype"] for n in nodes_of(gr.load(result), "VarHandleOp")
+    }
+    ids = np.arange(128).reshape(-1, 2)
+    for loader in LOADERS:
+        (answer,) = run_saved_model(result, [("serving_default", {"ids": ids})], loader)
+        errors = np.abs(answer["output_0"] - rows[ids]).max(-1)
+        assert (errors <= np.abs(rows[ids]).max(-1) / 250).all()
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "use"),
+    [
+        ((64, 32), 1, lambda w: tf.ones([1, 64]) @ w),
+        ((64, 32), 0, lambda w: tf.matmul(tf.ones([1, 32]), w, transpose_b=True)),
+        ((64, 32), 0, lambda w: w @ tf.ones([32, 1])),
+        ((3, 3, 16, 16), 3, lambda w: tf.nn.conv2d(tf.ones([1, 3, 3, 16]), w, 1, "VALID")),
+        (
+            (3, 3, 64, 2),
+            2,
+            lambda w: tf.nn.depthwise_conv2d(tf.ones([1, 3, 3, 64]), w, [1] * 4, "VALID"),
+        ),
+    ],
+)
+def test_each_output_channel_has_its_own_scale(shape, axis, use):
+    scales = np.logspace(-6, 6, shape[axis]).reshape(-1, *[1] * (len(shape) - axis - 1))
+    weight = (RNG.uniform(0.5, 1, shape) * scales).astype("float32")
+    actual, report = restored(weight, use=use)
+    assert report.changed
+    np.testing.assert_allclose(actual, use(tf.constant(weight)), rtol=0.005)
+
+
+def test_the_rounding_errors_of_a_channel_cancel():
+    weight = np.where(W > -0.1, W, 0)
+    actual, _ = restored(weight)
+    steps = (actual - weight) / (np.abs(weight).max(0) / 127)
+    assert np.abs(steps.sum(0)).max() < 0.501 and np.abs(steps).max() < 0.65
+    assert not actual[weight == 0].any()
+
+
+@pytest.mark.parametrize("to", ["int8", "float16", "bfloat16"])
+@pytest.mark.parametrize("factor", [1e-20, 1e7, 1e38])
+def test_any_magnitude_is_held(to, factor):
+    weight = W * np.float32(factor)
+    actual, report = restored(weight, f"to='{to}'")
+    assert report.changed
+    np.testing.assert_allclose(actual, weight, atol=np.abs(weight).max() / 200)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_other_float_types(dtype):
+    actual, report = restored(W.astype(dtype))
+    assert report.changed and actual.dtype == dtype
+    np.testing.assert_allclose(actual, W, atol=0.003)
+
+
+@pytest.mark.parametrize(
+    ("weight", "to", "reason"),
+    [
+        (np.where(W > 0.2, -np.inf, W), "float16", "infinities"),
+        (np.where(W > 0.2, np.nan, W), "int8", "NaNs"),
+        (np.where(W > 0, -1e9, W), "int8", "many would be zero"),
+        (np.where(W > 0.3, 1e30, W), "float16", "many would be zero"),
+        (np.where(W > 0, np.finfo("float32").max, 0), "bfloat16", "would become infinite"),
+        (np.arange(4096).reshape(64, 64), "float16", "whole numbers"),
+        (W.ravel(), "int8", "vector"),
+    ],
+)
+def test_what_the_type_cannot_hold_is_skipped(weight, to, reason):
+    actual, report = restored(weight.astype("float32"), f"to='{to}'")
+    assert reason in reasons(report)["w"]
+    np.testing.assert_array_equal(actual, weight.astype("float32"))
+
+
+def test_a_bare_graph_stays_small_through_serve():
+    before = graph_def(lambda: tf.matmul(placeholder("x", shape=[3, 128]), W, name="y"))
+    model = assert_pass_contract(before, "compress_weights", verify=False)
+    gr.run(model, "serve")
+    assert model.to_proto().ByteSize() < 0.3 * before.ByteSize()
+    np.testing.assert_allclose(run_graph(model.to_proto(), "y:0", {"x:0": X}), X @ W, atol=0.04)
+    assert not gr.run(gr.from_proto(before), f"compress_weights(min_bytes={W.nbytes + 1})").changed
