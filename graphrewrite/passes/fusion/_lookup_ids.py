@@ -259,7 +259,8 @@ class Lanes:
         elif first.op == _FAST_HASH:
             result = self._hash(run, operands[0], [v.node.attrs["num_buckets"] for v in values])
         else:
-            result = getattr(b, first.op)(*operands, **_attrs(first.value.node))
+            node = first.value.node
+            result = getattr(b, node.op)(*operands, **_attrs(node))
         return result
 
     def _hash(self, run: int, strings: Value, bucket_counts: list[int]) -> Value:

@@ -12,7 +12,7 @@ from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.passes.fusion._lookup_ids import Lanes, Terms, lane_numbers
+from graphrewrite.passes.fusion._lookup_ids import Lanes, Terms, first_sizes, lane_numbers
 from graphrewrite.passes.fusion._lookup_patterns import literal, supersede, view
 from graphrewrite.passes.fusion._lookup_siblings import JoinedTable, Lookup
 from graphrewrite.passes.fusion._sparse_inputs import (
@@ -34,6 +34,11 @@ class SparseLookup(Lookup):
     rows: SparseRows
     combiner: str
     weights: Value | None
+    pairing: Value | None
+    """If set, the mask `ids >= 0` broadcast against the weights, which may differ in number.
+
+    They do where a dense input has an empty string or a zero weight, since each is left out alone.
+    """
     drops_ids: bool
     """Whether there may be negative ids, which do not count."""
     drops_weights: bool
@@ -44,10 +49,15 @@ class SparseLookup(Lookup):
     """If set, `table` is computed from this node's distinct ids, and has one row for each."""
 
     def rewrite_alone(self) -> None:
-        b, ids, table, weights = Builder(self.result), self.ids.value, self.table, self.weights
-        conditions = [b.GreaterEqual(ids, 0)] if self.drops_ids else []
-        conditions += [b.Greater(weights, 0)] if self.drops_weights else []
-        entries = [ids, row_numbers(b, [self.rows]), *filter(None, [weights])]
+        b, table = Builder(self.result), self.table
+        entries = [self.ids.value, row_numbers(b, [self.rows]), *filter(None, [self.weights])]
+        conditions = []
+        if self.pairing:
+            entries = _retain(b, [self.pairing], entries)
+        elif self.drops_ids:
+            conditions.append(b.GreaterEqual(entries[0], 0))
+        if self.drops_weights:
+            conditions.append(b.Greater(entries[2], 0))
         ids, segments, *kept_weights = _retain(b, conditions, entries)
         if self.unique:
             # Were the Unique to stay, Grappler would replace a ResourceGather behind it with a
@@ -74,7 +84,11 @@ class SparseLookup(Lookup):
         ]
         conditions = [b.GreaterEqual(lanes.ids, 0)] if any(one.drops_ids for one in lookups) else []
         if weights := [lookup.weights for lookup in lookups if lookup.weights]:
-            entries.append(b.ConcatV2(weights, 0) if len(weights) > 1 else weights[0])
+            if lookups[0].pairing:
+                paired, is_kept = _paired_weights(b, lanes, weights, conditions)
+                entries, conditions = [*entries, paired], [is_kept]
+            else:
+                entries.append(b.ConcatV2(weights, 0) if len(weights) > 1 else weights[0])
             keeps_all = np.array([not lookup.drops_weights for lookup in lookups])
             if not keeps_all.all():
                 counts_in = b.Greater(entries[-1], 0)
@@ -92,6 +106,29 @@ class SparseLookup(Lookup):
             result = reduction.combined_by_lane(combiners, lane_of_row, divides_by_zero)
         results: Sequence[Value] = b.SplitV(result, counts, 0, num_split=len(lookups))
         return results
+
+
+def _paired_weights(
+    b: Builder, lanes: Lanes, weights: Sequence[Value], conditions: Sequence[Value]
+) -> tuple[Value, Value]:
+    """The weight of each id, and whether the id is kept: what `pairing` does in each lane.
+
+    Broadcasting fails unless the two lengths are equal or one is 1. A single id without a weight
+    is dropped. Any other id that is kept needs a weight, and no weight may follow the last.
+    """
+    id_counts = lanes.lengths
+    counts = first_sizes(b, b.ShapeN(weights, out_type=DType.INT64), 1)
+    has_single = b.LogicalOr(b.Equal(id_counts, 1), b.Equal(counts, 1))
+    broadcasts = b.LogicalOr(b.Equal(id_counts, counts), has_single)
+    # Position 0 holds a stand-in for the dropped ids, and a gather fails at position -1.
+    starts = b.AddV2(b.Cumsum(counts, 0, exclusive=True), 1)
+    starts = b.GatherV2(starts, b.SelectV2(broadcasts, np.arange(len(weights)), -1), 0)
+    ends = b.SelectV2(b.LessEqual(counts, id_counts), b.AddV2(starts, counts), 0)
+    _, positions = b.RaggedRange(starts, b.AddV2(starts, id_counts), 1)
+    positions = b.SelectV2(b.Less(positions, lanes.spread(ends)), positions, -1)
+    is_accompanied = lanes.spread(b.NotEqual(b.AddV2(id_counts, counts), 1))
+    is_kept = functools.reduce(b.LogicalAnd, conditions, is_accompanied)
+    return b.GatherV2(b.ConcatV2([[0], *weights], 0), b.SelectV2(is_kept, positions, 0), 0), is_kept
 
 
 def _retain(b: Builder, conditions: Sequence[Value], vectors: list[Value]) -> list[Value]:

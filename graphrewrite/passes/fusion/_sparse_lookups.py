@@ -77,12 +77,16 @@ def match_sparse_lookup(node: Node, terms: Terms, ctx: Context) -> SparseLookup 
     filled_weights = reduction.weights
     weights = filled_weights and source(filled_weights.node.inputs[1])
     entries, drops_weights = _before_pruning(_Entries(indices, ids, weights), terms, ctx)
+    pairing = None
     default_id = literal(default_id)
     if not isinstance(default_id, int) or default_id < 0:
         raise Mismatch("its default id is negative or not a constant")
     if select is None:  # Empty rows do get the default id's embedding.
         entries = _Entries(fill.outputs[0], fill.outputs[1], filled_weights)
         rows, drops_ids, drops_weights = SparseRows(entries.indices, shape), False, False
+    elif unpaired := _before_pairing(entries, shape, terms, ctx):
+        entries, rows, pairing = unpaired
+        drops_ids = terms.of(entries.ids).may_be_negative
     elif found := _known_rows(entries, shape, terms, ctx):
         rows, drops_ids = found, not weights and terms.of(entries.ids).may_be_negative
     else:
@@ -95,14 +99,15 @@ def match_sparse_lookup(node: Node, terms: Terms, ctx: Context) -> SparseLookup 
     return SparseLookup(
         result=result,
         ids=terms.of(entries.ids),
-        kind=(weights is not None, divides_by_zero, is_wide or reduction.combiner),
-        kernel_count=3 + 5 * (drops_ids or drops_weights) + 4 * (weights is not None),
+        kind=(weights is None, pairing is None, divides_by_zero, is_wide or reduction.combiner),
+        kernel_count=3 + 5 * (drops_ids or drops_weights) + 4 * bool(weights) + 5 * bool(pairing),
         table=table,
         table_reader=table_reader,
         obstacle="its table is not one constant that it reads as it is" if unique else None,
         rows=rows,
         combiner=reduction.combiner,
         weights=entries.weights,
+        pairing=pairing,
         drops_ids=drops_ids,
         drops_weights=drops_weights,
         divides_by_zero=divides_by_zero,
@@ -226,11 +231,7 @@ def _table(
 
 
 def _before_pruning(entries: _Entries, terms: Terms, ctx: Context) -> tuple[_Entries, bool]:
-    """Goes up past the pruning that merged lookups can share. Tells if that drops weights.
-
-    With weights, the pruning of ids stays as it is. It broadcasts the ids against the weights,
-    which differ in number when a dense input has an empty string or a zero.
-    """
+    """Goes up past the pruning of weights, or of ids without weights. Tells if it drops weights."""
     drops_weights = False
     mask, before = _retained(entries, ctx)
     if mask and before.weights and _compares(mask, "Greater", before.weights):
@@ -244,6 +245,22 @@ def _before_pruning(entries: _Entries, terms: Terms, ctx: Context) -> tuple[_Ent
     if not is_pruned and terms.of(entries.ids).may_be_negative:
         raise Mismatch("it does not drop negative ids")
     return entries, drops_weights
+
+
+def _before_pairing(
+    entries: _Entries, shape: Value, terms: Terms, ctx: Context
+) -> tuple[_Entries, SparseRows, Value] | None:
+    """Goes up past the pruning of ids by the mask `(ids >= 0) & ones_like(weights)`."""
+    mask, before = _retained(entries, ctx)
+    match view(mask) if mask and before.weights else None:
+        case "LogicalAnd", [is_valid, ones] if _compares(is_valid, "GreaterEqual", before.ids):
+            op, operands = view(ones)
+        case _:
+            return None
+    if op != "Fill" or view(operands[0]) != ("Shape", [before.weights]) or not literal(operands[1]):
+        return None
+    rows = _known_rows(before._replace(weights=None), shape, terms, ctx)
+    return (before, rows, mask) if mask and rows and ctx.shape(ones).rank == 1 else None
 
 
 def _retained(entries: _Entries, ctx: Context) -> tuple[Value | None, _Entries]:

@@ -12,6 +12,7 @@ from tests.support.loaders import (
     LOADERS,
     assert_same_values,
     graph_session,
+    run_graph,
     run_saved_model,
 )
 
@@ -224,6 +225,30 @@ def test_siblings_may_have_different_batch_sizes(lookup):
     fused.assert_same(dense_feeds(12, x0=[[2]]))
 
 
+def test_a_declared_batch_size_of_one_is_not_baked_in():
+    def build():
+        inputs = [placeholder(f"x{number}", tf.int64, [1, 1]) for number in range(12)]
+        tf.concat([tf.gather(table(n), ids) for n, ids in enumerate(inputs * 2)], 1, name="y")
+
+    fused = Fused(graph_def(build))
+    assert fused.ops["SplitV"] == 1
+    for node in (*fused.before.node, *fused.after.node):
+        if node.op == "Placeholder":  # TF Serving feeds a whole batch, whatever is declared.
+            node.attr["shape"].shape.dim[0].size = -1
+    fused.assert_same(dense_feeds(12))
+
+
+def test_an_input_with_a_default_can_still_be_fed():
+    def lookup(number, ids):
+        return gather(number, v1.placeholder_with_default(ids, [None, 1], name=f"z{number}"))
+
+    model = gr.from_proto(before := concatenated(lookup, 12), inputs=["z3:0"], outputs=["y:0"])
+    gr.run(model, "serve")
+    feeds = {name: ids for name, ids in dense_feeds(12, z3=[[0], [4]]).items() if name != "x3:0"}
+    assert nodes_of(model, "SplitV")
+    assert_same_values(run_graph(before, "y:0", feeds), run_graph(model.to_proto(), "y:0", feeds))
+
+
 def test_an_output_needs_only_the_inputs_that_it_needed():
     def build():
         results = list(itertools.starmap(safe_lookup, enumerate(dense_inputs(2 * MANY))))
@@ -255,6 +280,33 @@ def test_ids_of_another_feature_are_not_misaligned():
     feeds = dense_feeds() | {f"z{number}:0": [[1], [2]] for number in range(MANY)}
     fused.assert_same(feeds)
     fused.assert_both_fail(feeds | {"z0:0": [[1], [2], [3]], "z1:0": [[1]]})
+
+
+def test_ids_and_weights_that_differ_in_number():
+    """Each is left out of a dense input by itself, and the lookup broadcasts what remains."""
+
+    def build():
+        results = []
+        for number in range(3):
+            ids = sparse_of(placeholder(f"x{number}", tf.int64, [1, None]))
+            weights = ids.with_values(placeholder(f"w{number}", tf.float32, [None]))
+            results.append(tf2_lookup()(table(number), ids, weights, COMBINERS[number]))
+        tf.concat(results, 1, name="y")
+
+    def answer(session, ids, weights):
+        feeds = {"x0:0": [[1]], "w0:0": [5], "x1:0": [ids], "w1:0": weights}
+        try:
+            return session.run("y:0", feeds | {"x2:0": [[3, 4]], "w2:0": [6, 7]})
+        except tf.errors.InvalidArgumentError:
+            return "failed"
+
+    fused = Fused(graph_def(build))
+    assert fused.ops["SplitV"] == 1 and fused.ops["Where"] == 3 + 1
+    with graph_session(fused.before) as old, graph_session(fused.after) as new:
+        for length, count in itertools.product(range(4), repeat=2):
+            for ids in itertools.product([2, -2], repeat=length):
+                weights = [2, -1, 3][:count]
+                assert_same_values(answer(old, ids, weights), answer(new, ids, weights), rtol=1e-5)
 
 
 def test_tables_are_joined_up_to_a_size():
