@@ -22,7 +22,11 @@ from .folding.fold_constants import FoldConstants
 from .folding.simplify_ops import SimplifyOps
 from .functions.inline_functions import InlineFunctions
 from .functions.select_implementations import SelectImplementations
+from .fusion.fuse_attention import FuseAttention
 from .fusion.fuse_embeddings import FuseEmbeddings
+from .fusion.fuse_rnns import FuseRnns
+from .fusion.simplify_gelus import SimplifyGelus
+from .fusion.simplify_layer_norms import SimplifyLayerNorms
 from .interface.add_signature import AddSignature
 from .interface.bind_inputs import BindInputs
 from .interface.chain import Append, Prepend
@@ -44,6 +48,7 @@ from .serving.decode_images import DecodeImages
 from .weights.freeze_variables import FreezeVariables
 from .weights.repair_variables import RepairVariables
 from .weights.store_weights import StoreWeights
+from .xla.compile_with_xla import CompileWithXla
 from .xla.form_xla_clusters import FormXlaClusters
 from .xla.strip_xla import StripXla
 
@@ -56,6 +61,7 @@ __all__ = [
     "AssignConstDevices",
     "BindInputs",
     "ClearDevices",
+    "CompileWithXla",
     "CompressWeights",
     "ConvertPrecision",
     "DecodeImages",
@@ -67,8 +73,10 @@ __all__ = [
     "FoldDeviceIndex",
     "FormXlaClusters",
     "FreezeVariables",
+    "FuseAttention",
     "FuseDilatedConvs",
     "FuseEmbeddings",
+    "FuseRnns",
     "Grappler",
     "InlineFunctions",
     "KeepSignatures",
@@ -91,6 +99,8 @@ __all__ = [
     "Serve",
     "SetDevice",
     "SetInputShapes",
+    "SimplifyGelus",
+    "SimplifyLayerNorms",
     "SimplifyOps",
     "SinkIntoBranches",
     "StoreWeights",

@@ -1,0 +1,67 @@
+"""Which nodes can move into a function that XLA compiles, and still do what they did."""
+
+from __future__ import annotations
+
+from graphrewrite.ir.core.calls import Call
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.attr_names import CLUSTER_ATTRS, MUST_COMPILE
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.passes.xla._differences import difference
+from graphrewrite.runtime.xla_kernels import xla_kernels_for
+
+# XLA needs every shape while it compiles.
+_SHAPED_BY_DATA = frozenset(
+    {"Where", "Unique", "UniqueV2", "DynamicPartition", "ListDiff", "Bincount", "DenseBincount"}
+    | {"SegmentSum", "NonMaxSuppressionV3", "NonMaxSuppressionV4", "SparseToDense"}
+    | {"EmptyTensorList", "TensorListPushBack", "TensorListPopBack"}
+)
+
+
+class Compilable:
+    """Judges nodes, and remembers its verdict on each function."""
+
+    def __init__(self) -> None:
+        self._obstacles: dict[Function, str | None] = {}
+
+    def obstacle(self, node: Node) -> str | None:
+        """Why a node has to stay outside, if it does."""
+        if reason := difference(node):
+            return reason
+        if node.can_be_fed or node.named_by or node.colocated_nodes or node.colocated_with:
+            return "it is named outside the graph, or colocated"
+        return self._obstacle(node, may_read=False)
+
+    def _obstacle(self, node: Node, *, may_read: bool) -> str | None:
+        if any(node.attrs.get(mark) for mark in (MUST_COMPILE, *CLUSTER_ATTRS)):
+            return "it is marked for a compiler already"
+        if any(value.dtype in (DType.STRING, None) for value in (*node.inputs, *node.outputs)):
+            return f"XLA takes no strings, nor the unknown types of a {node.op}"
+        if call := Call.of(node):
+            return next(filter(None, map(self._in_function, call.functions)), None)
+        reads = may_read and node.op in ("ReadVariableOp", "Identity")
+        if not (node.is_pure or reads or node.op == "NoOp"):
+            return f"{node.op} has effects"
+        if node.op in _SHAPED_BY_DATA:
+            return f"the shape of a {node.op} depends on its data"
+        return None if _has_kernel(node) else f"XLA has no kernel for this {node.op}"
+
+    def _in_function(self, function: Function) -> str | None:
+        if function not in self._obstacles:
+            self._obstacles[function] = "it is recursive"
+            if function.attrs.get(MUST_COMPILE):
+                self._obstacles[function] = "it is marked for a compiler already"
+            else:
+                found = (self._obstacle(node, may_read=True) for node in function)
+                self._obstacles[function] = next(filter(None, found), None)
+        return self._obstacles[function]
+
+
+def _has_kernel(node: Node) -> bool:
+    def dtypes(name: str) -> list[DType]:
+        attr = node.attrs.get(name)
+        return [x for x in (attr if isinstance(attr, list) else [attr]) if isinstance(x, DType)]
+
+    kernels = xla_kernels_for(node.op) if node.op not in op_families.V1_CONTROL_FLOW else []
+    return any(k.accepts({name: dtypes(name) for name in k.dtypes}) for k in kernels)

@@ -1,0 +1,231 @@
+"""The pass that hands parts of a model to XLA."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import ClassVar
+
+from graphrewrite.errors import EditError, UsageError, suggestion
+from graphrewrite.ir.core.builder import Builder
+from graphrewrite.ir.core.calls import Call
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors
+from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.attr_names import LOWERED, MUST_COMPILE
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.passes.xla._compilable import Compilable
+from graphrewrite.passes.xla.form_xla_clusters import FormXlaClusters
+from graphrewrite.pipeline.base import Guarantee, ModelPass
+from graphrewrite.pipeline.context import Context
+
+_HEAVY_OPS = op_families.MATMULS | op_families.CONVOLUTIONS | op_families.WHILES | {"Einsum"}
+_WORTH_A_REASON = ("BlockLSTM", "BlockLSTMV2", "GatherV2", "ResourceGather")
+_MAX_COPIED_BYTES = 1024  # A larger constant is passed in, so that it can stay in the checkpoint.
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompileWithXla(ModelPass):
+    """Has XLA compile signatures or loops, as far as it can.
+
+    The nodes that XLA can compile move into calls that are marked as by `jit_compile=True`, and
+    then into clusters as by `form_xla_clusters`. A cluster needs a loop, a matrix product or a
+    convolution. Strings, tables, random numbers, assertions, writes to variables and ops whose
+    shape depends on data stay outside. So do lookups such as embeddings, since XLA clamps indices
+    that are out of range; one inside a loop is compiled with it. `strip_xla` undoes the pass.
+
+    XLA compiles again for each new input shape, and TensorFlow Serving runs it on CPU only with
+    `--xla_cpu_compilation_enabled=true`. It suits small recurrent models at small batch sizes, and
+    slows many others, so measure: `tune --allow_xla` does. Run it after `serve`.
+
+    Options:
+        signatures: The keys of the signatures to compile. By default all, and any other outputs.
+        loops: Compile only the While nodes whose names match one of these patterns, such as '*'.
+    """
+
+    guarantee: ClassVar[Guarantee] = "inference"
+
+    signatures: Sequence[str] = ()
+    loops: Sequence[str] = ()
+
+    def run(self, model: Model, ctx: Context) -> None:
+        signatures = model.signatures
+        for key in self.signatures:
+            if key not in signatures:
+                raise UsageError(f"There is no signature '{key}'.{suggestion(key, signatures)}")
+        outputs = {
+            key: [value.node for tensor in signature.outputs.values() for value in tensor.values]
+            for key, signature in signatures.items()
+        }
+        outputs[""] = [value.node for value in model.outputs]
+        compiler = _Compiler(self.loops, ctx)
+        compiler.visit(model.graph, outputs, self.signatures or outputs)
+        if not compiler.changed:
+            return ctx.warn("Nothing was left that XLA can compile; the report gives the reasons.")
+        for graph in compiler.changed:
+            FormXlaClusters().run(graph, ctx)
+        return ctx.warn(
+            "XLA compiles again for each new input shape, which can take seconds. On CPU, start "
+            "TensorFlow Serving with --xla_cpu_compilation_enabled=true."
+        )
+
+
+class _Compiler:
+    def __init__(self, loops: Sequence[str], ctx: Context) -> None:
+        self._loops, self._ctx, self._compilable = loops, ctx, Compilable()
+        self._visited: set[Function] = set()
+        self.changed: dict[Graph, None] = {}
+
+    def visit(self, graph: Graph, outputs: dict[str, list[Node]], chosen: Collection[str]) -> None:
+        """Compiles what the `chosen` lists of `outputs` need, in called functions too."""
+        if graph.has_v1_control_flow:
+            return self._ctx.skip(graph, "it has TF1 control flow")
+        needed = ancestors((node for key in chosen for node in outputs[key]), _up_to_feeds)
+        nodes = [node for node in graph.sorted() if node in needed]
+        for callee in filter(None, map(_plain_callee, nodes)):
+            if callee not in self._visited:
+                self._visited.add(callee)
+                self.visit(callee, {"": [value.node for value in callee.results]}, [""])
+        for cluster in _clusters(graph, self._candidates(nodes), outputs):
+            heavy = next((node for node in cluster if _is_heavy(node)), None)
+            if heavy:
+                with self._ctx.attempt(heavy):
+                    self._compile(cluster)
+        return None
+
+    def _candidates(self, nodes: list[Node]) -> set[Node]:
+        if self._loops:
+            chosen = ancestors(filter(self._is_chosen_loop, nodes), _along_tensor_lists)
+            nodes = [node for node in nodes if node in chosen]
+        candidates = set()
+        for node in nodes:
+            if node.op == "Const" or _plain_callee(node):
+                continue
+            if not (obstacle := self._compilable.obstacle(node)):
+                candidates.add(node)
+            elif _is_heavy(node) or node.op in _WORTH_A_REASON:
+                self._ctx.skip(node, obstacle)
+        return candidates
+
+    def _is_chosen_loop(self, node: Node) -> bool:
+        is_loop = any(inner.op in op_families.WHILES for inner in _with_callees([node]))
+        return is_loop and any(fnmatchcase(node.name, pattern) for pattern in self._loops)
+
+    def _compile(self, cluster: list[Node]) -> None:
+        _outline(cluster)
+        self.changed[cluster[0].graph] = None
+        self._ctx.count("nodes", len(cluster))
+
+
+def _up_to_feeds(node: Node) -> Sequence[Node]:
+    return () if node.can_be_fed else node.producers
+
+
+def _along_tensor_lists(node: Node) -> list[Node]:
+    """XLA takes and returns no TensorList, so a loop brings the nodes that make and read them."""
+    makers = [value.node for value in node.inputs if value.dtype is DType.VARIANT]
+    return makers + [n for v in node.outputs if v.dtype is DType.VARIANT for n in v.consumers]
+
+
+def _plain_callee(node: Node) -> Function | None:
+    """The function of a call that TensorFlow inlines, and whose nodes are judged one by one."""
+    call = Call.of(node)
+    if call is None or node.op not in op_families.PARTITIONED_CALLS or node.attrs.get(MUST_COMPILE):
+        return None
+    (callee,) = call.functions
+    return None if callee.attrs.get("_noinline") or callee.attrs.get(MUST_COMPILE) else callee
+
+
+def _with_callees(nodes: Iterable[Node]) -> Iterable[Node]:
+    def inner_nodes(node: Node) -> list[Node]:
+        call = Call.of(node)
+        return [inner for function in call.functions for inner in function] if call else []
+
+    return ancestors(nodes, inner_nodes)
+
+
+def _is_heavy(node: Node) -> bool:
+    return any(inner.op in _HEAVY_OPS for inner in _with_callees([node]))
+
+
+def _clusters(
+    graph: Graph, candidates: set[Node], outputs: dict[str, list[Node]]
+) -> Iterable[list[Node]]:
+    """Groups of candidates that can each be one call, producers first.
+
+    A group serves one set of signatures, or else one of them would need another's inputs. Its nodes
+    have one stage, which rises with each boundary on the way to the outputs, so that no path leaves
+    a group and comes back.
+    """
+    served: dict[Node, set[str | None]] = defaultdict(set)
+    for key, nodes in outputs.items():
+        for node in ancestors(nodes, _up_to_feeds):
+            served[node].add(key)
+    for node in ancestors((node for node in graph if node not in served), _up_to_feeds):
+        served[node].add(None)
+
+    def kind(node: Node) -> object:
+        return (frozenset(served[node]), node.device) if node in candidates else None
+
+    stages: dict[Node, int] = {}
+    groups: dict[object, list[Node]] = defaultdict(list)
+    for node in reversed(graph.sorted()):
+        followers = (*node.consumers, *node.control_consumers)
+        own = kind(node)
+        stages[node] = max((stages.get(n, 0) + (kind(n) != own) for n in followers), default=0)
+        if own:
+            groups[own, stages[node]].append(node)
+    return [group[::-1] for group in groups.values()]
+
+
+def _outline(cluster: list[Node]) -> None:
+    """Moves nodes into a function, and calls it with the marks that `jit_compile=True` sets."""
+    graph, inside = cluster[0].graph, set(cluster)
+    read = dict.fromkeys(v for node in cluster for v in node.inputs if v.node not in inside)
+    copied = [value.node for value in read if _is_small_constant(value)]
+    operands = [value for value in read if not _is_small_constant(value)]
+    results = [v for node in cluster for v in node.outputs if not inside.issuperset(v.consumers)]
+    if any(value.dtype is DType.VARIANT for value in (*operands, *results)):
+        raise EditError("it shares a TensorList with a node that XLA cannot compile")
+    if any(value.dtype is DType.RESOURCE for value in results):
+        raise EditError("it returns a resource handle")
+    before = dict.fromkeys(c for n in (*cluster, *copied) for c in n.control_inputs)
+    before = {node: None for node in before if node not in inside and node not in copied}
+    after = dict.fromkeys(c for node in cluster for c in node.control_consumers if c not in inside)
+
+    def body(b: Builder, *arguments: Value) -> list[Value]:
+        assert isinstance(b.graph, Function)
+        b.graph.attrs.update({MUST_COMPILE: True, "_noinline": True})
+        values = dict(zip(operands, arguments, strict=True))
+        copies = b.graph.copy(
+            [*copied, *cluster], values=values, controls=dict.fromkeys(before, ())
+        )
+        return [copies[value.node].outputs[value.index] for value in results]
+
+    if not results:
+        raise EditError("nothing reads its results")
+    outputs = Builder(cluster[-1]).call(body, *operands, name="xla", **{MUST_COMPILE: True})
+    call = outputs[0].node
+    call.add_control_inputs(before)
+    for old, new in zip(results, outputs, strict=True):
+        for reader, slot in old.uses:
+            if reader not in inside:
+                reader.set_input(slot, new)
+    for node in after:
+        node.add_control_inputs([call])
+        node.remove_control_inputs(cluster)
+    graph.remove(*cluster)
+    graph.remove_unused(copied)
+    for node in _with_callees([call]):  # Grappler would make Switch and Merge, which XLA rejects.
+        node.attrs.pop(LOWERED, None)
+
+
+def _is_small_constant(value: Value) -> bool:
+    tensor = value.constant
+    return value.node.op == "Const" and tensor is not None and tensor.nbytes <= _MAX_COPIED_BYTES
