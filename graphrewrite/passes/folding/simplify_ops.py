@@ -3,6 +3,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
+
 from graphrewrite.analysis.in_place_ops import needs_its_copies
 from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.node import Node
@@ -10,6 +12,7 @@ from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.attr_names import ANNOTATIONS, CLUSTER_ATTRS
+from graphrewrite.ir.types.op_families import ADDS
 from graphrewrite.passes.folding._reliable_shapes import ReliableShapes
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
@@ -19,7 +22,10 @@ from graphrewrite.transforms.convolutions import same_padding
 _MAY_BE_NO_OPS = ("StopGradient", "PreventGradient", "Cast", "Transpose", "Reshape")
 _MAY_BE_COPIES = ("Mul", "RealDiv", "SelectV2")
 _CONVOLUTIONS = ("Conv2D", "DepthwiseConv2dNative")
-_OPS = frozenset({*_MAY_BE_NO_OPS, *_CONVOLUTIONS, "BiasAdd"})
+_ELEMENTWISE = ADDS | {"Sub", "Mul", "RealDiv"}
+_OPS = frozenset({*_MAY_BE_NO_OPS, *_MAY_BE_COPIES, *_CONVOLUTIONS, *_ELEMENTWISE, "BiasAdd"})
+_MAX_NARROW_CHANNELS = 4
+_ROW_WIDTHS = range(32, 4097)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,18 +38,20 @@ class SimplifyOps(ModelPass):
     in-place ops, where it may serve as a copy.
 
     A Pad of zeros before a VALID convolution goes if SAME padding is the same for the input's size.
-    A BiasAdd after a reshaped MatMul moves up to the MatMul. No arithmetic changes its order.
+    A BiasAdd after a reshaped MatMul moves up to the MatMul. A constant for each colour of an image
+    is repeated along the row, which broadcasts faster. No arithmetic changes its order.
     """
 
     guarantee: ClassVar[Guarantee] = "inference"
 
     def run(self, model: Model, ctx: Context) -> None:
         shapes = ReliableShapes(model)
-        ops = _OPS if needs_its_copies(model) else _OPS.union(_MAY_BE_COPIES)
+        keeps_copies = needs_its_copies(model)
         for node in (node for graph in model.graphs for node in graph.sorted()):
-            if node.op not in ops or node.is_removed or not _is_plain(node):
+            if node.op not in _OPS or node.is_removed or not _is_plain(node):
                 continue
-            if value := _unchanged_input(node, shapes):
+            is_copy = keeps_copies and node.op in _MAY_BE_COPIES
+            if not is_copy and (value := _unchanged_input(node, shapes)):
                 _bypass(node, "Identity", [value])
                 ctx.count("idle ops")
             elif node.op in _CONVOLUTIONS and _pads_like_same(node, shapes):
@@ -53,6 +61,9 @@ class SimplifyOps(ModelPass):
             elif _follows_reshaped_product(node, shapes):
                 _add_bias_first(node)
                 ctx.count("biases moved")
+            elif width := _narrow_broadcast_width(node, shapes):
+                _repeat_along_row(node, width)
+                ctx.count("constants widened")
 
 
 def _is_plain(node: Node) -> bool:
@@ -144,3 +155,26 @@ def _add_bias_first(node: Node) -> None:
     biased.node.add_control_inputs(reshaped.node.control_inputs)
     node.become("Reshape", [biased, target])
     node.graph.remove_unused([reshaped.node])
+
+
+def _narrow_broadcast_width(node: Node, shapes: ReliableShapes) -> int | None:
+    """The width of the image, if `node` combines it with a Const of a few channels.
+
+    The kernel's inner loop is then too short to vectorize.
+    """
+    match node:
+        case Node(op, [image, Value(Node("Const")) as colours]) if op in _ELEMENTWISE:
+            tensor = colours.constant
+        case _:
+            return None
+    if not tensor or not 1 < tensor.size <= _MAX_NARROW_CHANNELS or tensor.shape[-1] != tensor.size:
+        return None
+    dims = shapes.of(image).dims or ()
+    fits = len(dims) == 4 and dims[3] == tensor.size and dims[2] in _ROW_WIDTHS
+    return dims[2] if fits and tensor.dtype.is_floating else None
+
+
+def _repeat_along_row(node: Node, width: int) -> None:
+    image, colours = node.inputs
+    row = np.tile(colours.node.attrs["value"].numpy(), [width, 1])
+    _bypass(node, node.op, [image, Builder(node).constant(row, name="row")])

@@ -65,3 +65,17 @@ def test_a_bias_moves_up_if_its_axis_is_the_products(target, before):
 
     (bias,) = nodes_of(simplify(build, [None, 3], random(6, 3)), "BiasAdd")
     assert bias.inputs[0].node.op == before
+
+
+@pytest.mark.parametrize(
+    ("width", "constant", "widened"),
+    [
+        (32, (3,), (32, 3)),
+        (32, (1, 1, 1, 3), (1, 1, 32, 3)),
+        (None, (3,), (3,)),
+        (32, (3, 1, 1), (3, 1, 1)),
+    ],
+)
+def test_a_constant_for_each_colour_is_repeated_along_the_row(width, constant, widened):
+    model = simplify(lambda x: x / random(*constant), [None, 3, width, 3], random(2, 3, 32, 3))
+    assert nodes_of(model, "RealDiv")[0].inputs[1].constant.shape == widened
