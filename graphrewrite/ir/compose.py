@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from graphrewrite.ir.saved_model.endpoint_io import EndpointIO, IOTensor
 from graphrewrite.ir.saved_model.endpoints import find_endpoint
 from graphrewrite.ir.saved_model.files import find_side_file, write_side_file
 from graphrewrite.ir.saved_model.init_op import add_initializers, implied_initializers, init_ops
+from graphrewrite.ir.saved_model.repair import add_implied_setup
 from graphrewrite.ir.saved_model.resources import (
     nodes_needed,
     resource_id,
@@ -57,6 +59,7 @@ def import_model(
         raise ModelError(f"The weights of the other model cannot be read: {problem.message}.")
     other = other.copy()
     drop_object_graph(other, listing_variables=False)
+    add_implied_setup(other)
     training_state.drop_gradients(other)
     ends = find_endpoint(other, signature).top
     fed = _connect(model, ends, inputs)
@@ -72,6 +75,8 @@ def import_model(
         raise EditError("only a SavedModel can hold the other model's asset files")
 
     restore_captured_state(model)
+    add_implied_setup(model)
+    model._source = replace(model._source, imported=(*model._source.imported, other._source))
     scope = _free_scope(model)
     _import_functions(model, other, nodes, scope)
     graph = model._graph

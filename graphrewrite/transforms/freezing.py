@@ -15,7 +15,7 @@ from graphrewrite.ir.model import Model
 from graphrewrite.ir.object_graph.carry_over import drop_object_graph
 from graphrewrite.ir.object_graph.objects import object_graph_of
 from graphrewrite.ir.saved_model import savers, training_state
-from graphrewrite.ir.saved_model.init_op import add_initializers, implied_initializers
+from graphrewrite.ir.saved_model.repair import add_implied_setup
 from graphrewrite.ir.saved_model.restore_spec import RestoreSpec
 from graphrewrite.ir.saved_model.training_state import InitEntry
 from graphrewrite.ir.serde.check_loading import checkpoint_problems
@@ -32,8 +32,7 @@ def freeze_variables(model: Model, ctx: Context) -> None:
     _require_something_to_run(model)
     if warning := drop_object_graph(model, listing_variables=False):
         ctx.warn(warning)
-    if model.kind == "saved_model" and implied_initializers(model):
-        add_initializers(model, [])
+    add_implied_setup(model)
     training_state.drop_gradients(model)
     has_saver = savers.saver_of(model) is not None
     is_restored = has_saver and not checkpoint_of(model).is_empty

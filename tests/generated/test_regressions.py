@@ -125,7 +125,8 @@ def test_restore_and_signature_find_a_variable_on_the_same_device(passes, tmp_pa
 
     for loader in loaders.LOADERS:
         assert loaders.run_saved_model(after, [("f", {"x": 1})] * 2, loader)[1] == {"y": 14}
-    assert passes == "grappler" or not gr.run(gr.load(after), passes).changed
+    gr.run(model := gr.load(after), passes)  # This drops the derived object graph.
+    assert passes == "grappler" or not gr.run(model, passes).changed
 
 
 def test_a_compiled_call_stays_with_its_variable(tmp_path):

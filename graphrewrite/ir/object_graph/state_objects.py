@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from graphrewrite.errors import EditError
+from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
@@ -179,7 +180,7 @@ class StateObjects:
                 )
                 for f in (save, restore)
             )
-            value = save.add("Identity", saved.outputs).outputs[0]
+            value = _read_if_initialized(saved)
             attrs = {"validate_shape": False}
             assign = restore.add("Assign", [*assigned.outputs, *restore.arguments], attrs=attrs)
             name = self._copy_entry(spec, variable.name) if spec.part else spec.name
@@ -219,6 +220,15 @@ class StateObjects:
         saveable = self._writer.graph.nodes[object_id].saveable_objects[_SAVEABLE]
         saveable.save_function, saveable.restore_function = save_id, restore_id
         self.checkpoint_keys[object_id] = _SAVEABLE, key
+
+
+def _read_if_initialized(variable: Node) -> Value:
+    """The loader calls a save function before it restores anything, just to learn the keys."""
+    b = Builder(variable)
+    is_initialized = b.IsVariableInitialized(variable.outputs[0])
+    _, value = b.RefSwitch(variable.outputs[0], is_initialized)
+    empty, _ = b.Switch(b.constant([], variable.attrs["dtype"]), is_initialized)
+    return b.Merge([empty, b.Identity(value)])[0]
 
 
 def _return_one(function: Function) -> Proto:

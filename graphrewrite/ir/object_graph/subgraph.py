@@ -120,7 +120,9 @@ class _Hasher:
         positions = {node: position for position, node in enumerate(nodes)}
 
         def edges(values: Iterable[Value], controls: Iterable[Node]) -> object:
-            data = [[sources[v]] if v in sources else (positions[v.node], v.index) for v in values]
+            data = [
+                [sources[v]] if v in sources else (positions.get(v.node), v.index) for v in values
+            ]
             return data, sorted(positions[node] for node in controls if node in positions)
 
         digest = hashlib.sha256(repr(edges(outputs, targets)).encode())

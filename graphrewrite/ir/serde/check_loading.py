@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphrewrite.errors import ModelError
 from graphrewrite.ir.core.module import Module
@@ -17,6 +17,7 @@ from graphrewrite.ir.object_graph.carry_over import unrestored_state
 from graphrewrite.ir.query.check import Problem
 from graphrewrite.ir.saved_model.anonymous_tables import NAMED_OPS
 from graphrewrite.ir.saved_model.init_op import implied_initializers, init_ops
+from graphrewrite.ir.saved_model.repair import default_saver_entries
 from graphrewrite.ir.saved_model.resources import (
     ResourceId,
     nodes_needed,
@@ -123,11 +124,15 @@ def _unset_state(model: Module, is_converted: bool) -> list[Problem]:
     implied = {
         resource_id(u.resource) for u in resource_uses(ancestors(implied_initializers(model)))
     }
+    implied |= {resource_id(handle.node) for handle in default_saver_entries(model)}
+    # The libraries that load a Hub module or a tf.Transform graph set up its state themselves.
+    is_served = is_converted or "serve" in model.tags
     for key, (node, title) in needed.items():
         if key not in is_set:
             hint = ". Run the pass repair_variables" * (key in implied)
             message = f"{title} reads it, but nothing restores or initializes it{hint}"
-            problems.append(_problem("uninitialized", message, node, origin=key.name))
+            problem = _problem("uninitialized", message, node, origin=key.name)
+            problems.append(problem if is_served else replace(problem, severity="warning"))
     return problems
 
 

@@ -73,7 +73,7 @@ def _check_loading(model: Module, *, is_converted: bool) -> None:
     """Faults that the input had pass through with a warning."""
     if problems := check_loading(model, as_saved_model=is_converted):
         refuse_new_problems(problems, check_loading(model._original()))
-        for problem in problems:
+        for problem in (problem for problem in problems if problem.severity == "error"):
             _warn(f"The input has a fault that the output keeps: {str(problem).partition(' ')[2]}.")
 
 

@@ -26,3 +26,4 @@ class Source:
     checkpoint: Path | None = None  # The prefix of a checkpoint that exists.
     side_files: tuple[Path, ...] = ()  # Relative to `folder`; folders too.
     added_files: Mapping[Path, bytes | Path] = field(default_factory=dict)  # Contents, or a file.
+    imported: tuple[Source, ...] = ()  # Their temporary files must last until this model is saved.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.object_graph.carry_over import restore_captured_state
-from graphrewrite.ir.saved_model.init_op import add_initializers, implied_initializers
+from graphrewrite.ir.saved_model.repair import add_implied_setup
 from graphrewrite.pipeline.base import ModelPass
 from graphrewrite.pipeline.context import Context
 
@@ -15,13 +15,11 @@ class RepairVariables(ModelPass):
 
     A Keras 3 model written by `tf.saved_model.save`, and any model saved without a saver, has
     variables or tables that only the object graph restores. The pass has the saver restore them
-    from the same checkpoint entries. It also names anonymous tables, and gives a TF1 model whose
-    tables have no main op one. Nothing else changes. `serve` and `portable` do this themselves.
+    from the same checkpoint entries. It also names anonymous tables, and gives a TF1 model the
+    saver or the main op that only Python makes up. Nothing else changes. `serve` and `portable` do
+    all this themselves.
     """
 
     def run(self, model: Model, ctx: Context) -> None:
-        if count := restore_captured_state(model):
+        if count := restore_captured_state(model) + add_implied_setup(model):
             ctx.count("variables and tables repaired", count)
-        if model.kind == "saved_model" and (nodes := implied_initializers(model)):
-            add_initializers(model, [])
-            ctx.count("initializers added", len(nodes))

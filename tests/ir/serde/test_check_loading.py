@@ -8,7 +8,7 @@ import tensorflow as tf
 import graphrewrite as gr
 from graphrewrite.runtime.checkpoint import bundle
 from tests.support import saving_ways as ways
-from tests.support.loaders import LOADERS, run_saved_model
+from tests.support.loaders import LOADERS, assert_same_values, run_saved_model
 
 v1 = tf.compat.v1
 SHARD = "variables/variables.data-00000-of-00001"
@@ -100,3 +100,24 @@ def test_a_partitioned_entry_may_have_any_key(tmp_path):
     )
     reader = bundle.Reader(tmp_path / "c")
     assert [reader.read(key).tolist() for key in reader.entries] == [[1, 2]]
+
+
+def test_a_tf1_model_without_a_saver_or_a_main_op_is_repaired(cli, tmp_path):
+    ways.tf1_builder(
+        [ways.sharded, ways.weights, ways.static_table], tmp_path, str(tmp_path / "in")
+    )
+    expected = run_saved_model(tmp_path / "in", calls := [("serving_default", {"x": ways.X})])
+    message = gr.load(tmp_path / "in").to_proto()
+    (meta,) = message.meta_graphs
+    meta.ClearField("saver_def")
+    del meta.collection_def["saved_model_main_op"]
+    (tmp_path / "in" / "saved_model.pb").write_bytes(message.SerializeToString())
+
+    status, text, _ = cli("check", tmp_path / "in")
+    assert status == 1 and text.count("repair_variables") == 4
+    for passes in ("repair_variables", "serve"):
+        assert cli("rewrite", tmp_path / "in", tmp_path / passes, f"--passes={passes}")[0] == 0
+        for loader in LOADERS:
+            assert_same_values(
+                expected, run_saved_model(tmp_path / passes, calls, loader), atol=1e-6
+            )

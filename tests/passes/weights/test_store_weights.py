@@ -68,7 +68,7 @@ def test_a_constant_inside_a_tf1_loop_is_stored(tmp_path):
     assert largest_constant(gr.load(target)) < 1000
 
 
-def test_a_vocabulary_is_restored_before_its_table_is_filled(tmp_path):
+def test_a_vocabulary_stays_in_the_graph(tmp_path):
     def build(x):
         words = [f"word{number}" for number in range(len(LARGE))]
         filler = tf.lookup.KeyValueTensorInitializer(words, LARGE[:, 0])
@@ -78,7 +78,7 @@ def test_a_vocabulary_is_restored_before_its_table_is_filled(tmp_path):
     target, report = rewritten(source, "store_weights")
 
     assert_same_results(source, target, TWICE)
-    assert report.passes[0].counts["weights stored"] == 2
+    assert not report.changed
 
 
 def test_a_loaded_model_owns_its_weights_and_can_be_exported_again(tmp_path):
