@@ -57,22 +57,32 @@ def test_one_changed_weight(original, weights, tmp_path):
     assert 1e-4 < result.comparisons[0].max_absolute_error < 0.05
 
 
-def test_a_change_in_only_the_top_graph(original):
-    model = gr.load(original)
-    [x] = model.signatures["serve"].inputs["x"].values
-    x.redirect(model.graph.add("Neg", [x]).outputs[0])
-    assert wrong_under(gr.verify(original, model)) == [SESSION]
+def test_a_change_in_only_the_top_graph(original, tmp_path):
+    def negate_input(meta):
+        name = meta.signature_def["serve"].inputs["x"].name.removesuffix(":0")
+        (call,) = (node for node in meta.graph_def.node if name in node.input)
+        call.input[0] = "negated"
+        meta.graph_def.node.add(name="negated", op="Neg", input=[name]).attr["T"].type = 1
+
+    edited = with_message_edited(original, tmp_path / "b", negate_input)
+    assert wrong_under(gr.verify(original, edited)) == [SESSION]
 
 
-def test_a_change_in_only_the_function_that_the_object_graph_names(original):
-    model = gr.load(original)
-    [y] = model.signatures["serve"].outputs["y"].values
-    call = gr.Call.of(y.node)
-    [shared] = call.functions
-    call.make_private()
-    x = next(argument for argument in shared.arguments if argument.dtype is gr.DType.FLOAT32)
-    x.redirect(shared.add("Neg", [x]).outputs[0])
-    assert wrong_under(gr.verify(original, model)) == [OBJECTS]
+def test_a_change_in_only_the_function_that_the_object_graph_names(original, tmp_path):
+    def negate_result(meta):
+        library = meta.graph_def.library.function
+        (wrapper,) = (f for f in library if "signature_wrapper" in f.signature.name)
+        library.append(wrapper)
+        library[-1].signature.name = "unchanged_1"
+        for node in meta.graph_def.node:
+            if "f" in node.attr and node.attr["f"].func.name == wrapper.signature.name:
+                node.attr["f"].func.name = "unchanged_1"
+        ((key, result),) = wrapper.ret.items()
+        wrapper.node_def.add(name="negated", op="Neg", input=[result]).attr["T"].type = 1
+        wrapper.ret[key] = "negated:y:0"
+
+    edited = with_message_edited(original, tmp_path / "b", negate_result)
+    assert wrong_under(gr.verify(original, edited)) == [OBJECTS]
 
 
 def test_a_loader_that_rejects_only_b_is_a_difference_and_one_that_rejects_a_is_left_out(
