@@ -78,7 +78,7 @@ def measure(source: Path, inputs: np.ndarray, args: argparse.Namespace) -> list[
             source.name,
             f"{size(source) / 1e6:.1f} MB",
             f"{size(small) / size(source):.3f}",
-            f"{cosines.min():.5f}",
+            f"{cosines.mean():.5f} ({cosines.min():.5f})",
             f"{np.sum(a.argmax(1) == b.argmax(1)):,} of {len(a):,}",
             f"{speed(served, small, inputs[:1], args.turns):.2f}" if args.turns else "",
         ]
@@ -98,7 +98,7 @@ def main() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     keras_models.MODELS |= {"densenet121": densenet121, "recommender": recommender}
 
-    print("| Model | Export | Size | Lowest cosine | Same top-1 | Speed |")
+    print("| Model | Export | Size | Mean cosine (lowest) | Same top-1 | Speed |")
     print("|---|---:|---:|---:|---:|---:|")
     cases = ((keras_models.export(name, args.folder), examples(name)) for name in args.names)
     for source, inputs in [(args.model, np.load(args.inputs))] if args.model else cases:
