@@ -6,7 +6,6 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from graphrewrite.errors import EditError
@@ -14,10 +13,10 @@ from graphrewrite.ir.storage.weights import Scratch
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import Array, Tensor
 from graphrewrite.passes.precision._channels import Channels
-from graphrewrite.passes.precision._weights import blocks
+from graphrewrite.passes.precision._weights import blocks, normal_range
 
 _INT8_MAX = 127
-_FLOAT16_COMFORTABLE = (2.0**-4, 65504.0)  # Below this, small elements lose bits as subnormals.
+_HEADROOM = 2**10  # Elements that are this much smaller than the largest must keep their digits.
 _EXACT_INTEGERS = 2**24
 # A tensor is declined if more than this share of its elements above that magnitude become zero.
 _MAX_LOST_SHARE, _NEGLIGIBLE = 0.25, 1e-3
@@ -85,11 +84,8 @@ def _scale(peaks: Array, to: DType) -> Array | None:
     if to is DType.INT8:
         return np.maximum(peaks / _INT8_MAX, tiny).astype(peaks.dtype)
     peak = float(peaks.max())
-    lowest, highest = _FLOAT16_COMFORTABLE
-    if to is DType.BFLOAT16:
-        limits = ml_dtypes.finfo(to.numpy)
-        lowest, highest = float(limits.tiny), float(limits.max)
-    if not peak or lowest <= peak <= highest:
+    lowest, highest = normal_range(to)
+    if not peak or lowest * _HEADROOM <= peak <= highest:
         return None
     # A power of two, which adds no rounding of its own, that brings the peak just below 2**15.
     return np.asarray(max(2.0 ** (np.frexp(peak)[1] - 15), tiny), peaks.dtype)

@@ -14,7 +14,7 @@ from graphrewrite.ir.saved_model import savers, training_state
 from graphrewrite.ir.saved_model.init_op import add_initializers
 from graphrewrite.ir.types import op_families
 from graphrewrite.passes.precision._encodings import Encoded
-from graphrewrite.passes.precision._lookups import find_lookups
+from graphrewrite.passes.precision._lookups import find_lookups, remove_table
 
 
 class Expander:
@@ -42,6 +42,7 @@ class Expander:
         """Everything that read `weight` keeps its name and its dtype."""
         if encoded.scales_rows and (lookups := find_lookups(weight)):
             self._expand_after(lookups, weight, encoded)
+            remove_table(weight)
         elif self.can_expand_at_load(weight):
             weight.become("ReadVariableOp", [self._variable(weight, encoded, _expanded)])
         else:

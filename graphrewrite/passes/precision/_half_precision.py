@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-import ml_dtypes
 import numpy as np
 
 from graphrewrite.ir.core.calls import Call
@@ -19,7 +18,7 @@ from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.passes.precision._magnitudes import SUMS_OF_PRODUCTS, find_overflows
 from graphrewrite.passes.precision._type_groups import TypeGroup, only_forwards
-from graphrewrite.passes.precision._weights import blocks, is_large_splat
+from graphrewrite.passes.precision._weights import blocks, is_large_splat, normal_range
 from graphrewrite.pipeline.context import Context
 from graphrewrite.runtime import kernels
 
@@ -70,8 +69,7 @@ def choose_half_precision(groups: Sequence[TypeGroup], to: DType, ctx: Context) 
 def _allowed(nodes: Mapping[TypeGroup, list[Node]], to: DType, ctx: Context) -> set[TypeGroup]:
     """The float32 groups whose values `to` can hold, and whose ops have kernels for it."""
     peaks = {g: _peak(own[0]) for g, own in nodes.items() if own[0].op == "Const"}
-    limits = ml_dtypes.finfo(to.numpy)
-    lowest, highest = float(limits.tiny), float(limits.max)
+    lowest, highest = normal_range(to)
     unfit = _spread(
         (group for group, peak in peaks.items() if peak and not lowest <= peak <= highest),
         lambda group: group.readers,

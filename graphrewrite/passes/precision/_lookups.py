@@ -25,6 +25,15 @@ def find_lookups(table: Node) -> list[Node]:
     return list(readers) if all(map(_gathers_rows, readers)) else []
 
 
+def remove_table(table: Node) -> None:
+    """Removes a table that has no lookups left. Waiting for a constant orders nothing."""
+    aliases = _aliases(table)
+    for alias in aliases:
+        for node in alias.control_consumers:
+            node.remove_control_inputs([alias])
+    table.graph.remove(*aliases, drop_bookkeeping=True)
+
+
 def inline_lookups(model: Model) -> None:
     """Inlines the calls that lie between a large table and its lookups."""
     tables = [node for node in model.graph.find("Const") if _is_only_gathered(node)]

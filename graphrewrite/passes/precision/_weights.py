@@ -10,6 +10,7 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model.endpoints import endpoints_of
+from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import Array, Tensor, row_blocks, stored_bytes
 from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.freezing import freeze_variables
@@ -37,6 +38,14 @@ def served_nodes(model: Model) -> Set[Node]:
 def is_large_splat(tensor: Tensor) -> bool:
     """Whether the model stores one element for many, so that decoding them would inflate it."""
     return tensor.nbytes > max(stored_bytes(tensor), _SMALL_BYTES)
+
+
+def normal_range(dtype: DType) -> tuple[float, float]:
+    """The smallest and the largest magnitude that a float type holds with all its digits."""
+    import ml_dtypes  # Slow to import, and listing the passes imports this module.
+
+    limits = ml_dtypes.finfo(dtype.numpy)
+    return float(limits.tiny), float(limits.max)
 
 
 def blocks(tensor: Tensor) -> Iterator[Array]:

@@ -124,6 +124,17 @@ def test_a_large_table_stays_small_in_memory(tmp_path, monkeypatch, to, piece_by
         assert (errors <= np.abs(rows[ids]).max(-1) / 250).all()
 
 
+def test_a_table_that_two_signatures_of_a_served_model_share(tmp_path, monkeypatch):
+    monkeypatch.setattr(_lookups, "_LARGE_TABLE_BYTES", 2**10)
+    layers = [tf.keras.Input((2,), dtype="int32", name="ids"), tf.keras.layers.Embedding(4096, 64)]
+    tf.keras.Sequential(layers).export(tmp_path / "in")
+    served, _ = rewritten(tmp_path / "in", "serve", "served")
+    small, _ = rewritten(served, "compress_weights")
+    assert size(small) < 0.3 * size(served)
+    calls = [(key, {"ids": [[0, 4095]]}) for key in ("serve", "serving_default")]
+    assert_same_results(served, small, calls, atol=0.05 / 250)
+
+
 @pytest.mark.parametrize(
     ("shape", "axis", "use"),
     [
