@@ -5,12 +5,15 @@ import shlex
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
 import graphrewrite as gr
 from graphrewrite.passes.registry import PassTable
+from graphrewrite.testing import assert_pass_contract
 from tests.support import graphs
+from tests.support.loaders import LOADERS, run_saved_model
 from tests.support.views import chain
 
 ROOT = Path(__file__).parents[2]
@@ -41,6 +44,43 @@ def install(project, package, entry_points):
 
 def test_the_test_in_the_guide_passes(project):
     runpy.run_path("test_my_passes.py")["test_only_the_square_is_left"]()
+
+
+def test_the_fusion_in_the_guide_works_on_an_export(project):
+    rng = np.random.default_rng(0)
+    shapes = [(3, 3, 2, 4), *[(4,)] * 4]
+    w = [tf.Variable(rng.uniform(0.5, 1, shape), dtype=tf.float32) for shape in shapes]
+
+    def function(x):
+        x = tf.nn.conv2d(x, w[0], 2, "SAME")
+        return tf.compat.v1.nn.fused_batch_norm(x, *w[1:], is_training=False)[0]
+
+    source = graphs.export(project / "model", function, tf.TensorSpec([None, 5, 5, 2]), w=w)
+    fusion = gr.Rules([runpy.run_path("fusion.py")["fold_batch_norm"]])
+    model = assert_pass_contract(source, ["freeze_variables,inline_functions", fusion])
+    assert not graphs.nodes_of(model, "FusedBatchNormV3")
+
+
+def test_the_edit_of_weights_in_the_guide_reaches_every_loader(project, cli):
+    w = tf.Variable([0.25, -3.0], name="dense/kernel")
+    graphs.export(project / "model", lambda x: {"y": x * w}, tf.TensorSpec([2], name="x"), w=w)
+    passes = "--passes=zero_small_weights(below=0.5)"
+    assert cli("rewrite", "model", "out", "--plugin=weights.py", passes)[0] == 0
+    for loader in LOADERS:
+        calls = [("serving_default", {"x": [1.0, 1.0]})]
+        [answer] = run_saved_model(project / "out", calls, loader)
+        assert answer["y"].tolist() == [0, -3]
+
+
+@pytest.mark.parametrize("code", re.findall(r"`((?:[^`\n]+ = )?b\.[^`]+)`", GUIDE))
+def test_the_builder_calls_in_the_guide_work(code):
+    graph = graphs.model_of(lambda: graphs.placeholder("x", shape=[None])).graph
+    b, x = gr.Builder(graph), graph.value("x")
+    values = {"x": x, "y": b.Neg(x), "x2": b.Abs(x), "batch": b.Size(x), "n": b.Size(x)}
+    count = graph.node_count
+    exec(code, {"gr": gr, "b": b, "flag": True, **values})
+    assert graph.node_count > count
+    assert not graph.model.check()
 
 
 def test_the_commands_in_the_guide_work(project, cli):
