@@ -89,7 +89,8 @@ def public_members(cls, documented=()):
     for base in itertools.takewhile(lambda b: b is cls or b not in documented, cls.__mro__):
         for member in own_members(base) if is_ours(base) else ():
             if not member.name.startswith("_"):
-                found.setdefault(member.name, (base, member))  # A getter precedes its setter.
+                _, first = found.setdefault(member.name, (base, member))
+                first.doc = first.doc or member.doc  # An override may rely on its base's docstring.
     return list(found.values())
 
 

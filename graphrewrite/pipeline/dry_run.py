@@ -25,6 +25,8 @@ from graphrewrite.runtime import tf_import
 
 
 class Forecast(enum.IntEnum):
+    """What a pass would do, if it alone ran on a model."""
+
     NO_CHANGE = enum.auto()
     CHANGE = enum.auto()
     NEEDS_TENSORFLOW = enum.auto()

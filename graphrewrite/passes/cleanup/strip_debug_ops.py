@@ -18,7 +18,6 @@ from graphrewrite.ir.types import op_families
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
 
-DEBUG_OPS = op_families.DEBUG_OPS
 _COMPUTE_NOTHING = frozenset({"Identity", "NoOp", "Const"})
 
 
