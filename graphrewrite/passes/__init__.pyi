@@ -32,6 +32,7 @@ from .interface.bind_inputs import BindInputs
 from .interface.chain import Append, Prepend
 from .interface.expose import Expose
 from .interface.extract import Extract
+from .interface.free_batch import FreeBatch
 from .interface.keep_signatures import KeepSignatures
 from .interface.rename_inputs import RenameInputs
 from .interface.rename_outputs import RenameOutputs
@@ -72,6 +73,7 @@ __all__ = [
     "FoldConstants",
     "FoldDeviceIndex",
     "FormXlaClusters",
+    "FreeBatch",
     "FreezeVariables",
     "FuseAttention",
     "FuseDilatedConvs",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -91,22 +91,21 @@ def obstacles_to(target: str, model: Model, op_libraries: OpLibraries) -> list[O
 
         for entry in chosen:
             known = {replace(each, fix="") for each in obstacles}
-            found = [each for each in obstacles_after(entry, []) if each not in known]
-            for steps in converter.pipelines(entry):
-                if all(each.fix for each in found):
-                    break
-                found = _with_fix(found, format_pipeline(steps), left=obstacles_after(entry, steps))
-            obstacles += found
+            if found := [each for each in obstacles_after(entry, []) if each not in known]:
+                pipelines = converter.pipelines(entry)
+                obstacles += _with_fixes(found, ((p, obstacles_after(entry, p)) for p in pipelines))
     return obstacles
 
 
-def _with_fix(obstacles: list[Obstacle], fix: str, *, left: list[Obstacle]) -> list[Obstacle]:
-    """Names `fix` for the obstacles whose op it got rid of. One without an op may hide any."""
-    ops = {each.op for each in left}
-
-    def is_gone(obstacle: Obstacle) -> bool:
-        return not ops or (bool(obstacle.op) and ops.isdisjoint(("", obstacle.op)))
-
-    return [
-        replace(each, fix=fix) if is_gone(each) and not each.fix else each for each in obstacles
-    ]
+def _with_fixes(
+    obstacles: list[Obstacle], trials: Iterable[tuple[list[Step], list[Obstacle]]]
+) -> list[Obstacle]:
+    """Names the first pipeline that leaves no obstacle, or else the first that removes an op."""
+    fixes: dict[str, str] = {}
+    for steps, left in trials:
+        if not left:
+            return [replace(each, fix=format_pipeline(steps)) for each in obstacles]
+        if all(each.op for each in left):  # A failure without an op may hide any.
+            gone = {each.op for each in obstacles} - {"", *(each.op for each in left)}
+            fixes = dict.fromkeys(gone, format_pipeline(steps)) | fixes
+    return [replace(each, fix=fixes.get(each.op, "")) for each in obstacles]

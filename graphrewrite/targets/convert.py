@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from graphrewrite import progress
+from graphrewrite import progress, urls
 from graphrewrite.api import Pipeline, resolve_pipeline
 from graphrewrite.display import Block, Preformatted, Result, Table
 from graphrewrite.errors import ModelError, UsageError, suggestion
@@ -20,6 +20,7 @@ from graphrewrite.ir.model import Model
 from graphrewrite.ir.types import op_families
 from graphrewrite.loaders.loading import ModelOrPath, Names, OpLibraries, open_models
 from graphrewrite.passes.interface.extract import Extract
+from graphrewrite.passes.interface.keep_signatures import KeepSignatures
 from graphrewrite.passes.interface.set_input_shapes import SetInputShapes
 from graphrewrite.pipeline.base import Step
 from graphrewrite.pipeline.runner import run_pipeline
@@ -90,10 +91,10 @@ def convert(
 ) -> Conversion:
     """Converts one signature to `.onnx`, `.tflite`, or `.pb` for OpenCV, as `output` is named.
 
-    `passes` run first, and what they leave is the reference. The result is run in the target's own
-    runtime, and written only if it agrees; otherwise the returned object is false. A model that the
-    converter refuses raises `ModelError`. The other options are those of `verify`, and a `Model`
-    that is passed stays as it is.
+    `inputs` and `outputs` cut the model, as `extract` does. Then `passes` run, and what they leave
+    is the reference. The result is run in the target's own runtime, and written only if it agrees;
+    otherwise the returned object is false. A model that the converter refuses raises `ModelError`.
+    The other options are those of `verify`, and a `Model` that is passed stays as it is.
     """
     options = Options(
         feeds=feeds,
@@ -109,17 +110,13 @@ def convert(
     converter = _converter_for(output)
     converter.check_installed(to_run=True)
     steps = resolve_pipeline(passes)
-    (source,) = open_models([model], tags, inputs, outputs, op_libraries)
+    (source,) = open_models([model], tags, (), (), op_libraries)
     check_destination(source, output, format="graph_def", overwrite=overwrite)
     atomic.check_writable(output)
     source = source.copy() if source is model else source
+    if cut := _cut(source, signature, _listed(inputs), _listed(outputs)):
+        steps, signature = [*cut, *steps], None
     run_pipeline(source, steps)
-    if source.kind != "graph_def" and source.targets and not source.signatures:
-        raise UsageError("The model has no signature. Name its outputs with --outputs.")
-    if signature is None and _needs_a_cut(source):
-        names = [[value.name for value in values] for values in (source.inputs, source.outputs)]
-        steps.append(Extract(inputs=names[0], outputs=names[1]))
-        run_pipeline(source, steps[-1:])
     entry = _choose_entry(source, signature)
 
     with tempfile.TemporaryDirectory(prefix="graphrewrite-") as folder, shared_worker() as worker:
@@ -131,7 +128,7 @@ def convert(
     notes = (*_notes(converter, chosen), *verification.notes)
     return Conversion(
         target=converter.name,
-        path=os.fspath(output),
+        path=urls.redacted(output),
         signature=entry.signature,
         pipeline=format_pipeline([*steps, *chosen.steps]),
         inputs={names_in[key]: port.type for key, port in chosen.entry.inputs.items()},
@@ -150,12 +147,22 @@ def _converter_for(output: str | os.PathLike[str]) -> Converter:
     )
 
 
-def _needs_a_cut(model: Model) -> bool:
-    """Whether the tensors that were named are not yet the whole of the model's interface."""
-    has_inner_inputs = any(value.node.op not in op_families.PLACEHOLDERS for value in model.inputs)
-    return bool(
-        model.outputs and (model.kind == "saved_model" or model.signatures or has_inner_inputs)
-    )
+def _listed(names: Names) -> list[str]:
+    listed = names.split(",") if isinstance(names, str) else names
+    return [name.strip() for name in listed if name.strip()]
+
+
+def _cut(model: Model, signature: str | None, inputs: list[str], outputs: list[str]) -> list[Step]:
+    """The steps that make the tensors which were named, here or in `load`, the whole interface."""
+    if not (inputs or outputs or signature or model.targets):
+        has_inner_inputs = any(v.node.op not in op_families.PLACEHOLDERS for v in model.inputs)
+        if has_inner_inputs or model.kind != "graph_def":
+            inputs, outputs = ([v.name for v in side] for side in (model.inputs, model.outputs))
+    if not (inputs or outputs):
+        return []
+    chosen = [KeepSignatures(names=[signature])] if signature else []
+    outputs = outputs or list(_choose_entry(model, signature).outputs)
+    return [*chosen, Extract(inputs=inputs, outputs=outputs)]
 
 
 def _choose_entry(model: Model, signature: str | None) -> Entry:
@@ -167,8 +174,12 @@ def _choose_entry(model: Model, signature: str | None) -> Entry:
     if signature is not None and signature not in keys:
         hint = suggestion(signature, keys) or f" The model has {', '.join(keys) or 'none'}."
         raise UsageError(f"There is no signature '{signature}'.{hint}")
-    if signature not in entries or not entries[signature].outputs:
-        raise UsageError("The model has no output to convert. Name one with --outputs.")
+    # Without a signature, the ops that nothing reads are those that train, save and restore.
+    is_plumbing = signature is None and model.kind != "graph_def" and model.targets
+    if is_plumbing or signature not in entries or not entries[signature].outputs:
+        raise UsageError(
+            "The model has no signature or output to convert. Name one with --outputs."
+        )
     entry = replace(entries[signature], targets=())
     for port in (*entry.inputs.values(), *entry.outputs.values()):
         if port.name != port.address.key or port.dtype.numpy is None:
@@ -191,7 +202,7 @@ def _search(
     for steps in pipelines:
         tried = attempt(converter, model, entry, steps, options.op_libraries, folder, worker)
         if tried.converted.obstacles:
-            refused.append(tried)
+            refused += [tried] if steps or not refused else []
             continue
         progress.report("Comparing the result with the model")
         verification = reference.compare(tried.entry, tried.converted)
@@ -200,7 +211,7 @@ def _search(
         judged += [(tried, verification)] if steps or not judged else []
     if judged:
         return judged[-1]
-    raise ModelError(_refusal(converter, refused[-2]))
+    raise ModelError(_refusal(converter, refused[-1]))
 
 
 def _notes(converter: Converter, chosen: Attempt) -> Iterator[str]:

@@ -10,6 +10,7 @@ from graphrewrite.execution.staging.interface import Entry, EntryTensor
 from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.model import Model
+from graphrewrite.ir.serde.complete import for_files
 from graphrewrite.ir.serde.convert_kind import converted_message
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
@@ -33,7 +34,7 @@ def frozen_graph(model: Model, entry: Entry) -> FrozenGraph:
     """Only what `entry` runs, producers first, with a signature's keys as the names of nodes."""
     inputs, outputs = _node_names(entry.inputs), _node_names(entry.outputs)
     outputs |= {tensor: inputs[tensor] for tensor in outputs if tensor in inputs}
-    message = converted_message(model, "graph_def")
+    message = converted_message(for_files(model, "graph_def"), "graph_def")
     frozen = from_proto(message, inputs=list(inputs), outputs=list(outputs))
     run(frozen, [Prune(), AddDefaultAttrs()])
     for name in (*inputs.values(), *outputs.values()):

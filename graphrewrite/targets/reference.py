@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from graphrewrite.execution.inputs.feeds import assign, read_feeds
 from graphrewrite.execution.inputs.recipes import Inputs
 from graphrewrite.execution.options import Options
@@ -15,6 +17,7 @@ from graphrewrite.execution.staging import safety
 from graphrewrite.execution.staging.copies import on_disk
 from graphrewrite.execution.staging.interface import Entry
 from graphrewrite.execution.staging.stage import PLAIN_LOADERS, Stage
+from graphrewrite.execution.tolerance import is_alike
 from graphrewrite.ir.model import Model
 from graphrewrite.passes.compatibility.lower_cudnn_rnns import LowerCudnnRnns
 from graphrewrite.pipeline.runner import run_pipeline
@@ -22,7 +25,12 @@ from graphrewrite.runtime.worker.messages import Crashed, Loader, Rejected, Stop
 from graphrewrite.runtime.worker.process import Worker
 from graphrewrite.targets.converters import Converted
 from graphrewrite.verification.results import Findings, Verification
-from graphrewrite.verification.stored_answers import judge_answers
+from graphrewrite.verification.runs import Runner
+from graphrewrite.verification.stored_answers import AnsweredCall, judge_answers
+
+_KERNEL_NOISE = 1e-6
+"""Other runtimes approximate Sigmoid and Tanh to a few units in the last place of 1, so that they
+give 0 where TensorFlow gives 1e-10. An output that never reaches 1 gets a share of this."""
 
 _MAX_ROWS = 8
 """How many rows of a given batch are tried on a model that takes one at a time."""
@@ -90,13 +98,47 @@ class Reference:
             for step, answer in zip(plan.steps, answers, strict=True)
         ]
         for loader in _loaders(stage):
-            findings = judge_answers(
-                stage, answered, [loader], self._options, worker, self._scratch(), other="B gives"
-            )
+            findings = self._judge_answers(stage, answered, loader)
             if findings.comparisons:
                 break
+        if findings.differences and findings.comparisons and self._options.atol is None:
+            lenient = self._judge_answers(stage, self._denoised(stage, answered, loader), loader)
+            if not lenient.differences:
+                pairs = zip(findings.comparisons, lenient.comparisons, strict=True)
+                lenient.comparisons = [
+                    replace(a, outcome=b.outcome, reason=b.reason) for a, b in pairs
+                ]
+                lenient.notes.append(
+                    f"Some values exceed the usual tolerance, but are within {_KERNEL_NOISE:g}"
+                )
+                findings = lenient
         findings.comparisons = [replace(each, loader=runtime) for each in findings.comparisons]
         return findings
+
+    def _judge_answers(
+        self, stage: Stage, calls: Sequence[AnsweredCall], loader: Loader
+    ) -> Findings:
+        return judge_answers(
+            stage, calls, [loader], self._options, self._worker, self._scratch(), other="B gives"
+        )
+
+    def _denoised(
+        self, stage: Stage, calls: Sequence[AnsweredCall], loader: Loader
+    ) -> list[AnsweredCall]:
+        """The answers, with A's own value wherever they are within `_KERNEL_NOISE` of it."""
+        runner = Runner([call for call, _ in calls], self._worker)
+        record = runner.run(stage, stage.load(loader, soft_placement=True))
+        answers = [dict(answer) for _, answer in calls]
+        for (_, key), series in record.values.items():
+            floats = {step: a for step, a in series.items() if a.dtype == np.float32}
+            largest = max(
+                (np.abs(np.nan_to_num(a)).max(initial=0) for a in floats.values()), default=0
+            )
+            for step, a in floats.items():
+                if is_alike(a, b := answers[step][key]):
+                    is_near = np.isclose(a, b, rtol=0, atol=_KERNEL_NOISE * min(largest, 1))
+                    answers[step][key] = np.where(is_near, a, b)
+        return list(zip(runner.steps, answers, strict=True))
 
     def _lower_cudnn_rnns(self) -> bool:
         """Makes the model one that runs without a GPU, and says if it was not."""

@@ -1,5 +1,8 @@
 """Converts models and runs the results, with nothing of graphrewrite."""
 
+import contextlib
+from unittest import mock
+
 import numpy as np
 import tensorflow as tf
 
@@ -47,3 +50,16 @@ def run_in_tflite(folder, inputs, signature="serving_default"):
     converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
     runner = tf.lite.Interpreter(model_content=converter.convert()).get_signature_runner(signature)
     return {key: np.array(value) for key, value in runner(**inputs).items()}
+
+
+@contextlib.contextmanager
+def traced_for_gpu():
+    """Has Keras 3 write cuDNN's RNN ops, with the order of gates that it gives a CUDA build."""
+    from keras.src.backend.tensorflow import rnn
+
+    build = tf.sysconfig.get_build_info() | {"is_cuda_build": True, "is_rocm_build": False}
+    with (
+        mock.patch.object(rnn, "_is_gpu_available", lambda: True),
+        mock.patch.object(tf.sysconfig, "get_build_info", lambda: build),
+    ):
+        yield

@@ -52,7 +52,9 @@ def pin_element_shapes(model: Model, ctx: Context) -> bool:
     for node, shape in vague:
         with ctx.attempt(node):
             index = _SHAPE_INPUTS[node.op]
-            node.set_input(index, Builder(node).constant(shape.dims, node.inputs[index].dtype))
+            old = node.inputs[index]
+            node.set_input(index, Builder(node).constant(shape.dims, old.dtype))
+            node.graph.remove_unused([old.node])
             ctx.count("shapes pinned")
             has_changed = True
     for node, shape in unshaped:

@@ -34,7 +34,7 @@ class SetInputShapes(ModelPass):
 
     An exporter writes the sizes that it knows into constants, and those stay. So the pass warns
     about a Reshape, a loop and the like that hard-codes an old size, and refuses a shape that some
-    op would reject.
+    op would reject. `free_batch` rewrites a hard-coded batch size.
 
     Options:
         shapes: A shape for each input, as in `{'x': [None, 224, 224, 3]}`. None or -1 is a free
@@ -46,41 +46,7 @@ class SetInputShapes(ModelPass):
     shapes: Mapping[str, Sequence[int | None] | None]
 
     def run(self, model: Model, ctx: Context) -> None:
-        endpoints = endpoints_of(model)
-        wanted = self._wanted(model, endpoints)
-        check_nobody_computes(
-            (v for v in wanted if v.node.op not in op_families.PLACEHOLDERS), endpoints
-        )
-        fed = {e: keys for e in endpoints if (keys := keys_feeding(e, wanted))}
-        changes = [(value.shape, shape) for value, shape in wanted.items()]
-        changes += [(e.top.inputs[k].shape, wanted[v]) for e in fed for k, v in fed[e].items()]
-        if all(old == new for old, new in changes):
-            return
-        # Where sizes are only pinned, all that the model records is still true.
-        only_pins = all(completed(old, by=new) == new for old, new in changes)
-        only_pins &= all(value.node.op in op_families.PLACEHOLDERS for value in wanted)
-        hard_coding = None if only_pins else HardCoding(model, changes)
-
-        downstream = Downstream(_declare(wanted, fed))
-        if not only_pins:
-            downstream.forget_list_elements()
-        _warn_of_functions(downstream, ctx, only_pins=only_pins)
-        write_endpoints(model, fed)
-        shapes = Shapes(model)
-        branches_fit = _check_accepted(downstream, shapes, ctx)
-
-        def updated(value: Value, old: Shape, *, is_usable: bool = True) -> Shape:
-            inferred = shapes.of(value) if is_usable else Shape()
-            return completed(inferred, by=old) if only_pins else inferred
-
-        if hard_coding:
-            hard_coding.warn(downstream, shapes, ctx)
-        downstream.record(
-            lambda region, value, old: updated(
-                value, old, is_usable=branches_fit or not region.is_conditional
-            )
-        )
-        _update_outputs(set(downstream.regions[model.graph].nodes), updated, ctx)
+        change_input_shapes(self._wanted(model, endpoints_of(model)), ctx, finds_old_sizes=True)
 
     def _wanted(self, model: Model, endpoints: Sequence[Endpoint]) -> dict[Value, Shape]:
         wanted: dict[Value, Shape] = {}
@@ -97,6 +63,50 @@ class SetInputShapes(ModelPass):
                 if default and not are_compatible(default.shape, shape):
                     raise UsageError(f"The default of '{name}' has the shape {default.shape}.")
         return wanted
+
+
+def change_input_shapes(
+    wanted: Mapping[Value, Shape], ctx: Context, *, finds_old_sizes: bool
+) -> None:
+    """Declares new shapes for inputs, and records anew the shapes of all that depends on them.
+
+    With `finds_old_sizes`, it warns of the nodes that seem to hard-code an old size.
+    """
+    model = ctx.model
+    endpoints = endpoints_of(model)
+    check_nobody_computes(
+        (v for v in wanted if v.node.op not in op_families.PLACEHOLDERS), endpoints
+    )
+    fed = {e: keys for e in endpoints if (keys := keys_feeding(e, wanted))}
+    changes = [(value.shape, shape) for value, shape in wanted.items()]
+    changes += [(e.top.inputs[k].shape, wanted[v]) for e in fed for k, v in fed[e].items()]
+    if all(old == new for old, new in changes):
+        return
+    # Where sizes are only pinned, all that the model records is still true.
+    only_pins = all(completed(old, by=new) == new for old, new in changes)
+    only_pins &= all(value.node.op in op_families.PLACEHOLDERS for value in wanted)
+    hard_coding = HardCoding(model, changes) if finds_old_sizes and not only_pins else None
+
+    downstream = Downstream(_declare(wanted, fed))
+    if not only_pins:
+        downstream.forget_list_elements()
+    _warn_of_functions(downstream, ctx, only_pins=only_pins)
+    write_endpoints(model, fed)
+    shapes = Shapes(model)
+    branches_fit = _check_accepted(downstream, shapes, ctx)
+
+    def updated(value: Value, old: Shape, *, is_usable: bool = True) -> Shape:
+        inferred = shapes.of(value) if is_usable else Shape()
+        return completed(inferred, by=old) if only_pins else inferred
+
+    if hard_coding:
+        hard_coding.warn(downstream, shapes, ctx)
+    downstream.record(
+        lambda region, value, old: updated(
+            value, old, is_usable=branches_fit or not region.is_conditional
+        )
+    )
+    _update_outputs(set(downstream.regions[model.graph].nodes), updated, ctx)
 
 
 def _declare(

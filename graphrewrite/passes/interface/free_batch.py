@@ -1,0 +1,273 @@
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from graphrewrite.analysis.effects import Effects, may_write
+from graphrewrite.errors import UsageError
+from graphrewrite.ir.core.builder import Builder
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors
+from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.edits.change_op import cut_to_placeholder
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.saved_model.endpoints import Endpoint, endpoints_of
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.shapes import Shape, completed
+from graphrewrite.passes.interface._batch_axes import BatchAxes
+from graphrewrite.passes.interface._shared import find_inputs
+from graphrewrite.passes.interface.set_input_shapes import change_input_shapes
+from graphrewrite.pipeline.base import Guarantee, ModelPass
+from graphrewrite.pipeline.context import Context
+from graphrewrite.transforms.dead_code import remove_dead_code
+from graphrewrite.transforms.inline_call import Inliner, plain_call, protection
+
+
+@dataclass(frozen=True, kw_only=True)
+class FreeBatch(ModelPass):
+    """Makes a model that was exported for one batch size take any.
+
+    Each row of the result is what the original gives for that row alone, or for a batch of copies
+    of it. Where every op provably keeps the rows apart, the sizes that the exporter wrote into
+    Reshape, Slice and the like are rewritten. Otherwise the original runs once for each row, in a
+    loop, and a warning names the op that may mix rows. All rows must then give the same shape.
+
+    An output whose first axis is not the old batch gets the batch as a new first axis. One that
+    depends on no batched input stays as it is.
+
+    Options:
+        inputs: The inputs whose first axis is the batch, named as for `bind_inputs`. By default,
+            all but scalars, of each signature that has no free batch yet.
+    """
+
+    guarantee: ClassVar[Guarantee] = "edit"
+
+    inputs: Sequence[str] = ()
+
+    def run(self, model: Model, ctx: Context) -> None:
+        shapes = self._batched_inputs(model)
+        if not shapes:
+            return ctx.skip(model.graph, "no input has a fixed batch size")
+        sizes = {dims[0] for dims in shapes.values()}
+        if len(sizes) > 1 or not (old_size := sizes.pop()):
+            listed = ", ".join(f"{value.node.name} {Shape(dims)}" for value, dims in shapes.items())
+            raise UsageError(
+                f"The inputs do not share one fixed batch size: {listed}. Name those that have "
+                "the batch with `inputs`."
+            )
+        shapes = {_as_placeholder(value, Shape(dims)): dims for value, dims in shapes.items()}
+        _inline_readers(shapes, ctx)
+        _free_outputs(list(shapes), old_size, ctx)
+        freed = {value: Shape([None, *dims[1:]]) for value, dims in shapes.items()}
+        return change_input_shapes(freed, ctx, finds_old_sizes=False)
+
+    def _batched_inputs(self, model: Model) -> dict[Value, tuple[int | None, ...]]:
+        endpoints = endpoints_of(model)
+        named = [value for name in self.inputs for value in find_inputs(model, endpoints, name)]
+        found: dict[Value, tuple[int | None, ...]] = {}
+        for endpoint in endpoints:
+            tensors = [tensor for tensor in endpoint.top.inputs.values() if tensor.is_dense]
+            own = {t.values[0]: completed(t.values[0].shape, by=t.shape).dims for t in tensors}
+            if named:
+                found |= {value: dims or (None,) for value, dims in own.items() if value in named}
+            elif all(dims[0] is not None for dims in own.values() if dims):
+                found |= {value: dims for value, dims in own.items() if dims}
+        return found
+
+
+@dataclass(frozen=True)
+class _Output:
+    """One input of an Identity or IdentityN that has the name of an output."""
+
+    carrier: Node
+    index: int
+    shape: Shape
+
+    @property
+    def value(self) -> Value:
+        return self.carrier.inputs[self.index]
+
+    def has_rows(self, old_size: int) -> bool:
+        return (self.shape.dims or ())[:1] == (old_size,)
+
+
+def _as_placeholder(value: Value, shape: Shape) -> Value:
+    return value if value.node.op == "Placeholder" else cut_to_placeholder(value, shape)
+
+
+def _readers(nodes: Iterable[Node]) -> Iterable[Node]:
+    return ancestors(nodes, lambda node: (*node.consumers, *node.control_consumers))
+
+
+def _inline_readers(inputs: Iterable[Value], ctx: Context) -> None:
+    inliner = Inliner(ctx.model)
+    pending = deque(_readers(value.node for value in inputs))
+    while pending:
+        node = pending.popleft()
+        if not node.is_removed and (call := plain_call(node)) and not protection(call):
+            with ctx.attempt(node):
+                pending += inliner.inline(call).values()
+
+
+def _free_outputs(inputs: Sequence[Value], old_size: int, ctx: Context) -> None:
+    groups = _carry_outputs(inputs, ctx)
+    needed = ancestors(output.carrier for group in groups for output in group)
+    axes = BatchAxes((n for n in ctx.model.graph.sorted() if n in needed), inputs, old_size, ctx)
+    rewritten: list[_Output] = []
+    for group in groups:
+        if culprit := next(filter(None, (_culprit(each, axes, old_size) for each in group)), None):
+            _map_over_rows(group, inputs, old_size, ctx)
+            ctx.count("outputs mapped over the batch", len(group))
+            ctx.warn(
+                f"The {culprit.op} '{culprit.name}' may mix the rows of a batch, so the model now "
+                "runs once for each row. A larger batch will not be faster."
+            )
+        else:
+            rewritten += group
+            ctx.count("outputs rewritten", len(group))
+        for output in (each for each in group if not each.has_rows(old_size)):
+            name = output.carrier.outputs[output.index].name
+            ctx.warn(f"The output {name} {output.shape} gets the batch as a new first axis.")
+    remove_dead_code(ctx.model)
+    axes.apply()
+    for output in rewritten:
+        if not output.has_rows(old_size) and (batched := axes.batched.get(output.value)):
+            b, dims = Builder(output.carrier), output.shape.dims or ()
+            sizes = b.Unpack(b.Shape(output.value), num=len(dims))
+            rows = [batched.size(b), dims[0] or -1, *sizes[1:]]
+            output.carrier.set_input(output.index, b.Reshape(output.value, rows))
+    remove_dead_code(ctx.model)
+
+
+def _carry_outputs(inputs: Sequence[Value], ctx: Context) -> list[list[_Output]]:
+    """The outputs that are computed from `inputs`, grouped by the endpoints that return them."""
+    sources = {value.node for value in inputs}
+    dependent = ancestors(sources, lambda node: node.consumers)
+    returned_by: dict[Value, dict[Endpoint, None]] = {}
+    shapes: dict[Value, Shape] = {}
+    for endpoint in endpoints_of(ctx.model):
+        for key, tensor in endpoint.top.outputs.items():
+            for value in tensor.values:
+                if value.node not in sources and _origin(value).node in dependent:
+                    if not tensor.is_dense:
+                        raise UsageError(f"The output '{key}' of {endpoint} is not a dense tensor.")
+                    returned_by.setdefault(value, {})[endpoint] = None
+                    shapes[value] = completed(ctx.shape(value), by=tensor.shape)
+    for node in dict.fromkeys(value.node for value in returned_by):
+        # The other outputs must not keep alive what only runs on the old batch.
+        others = {
+            value.index: _origin(value) if _origin(value).node not in dependent else None
+            for value in node.outputs
+            if value not in returned_by
+        }
+        _become_carrier(node, others)
+    groups: dict[tuple[Endpoint, ...], list[_Output]] = {}
+    for value, endpoints in returned_by.items():
+        output = _Output(value.node, value.index, shapes[value])
+        groups.setdefault(tuple(endpoints), []).append(output)
+    return list(groups.values())
+
+
+def _origin(value: Value) -> Value:
+    """The value behind the IdentityN nodes that inlining leaves."""
+    while value.node.op == "IdentityN":
+        value = value.node.inputs[value.index]
+    return value
+
+
+def _become_carrier(node: Node, others: Mapping[int, Value | None]) -> None:
+    """Hands the node's job to a copy, so that its own inputs can be changed freely.
+
+    `others` has what to return in place of some outputs; None for one that nobody asks for.
+    """
+    b, twin = Builder(node), node.graph.copy([node])[node]
+    for ours, theirs in zip(node.outputs, twin.outputs, strict=True):
+        ours.redirect(theirs)
+    for waiting in node.control_consumers:
+        waiting.control_inputs = [twin if c is node else c for c in waiting.control_inputs]
+    values = [others.get(v.index, v) or b.constant([], v.dtype) for v in twin.outputs]
+    node.become("IdentityN" if len(values) > 1 else "Identity", values)
+    node.control_inputs = []
+
+
+def _culprit(output: _Output, axes: BatchAxes, old_size: int) -> Node | None:
+    """The node that keeps an output from being rewritten, if any."""
+    node, batched = output.value.node, axes.batched.get(output.value)
+    if node in axes.mixed_by:
+        return axes.mixed_by[node]
+    can_add_axis = old_size == 1 and output.shape.dims
+    if batched and batched.axis == 0 and (output.has_rows(old_size) or can_add_axis):
+        return None
+    return node
+
+
+def _map_over_rows(
+    outputs: Sequence[_Output], inputs: Sequence[Value], old_size: int, ctx: Context
+) -> None:
+    function, operands, waits = _outline([output.value for output in outputs], inputs, ctx)
+    b = Builder(outputs[0].carrier)
+    batch = b.GatherV2(b.Shape(next(value for value in operands if value in inputs)), 0, 0)
+
+    def element_shape(output: _Output) -> Value:
+        dims = output.shape.dims
+        sizes = -1 if dims is None else [size or -1 for size in dims[output.has_rows(old_size) :]]
+        return b.constant(sizes, DType.INT32)
+
+    def step(b: Builder, count: Value, limit: Value, row: Value, *lists: Value) -> list[Value]:
+        copies = b.Fill([old_size], row)
+        fed = [b.GatherV2(value, copies, 0) if value in inputs else value for value in operands]
+        results = [
+            b.GatherV2(result, 0, 0) if output.has_rows(old_size) else result
+            for output, result in zip(outputs, b.call(function, *fed), strict=True)
+        ]
+        written = [
+            b.TensorListSetItem(each, row, y) for each, y in zip(lists, results, strict=True)
+        ]
+        return [b.AddV2(count, 1), limit, b.AddV2(row, 1), *written]
+
+    shapes = list(map(element_shape, outputs))
+    empty = [
+        b.TensorListReserve(shape, batch, element_dtype=output.value.dtype)
+        for output, shape in zip(outputs, shapes, strict=True)
+    ]
+    # tf2onnx takes the first two variables of any loop for the counter and its limit.
+    count, _, _, *lists = b.while_loop(
+        lambda b, count, limit, row, *_: b.Less(row, batch),
+        step,
+        [0, -1, 0, *empty],
+        name="for_each_row",
+        output_shapes=[[]] * (3 + len(outputs)),
+    )
+    count.node.add_control_inputs(waits)
+    for output, shape, filled in zip(outputs, shapes, lists, strict=True):
+        stacked = b.TensorListStack(filled, shape, element_dtype=output.value.dtype)
+        output.carrier.set_input(output.index, stacked)
+
+
+def _outline(
+    results: Sequence[Value], inputs: Sequence[Value], ctx: Context
+) -> tuple[Function, list[Value], list[Node]]:
+    """A function with what must run for each row, its operands, and what its call waits for."""
+    graph, effects = ctx.model.graph, Effects.of(ctx.model)
+    needed = ancestors(value.node for value in results)
+    sources = [value.node for value in inputs]
+    # TF1 control flow cannot be cut in two.
+    repeated = [n for n in needed if may_write(n, effects) or n.op in op_families.V1_CONTROL_FLOW]
+    inside = set(_readers([*sources, *repeated])) & set(needed)
+    nodes = [node for node in graph.sorted() if node in inside and not node.can_be_fed]
+    inside = set(nodes)
+    read = (*(value for node in nodes for value in node.inputs), *results)
+    operands = list(dict.fromkeys(value for value in read if value.node not in inside))
+    waits = list(dict.fromkeys(c for node in nodes for c in node.control_inputs if c not in inside))
+    operands += [value for value in inputs if value.node in waits and value not in operands]
+
+    function = ctx.model.functions.add("one_batch")
+    arguments = {value: function.add_argument(value) for value in operands}
+    copies = function.copy(nodes, values=arguments, controls=dict.fromkeys(waits, ()))
+    for value in results:
+        function.add_result(arguments.get(value) or copies[value.node].outputs[value.index])
+    return function, operands, waits
