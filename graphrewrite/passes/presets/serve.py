@@ -16,7 +16,11 @@ from graphrewrite.passes.folding.fold_constants import FoldConstants
 from graphrewrite.passes.folding.simplify_ops import SimplifyOps
 from graphrewrite.passes.functions.inline_functions import InlineFunctions
 from graphrewrite.passes.functions.select_implementations import SelectImplementations
+from graphrewrite.passes.fusion.fuse_attention import FuseAttention
 from graphrewrite.passes.fusion.fuse_embeddings import FuseEmbeddings
+from graphrewrite.passes.fusion.fuse_rnns import FuseRnns
+from graphrewrite.passes.fusion.simplify_gelus import SimplifyGelus
+from graphrewrite.passes.fusion.simplify_layer_norms import SimplifyLayerNorms
 from graphrewrite.passes.weights.freeze_variables import FreezeVariables
 from graphrewrite.passes.weights.store_weights import StoreWeights
 from graphrewrite.pipeline.base import Guarantee, Pass, Preset, Step, UntilStable
@@ -69,4 +73,16 @@ class Serve(Preset):
             MergeDuplicates(),
             FoldConstants(),
         ]
-        return [UntilStable(simplify), UntilStable(tighten), StoreWeights()]
+        fuse: list[Pass] = [
+            FuseRnns(device=self.device),
+            FuseAttention(),
+            SimplifyGelus(),
+            SimplifyLayerNorms(device=self.device),
+        ]
+        return [
+            UntilStable(simplify),
+            UntilStable(tighten),
+            *fuse,
+            UntilStable([*tighten, Prune()]),
+            StoreWeights(),
+        ]
