@@ -16,7 +16,7 @@ from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import Array
 
 PASS_THROUGH = op_families.IDENTITIES | op_families.GRADIENT_STOPS
-_MAX_DEPTH = 10
+_MAX_DEPTH = 24
 _MAX_DEGREE = 4
 
 

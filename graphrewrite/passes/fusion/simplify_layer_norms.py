@@ -27,7 +27,7 @@ from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.rules import Rules, rule
 
 _KERNEL_COUNT = 9  # Of each form that this pass writes.
-_MAX_DISTANCE = 8  # From the Rsqrt up to the Mean of x.
+_MAX_DISTANCE = 12  # From the Rsqrt up to the Mean of x.
 # From this many elements on, oneDNN's fused kernel makes up for the time that it needs to start.
 _LARGE = 2**16
 
