@@ -29,6 +29,7 @@ COMMANDS = {
     "verify": "run two models and compare their results",
     "check": "find what is broken in a model, or what would stop it on a target",
     "convert": "convert a model to ONNX, TFLite or OpenCV, and check the result",
+    "transform_graph": "run a recipe of TensorFlow's old Graph Transform Tool",
     "bench": "measure load time, latency and memory",
     "profile": "show where the time of a call goes",
     "tune": "try pipelines, and write the result that runs fastest here",
@@ -92,7 +93,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     if argv and argv[0] not in COMMANDS and not argv[0].startswith("-"):
         parser.error(f"there is no command '{argv[0]}'.{suggestion(argv[0], COMMANDS)}")
     for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        command = commands.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
+        )
         if name == chosen:  # The others are not worth importing.
             module = importlib.import_module(f"graphrewrite.cli.{name}")
             module.add_arguments(command)

@@ -16,7 +16,13 @@ from .devices.clear_devices import ClearDevices
 from .devices.fold_device_index import FoldDeviceIndex
 from .devices.remap_devices import RemapDevices
 from .devices.set_device import SetDevice
+from .external.edit_nodes import BackportConcat, RemoveAttribute, RenameAttribute, RenameOp
+from .external.flatten_atrous_convs import FlattenAtrousConvs
 from .external.grappler import Grappler
+from .external.order_and_names import ObfuscateNames, SortByExecutionOrder
+from .external.quantize import QuantizeWeights, RoundWeights
+from .external.remove_nodes import RemoveControlDependencies, RemoveNodes
+from .external.strip_unused_nodes import StripUnusedNodes
 from .folding.fold_batch_norms import FoldBatchNorms
 from .folding.fold_constants import FoldConstants
 from .folding.simplify_ops import SimplifyOps
@@ -60,6 +66,7 @@ __all__ = [
     "AddWarmup",
     "Append",
     "AssignConstDevices",
+    "BackportConcat",
     "BindInputs",
     "ClearDevices",
     "CompileWithXla",
@@ -68,6 +75,7 @@ __all__ = [
     "DecodeImages",
     "Expose",
     "Extract",
+    "FlattenAtrousConvs",
     "FoldBatchNorms",
     "FoldBranches",
     "FoldConstants",
@@ -87,16 +95,24 @@ __all__ = [
     "LowerTensorLists",
     "LowerUncommonOps",
     "MergeDuplicates",
+    "ObfuscateNames",
     "Portable",
     "Prepare",
     "Prepend",
     "Prune",
+    "QuantizeWeights",
     "RemapDevices",
+    "RemoveAttribute",
+    "RemoveControlDependencies",
     "RemoveIdentities",
+    "RemoveNodes",
+    "RenameAttribute",
     "RenameInputs",
+    "RenameOp",
     "RenameOutputs",
     "RenameSignatures",
     "RepairVariables",
+    "RoundWeights",
     "SelectImplementations",
     "Serve",
     "SetDevice",
@@ -105,8 +121,10 @@ __all__ = [
     "SimplifyLayerNorms",
     "SimplifyOps",
     "SinkIntoBranches",
+    "SortByExecutionOrder",
     "StoreWeights",
     "StripDebugOps",
     "StripDefaultAttrs",
+    "StripUnusedNodes",
     "StripXla",
 ]

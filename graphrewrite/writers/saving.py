@@ -37,22 +37,31 @@ def save(
     `.pbtxt`. The checkpoint of a MetaGraph goes beside it.
     """
     require_model(model)
-    kind, path = format or model.kind, urls.localized(path)
-    check_destination(model, path, format=kind, overwrite=overwrite)
+    as_text = os.fspath(path).endswith(".pbtxt")
+    write_model(model, path, format or model.kind, overwrite=overwrite, as_text=as_text)
+
+
+def write_model(
+    model: Model,
+    path: str | os.PathLike[str],
+    kind: Kind,
+    *,
+    as_text: bool,
+    overwrite: bool = False,
+) -> None:
+    """`save`, with the encoding of a graph file given. A SavedModel keeps its own."""
+    check_destination(model, path := urls.localized(path), format=kind, overwrite=overwrite)
     if urls.is_url(path):
-        write = functools.partial(save, model, format=kind)
+        write = functools.partial(write_model, model, kind=kind, as_text=as_text)
         uploading.save(os.fspath(path), kind, write, overwrite=overwrite)
         return
     target = Path(path).resolve()
-    if kind == "saved_model":
-        is_text = model.kind == kind and source_of(model).is_text
-    else:
-        is_text = Path(path).name.endswith(".pbtxt")
+    is_text = model.kind == kind and source_of(model).is_text if kind == "saved_model" else as_text
     model = for_files(model, kind)
     pieces = (encode_text if is_text else encode_binary)(converted_message(model, kind))
 
-    with atomic.staging_folder(target) as workshop:
-        draft = workshop / target.name
+    with atomic.staging_folder(target) as staging:
+        draft = staging / target.name
         if kind == "saved_model":
             draft.mkdir()
             _copy_side_files(model, draft)

@@ -1,0 +1,116 @@
+"""Passes that respell ops and attributes for another version of TensorFlow, or another parser."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+from graphrewrite.errors import EditError, ModelError
+from graphrewrite.ir.core.builder import Builder
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.edits.spelling import has_stored_attr, move_attr
+from graphrewrite.ir.types.attr_names import COLOCATION
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.pipeline.base import GraphPass, Guarantee
+from graphrewrite.pipeline.context import Context
+from graphrewrite.pipeline.rules import Rules, rule
+
+
+@dataclass(frozen=True, kw_only=True)
+class RemoveAttribute(GraphPass):
+    """Removes an attribute from all nodes. It refuses one that an op cannot do without.
+
+    Options:
+        attribute: Such as '_class' or '_output_shapes'.
+        op: Only from the nodes of this op.
+    """
+
+    guarantee: ClassVar[Guarantee] = "edit"
+
+    attribute: str
+    op: str | None = None
+
+    def run(self, graph: Graph, ctx: Context) -> None:
+        for node in _having(graph, self.attribute, self.op):
+            with _blaming(node):
+                if self.attribute == COLOCATION:
+                    node.colocated_with = ()
+                else:
+                    del node.attrs[self.attribute]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RenameAttribute(GraphPass):
+    """Renames an attribute on all nodes. It refuses one that an op cannot do without.
+
+    Options:
+        old: The attribute's name.
+        new: Its new name. The installed TensorFlow need not know it.
+        op: Only on the nodes of this op.
+    """
+
+    guarantee: ClassVar[Guarantee] = "edit"
+
+    old: str
+    new: str
+    op: str | None = None
+
+    def run(self, graph: Graph, ctx: Context) -> None:
+        for node in _having(graph, self.old, self.op) if self.old != self.new else ():
+            with _blaming(node):
+                move_attr(node, self.old, self.new)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RenameOp(GraphPass):
+    """Gives the nodes of one op another op. Attributes that the new op lacks are dropped.
+
+    It refuses an op that is not registered, or that does not fit the inputs and readers.
+
+    Options:
+        old: Such as 'AddV2'.
+        new: Such as 'Add'.
+    """
+
+    guarantee: ClassVar[Guarantee] = "edit"
+
+    old: str
+    new: str
+
+    def run(self, graph: Graph, ctx: Context) -> None:
+        for node in graph.find(self.old):
+            with _blaming(node):
+                node.op = self.new
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackportConcat(GraphPass):
+    """Turns ConcatV2 into Concat, which takes its axis first, for TensorFlow before 1.0."""
+
+    def run(self, graph: Graph, ctx: Context) -> None:
+        Rules([_backport_concat]).run(graph, ctx)
+
+
+@rule("ConcatV2")
+def _backport_concat(node: Node, ctx: Context) -> None:
+    *values, axis = node.inputs
+    if axis.dtype is not DType.INT32:
+        axis = Builder(node).Cast(axis, DstT=DType.INT32)
+    node.become("Concat", [axis, *values])
+
+
+def _having(graph: Graph, attribute: str, op: str | None) -> list[Node]:
+    nodes = graph if op is None else graph.find(op)
+    return [node for node in nodes if has_stored_attr(node, attribute)]
+
+
+@contextlib.contextmanager
+def _blaming(node: Node) -> Iterator[None]:
+    """The user asked for this very edit, so a refusal is an error and no skip."""
+    try:
+        yield
+    except EditError as refusal:
+        raise ModelError(f"the {node.op} '{node.name}' would no longer work: {refusal}") from None

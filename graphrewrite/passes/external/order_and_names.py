@@ -1,0 +1,57 @@
+"""Passes that change the order and the names under which nodes are stored."""
+
+from __future__ import annotations
+
+import itertools
+import string
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.edits.spelling import store_sorted
+from graphrewrite.ir.types import op_families
+from graphrewrite.pipeline.base import GraphPass
+from graphrewrite.pipeline.context import Context
+
+_DIGITS = string.digits + string.ascii_letters
+
+
+@dataclass(frozen=True, kw_only=True)
+class SortByExecutionOrder(GraphPass):
+    """Stores each node after its inputs, for runtimes that run nodes in the order of the file."""
+
+    def run(self, graph: Graph, ctx: Context) -> None:
+        store_sorted(graph)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObfuscateNames(GraphPass):
+    """Gives nodes and TF1 loops short, meaningless names.
+
+    Inputs, outputs and whatever else is named from outside keep theirs. So do variables, tables and
+    queues that are known by their node's name. Functions and their arguments are not renamed.
+    """
+
+    def run(self, graph: Graph, ctx: Context) -> None:
+        nodes = dict.fromkeys(node for node in graph if not _must_keep_name(node))
+        free = (name for name in _short_names() if name not in graph or graph[name] in nodes)
+        wanted = {node: name for node, name in zip(nodes, free, strict=False) if node.name != name}
+        spare = (name for name in map("renaming_{}".format, itertools.count()) if name not in graph)
+        for node in wanted:  # In two steps, since another node may still have the name.
+            node.name = next(spare)
+        for node, name in wanted.items():
+            node.name = name
+        frames: dict[str, str] = {}
+        for enter in graph.find(*op_families.ENTERS):
+            frame = frames.setdefault(enter.attrs["frame_name"], f"{graph.name}{len(frames)}")
+            enter.attrs["frame_name"] = frame
+
+
+def _must_keep_name(node: Node) -> bool:
+    return node.is_pinned or node.can_be_fed or node.attrs.get("shared_name") == ""
+
+
+def _short_names() -> Iterator[str]:
+    for length in itertools.count(1):
+        yield from map("".join, itertools.product(_DIGITS, repeat=length))

@@ -1,0 +1,119 @@
+"""The Graph Transform Tool's two ways to shrink weights. Both give the values that it gives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from graphrewrite.errors import EditError, UsageError
+from graphrewrite.ir.core.builder import Builder
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.tensors import Array, Tensor
+from graphrewrite.pipeline.base import GraphPass, Guarantee
+from graphrewrite.pipeline.context import Context
+
+_MIN_ROUNDED_SIZE = 16
+_TINY = np.finfo(np.float32).tiny
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoundWeights(GraphPass):
+    """Rounds float32 constants to a few values, so that the file compresses well in an archive.
+
+    The range of each constant with 16 elements or more is cut into equal steps, and an element
+    moves to the middle of its step. The file itself keeps its size; `compress_weights` shrinks it.
+
+    Options:
+        num_steps: How many steps.
+    """
+
+    guarantee: ClassVar[Guarantee] = "edit"
+
+    num_steps: int = 256
+
+    def __post_init__(self) -> None:
+        if self.num_steps < 1:
+            raise UsageError("num_steps must be at least 1.")
+
+    def run(self, graph: Graph, ctx: Context) -> None:
+        for node, weights in _weights(graph, _MIN_ROUNDED_SIZE, ctx):
+            low, high = _widened(weights.min(), max(weights.max(), _TINY))
+            width = (high - low) / np.float32(self.num_steps)
+            with np.errstate(all="ignore"):
+                rounded = low + width * (np.floor((weights - low) / width) + np.float32(0.5))
+            if _is_finite(node, rounded, ctx):
+                node.attrs["value"] = rounded
+                ctx.record_error(node.name, _relative_error(weights, rounded))
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizeWeights(GraphPass):
+    """Stores large float32 constants in eight bits, each behind a Dequantize.
+
+    A tensor has one range, which includes zero. `compress_weights` has one for each channel, and so
+    loses less; prefer it unless a consumer of the graph expects Dequantize.
+
+    Options:
+        minimum_size: Constants with fewer elements stay as they are.
+    """
+
+    guarantee: ClassVar[Guarantee] = "approximate"
+
+    minimum_size: int = 1024
+
+    def run(self, graph: Graph, ctx: Context) -> None:
+        for node, weights in _weights(graph, max(self.minimum_size, 2), ctx):
+            low, high = _widened(
+                min(weights.min(), np.float32(0)), max(weights.max(), np.float32(0))
+            )
+            with np.errstate(all="ignore"):
+                scale = 255 / np.float64(high - low)
+                offset = _round(np.float64(low) * scale)
+                levels = np.clip(_round(weights.astype(np.float64) * scale) - offset, 0, 255)
+                restored = (levels + offset) / scale
+            if not _is_finite(node, restored, ctx):
+                continue
+            with ctx.attempt(node):
+                b, quantized = Builder(node), Tensor(levels.astype(np.uint8), DType.QUINT8)
+                parts = {"const": quantized, "min": low, "max": high}
+                stem = node.name.rpartition("/")[2]
+                inputs = [b.constant(v, name=f"{stem}_quantized_{k}") for k, v in parts.items()]
+                node.become("Dequantize", inputs, attrs={"mode": "MIN_FIRST"})
+                ctx.record_error(node.name, _relative_error(weights, restored))
+
+
+def _weights(graph: Graph, minimum_size: int, ctx: Context) -> Iterator[tuple[Node, Array]]:
+    for node in graph.find("Const"):
+        tensor = node.outputs[0].constant
+        if tensor is not None and tensor.dtype is DType.FLOAT32 and tensor.size >= minimum_size:
+            try:
+                yield node, tensor.numpy()
+            except EditError as refusal:
+                ctx.skip(node, str(refusal))
+
+
+def _widened(low: np.float32, high: np.float32) -> tuple[np.float32, np.float32]:
+    """A range that is not empty."""
+    if low == high:
+        high = low + np.float32(1) if abs(low) < 1e-6 else low * np.float32(2)
+    return low, high
+
+
+def _round(values: Array | np.float64) -> Array:
+    """Halves go away from zero, as in TensorFlow's quantized kernels."""
+    return np.trunc(values + np.copysign(0.5, values))
+
+
+def _is_finite(node: Node, values: Array, ctx: Context) -> bool:
+    if not (is_finite := bool(np.isfinite(values).all())):
+        ctx.skip(node, "its range is not finite")
+    return is_finite
+
+
+def _relative_error(exact: Array, rounded: Array) -> float:
+    return float(np.abs(rounded - exact).max() / (np.abs(exact).max() or 1))
