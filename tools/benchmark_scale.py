@@ -24,6 +24,7 @@ from graphrewrite.passes.registry import PassTable
 from graphrewrite.runtime import schema, tf_import
 
 # For the passes that cannot run without options.
+NEED_OTHER_MODELS = {"add_signature", "append", "prepend"}
 OPTIONS = {
     "add_top_k": "output='y', k=1",
     "bind_inputs": "values={'x': 1.0}",
@@ -124,7 +125,7 @@ def growth(args, folder):
         suffix = ".meta" if "signatures" in name else ""
         return lambda file: command("rewrite", f"{file}{suffix}", *output, passes)
 
-    works = {name: rewrite(name) for name in PassTable()}
+    works = {name: rewrite(name) for name in PassTable() if name not in NEED_OTHER_MODELS}
     works["check"] = lambda file: command("check", file)
     works["inspect"] = lambda file: command("inspect", file)
     works["diff"] = lambda file: command("diff", file, file)

@@ -9,8 +9,6 @@ from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import is_handle
 from graphrewrite.ir.types import op_families
 
-ASSIGNMENTS = op_families.ASSIGNMENTS
-
 
 def identity_of(node: Node) -> Hashable:
     """Equal for nodes that may make handles to the same state."""

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterable, Sequence
 
 from graphrewrite.analysis.effects import Effects, may_write
-from graphrewrite.analysis.state import ASSIGNMENTS, makes_handle
+from graphrewrite.analysis.state import makes_handle
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.module import checkpoint_of
 from graphrewrite.ir.core.node import Node
@@ -33,7 +33,7 @@ class Restorer:
             self._root = self._graph.add("NoOp", name="saver/restore", control_inputs=[self._root])
         savers.set_saver(model, savers.Saver(self._filename, self._root))
         self._inline_calls()
-        effects = Effects(model)
+        effects = Effects.of(model)
         self.nodes = ancestors([self._root])
         self._entries: dict[Value, RestoreSpec] = {}
         self._readers = {node: None for node in self.nodes if self._parse(node)}
@@ -44,7 +44,7 @@ class Restorer:
 
     def source_of(self, step: Node) -> tuple[Node, RestoreSpec] | None:
         """The variable and the entry, if `step` plainly assigns one to the other."""
-        if step.op not in ASSIGNMENTS or len(step.inputs) != 2:
+        if step.op not in op_families.ASSIGNMENTS or len(step.inputs) != 2:
             return None
         handle, value = (value.source for value in step.inputs)
         entry = self._entries.get(value)

@@ -63,7 +63,7 @@ def hoist_weights(model: Model, ctx: Context, *, min_bytes: int) -> None:
 
 def _empty_functions(model: Model, ctx: Context, min_bytes: int) -> bool:
     has_moved = False
-    for graph in CallGraph(model).callees_first():
+    for graph in CallGraph.of(model).callees_first():
         if isinstance(graph, Function) and (weights := list(_weights(graph, min_bytes))):
             has_moved |= _pass_in(graph, weights, ctx)
     return has_moved
@@ -145,7 +145,7 @@ def _pass_in(function: Function, weights: list[Node], ctx: Context) -> bool:
 
 def _store(model: Model, weights: list[Node], ctx: Context) -> None:
     graph, checkpoint = model.graph, checkpoint_of(model)
-    restorer, waiting = Restorer(model), ControlDeps(Effects(model))
+    restorer, waiting = Restorer(model), ControlDeps(Effects.of(model))
     taken = {
         node.attrs.get("shared_name") or node.name
         for other in model.graphs

@@ -27,6 +27,8 @@ DEPTH = STACK_CAP + 1
 TERA = [2**20, 2**20]
 OPTIONS = {
     "add_top_k": "output='y', k=1",
+    "append": "model=SELF, connect={'y': 'x'}",
+    "prepend": "model=SELF, connect={'y': 'x'}",
     "bind_inputs": "values={'x': 1.0}",
     "convert_precision": "to='float16'",
     "decode_images": "input='x', size=2",
@@ -250,7 +252,7 @@ def commands(file):
     named["inspect --nodes"] = ["inspect", file, "--nodes"]
     named["draw"] = ["draw", file, file.with_suffix(".dot")]
     for name in sorted(set(PassTable()) - {"grappler"}):
-        passes = f"--passes={name}({OPTIONS.get(name, '')})"
+        passes = f"--passes={name}({OPTIONS.get(name, '').replace('SELF', repr(str(file)))})"
         named[name] = ["rewrite", file, file.with_suffix(".out"), "--overwrite", passes]
     return named
 

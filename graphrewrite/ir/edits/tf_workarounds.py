@@ -26,6 +26,7 @@ def apply_workarounds(changes: Changes[Node]) -> None:
         _separate_device_indices(graph)
         _guard_effects_of_cases(graph)
         _guard_doubled_switch_outputs(graph)
+        _guard_ordered_gathers(graph)
         _tie_unread_enters_to_loop(graph)
         if isinstance(graph, Function):
             _store_producers_first(graph)
@@ -59,6 +60,15 @@ def _separate_device_indices(graph: Graph) -> None:
         ]
         for case, slot in [] if index.can_be_fed else uses[1:]:
             case.set_input(slot, graph.copy([index])[index].outputs[0])
+
+
+def _guard_ordered_gathers(graph: Graph) -> None:
+    """Grappler has a sparse segment reduction read the variable itself, without control edges."""
+    for gather in graph.find("ResourceGather"):
+        if gather._control_inputs or gather._control_consumers:
+            for reader, slot in gather._output(0).uses:
+                if reader._op.startswith("SparseSegment") and slot == 0:
+                    reader.set_input(0, _opaque(gather._output(0), f"{gather.name}/ordered"))
 
 
 def _guard_effects_of_cases(graph: Graph) -> None:

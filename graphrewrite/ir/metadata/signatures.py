@@ -36,6 +36,8 @@ class SignatureTensor:
 
 @dataclass(frozen=True, kw_only=True)
 class Signature:
+    """One way to call a model: its inputs and outputs by key, and TF Serving's method."""
+
     inputs: Mapping[str, SignatureTensor]
     outputs: Mapping[str, SignatureTensor]
     method_name: str

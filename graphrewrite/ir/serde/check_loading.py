@@ -83,8 +83,9 @@ def _requests(model: Module, *, with_declared: bool) -> list[_Request]:
         )
         for key, signature in read_signatures(model).items()
     ]
-    declared = _Request("the graph", set(model.inputs), list(model.outputs))
-    return found or [declared] * with_declared
+    if found or not with_declared:  # Asking for the declared ones would index a bare graph.
+        return found
+    return [_Request("the graph", set(model.inputs), list(model.outputs))]
 
 
 def _unfed_placeholders(model: Module) -> Iterator[Problem]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.errors import ModelError, UsageError
+from graphrewrite.errors import UsageError
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.object_graph.traces import Trace, expose_trace, traced_functions
 from graphrewrite.ir.types.shapes import Shape, are_compatible
@@ -39,7 +39,7 @@ class AddSignature(ModelPass):
     def run(self, model: Model, ctx: Context) -> None:
         functions = traced_functions(model)
         if not functions:
-            raise ModelError("The model has no traced functions besides its signatures.")
+            raise UsageError("The model has no traced functions besides its signatures.")
         if self.function not in functions:
             raise no_such("function", self.function, functions)
         if self.key in model.signatures:

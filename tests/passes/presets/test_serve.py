@@ -5,7 +5,7 @@ import tensorflow as tf
 import graphrewrite as gr
 from tests.support import corpus
 from tests.support.graphs import export, nodes_of, rewritten
-from tests.support.loaders import assert_same_results, assert_same_values, run_saved_model
+from tests.support.loaders import LOADERS, assert_same_results, assert_same_values, run_saved_model
 
 FILE_NAMES = {"saved_model": "served", "meta_graph": "served.meta", "graph_def": "served.pb"}
 
@@ -80,3 +80,22 @@ def test_a_real_model_that_cannot_run_here_gains_no_fault(name, tmp_path):
         return {problem.kind for problem in model.check() if problem.severity == "error"}
 
     assert faults(corpus.load(entry, served(entry, tmp_path))) <= faults(corpus.load(entry))
+
+
+def test_a_sparse_lookup_keeps_its_order_with_an_update_of_the_table(tmp_path):
+    table = tf.Variable([[1.0], [2.0]])
+
+    def lookup(ids):
+        return tf.nn.embedding_lookup_sparse(table, tf.sparse.from_dense(ids), None, combiner="sum")
+
+    def f(ids):
+        before = lookup(ids)
+        table.assign_add([[10.0], [10.0]])
+        return before * 100 + lookup(ids)
+
+    source = export(tmp_path / "m", f, tf.TensorSpec([None, 1], tf.int64, name="x"), v=table)
+    target, _ = rewritten(source, "serve")
+
+    for loader in LOADERS:
+        results = run_saved_model(target, [("serving_default", {"x": [[1]]})] * 2, loader)
+        assert [result["y"].item() for result in results] == [212, 1222]
