@@ -78,7 +78,7 @@ def _check(
     controls: Mapping[Node, Sequence[Node]],
 ) -> None:
     source._check_members(*nodes)
-    changes_spelling = (source is source._model._graph) != (target is source._model._graph)
+    changes_spelling = (source is source._model._graph) != (target is target._model._graph)
     for node in nodes:
         if node._is_boundary:
             raise EditError(f"'{node._name}' belongs to the function's signature")

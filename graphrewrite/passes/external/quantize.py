@@ -13,11 +13,12 @@ from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.tensors import Array, Tensor
+from graphrewrite.ir.types.tensors import Array, Tensor, stored_bytes
 from graphrewrite.pipeline.base import GraphPass, Guarantee
 from graphrewrite.pipeline.context import Context
 
 _MIN_ROUNDED_SIZE = 16
+_MAX_GROWTH_BYTES = 2**16
 _TINY = np.finfo(np.float32).tiny
 
 
@@ -90,11 +91,15 @@ class QuantizeWeights(GraphPass):
 def _weights(graph: Graph, minimum_size: int, ctx: Context) -> Iterator[tuple[Node, Array]]:
     for node in graph.find("Const"):
         tensor = node.outputs[0].constant
-        if tensor is not None and tensor.dtype is DType.FLOAT32 and tensor.size >= minimum_size:
-            try:
-                yield node, tensor.numpy()
-            except EditError as refusal:
-                ctx.skip(node, str(refusal))
+        if tensor is None or tensor.dtype is not DType.FLOAT32 or tensor.size < minimum_size:
+            continue
+        if tensor.size - stored_bytes(tensor) > _MAX_GROWTH_BYTES:
+            ctx.skip(node, "it is stored as one repeated element, and would grow")
+            continue
+        try:
+            yield node, tensor.numpy()
+        except EditError as refusal:
+            ctx.skip(node, str(refusal))
 
 
 def _widened(low: np.float32, high: np.float32) -> tuple[np.float32, np.float32]:

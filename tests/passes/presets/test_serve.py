@@ -98,4 +98,4 @@ def test_a_sparse_lookup_keeps_its_order_with_an_update_of_the_table(tmp_path):
 
     for loader in LOADERS:
         results = run_saved_model(target, [("serving_default", {"x": [[1]]})] * 2, loader)
-        assert [result["y"].item() for result in results] == [212, 1222]
+        assert [y.item() for result in results for y in result.values()] == [212, 1222]
