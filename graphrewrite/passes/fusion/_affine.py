@@ -59,7 +59,7 @@ def affine_forms(scan: Scan) -> dict[Value, Affine]:
 class _Analysis:
     def __init__(self, scan: Scan) -> None:
         self._scan = scan
-        self._pieces: dict[Value, Array] = {}  # What the body cuts from constants.
+        self._pieces: dict[Value, Array] = {}  # What the body cuts or casts from constants.
         self.forms: dict[Value, Affine] = {}
         for node in scan.body.sorted():
             for value in node.outputs:
@@ -77,11 +77,13 @@ class _Analysis:
 
     def _piece(self, value: Value) -> Array | None:
         node = value.node
-        if node.op not in (*_SELECTIONS, "Squeeze"):
+        if node.op not in (*_SELECTIONS, "Squeeze", "Cast"):
             return None
         if (whole := self._constant(_data_input(node))) is None:
             return None
         try:
+            if node.op == "Cast":
+                return whole.astype(np.float32 if value.dtype is DType.FLOAT32 else np.float64)
             if node.op == "Squeeze":
                 return whole.squeeze(tuple(node.attrs["squeeze_dims"]) or None)
             index = _selection(value, whole.shape)

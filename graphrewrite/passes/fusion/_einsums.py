@@ -1,8 +1,9 @@
-"""Writes an Einsum of two operands as the matrix product that it is."""
+"""Writes an Einsum, or a batched product with one matrix, as the simplest matrix product."""
 
 from __future__ import annotations
 
 import math
+import string
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -44,6 +45,20 @@ def einsum_as_matmul(node: Node, ctx: Context) -> None:
     ctx.count("Einsums")
 
 
+@rule(*op_families.BATCH_MATMULS, guarantee="inference")
+def batch_matmul_as_matmul(node: Node, ctx: Context) -> None:
+    """Keras 3 writes its projections this way where it knows the length of the sequence."""
+    x, w = node.inputs
+    if not w.constant or len(w.constant.shape) != 2 or node.attrs["adj_x"]:
+        return
+    dims = ctx.shape(x).dims or ()
+    if {x.dtype, w.dtype, node.outputs[0].dtype} == {DType.FLOAT32} and 2 <= len(dims) <= 10:
+        rows = string.digits[: len(dims) - 1]
+        weights = _Operand(w, "nk" if node.attrs["adj_y"] else "kn", w.constant.shape)
+        _as_dense(node, _Operand(x, rows + "k", dims), weights, w.constant, rows + "n")
+        ctx.count("batched products")
+
+
 def _parse(node: Node, ctx: Context) -> tuple[_Operand, _Operand, str]:
     given, _, result = node.attrs["equation"].partition("->")
     operands, ellipses = [], set()
@@ -51,7 +66,7 @@ def _parse(node: Node, ctx: Context) -> tuple[_Operand, _Operand, str]:
         if (dims := ctx.shape(value).dims) is None:
             raise EditError("the rank of an operand is not known")
         if "..." in labels:
-            ellipses.add(ellipsis := "0123456789"[: max(len(dims) - len(labels) + 3, 0)])
+            ellipses.add(ellipsis := string.digits[: max(len(dims) - len(labels) + 3, 0)])
             labels, result = labels.replace("...", ellipsis), result.replace("...", ellipsis)
         operands.append(_Operand(value, labels, dims))
     if len(ellipses) > 1:
@@ -65,7 +80,7 @@ def _parse(node: Node, ctx: Context) -> tuple[_Operand, _Operand, str]:
 
 
 def _as_dense(node: Node, x: _Operand, w: _Operand, weights: Tensor, result: str) -> None:
-    """`reshape(reshape(x, [rows, k]) @ w + bias)`, which takes in a bias that follows."""
+    """Writes `reshape(reshape(x, [rows, k]) @ w)`."""
     inner = "".join(label for label in x.labels if label in w.labels)
     rows = x.labels[: len(x.labels) - len(inner)]
     if not inner or x.labels != rows + inner or not result.startswith(rows) or not weights.size:
@@ -83,29 +98,9 @@ def _as_dense(node: Node, x: _Operand, w: _Operand, weights: Tensor, result: str
     else:
         matrix = weights.numpy().transpose(_order(w.labels, inner + columns))
         product = b.MatMul(flat, b.constant(matrix.reshape(height, width), name="kernel"))
-    last = node
-    if found := _bias_after(node.outputs[0], sizes, len(result)):
-        last, bias = found
-        product = b.BiasAdd(product, np.broadcast_to(bias, sizes).ravel())
     leading = b.Slice(b.Shape(x.value), [0], [len(rows)])
     shape = b.ConcatV2([leading, np.array(sizes, np.int32)], 0)
-    node.graph.replace(last, b.Reshape(product, shape))
-
-
-def _bias_after(value: Value, sizes: list[int], rank: int) -> tuple[Node, np.ndarray] | None:
-    """The node that adds a constant to the last axes of a value, and that constant."""
-    if not value.is_exclusive or (add := value.consumers[0]).can_be_fed:
-        return None
-    is_sum = add.op in op_families.ADDS or add.attrs.get("data_format") == "NHWC"
-    if not is_sum or add.op not in op_families.ADDS | op_families.BIAS_ADDS:
-        return None
-    bias = add.inputs[1 if add.inputs[0] is value else 0].constant
-    if bias is None or len(bias.shape) > rank:
-        return None
-    full = [1] * (rank - len(sizes)) + sizes
-    if any(ours not in (1, size) for ours, size in zip(bias.shape[::-1], full[::-1], strict=False)):
-        return None
-    return add, bias.numpy().reshape(bias.shape[max(len(bias.shape) - len(sizes), 0) :])
+    node.graph.replace(node, b.Reshape(product, shape))
 
 
 def _as_batch_matmul(node: Node, x: _Operand, y: _Operand, result: str) -> None:

@@ -13,9 +13,10 @@ from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.tensors import Array
+from graphrewrite.ir.types.tensors import Array, Tensor
 
 PASS_THROUGH = op_families.IDENTITIES | op_families.GRADIENT_STOPS
+_REAL_DTYPES = (DType.FLOAT32, DType.FLOAT64, DType.INT32, DType.INT64)
 _MAX_DEPTH = 24
 _MAX_DEGREE = 4
 
@@ -101,15 +102,20 @@ class Expansion:
         node = value.node
         if value.dtype is not DType.FLOAT32 or node.can_be_fed:
             return None
-        if tensor := value.constant:
+        if tensor := _constant(value):
             fits = tensor.size == 1 or tensor.size == tensor.shape[-1] == self._width
-            is_usable = fits and len(tensor.shape) <= self._rank
-            array = tensor.numpy().squeeze() if is_usable else np.array(np.nan)
+            if not fits or len(tensor.shape) > self._rank or tensor.dtype not in _REAL_DTYPES:
+                return None
+            array = tensor.numpy().squeeze().astype(np.float32)
             return Polynomial.of(array) if np.isfinite(array).all() else None
         if node.op not in _ARITHMETIC or node.attrs.get("data_format", "NHWC") != "NHWC":
             return self._other(node, self)
         operands = [found for operand in node.inputs if (found := self(operand))]
         return _ARITHMETIC[node.op](*operands) if len(operands) == len(node.inputs) else None
+
+
+def _constant(value: Value) -> Tensor | None:
+    return (value.node.inputs[0] if value.node.op == "Cast" else value).constant
 
 
 def _quotient(x: Polynomial, y: Polynomial) -> Polynomial | None:
@@ -140,7 +146,7 @@ def nodes_between(x: Value, result: Value) -> list[Node]:
     """The nodes that compute `result` from `x` and constants."""
 
     def producers(node: Node) -> list[Node]:
-        return [value.node for value in node.inputs if value is not x and not value.constant]
+        return [value.node for value in node.inputs if value is not x and not _constant(value)]
 
     return list(ancestors([result.node], producers))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
@@ -16,7 +17,7 @@ from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import ANNOTATIONS
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import Array, Tensor
-from graphrewrite.passes.fusion._einsums import einsum_as_matmul
+from graphrewrite.passes.fusion._einsums import batch_matmul_as_matmul, einsum_as_matmul
 from graphrewrite.pipeline.base import GraphPass, Guarantee
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.rules import Rules, rule
@@ -28,8 +29,8 @@ _MAX_SHAPE_DEPTH = 6  # How far two computations of a shape are compared.
 class FuseAttention(GraphPass):
     """Runs multi-head attention in fewer and larger matrix products.
 
-    A float32 Einsum becomes a MatMul and BiasAdd if it multiplies by constant weights, and a
-    BatchMatMulV2 if it multiplies two stacks of matrices. The constant factor on the queries or the
+    A float32 Einsum or BatchMatMul with constant weights becomes a MatMul and BiasAdd, and an
+    Einsum of two stacks of matrices a BatchMatMulV2. The constant factor on the queries or the
     scores goes into the query's weights. Projections of one input that are split into heads in the
     same way, such as query, key and value, become one MatMul and one Transpose. Masks stay as they
     are, and lengths may be unknown.
@@ -41,8 +42,9 @@ class FuseAttention(GraphPass):
 
     def run(self, graph: Graph, ctx: Context) -> None:
         # In this order, since a merged projection no longer belongs to the query alone.
-        for step in (einsum_as_matmul, _fold_scale, _merge_projections):
-            Rules([step]).run(graph, ctx)
+        Rules([einsum_as_matmul, batch_matmul_as_matmul, _add_bias_to_rows]).run(graph, ctx)
+        Rules([_fold_scale]).run(graph, ctx)
+        Rules([_merge_projections]).run(graph, ctx)
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,31 @@ def _dense(b: Builder, rows: Value, kernel: Array, bias: Array) -> Value:
     return b.BiasAdd(product, b.constant(bias, name="bias")) if bias.any() else product
 
 
+@rule(*op_families.ADDS, "BiasAdd", guarantee="inference")
+def _add_bias_to_rows(node: Node, ctx: Context) -> None:
+    """Moves a bias up to the MatMul whose reshaped result it is added to."""
+    x, added = node.inputs if node.inputs[1].constant else reversed(node.inputs)
+    product = x
+    while product.node.op == "Reshape" and product.is_exclusive:
+        product = product.node.inputs[0]
+    if product is x or product.node.op != "MatMul" or not (dense := _Dense.of(product)):
+        return
+    if not added.constant or node.can_be_fed or node.attrs.get("data_format", "NHWC") != "NHWC":
+        return
+    dims, width = ctx.shape(x).dims or (), dense.kernel.shape[1]
+    # The last axes that one row of the product is spread over.
+    tails = ([size or 0 for size in dims[start:]] for start in range(len(dims)))
+    row = next((tail for tail in tails if math.prod(tail) == width), None)
+    shape = added.constant.shape
+    if row is None or len(shape) > len(dims):
+        return
+    full = [1] * (len(dims) - len(row)) + row
+    if all(size in (1, wanted) for size, wanted in zip(shape[::-1], full[::-1], strict=False)):
+        bias = np.broadcast_to(added.constant.numpy(), full).ravel()
+        product.redirect(Builder(product.node).BiasAdd(product, bias))
+        _forward(node, x)
+
+
 @rule("Mul", "RealDiv", guarantee="inference")
 def _fold_scale(node: Node, ctx: Context) -> None:
     if node.can_be_fed:
@@ -91,10 +118,10 @@ def _fold_scale(node: Node, ctx: Context) -> None:
         return
     scale = scale if node.op == "Mul" else 1 / scale
     # Each of these ops is linear in its first input.
-    source, linear = x, {"Reshape", "Transpose", *op_families.BATCH_MATMULS}
+    source, linear = x, {"Reshape", "Identity", "Transpose", *op_families.BATCH_MATMULS}
     while source.node.op in linear and source.is_exclusive and source.use_count == 1:
         source = source.node.inputs[0]
-    if source is not x and (dense := _Dense.of(source)):
+    if source is not x.source and (dense := _Dense.of(source)):
         b = Builder(source.node)
         scaled = _dense(b, dense.rows, dense.kernel.numpy() * scale, dense.bias_array() * scale)
         node.graph.replace(source.node, scaled)
