@@ -1,11 +1,11 @@
-"""Compares `serve` with the export and with two recipes made of TensorFlow's own tools.
+"""Compares `serve` with the export, with TensorFlow's own tools and with ONNX Runtime.
 
-    python tools/benchmark_serve.py [--models=lstm,resnet50] [--rounds=3] [--cache=FOLDER]
+    python tools/benchmark_serve.py [--models=lstm,resnet50] [--peers=onnxruntime] [--cache=FOLDER]
 
-In each round, every contestant is loaded in a fresh process with the Session loader and answers
-one request of batch 1. The processes then take short turns at answering, so that a change in the
-machine's speed reaches all alike. A ratio is the median over pairs from the same round or turn.
-Other work on the machine still distorts small models, whose threads then wait for a core.
+In each round, every contestant is loaded in a fresh process and answers one request. The processes
+then take short turns at answering requests of each size, so that a change in the machine's speed
+reaches all alike. A ratio is the median over pairs from the same round or turn. Other work on the
+machine still distorts small models, whose threads then wait for a core.
 
 Prints Markdown. Exits with 1 if `serve` fails or changes an answer; a missed target is only shown.
 """
@@ -21,6 +21,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -28,16 +29,28 @@ import keras_models
 import numpy as np
 from serving_process import Failure, ServingProcess
 
-PEERS = ("grappler", "optimize_for_inference")
-TURNS = 12
+PEERS = {
+    "grappler": "Freeze + Grappler",
+    "optimize_for_inference": "Freeze + `optimize_for_inference`",
+    "onnxruntime": "ONNX Runtime",
+}
 TURN_SECONDS = 0.06
 WARM_UP_SECONDS = 0.2
 # Of the largest output. Folding weights moves these models by about a hundredth of that.
 TOLERANCE = 1e-3
 
 START_TARGETS = {"mobilenet_v2": 3, "resnet50": 3, "efficientnet_b0": 3}
-LATENCY_TARGETS = {"mobilenet_v2": 1.1, "efficientnet_b0": 1.25, "convnext_tiny": 2}
-LATENCY_TARGET_AGAINST_PEERS = 1 / 1.03
+# For each model, the leading dimensions of the requests that are timed, and the speedup to reach.
+LATENCY_TARGETS = {
+    "mobilenet_v2": {(1,): 1.1},
+    "resnet50": {(1,): None},
+    "efficientnet_b0": {(1,): 1.25},
+    "convnext_tiny": {(1,): 2},
+    "transformer": {(1, 16): 1.4, (8, 128): 1.15},
+    "lstm": {(1,): 4, (32,): 0.95},
+    "gru": {(1,): 2.5, (32,): 0.95},
+    "masked_bilstm": {(1,): 2, (32,): 0.95},
+}
 
 
 @dataclass
@@ -48,8 +61,8 @@ class Contestant:
     path: Path
     rewrite: list[float] = field(default_factory=list)
     start: list[float] = field(default_factory=list)
-    latency: list[float] = field(default_factory=list)
-    answer: np.ndarray | None = None
+    latency: dict[tuple[int, ...], list[float]] = field(default_factory=dict)
+    answers: dict[tuple[int, ...], np.ndarray] = field(default_factory=dict)
     error: float = 0.0
     failure: str | None = None
 
@@ -65,38 +78,53 @@ def compare(model: str, args: argparse.Namespace, scratch: Path) -> list[Contest
     """The export, `serve` and the peers, in this order."""
     with ServingProcess() as process:
         export = Contestant("export", process.call(keras_models.export, model, args.cache))
-        value = process.call(example_input, export.path)
+        requests = {
+            size: process.call(example_input, export.path, size) for size in targets_of(model)
+        }
     serve = Contestant("serve", scratch / f"{model}.serve")
-    peers = [Contestant(peer, args.cache / "peers" / f"{model}.{peer}") for peer in PEERS]
+    suffixes = {peer: "onnx" if peer == "onnxruntime" else peer for peer in args.peers}
+    peers = [Contestant(p, args.cache / "peers" / f"{model}.{suffixes[p]}") for p in args.peers]
     contestants = [export, serve, *peers]
 
-    ours = ["-m", "graphrewrite", "rewrite", f"--passes={args.passes}"]
     # Fills the file cache for all, and graphrewrite's cache of TensorFlow's schema.
-    run_python(*ours[:-1], "--passes=", export.path, scratch / f"{model}.copy")
+    run_python("-m", "graphrewrite", "rewrite", "--passes=", export.path, scratch / f"{model}.copy")
+    (args.cache / "peers").mkdir(exist_ok=True)
     to_build = [peer for peer in peers if not (args.reuse_peers and peer.path.exists())]
     for number in range(args.rewrite_rounds):
         for one in working(rotated([serve, *to_build], number)):
-            command = ours if one is serve else [Path(__file__).parent / "serve_peers.py", one.name]
             shutil.rmtree(one.path, ignore_errors=True)
             with one.noting_failure():
-                one.rewrite.append(run_python(*command, export.path, one.path))
+                one.rewrite.append(run_python(*rewrite_command(one, export.path, args.passes)))
 
     for number in range(args.rounds):
-        play_round(working(rotated(contestants, number)), value)
+        play_round(working(rotated(contestants, number)), requests, args.turns)
         if export.failure:
             sys.exit(f"The export of {model} does not run: {export.failure}")
         for one in working(contestants):
-            check_answer(one, export.answer)
+            for size, expected in export.answers.items():
+                check_answer(one, one.answers[size], expected)
     return contestants
 
 
-def example_input(export: Path) -> np.ndarray:
+def targets_of(model: str) -> dict[tuple[int, ...], float | None]:
+    return LATENCY_TARGETS[model.removesuffix("_keras2")]
+
+
+def rewrite_command(one: Contestant, export: Path, passes: str) -> list:
+    if one.name == "serve":
+        return ["-m", "graphrewrite", "rewrite", f"--passes={passes}", export, one.path]
+    if one.name == "onnxruntime":
+        return ["-m", "graphrewrite", "convert", "--overwrite", export, one.path]
+    return [Path(__file__).parent / "serve_peers.py", one.name, export, one.path]
+
+
+def example_input(export: Path, leading: tuple[int, ...]) -> np.ndarray:
     import tensorflow as tf
     from tensorflow.python.saved_model.loader_impl import parse_saved_model
 
     [meta_graph] = parse_saved_model(str(export)).meta_graphs
     [info] = meta_graph.signature_def["serving_default"].inputs.values()
-    shape = (1, *(dim.size for dim in info.tensor_shape.dim[1:]))
+    shape = (*leading, *(dim.size for dim in info.tensor_shape.dim[len(leading) :]))
     return keras_models.random_input(tf.as_dtype(info.dtype).name, shape, np.random.default_rng(1))
 
 
@@ -110,25 +138,31 @@ def run_python(*arguments) -> float:
     return time.perf_counter() - start
 
 
-def play_round(contestants: list[Contestant], value: np.ndarray) -> None:
+def play_round(contestants: list[Contestant], requests: dict, turns: int) -> None:
     with contextlib.ExitStack() as stack:
         processes = {one.name: stack.enter_context(ServingProcess()) for one in contestants}
         for one in contestants:
             with one.noting_failure():
-                seconds, one.answer = processes[one.name].start(one.path, value)
-                one.start.append(seconds)
-                processes[one.name].latency(WARM_UP_SECONDS)
-        for turn in range(TURNS):
-            for one in working(rotated(contestants, turn)):
+                one.start.append(
+                    processes[one.name].start(one.path, next(iter(requests.values())))[0]
+                )
+        for size, value in requests.items():
+            for one in working(contestants):
                 with one.noting_failure():
-                    one.latency.append(processes[one.name].latency(TURN_SECONDS))
+                    one.answers[size] = processes[one.name].answer(value)
+                    processes[one.name].latency(WARM_UP_SECONDS)
+            for turn in range(turns):
+                for one in working(rotated(contestants, turn)):
+                    with one.noting_failure():
+                        seconds = processes[one.name].latency(TURN_SECONDS)
+                        one.latency.setdefault(size, []).append(seconds)
 
 
-def check_answer(one: Contestant, expected: np.ndarray) -> None:
-    if (one.answer.dtype, one.answer.shape) != (expected.dtype, expected.shape):
-        one.failure = f"the answer is {one.answer.dtype} of shape {one.answer.shape}"
+def check_answer(one: Contestant, answer: np.ndarray, expected: np.ndarray) -> None:
+    if (answer.dtype, answer.shape) != (expected.dtype, expected.shape):
+        one.failure = f"the answer is {answer.dtype} of shape {answer.shape}"
         return
-    error = float(np.abs(one.answer - expected).max() / np.abs(expected).max())
+    error = float(np.abs(answer - expected).max() / np.abs(expected).max())
     one.error = max(one.error, error)
     if not error <= TOLERANCE:  # NaN fails too.
         one.failure = f"the answer is off by {error:.2g} of the largest output"
@@ -142,40 +176,28 @@ def rotated(items: list, steps: int) -> list:
     return items[steps % len(items) :] + items[: steps % len(items)]
 
 
-def speedup(one: Contestant, baseline: Contestant, figure: str) -> float:
-    pairs = zip(getattr(baseline, figure), getattr(one, figure), strict=True)
-    return statistics.median(theirs / ours for theirs, ours in pairs)
-
-
 def judged(ratio: float, target: float | None) -> str:
     missed = target is not None and ratio < target
     return f"{ratio:.2f}x (misses {target:.3g})" if missed else f"{ratio:.2f}x"
 
 
-def speed_row(contestants, figure, target, target_against_peers) -> list[str]:
-    export, serve, *peers = contestants
-    cells = [f"{statistics.median(getattr(export, figure)) * 1000:.1f} ms"]
-    for one in (serve, *peers):
-        own_target = target if one is serve else None
-        cells.append("failed" if one.failure else judged(speedup(one, export, figure), own_target))
-    if serve.failure or not working(peers):
-        return [*cells, "-"]
-    against_best = min(speedup(serve, peer, figure) for peer in working(peers))
-    return [*cells, judged(against_best, target_against_peers)]
+def speed_row(contestants: list[Contestant], seconds_of: Callable, target: float | None) -> list:
+    export, serve, *_ = contestants
+    cells = [f"{statistics.median(seconds_of(export)) * 1000:.1f} ms"]
+    for one in contestants[1:]:
+        if one.failure:
+            cells.append("failed")
+            continue
+        pairs = zip(seconds_of(export), seconds_of(one), strict=True)
+        ratio = statistics.median(theirs / ours for theirs, ours in pairs)
+        cells.append(judged(ratio, target if one is serve else None))
+    return cells
 
 
-def rewrite_row(contestants) -> list[str]:
-    _, serve, grappler, _ = contestants
-    cells = [
-        "failed"
-        if one.failure
-        else f"{statistics.median(one.rewrite):.1f} s"
-        if one.rewrite
-        else "-"
-        for one in contestants[1:]
-    ]
-    comparable = grappler.rewrite and not (serve.failure or grappler.failure)
-    return [*cells, judged(speedup(serve, grappler, "rewrite"), 1) if comparable else "-"]
+def rewrite_cell(one: Contestant) -> str:
+    if one.failure:
+        return "failed"
+    return f"{statistics.median(one.rewrite):.1f} s" if one.rewrite else "-"
 
 
 def print_table(title: str, columns: list[str], rows: dict[str, list[str]]) -> None:
@@ -188,28 +210,35 @@ def print_table(title: str, columns: list[str], rows: dict[str, list[str]]) -> N
 def print_report(
     results: dict[str, list[Contestant]], args: argparse.Namespace, load_average: float
 ) -> None:
-    rewriters = [f"`{args.passes}`", "Freeze + Grappler", "Freeze + `optimize_for_inference`"]
+    rewriters = [f"`{args.passes}`", *(PEERS[peer] for peer in args.peers)]
     print(
         f"TensorFlow {importlib.metadata.version('tensorflow')} on {os.cpu_count()} "
         f"{platform.machine()} cores. Rounds: {args.rounds} of loading and answering, "
         f"{args.rewrite_rounds} of rewriting. Load average before the run: {load_average:.1f}."
     )
-    for title, figure, targets, target_against_peers in (
-        ("Load plus first answer", "start", START_TARGETS, 1),
-        ("Steady latency", "latency", LATENCY_TARGETS, LATENCY_TARGET_AGAINST_PEERS),
-    ):
-        print_table(
-            f"{title}, as times faster than the export:",
-            ["Export", *rewriters, "Against the best peer"],
-            {
-                model: speed_row(contestants, figure, targets.get(model), target_against_peers)
-                for model, contestants in results.items()
-            },
-        )
+    print_table(
+        "Steady latency, as times faster than the export:",
+        ["Export", *rewriters],
+        {
+            f"{model}, {' x '.join(map(str, size))}": speed_row(
+                contestants, lambda one, size=size: one.latency[size], target
+            )
+            for model, contestants in results.items()
+            for size, target in targets_of(model).items()
+        },
+    )
+    print_table(
+        "Load plus first answer, as times faster than the export:",
+        ["Export", *rewriters],
+        {
+            model: speed_row(contestants, lambda one: one.start, START_TARGETS.get(model))
+            for model, contestants in results.items()
+        },
+    )
     print_table(
         "Time of the rewrite, whole process:",
-        [*rewriters, "Against freeze + Grappler"],
-        {model: rewrite_row(contestants) for model, contestants in results.items()},
+        rewriters,
+        {model: list(map(rewrite_cell, contestants[1:])) for model, contestants in results.items()},
     )
     print_table(
         "Largest difference from the export's answer, as a share of its largest output:",
@@ -229,16 +258,20 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--models", type=lambda text: text.split(","), default=list(keras_models.MODELS))
-    add("--passes", default="serve", help="the pipeline to measure")
+    add("--peers", type=lambda text: [*filter(None, text.split(","))], default=list(PEERS))
+    add("--passes", default="serve(device='CPU')", help="the pipeline to measure")
     add("--rounds", type=int, default=3, help="how often each contestant is loaded")
+    add("--turns", type=int, default=12, help="how often it is timed in a round")
     add("--rewrite_rounds", type=int, default=1, help="how often each rewrite is timed")
     add("--cache", type=Path, help="a folder that keeps the exports and the peers' results")
     add("--reuse_peers", action="store_true", help="take the peers from the cache, untimed")
     args = parser.parse_args()
     if unknown := [name for name in args.models if name not in keras_models.MODELS]:
         parser.error(f"unknown models {unknown}; choose from {', '.join(keras_models.MODELS)}")
-    if min(args.rounds, args.rewrite_rounds) < 1:
-        parser.error("at least one round is needed")
+    if unknown := [name for name in args.peers if name not in PEERS]:
+        parser.error(f"unknown peers {unknown}; choose from {', '.join(PEERS)}")
+    if min(args.rounds, args.turns, args.rewrite_rounds) < 1:
+        parser.error("at least one round and one turn are needed")
     return args
 
 

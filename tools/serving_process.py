@@ -1,4 +1,6 @@
-"""A fresh process that serves one SavedModel through the Session loader, for the benchmarks.
+"""A fresh process that serves one SavedModel through a Session callable, for the benchmarks.
+
+A path that ends in `.onnx` is served by ONNX Runtime instead.
 
 It uses nothing of graphrewrite. Processes are forked from one that has imported TensorFlow and
 done nothing else, so each starts as cold as a new server, without the seconds of the import.
@@ -18,7 +20,8 @@ _CONTEXT.set_forkserver_preload(["tensorflow"])
 _MIN_CALLS = 3
 _SPARE_BYTES = 2 * 2**30
 
-_answer = None  # In the child: runs the loaded model once.
+_answer = None  # In the child: the loaded model's answer to an input.
+_request = None  # And the last input.
 
 
 class Failure(Exception):
@@ -32,6 +35,10 @@ class ServingProcess(ProcessPoolExecutor):
     def start(self, model: Path, value: np.ndarray) -> tuple[float, np.ndarray]:
         """Loads a model of one input and output: the seconds to its first answer, and that."""
         return self.call(_start, model, value)
+
+    def answer(self, value: np.ndarray) -> np.ndarray:
+        """The answer to another request, which `latency` then repeats."""
+        return self.call(_run, value)
 
     def latency(self, seconds: float) -> float:
         """The median time of an answer, over about that many seconds."""
@@ -64,27 +71,43 @@ def _start(model, value):
     np.ones(_SPARE_BYTES, np.uint8)
 
     start = time.perf_counter()
+    _answer = _load_onnx(model) if model.suffix == ".onnx" else _load_saved_model(model)
+    first = _run(value)
+    return time.perf_counter() - start, first
+
+
+def _load_saved_model(model):
+    import tensorflow as tf
+    from tensorflow.core.protobuf.config_pb2 import CallableOptions
+
     session = tf.compat.v1.Session(graph=tf.Graph())
     with session.graph.as_default():
         meta_graph = tf.compat.v1.saved_model.load(session, ["serve"], str(model))
     signature = meta_graph.signature_def["serving_default"]
     [feed], [fetch] = signature.inputs.values(), signature.outputs.values()
-    fetch_name, feeds = fetch.name, {feed.name: value}
-    first = session.run(fetch_name, feeds)
-    seconds = time.perf_counter() - start
+    options = CallableOptions(feed=[feed.name], fetch=[fetch.name])
+    return session._make_callable_from_options(options)
 
-    def answer():
-        session.run(fetch_name, feeds)
 
-    _answer = answer
-    return seconds, first
+def _load_onnx(model):
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+    [feed] = session.get_inputs()
+    return lambda value: session.run(None, {feed.name: value})
+
+
+def _run(value):
+    global _request
+    _request = value
+    return _answer(value)[0]
 
 
 def _latency(seconds):
-    _answer()  # Another process has had the caches since the last turn.
+    _answer(_request)  # Another process has had the caches since the last turn.
     times = []
     while len(times) < _MIN_CALLS or sum(times) < seconds:
         start = time.perf_counter()
-        _answer()
+        _answer(_request)
         times.append(time.perf_counter() - start)
     return statistics.median(times)
