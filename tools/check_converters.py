@@ -61,7 +61,7 @@ def compare_on_corpus(targets: list[str], scratch: Path) -> bool:
         options = {"signature": keys[0] if keys else None, "feeds": feeds or None}
         for suffix in targets:
             output = scratch / f"model.{suffix}"
-            with mock.patch.object(BY_SUFFIX[suffix], "pipelines", lambda entry: []):
+            with mock.patch.object(BY_SUFFIX[suffix], "pipelines", lambda *_: []):
                 alone, _ = converts(model, output, **options)
             ours, summary = converts(model, output, **options)
             counts.update({(suffix, "alone"): alone, (suffix, "ours"): ours})

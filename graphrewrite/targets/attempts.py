@@ -64,7 +64,8 @@ def attempt(
         }
     progress.report(f"Converting to {converter.title}")
     worker.configure(op_libraries, timeout=_CONVERSION_SECONDS)
-    converted = converter.convert(model, entry, folder, worker)
+    convert = converter.convert if steps else converter.convert_alone
+    converted = convert(model, entry, folder, worker)
     obstacles = [
         replace(each, message=each.message + reasons.get((each.function, each.node), ""))
         for each in converted.obstacles
@@ -92,7 +93,7 @@ def obstacles_to(target: str, model: Model, op_libraries: OpLibraries) -> list[O
         for entry in chosen:
             known = {replace(each, fix="") for each in obstacles}
             if found := [each for each in obstacles_after(entry, []) if each not in known]:
-                pipelines = converter.pipelines(entry)
+                pipelines = converter.pipelines(model, entry)
                 obstacles += _with_fixes(found, ((p, obstacles_after(entry, p)) for p in pipelines))
     return obstacles
 
@@ -100,12 +101,18 @@ def obstacles_to(target: str, model: Model, op_libraries: OpLibraries) -> list[O
 def _with_fixes(
     obstacles: list[Obstacle], trials: Iterable[tuple[list[Step], list[Obstacle]]]
 ) -> list[Obstacle]:
-    """Names the first pipeline that leaves no obstacle, or else the first that removes an op."""
+    """Names the first pipeline that leaves no obstacle, or else the first that removes an op.
+
+    A converter stops early, so the ops that it refuses only after a pipeline are added.
+    """
     fixes: dict[str, str] = {}
+    left: list[Obstacle] = []
     for steps, left in trials:
         if not left:
             return [replace(each, fix=format_pipeline(steps)) for each in obstacles]
         if all(each.op for each in left):  # A failure without an op may hide any.
             gone = {each.op for each in obstacles} - {"", *(each.op for each in left)}
             fixes = dict.fromkeys(gone, format_pipeline(steps)) | fixes
-    return [replace(each, fix=fixes.get(each.op, "")) for each in obstacles]
+    known = {"", *(each.op for each in obstacles)}
+    hidden = [each for each in left if each.op not in known]
+    return [*(replace(each, fix=fixes.get(each.op, "")) for each in obstacles), *hidden]

@@ -198,7 +198,7 @@ def _search(
     refused: list[Attempt] = []
     judged: list[tuple[Attempt, Verification]] = []
     # Last comes the converter alone, so that no rewrite can cost a model its conversion.
-    pipelines: list[list[Step]] = [*converter.pipelines(entry), []]
+    pipelines: list[list[Step]] = [*converter.pipelines(model, entry), []]
     for steps in pipelines:
         tried = attempt(converter, model, entry, steps, options.op_libraries, folder, worker)
         if tried.converted.obstacles:

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import ClassVar, Literal, TypeAlias
+from typing import ClassVar, TypeAlias
 
 import numpy as np
 
@@ -27,7 +27,7 @@ from graphrewrite.runtime.worker.messages import Crashed, Rejected, Stopped
 from graphrewrite.runtime.worker.other_runtimes import Answers, Arrays
 from graphrewrite.runtime.worker.process import Worker
 from graphrewrite.runtime.worker.sessions import Host
-from graphrewrite.targets.frozen_graph import frozen_graph
+from graphrewrite.targets.frozen_graph import FrozenGraph, frozen_graph, unchanged_graph
 from graphrewrite.targets.obstacles import CallPaths, Obstacle
 
 _TRIAL_SIZE = 224
@@ -53,13 +53,13 @@ class Converted:
 class Converter(abc.ABC):
     """What `convert` and `check` need to know of a target."""
 
-    name: ClassVar[Literal["onnx", "tflite", "opencv"]]
+    name: ClassVar[str]
     title: ClassVar[str]
     suffix: ClassVar[str]
 
-    def pipelines(self, entry: Entry) -> Iterator[list[Step]]:
+    def pipelines(self, model: Model, entry: Entry) -> Iterator[list[Step]]:
         """The ways to prepare a model, in the order in which to try them."""
-        yield [Portable(target=self.name)]
+        yield [Portable()]
 
     @abc.abstractmethod
     def check_installed(self, *, to_run: bool) -> None:
@@ -67,7 +67,11 @@ class Converter(abc.ABC):
 
     @abc.abstractmethod
     def convert(self, model: Model, entry: Entry, folder: Path, worker: Worker) -> Converted:
-        """Converts one entry of a model as it is. The files go into `folder`."""
+        """Converts one entry of a model. The files go into `folder`."""
+
+    def convert_alone(self, model: Model, entry: Entry, folder: Path, worker: Worker) -> Converted:
+        """What a user of the converter would get without any help."""
+        return self.convert(model, entry, folder, worker)
 
     def notes(self, entry: Entry) -> Iterator[str]:
         """What the user of the result must know."""
@@ -103,11 +107,13 @@ class TfLite(Converter):
     title = "TFLite"
     suffix = ".tflite"
 
-    def pipelines(self, entry: Entry) -> Iterator[list[Step]]:
-        yield from super().pipelines(entry)
+    def pipelines(self, model: Model, entry: Entry) -> Iterator[list[Step]]:
+        has_erf = any(node for graph in model.graphs for node in graph.find("Erf"))
+        portable = Portable(target="tflite" if has_erf else None)
+        yield [portable]
         shapes = {name: port.shape for name, port in entry.inputs.items() if port.shape}
         if pinned := {name: [1, *dims[1:]] for name, dims in shapes.items() if dims[0] is None}:
-            yield [SetInputShapes(shapes=pinned), Portable(target=self.name)]
+            yield [SetInputShapes(shapes=pinned), portable]
 
     def check_installed(self, *, to_run: bool) -> None:
         """TensorFlow brings both the converter and an interpreter."""
@@ -125,6 +131,9 @@ class OpenCv(Converter):
     title = "OpenCV"
     suffix = ".pb"
 
+    def pipelines(self, model: Model, entry: Entry) -> Iterator[list[Step]]:
+        yield [Portable(target="opencv")]
+
     def check_installed(self, *, to_run: bool) -> None:
         if not to_run:  # A file can be made without OpenCV, but only OpenCV can say what it reads.
             _require("cv2", package="OpenCV", extra="opencv")
@@ -136,6 +145,16 @@ class OpenCv(Converter):
         except ModelError as error:
             obstacle = Obstacle(message=f"OpenCV reads only a frozen graph. {error}")
             return Converted(path=path, obstacles=[obstacle])
+        return self._try(frozen, model, entry, path, worker)
+
+    def convert_alone(self, model: Model, entry: Entry, folder: Path, worker: Worker) -> Converted:
+        if model.kind != "graph_def":
+            return self.convert(model, entry, folder, worker)
+        return self._try(unchanged_graph(model, entry), model, entry, folder / "converted", worker)
+
+    def _try(
+        self, frozen: FrozenGraph, model: Model, entry: Entry, path: Path, worker: Worker
+    ) -> Converted:
         path.write_bytes(frozen.content)
         converted = Converted(path=path, obstacles=[], inputs=frozen.inputs, outputs=frozen.outputs)
         if not other_runtimes.is_installed("cv2"):

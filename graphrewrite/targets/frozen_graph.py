@@ -44,9 +44,19 @@ def frozen_graph(model: Model, entry: Entry) -> FrozenGraph:
     run(frozen, [RenameInputs(mapping=inputs), RenameOutputs(mapping=computed)])
     for name in computed.values():
         _keep_name_in_opencv(frozen.graph[name])
+    return _with_names(frozen, entry, inputs, outputs)
 
-    position = {node.name: index for index, node in enumerate(frozen.graph.sorted())}
-    message = frozen.to_proto()
+
+def unchanged_graph(model: Model, entry: Entry) -> FrozenGraph:
+    """A bare graph as it is, but for the order of its nodes."""
+    return _with_names(model, entry, _node_names(entry.inputs), _node_names(entry.outputs))
+
+
+def _with_names(
+    model: Model, entry: Entry, inputs: Mapping[str, str], outputs: Mapping[str, str]
+) -> FrozenGraph:
+    position = {node.name: index for index, node in enumerate(model.graph.sorted())}
+    message = model.to_proto()
     message.node.sort(key=lambda node: position[node.name])
     return FrozenGraph(
         message.SerializeToString(deterministic=True),

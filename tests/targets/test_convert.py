@@ -89,7 +89,7 @@ def test_the_file_runs_in_its_runtime_under_the_signatures_keys(
     needs(suffix)
     (model, source), path = cnn, tmp_path / f"model.{suffix}"
     status, out, _ = cli("convert", source, path)
-    assert status == 0 and runtime in out and "portable(" in out and f"Wrote {path}" in out
+    assert status == 0 and runtime in out and ",portable" in out and f"Wrote {path}" in out
     x = normal(2, 8, 8, 3)
     np.testing.assert_allclose(run_file(path, x), model(x), **CLOSE)
 
@@ -108,7 +108,7 @@ def test_check_names_the_free_batch_that_stops_tflite(rnn):
     model = gr.load(rnn[1])
     gr.run(model, "keep_signatures(names=['serving_default'])")
     result = gr.check(model, target="tflite")
-    fix = "set_input_shapes(shapes={'x': [1, 5, 3]}),portable(target='tflite')"
+    fix = "set_input_shapes(shapes={'x': [1, 5, 3]}),portable"
     assert not result and {obstacle.fix for obstacle in result.obstacles} == {fix}
 
 
@@ -117,7 +117,7 @@ def test_a_keras_2_lstm_converts_to_tflite(tmp_path):
     model = keras.Sequential([keras.Input([5, 3]), keras.layers.LSTM(4, return_sequences=True)])
     source = export(tmp_path / "in", lambda x: model(x), tf.TensorSpec([2, 5, 3]), model=model)
     result = gr.convert(source, tmp_path / "model.tflite")
-    assert result and result.pipeline == "portable(target='tflite')"
+    assert result and result.pipeline == "portable"
 
 
 def test_a_model_that_needs_a_gpu_is_judged_after_lowering(cli, tmp_path):
@@ -196,7 +196,10 @@ def test_check_for_opencv_passes_only_a_frozen_graph(cnn, cli, tmp_path):
     passes = "--passes=keep_signatures(names=['serving_default']),portable,add_default_attrs"
     cli("rewrite", cnn[1], tmp_path / "frozen.pb", passes, "--output_format=graph_def")
     assert not any(gr.load(tmp_path / "frozen.pb").graph.find("NoOp"))
-    assert gr.check(tmp_path / "frozen.pb", target="opencv")
+    frozen = gr.load(tmp_path / "frozen.pb")
+    assert gr.check(frozen, target="opencv")
+    frozen.graph.add("NoOp", name="init")
+    assert [obstacle.node for obstacle in gr.check(frozen, target="opencv").obstacles] == ["init"]
 
 
 def test_missing_packages_are_named(cnn, cli, tmp_path, monkeypatch):

@@ -18,6 +18,7 @@ from graphrewrite.passes.cleanup.prune import Prune
 from graphrewrite.passes.cleanup.remove_identities import RemoveIdentities
 from graphrewrite.passes.cleanup.strip_debug_ops import StripDebugOps
 from graphrewrite.passes.compatibility._lower_erf import LowerErf
+from graphrewrite.passes.compatibility.add_default_attrs import AddDefaultAttrs
 from graphrewrite.passes.compatibility.fuse_dilated_convs import FuseDilatedConvs
 from graphrewrite.passes.compatibility.lower_cudnn_rnns import LowerCudnnRnns
 from graphrewrite.passes.compatibility.lower_grouped_convs import LowerGroupedConvs
@@ -52,12 +53,12 @@ class Portable(Preset):
 
     Options:
         target: Adds what only one target needs: for 'tflite', Erf is spelled out, and for 'opencv',
-            batch norms are folded.
+            batch norms are folded and default attributes are written.
     """
 
     guarantee: ClassVar[Guarantee] = "edit"
 
-    target: Literal["onnx", "tflite", "opencv"] | None = None
+    target: Literal["tflite", "opencv"] | None = None
 
     def steps(self) -> list[Step]:
         for_target: dict[str | None, list[Pass]] = {
@@ -89,6 +90,7 @@ class Portable(Preset):
             FoldDeviceIndex(device="CPU"),
             UntilStable(simplify),
             _DropEmptyInitOp(),
+            *([AddDefaultAttrs()] if self.target == "opencv" else []),
         ]
 
 

@@ -65,10 +65,10 @@ def test_the_result_converts_and_matches(grouped, cli, target, run):
 
 def test_check_names_what_stops_tf2onnx(grouped, cli):
     pytest.importorskip("tf2onnx")
-    found, fix = blockers(cli, grouped[0], "onnx"), "portable(target='onnx')"
+    found = blockers(cli, grouped[0], "onnx")
     assert {(o["op"], o["fix"]) for o in found} == {
-        ("Erfc", fix),
-        ("StatefulPartitionedCall", fix),
+        ("Erfc", "portable"),
+        ("StatefulPartitionedCall", "portable"),
     }
     model = gr.load(grouped[0])
     for obstacle in found:
