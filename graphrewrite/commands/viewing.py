@@ -67,7 +67,7 @@ def inspect(
     progress.report("Trying the passes")
     # Not those of installed packages, which may be slow to import.
     passes = passes_without_options([*table.built_in.values(), *table.plugged_in.values()])
-    forecasts = forecast(model, passes, reload=model.copy)
+    forecasts = forecast(model, passes)
     return Inspection(
         summary=summary,
         forecasts=[(step, forecasts[step.name]) for step in passes],

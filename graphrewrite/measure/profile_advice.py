@@ -49,8 +49,10 @@ def advise(model: Model, scope: Scope, ops: Sequence[Cost]) -> Iterator[Advice]:
 
 def _gains_from_serve(scope: Scope, kernels: dict[str, int]) -> Iterator[str]:
     calls = scope.find(*op_families.PARTITIONED_CALLS)
-    is_export = scope.model.kind != "graph_def" and any(
-        not (call.attrs.get("executor_type") or call.attrs.get(attr_names.MUST_COMPILE))
+    # An export nests its calls. What serve writes has one for each signature.
+    is_export = any(
+        call.graph is not scope.model.graph
+        and not (call.attrs.get("executor_type") or call.attrs.get(attr_names.MUST_COMPILE))
         for call in calls
     )
     if is_export and "TensorListGetItem" in kernels:

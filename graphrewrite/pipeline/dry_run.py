@@ -44,22 +44,16 @@ def passes_without_options(steps: Iterable[type[Step]]) -> list[Pass]:
     return passes
 
 
-def forecast(
-    model: Model, passes: Iterable[Pass], reload: Callable[[], Model]
-) -> dict[str, Forecast]:
+def forecast(model: Model, passes: Iterable[Pass]) -> dict[str, Forecast]:
     """What each pass would do, if it alone ran on the model as it is. `model` is left intact."""
-    passes = list(passes)
-    results: list[Forecast] = []
-    while pending := passes[len(results) :]:
-        results += _try_in_fork(model, pending) or _try_until_edited(reload(), pending)
-    return {step.name: result for step, result in zip(passes, results, strict=True)}
-
-
-def _try_until_edited(model: Model, passes: Sequence[Pass]) -> Iterator[Forecast]:
+    results = {}
+    copy = None
     for step in passes:
-        yield (result := _try(model, step))
-        if result is not Forecast.NO_CHANGE:
-            return
+        copy = copy or model.copy()
+        results[step.name] = _try(copy, step)
+        if results[step.name] is not Forecast.NO_CHANGE:  # Only an untouched copy is used again.
+            copy = None
+    return results
 
 
 def _try(model: Model, step: Pass) -> Forecast:
@@ -76,37 +70,16 @@ def _try(model: Model, step: Pass) -> Forecast:
         return Forecast.FAILS
 
 
-def _try_in_fork(model: Model, passes: Sequence[Pass]) -> list[Forecast] | None:
-    """A fork is a free copy, but is safe neither on other systems nor with TensorFlow's threads."""
-    if sys.platform != "linux" or tf_import.is_imported():
-        return None
-    with contextlib.suppress(OSError), tempfile.TemporaryDirectory() as scratch:
-        answers = Path(scratch, "answers")
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # The child uses no threads.
-            child = os.fork()
-        if not child:
-            try:
-                tempfile.tempdir = scratch  # The child ends without cleaning up.
-                answers.write_bytes(bytes(_try_until_edited(model, passes)))
-            finally:
-                os._exit(0)
-        try:
-            os.waitpid(child, 0)
-        except KeyboardInterrupt:
-            os.kill(child, signal.SIGKILL)
-            raise
-        return list(map(Forecast, answers.read_bytes()))
-    return None
-
-
 class _Edited(BaseException):
     """Raised in the middle of an edit, which leaves the model unusable."""
 
 
 @contextlib.contextmanager
 def _stopping_at_first_edit(model: Model) -> Iterator[None]:
-    """Raises `_Edited` when anything that was there is changed. Adding is not yet a change."""
+    """Raises `_Edited` when anything that was there is changed. Adding is not yet a change.
+
+    Running each pass to its end would take three times as long.
+    """
     model._journal.records.append(_RaisingRecord())
     try:
         yield

@@ -54,17 +54,16 @@ def test_the_forecast_is_true_and_imports_no_tensorflow():
     warm_up = "import sys, graphrewrite; graphrewrite.load(sys.argv[1])"
     subprocess.run([sys.executable, "-c", warm_up, DEMO], check=True, capture_output=True)
     out = subprocess.run([sys.executable, "-c", script, DEMO], check=True, capture_output=True)
-    forked = json.loads(out.stdout)["passes"]
+    forecasts = json.loads(out.stdout)["passes"]
 
     model = gr.load(DEMO)
     passes = passes_without_options(PassTable().built_in.values())
-    reloaded = forecast(model, passes, lambda: gr.load(DEMO))
-    assert forked == {name: result.name.lower() for name, result in reloaded.items()}
+    assert forecasts == {name: each.name.lower() for name, each in forecast(model, passes).items()}
     assert str(model) == str(gr.load(DEMO))
-    assert (forked["fold_device_index"], forked["fold_branches"]) == ("change", "no_change")
+    assert (forecasts["fold_device_index"], forecasts["fold_branches"]) == ("change", "no_change")
     for step in passes:
-        if forked[step.name] in ("change", "no_change"):
-            assert gr.run(gr.load(DEMO), step).changed is (forked[step.name] == "change")
+        if forecasts[step.name] in ("change", "no_change"):
+            assert gr.run(gr.load(DEMO), step).changed is (forecasts[step.name] == "change")
 
 
 def test_a_pass_that_backs_out_fails_or_needs_tensorflow_is_no_change():
@@ -83,10 +82,8 @@ def test_a_pass_that_backs_out_fails_or_needs_tensorflow_is_no_change():
             graph["a"].device = "/device:CPU:0"
             tf_import.tensorflow()
 
-    def load():
-        return gr.from_proto(chain("a"))
-
-    assert list(forecast(load(), [BacksOut(), Fails(), Computes()], load).values()) == [
+    model = gr.from_proto(chain("a"))
+    assert list(forecast(model, [BacksOut(), Fails(), Computes()]).values()) == [
         Forecast.NO_CHANGE,
         Forecast.FAILS,
         Forecast.NEEDS_TENSORFLOW,
