@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from graphrewrite.display import Table, to_html
 from graphrewrite.escaping import printable
 
 FORMAT_VERSION = 1
@@ -63,6 +64,17 @@ class Report:
     def __str__(self) -> str:
         return format_report(self)
 
+    def _repr_html_(self) -> str:
+        rows = [
+            [
+                entry.name,
+                f"{entry.seconds:.2f} s",
+                "\n".join(map(printable, [describe_changes(entry), *_details(entry)])),
+            ]
+            for entry in self.passes
+        ]
+        return to_html([Table(["Pass", "Time", "Changes"], rows, numeric=(1,)), _totals(self)])
+
     @property
     def changed(self) -> bool:
         """Whether any pass changed the model."""
@@ -117,16 +129,23 @@ def format_report(report: Report) -> str:
     lines = []
     for entry in report.passes:
         lines.append(f"{entry.name:<{width}}  {entry.seconds:6.2f} s  {describe_changes(entry)}")
-        if entry.errors:
-            lines.append(f"    {_describe_errors(entry.errors)}")
-        lines += [f"    {line}" for line in _describe_skips(entry.skips)]
-        lines += [f"    warning: {warning}" for warning in entry.warnings]
+        lines += [f"    {line}" for line in _details(entry)]
+    return "\n".join(map(printable, [*lines, _totals(report)]))
+
+
+def _details(entry: PassReport) -> Iterator[str]:
+    if entry.errors:
+        yield _describe_errors(entry.errors)
+    yield from _describe_skips(entry.skips)
+    yield from (f"warning: {warning}" for warning in entry.warnings)
+
+
+def _totals(report: Report) -> str:
     before, after = report.before, report.after
-    lines.append(
+    return (
         f"Nodes: {before.nodes:,} -> {after.nodes:,}. "
         f"Functions: {before.functions:,} -> {after.functions:,}."
     )
-    return "\n".join(map(printable, lines))
 
 
 def describe_changes(entry: PassReport) -> str:

@@ -88,6 +88,11 @@ class Page(html.parser.HTMLParser):
         self.text += data
 
 
+class Warn(gr.ModelPass):
+    def run(self, model, ctx):
+        ctx.warn(HOSTILE)
+
+
 def hostile_model():
     message = chain([HOSTILE])
     message.node[-1].device = HOSTILE
@@ -101,6 +106,7 @@ def hostile_model():
         lambda: gr.inspect(hostile_model()),
         lambda: gr.inspect(hostile_model(), find="*"),
         lambda: gr.diff(hostile_model(), gr.from_proto(chain("b"))),
+        lambda: gr.run(hostile_model(), [Warn()]),
         lambda: gr.Verification(
             comparisons=(Comparison(name=HOSTILE, loader="l", outcome=Outcome.EQUAL, calls=1),),
             notes=(HOSTILE,),
