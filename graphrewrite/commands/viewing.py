@@ -58,7 +58,7 @@ def inspect(
     if find is not None:
         progress.report("Searching")
         found = find_tensors(model, find, infer_shapes=infer_shapes)
-        return TensorSearch(tensors=found, are_inferred=infer_shapes, in_full=all)
+        return TensorSearch(tensors=found, _are_inferred=infer_shapes, _in_full=all)
     if nodes or function is not None:
         graphs = model.graphs if function is None else [find_function(model, function)]
         return Listing(graphs={graph.name: format_graph(graph) for graph in graphs})
@@ -69,10 +69,10 @@ def inspect(
     passes = passes_without_options([*table.built_in.values(), *table.plugged_in.values()])
     forecasts = forecast(model, passes)
     return Inspection(
-        summary=summary,
-        forecasts=[(step, forecasts[step.name]) for step in passes],
+        _summary=summary,
+        _forecasts=[(step, forecasts[step.name]) for step in passes],
         advice=list(advise(model, summary, forecasts)),
-        in_full=all,
+        _in_full=all,
     )
 
 
@@ -90,7 +90,7 @@ def diff(
     """Compares what two models' files say. `all` prints every change, uncut."""
     before, after = open_models([a, b], tags, inputs, outputs, op_libraries)
     progress.report("Comparing")
-    return Diff(changes=compare(before, after), in_full=all)
+    return Diff(_changes=compare(before, after), _in_full=all)
 
 
 @collector_paused()

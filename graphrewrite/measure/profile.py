@@ -67,7 +67,9 @@ def profile(
     typical = calls[len(calls) // 2]
     nodes = _costs_by_node(calls)
     by_op = _grouped(nodes, lambda name, op: op)
-    between = max(0.0, 1 - _busy_seconds(typical) / traces.latency_seconds)
+    # The nodes' medians are steadier than any one call, which only says how much they overlap.
+    busy = sum(cost.seconds for cost in by_op) / _parallelism(typical)
+    between = max(0.0, 1 - busy / traces.latency_seconds)
     notes = list(notes_on_inputs(entry, given, inputs, batch_size))
     if opaque:
         notes.append(
@@ -127,6 +129,12 @@ def _busy_seconds(kernels: Iterable[NodeRun]) -> float:
         busy += max(0, kernel.end - max(kernel.start, reached))
         reached = max(reached, kernel.end)
     return busy / 1e9
+
+
+def _parallelism(kernels: Sequence[NodeRun]) -> float:
+    """How many kernels run at once, on average, while any does."""
+    busy = _busy_seconds(kernels)
+    return sum(kernel.end - kernel.start for kernel in kernels) / 1e9 / busy if busy else 1
 
 
 def _costs_by_node(calls: Sequence[Sequence[NodeRun]]) -> dict[tuple[str, str], Cost]:

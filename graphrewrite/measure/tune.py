@@ -59,7 +59,7 @@ _SIGNIFICANCE = 0.02
 
 
 @dataclass(frozen=True)
-class _Subject:
+class _Variant:
     """A pipeline's result, ready to be timed."""
 
     pipeline: str
@@ -92,7 +92,7 @@ def tune(
 
     with open_harness(options) as harness:
         stage = harness.stage(_NAME, model, entry)
-        original = _Subject("", stage, harness.prepare(stage))
+        original = _Variant("", stage, harness.prepare(stage))
         calls = [harness.find_inputs(stage, original.load, given, size) for size in sizes]
         tuner = _Tuner(harness, original, calls, deadline, verify)
         with blaming(_NAME):
@@ -122,7 +122,7 @@ class _Tuner:
     def __init__(
         self,
         harness: Harness,
-        original: _Subject,
+        original: _Variant,
         calls: Sequence[Inputs],
         deadline: float,
         verify: Verifier,
@@ -173,15 +173,15 @@ class _Tuner:
 
         progress.report(f"Timing {label}")
         stage = self._harness.stage(pipeline, model, self._entry_in(model))
-        subject = _Subject(
+        variant = _Variant(
             pipeline, stage, self._harness.prepare(stage, self._original.stage), warnings
         )
         latencies = self._time_in_turns(
-            {s.pipeline: s for s in (self._original, self.best, subject)}
+            {s.pipeline: s for s in (self._original, self.best, variant)}
         )
         self.original_latencies += latencies[""]
         if is_faster(latencies[pipeline], than=latencies[self.best.pipeline]):
-            self.best = subject
+            self.best = variant
         return _measured(pipeline, latencies[pipeline], latencies[""])
 
     def _entry_in(self, model: Model) -> Entry:
@@ -189,22 +189,22 @@ class _Tuner:
         shared = correspond(Interface(None, {entry.signature: entry}), model, is_partial=True)
         return shared.pairs[0][1]
 
-    def _time_in_turns(self, subjects: Mapping[str, _Subject]) -> dict[str, Latencies]:
-        self._ask(timing.unload, keep=tuple(subject.load for subject in subjects.values()))
-        for subject in subjects.values():
-            self._turn(subject, _WARM_UP_SECONDS)
-        latencies: dict[str, Latencies] = {pipeline: [] for pipeline in subjects}
+    def _time_in_turns(self, variants: Mapping[str, _Variant]) -> dict[str, Latencies]:
+        self._ask(timing.unload, keep=tuple(variant.load for variant in variants.values()))
+        for variant in variants.values():
+            self._turn(variant, _WARM_UP_SECONDS)
+        latencies: dict[str, Latencies] = {pipeline: [] for pipeline in variants}
         enough = min(time.monotonic() + _MAX_TIMING_SECONDS, self._deadline)
         for turn in range(_MAX_TURNS):
             if turn >= _MIN_TURNS and time.monotonic() > enough:
                 break
-            for pipeline in list(subjects)[:: -1 if turn % 2 else 1]:
-                latencies[pipeline].append(self._turn(subjects[pipeline], _TURN_SECONDS))
+            for pipeline in list(variants)[:: -1 if turn % 2 else 1]:
+                latencies[pipeline].append(self._turn(variants[pipeline], _TURN_SECONDS))
         return latencies
 
-    def _turn(self, subject: _Subject, seconds: float) -> list[float]:
-        runs = map(subject.stage.entries[0].request, self._calls)
-        return [self._ask(timing.latency, subject.load, run, seconds, min_calls=1) for run in runs]
+    def _turn(self, variant: _Variant, seconds: float) -> list[float]:
+        runs = map(variant.stage.entries[0].request, self._calls)
+        return [self._ask(timing.latency, variant.load, run, seconds, min_calls=1) for run in runs]
 
     def _ask(self, function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
         worker = self._harness.worker

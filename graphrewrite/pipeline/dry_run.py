@@ -6,13 +6,7 @@ import contextlib
 import dataclasses
 import enum
 import io
-import os
-import signal
-import sys
-import tempfile
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from graphrewrite.errors import Error

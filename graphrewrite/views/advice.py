@@ -29,7 +29,9 @@ def advise(model: Model, summary: Summary, forecasts: Mapping[str, Forecast]) ->
         return command_for("rewrite", model, "OUT", f"--passes={_quoted(passes)}")
 
     if _needs_repair(model):
-        yield Advice("TF Serving and a Session cannot run it as it is.", rewrite("repair_variables"))
+        yield Advice(
+            "TF Serving and a Session cannot run it as it is.", rewrite("repair_variables")
+        )
     if model.kind == "saved_model" and not model.signatures:
         if function := _function_to_expose(model):
             call = "add_signature" + f"(function={function!r})" * (function != "__call__")

@@ -27,12 +27,15 @@ _CANDIDATES_SHOWN = 5
 
 @dataclass(frozen=True, kw_only=True)
 class Found:
+    """A tensor, with the address that `expose`, `extract` and `draw` take."""
+
     address: str
     op: str
     dtype: DType | None
     shape: Shape
 
     def to_dict(self) -> dict[str, Any]:
+        """As in the JSON of `inspect --find`."""
         return {"address": self.address, "op": self.op, **type_to_dict(self.dtype, self.shape)}
 
 

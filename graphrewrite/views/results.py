@@ -34,27 +34,28 @@ from graphrewrite.views.words import PAGE_WIDTH, counted
 class Inspection(Result):
     """What is in a model, which passes would change it, and what to try next."""
 
-    summary: Summary
-    forecasts: Sequence[tuple[Pass, Forecast]]
+    _summary: Summary
+    _forecasts: Sequence[tuple[Pass, Forecast]]
     advice: Sequence[Advice]
-    in_full: bool = False
+    _in_full: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            **self.summary.to_dict(),
-            "passes": {step.name: forecast.name.lower() for step, forecast in self.forecasts},
+            **self._summary.to_dict(),
+            "passes": {step.name: forecast.name.lower() for step, forecast in self._forecasts},
             "advice": list(map(dataclasses.asdict, self.advice)),
         }
 
     def format(self, width: int = PAGE_WIDTH) -> str:
-        text = format_summary(self.summary, self.forecasts, in_full=self.in_full, width=width)
+        """As `str`, for a terminal of that width."""
+        text = format_summary(self._summary, self._forecasts, in_full=self._in_full, width=width)
         return to_text([text, *self._advice()])
 
     def __str__(self) -> str:
         return self.format()
 
     def _blocks(self) -> Iterator[Block]:
-        yield from summary_blocks(self.summary, self.forecasts, in_full=self.in_full)
+        yield from summary_blocks(self._summary, self._forecasts, in_full=self._in_full)
         yield from self._advice()
 
     def _advice(self) -> list[AdviceList]:
@@ -66,17 +67,17 @@ class TensorSearch(Result):
     """The tensors that match a pattern."""
 
     tensors: Sequence[Found]
-    are_inferred: bool
-    in_full: bool = False
+    _are_inferred: bool
+    _in_full: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         return {"tensors": [tensor.to_dict() for tensor in self.tensors]}
 
     def __str__(self) -> str:
-        return format_found(self.tensors, in_full=self.in_full, are_inferred=self.are_inferred)
+        return format_found(self.tensors, in_full=self._in_full, are_inferred=self._are_inferred)
 
     def _blocks(self) -> Iterator[Block]:
-        return found_blocks(self.tensors, in_full=self.in_full, are_inferred=self.are_inferred)
+        return found_blocks(self.tensors, in_full=self._in_full, are_inferred=self._are_inferred)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -96,21 +97,22 @@ class Listing(Result):
 class Diff(Result):
     """How two models differ."""
 
-    changes: Difference
-    in_full: bool = False
+    _changes: Difference
+    _in_full: bool = False
 
     @property
     def is_same(self) -> bool:
-        return self.changes.is_same
+        """Whether no difference was found."""
+        return self._changes.is_same
 
     def to_dict(self) -> dict[str, Any]:
-        return self.changes.to_dict()
+        return self._changes.to_dict()
 
     def __str__(self) -> str:
-        return format_difference(self.changes, in_full=self.in_full)
+        return format_difference(self._changes, in_full=self._in_full)
 
     def _blocks(self) -> Iterator[Block]:
-        return difference_blocks(self.changes, in_full=self.in_full)
+        return difference_blocks(self._changes, in_full=self._in_full)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -217,7 +217,9 @@ def _forecasts(forecasts: Sequence[tuple[Pass, Forecast]], width: int) -> Iterat
     groups: dict[str, list[str]] = {guarantee: [] for guarantee in get_args(Guarantee)}
     others = {Forecast.NEEDS_TENSORFLOW: "only TensorFlow can tell", Forecast.FAILS: "would fail"}
     for step, forecast in sorted(forecasts, key=lambda item: item[1]):
-        if forecast is not Forecast.NO_CHANGE:
+        # An edit that refuses merely does not apply, like `add_signature` where there is one.
+        is_inapplicable = forecast is Forecast.FAILS and step.guarantee == "edit"
+        if forecast is not Forecast.NO_CHANGE and not is_inapplicable:
             groups.setdefault(others.get(forecast, step.guarantee), []).append(step.name)
     for title, names in groups.items():
         if names:

@@ -67,8 +67,9 @@ def test_a_candidate_that_is_wrong_fails_or_crashes_is_only_a_row(offer, tmp_pat
 
 
 def test_nothing_is_started_once_the_time_is_up():
-    result = gr.tune(graph(lambda: -placeholder()), seconds=1e-6)
+    result = gr.tune(graph(lambda: -placeholder()), seconds=1e-6, allow_xla=True)
     assert {each.outcome for each in result.candidates[1:]} == {"out_of_time"}
+    assert any("compile_with_xla" in each.pipeline for each in result.candidates)
     assert "--seconds" in str(result)
 
 

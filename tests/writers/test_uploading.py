@@ -110,8 +110,11 @@ def test_every_file_survives_the_way_there_and_back(bucket, models, tmp_path):
     assert answer(f"{bucket}/") == 111
 
 
-@pytest.mark.parametrize("replaces", [False, True])
-@pytest.mark.parametrize("stays_down", [False, True])
+@pytest.mark.parametrize(
+    ("bucket", "replaces", "stays_down"),
+    [*itertools.product(["memory"], [False, True], [False, True]), ("s3", True, False)],
+    indirect=["bucket"],
+)
 def test_a_failure_at_each_request_leaves_nothing_that_loads_wrongly(
     bucket, models, monkeypatch, replaces, stays_down
 ):
@@ -227,6 +230,15 @@ def test_the_local_copy_lasts_as_long_as_the_model(memory, models, tmp_path, mon
     assert not list(tmp_path.glob("graphrewrite-*"))
 
 
+def test_an_imported_model_keeps_its_files_until_the_result_is_saved(memory, models):
+    gr.save(models[1], f"{memory}/second")
+    model = models[0].copy()
+    report = gr.run(model, f"append(model='{memory}/second')")
+    gc.collect()
+    gr.save(model, f"{memory}/joined")
+    assert report.changed and answer(f"{memory}/joined") == 111 * 2 + 220
+
+
 def test_a_model_that_is_replaced_during_the_download_is_refused(memory, models, monkeypatch):
     gr.save(models[0], memory)
     fs = fsspec.filesystem("memory")
@@ -287,11 +299,12 @@ def test_a_credential_reaches_no_message_or_report(s3, cli, tmp_path):
         cli("rewrite", DEMO, url, "--json"),
         cli("inspect", f"{url}?token=hunter2"),
         cli("draw", url, f"{url}.dot", "--json"),
+        cli("rewrite", DEMO, tmp_path / "joined", f"--passes=append(model='{url}')", "--json"),
         cli("inspect", url, url, "--json"),
         cli("inspect", f"{url}/absent"),
         cli("inspect", "s3://me:hunter2/secret@models/model", "--json"),  # Its driver quotes parts.
     ]
-    assert [status for status, _, _ in runs] == [0, 0, 2, 0, 0, 2, 3, 3]
+    assert [status for status, _, _ in runs] == [0, 0, 2, 0, 0, 2, 2, 3, 3]
     for text in (page.read_text(), *(out + err for _, out, err in runs)):
         assert "hunter2" not in text and "secret" not in text
     assert "guarded://***@" in runs[0][1]
