@@ -9,6 +9,7 @@ With --keep_going the models run in child processes, so not even a crash ends th
 until that many distinct models have passed, and lists the failures by kind, as they were drawn.
 A model counts as neither passed nor failed only if a pass refuses it, or if TensorFlow fails,
 crashes, hangs or contradicts itself on the model as it was generated.
+The run ends with how often each pass ran, and how often it changed a model.
 """
 
 import argparse
@@ -39,11 +40,13 @@ import hypothesis
 import tensorflow as tf
 
 from graphrewrite.api import resolve_pipeline
+from graphrewrite.runtime.worker.process import shared_worker
 from tests.generated import models, properties
 from tests.generated.properties import Stage
 
 SECONDS_UNTIL_A_HANG = 60
 MODELS_PER_CHILD = 1000  # TensorFlow never frees all that a model took.
+_PROCESS_LIFETIME = contextlib.ExitStack()
 
 Case = tuple[models.Recipe, list[str]]
 
@@ -77,7 +80,7 @@ def parse_flags() -> argparse.Namespace:
     )
     parser.add_argument("--layout", choices=models.LAYOUTS, help="only this kind of model")
     parser.add_argument(
-        "--trait", choices=models.TRAITS, action="append", default=[], help="every model has it"
+        "--trait", choices=models.TRAITS | models.EXPORT_TRAITS, action="append", default=[], help="every model has it"
     )
     parser.add_argument("--with_pass", help="pipeline text; every pipeline has one of its passes")
     parser.add_argument("--replay", type=Path, help="runs a saved case again")
@@ -91,14 +94,16 @@ def set_up_tensorflow() -> None:
     tf.get_logger().setLevel("ERROR")
     cpus = [tf.config.LogicalDeviceConfiguration()] * 4
     tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], cpus)
+    _PROCESS_LIFETIME.enter_context(shared_worker())  # For the passes that run a model.
     gc.freeze()  # Or every full collection walks through all of TensorFlow.
 
 
 def draw_case(rng: random.Random, flags: argparse.Namespace) -> Case:
     layouts = {flags.layout: 1} if flags.layout else models.LAYOUTS
-    recipe = models.draw_recipe(rng, layouts, always=flags.trait)
     if not (flags.passes or flags.with_pass):
-        return recipe, properties.draw_pipeline_with(rng, rng.choice(properties.GUARANTEES))
+        guarantee = rng.choice(["exact", "inference", "edit"] * 2 + ["approximate"])
+        return properties.draw_case(rng, guarantee, layouts, flags.trait)
+    recipe = models.draw_recipe(rng, layouts, always=flags.trait)
     others = steps_in(flags.passes) or properties.steps_with(*properties.GUARANTEES)
     return recipe, properties.draw_pipeline(rng, steps_in(flags.with_pass) or others, others)
 
@@ -276,6 +281,8 @@ def print_tally(tally: properties.Tally, seconds: float) -> None:
     print(f"{'pass':28}{'runs':>7}{'changed':>9}")
     for name, runs in sorted(tally.runs.items()):
         print(f"{name:28}{runs:7}{tally.changes[name]:9}{tally.changes[name] / runs:6.0%}")
+    if idle := properties.idle_passes(tally):
+        print(f"No model was changed by {', '.join(idle)}.")
     for outcome, count in sorted(tally.outcomes.items()):
         print(f"{count:7} {outcome}")
     print(f"{seconds:7.0f} CPU seconds")

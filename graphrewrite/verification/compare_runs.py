@@ -19,7 +19,7 @@ class Judge:
         self._comparer, self._findings = comparer, findings
         self._a, self._runner = comparer.a, comparer.runner
         self._baselines: dict[Loader, Baseline | None] = {}
-        self._selections: dict[int, selections.Result] = {}
+        self._selections: dict[int, selections.SelectionVerdict] = {}
         self._answered: set[int] = set()  # The steps that have stored answers.
 
     def judge_model(self, b: Stage, loader_a: Loader, loader_b: Loader) -> bool:

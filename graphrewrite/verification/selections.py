@@ -44,7 +44,7 @@ _Tensors: TypeAlias = dict[str, list[Array]]
 """What one call recorded, by role."""
 
 
-class Result(NamedTuple):
+class SelectionVerdict(NamedTuple):
     """Whether the candidates agree, and the first mismatch if they do not."""
 
     outcome: Outcome
@@ -64,21 +64,21 @@ def precede(stage: Stage, output: Quantity, *, nms_only: bool) -> bool:
     return bool(scope.find(*_SUPPRESSIONS) or (not nms_only and scope.find("Where")))
 
 
-def compare_candidates(comparer: Comparer, b: Stage, entry: int) -> Result:
+def compare_candidates(comparer: Comparer, b: Stage, entry: int) -> SelectionVerdict:
     """Makes the planned calls of one entry on both models, and compares what they record."""
     try:
         ours, theirs = (_record(comparer, stage, entry) for stage in (comparer.a, b))
     except (EditError, ModelError, Rejected):
-        return Result(Outcome.UNVERIFIED)
+        return SelectionVerdict(Outcome.UNVERIFIED)
     candidates = [x for call in ours.values() for each in call.values() for x in each if x.ndim]
     if emptiness(candidates) or any(ours[step].keys() != theirs[step].keys() for step in ours):
-        return Result(Outcome.UNVERIFIED)
+        return SelectionVerdict(Outcome.UNVERIFIED)
     for step, call in ours.items():
         for role, tensors in call.items():
             if mismatch := _mismatch(tensors, theirs[step][role], comparer):
                 where = comparer.describe_call(step)
-                return Result(Outcome.DIFFERENT, f"in the {role}, {mismatch}, in {where}")
-    return Result(Outcome.EQUAL)
+                return SelectionVerdict(Outcome.DIFFERENT, f"in the {role}, {mismatch}, in {where}")
+    return SelectionVerdict(Outcome.EQUAL)
 
 
 def _mismatch(ours: list[Array], theirs: list[Array], comparer: Comparer) -> str | None:

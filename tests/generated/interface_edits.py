@@ -5,6 +5,7 @@ They change what is asked of a model and under which names, but none changes an 
 
 import dataclasses
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
@@ -19,7 +20,12 @@ RENAMES = {
     RENAME_SIGNATURE: {"main": "serving_default"},
     EXTRACT: {"main": "serving_default"},
 }
+TOP_K = "add_top_k(output='y', k=1, labels=['first', 'second'])"
+DECODE = "decode_images(input='pixels')"
+FOR_EXPORTS = [TOP_K, DECODE, "add_warmup"]
 STEPS = [
+    TOP_K,
+    DECODE,
     BIND,
     EXPOSE,
     KEEP,
@@ -30,9 +36,10 @@ STEPS = [
 
 
 def applicable(pipeline, layout):
-    """Without the steps that need signatures, if there are none."""
-    needs_signatures = (EXTRACT, KEEP, RENAME_SIGNATURE)
-    return [step for step in pipeline if layout != "graph_def" or step not in needs_signatures]
+    """Without the steps that need signatures or an image, if there are none."""
+    unfit = [EXTRACT, KEEP, RENAME_SIGNATURE, TOP_K] if layout == "graph_def" else []
+    unfit += [] if layout == "export" else [DECODE]
+    return [step for step in pipeline if step not in unfit]
 
 
 def narrowed(model, pipeline):
@@ -58,15 +65,29 @@ def followed(model, pipeline, rewritten):
             for key, value in feeds.items()
             if not (BIND in pipeline and _is_flag(key))
         }
+        if DECODE in pipeline and "pixels" in feeds:
+            images = feeds["pixels"].astype(np.uint8)
+            feeds["pixels"] = np.array([tf.io.encode_png(each).numpy() for each in images], object)
         if EXTRACT in pipeline:  # It keeps only the inputs that it needs.
             feeds = {key: feeds[key] for key in _input_keys(rewritten, asked)}
         calls.append((asked, feeds))
     return dataclasses.replace(model, calls=calls)
 
 
+def assert_added_outputs(results, pipeline):
+    """The outputs of `add_top_k` name a best score, as far as later passes keep the scores."""
+    for result in results if TOP_K in pipeline else ():
+        if "top_indices" in result:
+            y, best = result["y"], result["top_indices"]
+            for scores in (result["top_scores"], np.take_along_axis(y, best, -1)):
+                np.testing.assert_allclose(scores, y.max(-1, keepdims=True), 0.02, 1e-3)
+            assert (result["top_labels"] == np.array([b"first", b"second"], object)[best]).all()
+
+
 def comparable(results, pipeline):
     """Results from before or after the pipeline, with the keys that both have, as spelled after."""
-    lost = {"exposed", "inner"} if EXTRACT in pipeline else {"exposed"}
+    lost = {"exposed", "top_scores", "top_indices", "top_labels"}
+    lost |= {"inner"} if EXTRACT in pipeline else set()
     return [
         {_renamed(key, pipeline): value for key, value in result.items() if key not in lost}
         if isinstance(result, dict)

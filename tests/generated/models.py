@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 from hypothesis import strategies as st
 
-from tests.generated import dataflow, functions, saved_models, special_ops, tf1_control_flow
+from tests.generated import dataflow, exports, functions, layers, saved_models, special_ops, tf1_control_flow
 from tests.generated.saved_models import Signature, Variable, tensor_name
 from tests.generated.scopes import (
     BOOL,
@@ -60,7 +60,7 @@ SPECIAL_STATEMENTS = {  # Only with the trait "special_ops".
     special_ops.assertion: 4,
     special_ops.implementations: 5,
 }
-LAYOUTS = {"graph_def": 10, "tf1_saved_model": 1, "tf2_saved_model": 1}
+LAYOUTS = {"graph_def": 10, "tf1_saved_model": 1, "tf2_saved_model": 1, "export": 1}
 TRAITS = {  # How many models in ten have each.
     "shuffled": 8,
     "devices": 6,
@@ -77,6 +77,13 @@ TRAITS = {  # How many models in ten have each.
     "xla": 1,
     "special_ops": 4,
     "order_by_data": 3,  # Some effects are put in order by a data edge alone, as is usual in TF1.
+}
+EXPORT_TRAITS = {  # In place of the others, for the layout "export".
+    "any_length": 5,
+    "batch_of_one": 2,
+    "stateful": 3,
+    "no_saver": 2,
+    "no_signature": 1,
 }
 
 _INPUTS = {"flag": BOOL, "n": INT, "rows": ROWS, "x": MATRIX}
@@ -129,16 +136,19 @@ def recipes(layouts=LAYOUTS):
 
 def draw_recipe(rng, layouts=LAYOUTS, always=()):
     """`always` lists traits that the model must have."""
-    traits = [t for t, share in TRAITS.items() if rng.randrange(10) >= 10 - share or t in always]
-    names = [statement.__name__ for statement in _statements(traits)]
+    layout = rng.choice(_weighted(layouts))
+    shares = EXPORT_TRAITS if layout == "export" else TRAITS
+    traits = [t for t, share in shares.items() if rng.randrange(10) >= 10 - share or t in always]
+    statements = _weighted(layers.STATEMENTS) if layout == "export" else _statements(traits)
+    names = [statement.__name__ for statement in statements]
     steps = []
-    while not steps or (len(steps) < 8 and rng.randrange(6)):
+    while not steps or (len(steps) < (3 if layout == "export" else 8) and rng.randrange(6)):
         steps.append((rng.choice(names), rng.randrange(2**16)))
     if "xla" in traits:  # It is rare, because compiling is slow, so make it count.
         steps.append(("xla_call", 0))
     return Recipe(
         steps=tuple(steps),
-        layout=rng.choice(_weighted(layouts)),
+        layout=layout,
         traits=tuple(traits),
         depth=rng.choice([1, 2, 2, 3]),
         body_size=rng.choice([1, 2, 3, 4]),
@@ -147,6 +157,8 @@ def draw_recipe(rng, layouts=LAYOUTS, always=()):
 
 
 def build(recipe):
+    if recipe.layout == "export":
+        return exports.build(recipe)
     program = Program(recipe, _statements(recipe.traits))
     top = Scope(program, Body(is_function=False))
     inputs = {

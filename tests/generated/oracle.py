@@ -10,6 +10,7 @@ from tests.generated.scopes import CPUS
 from tests.support import loaders
 
 ROUNDING = {"rtol": 1e-4, "atol": 1e-4}
+APPROXIMATION = {"rtol": 0.1, "atol": 0.2}  # Errors of 8-bit weights add up over the statements.
 FAILURES = (tf.errors.OpError, FileNotFoundError)  # The latter is "v2"'s NotFound.
 _REPEATS = 100
 _SECONDS_OF_REPEATS = 30
@@ -40,6 +41,9 @@ def run(model, source, way):
 
 def expectations(model, source):
     """The original's results, by way of running. Placement is strict wherever that works."""
+    if model.recipe.layout == "export":  # It runs as it would in production.
+        ways = [Way(loader, soft_placement=True, grappler=True) for loader in loaders.LOADERS]
+        return {way: _first_that_runs(model, source, [way])[way] for way in ways}
     placements = (True,) if _may_hide_impossible_placement(model) else (False, True)
     expected = _first_that_runs(model, source, [Way(soft_placement=soft) for soft in placements])
     (results,) = expected.values()

@@ -1,8 +1,9 @@
 """What must hold when a pipeline rewrites a generated model, by its weakest guarantee.
 
-    exact      the same values and side effects, and a second run of a pass changes nothing
-    inference  the same results up to rounding
-    edit       the same again with soft placement, to a caller who follows the new interface
+    exact        the same values and side effects, and a second run of a pass changes nothing
+    inference    the same results up to rounding
+    approximate  the same results within `oracle.APPROXIMATION`
+    edit         the same again with soft placement, to a caller who follows the new interface
 
 The check finds no error in any case. Passes come from the name table, so a new one joins by
 being there; EXAMPLE_OPTIONS only adds variety, or the options that a pass cannot do without.
@@ -22,14 +23,16 @@ import hypothesis
 import graphrewrite as gr
 from graphrewrite.api import resolve_pipeline
 from graphrewrite.passes.registry import PassTable
-from graphrewrite.pipeline.base import Guarantee, default_of, options_of, passes_in
-from tests.generated import interface_edits, models, oracle, saved_models
+from graphrewrite.pipeline.base import Guarantee, Pass, default_of, options_of, passes_in
+from tests.generated import exports, interface_edits, models, oracle, saved_models
 from tests.support import loaders
 
-GUARANTEES = ("exact", "inference", "edit")  # Strongest first.
+GUARANTEES = get_args(Guarantee)  # Strongest first.
 
 EXAMPLE_OPTIONS = {
     "assign_const_devices": ["max_bytes=4"],
+    "compress_weights": ["min_bytes=4", "to='float16', min_bytes=4", "to='bfloat16', min_bytes=4"],
+    "convert_precision": ["to='float16'", "to='bfloat16'", "to='float32'"],
     "fold_device_index": ["device='CPU'"],
     "inline_functions": ["protected=True"],
     "prepare": ["device='CPU'"],
@@ -39,6 +42,9 @@ EXAMPLE_OPTIONS = {
     "set_device": ["device='CPU:1'"],
     "store_weights": ["min_bytes=4"],
 }
+
+# The passes that rewrite layers find them only once the weights are frozen and the calls inlined.
+_FOR_EXPORTS = ["serve", "serve(device='CPU')", "serve(device='CPU')", "portable"]
 
 SETTINGS = hypothesis.settings(
     database=None,
@@ -70,11 +76,18 @@ class Tally:
         self.passed |= other.passed
 
 
+def idle_passes(tally):
+    """The names of the passes that changed no model."""
+    passes = (name for name, step in PassTable().items() if issubclass(step, Pass))
+    return [name for name in passes if not tally.changes[name]]
+
+
 def known_steps():
     """Every pass and preset as pipeline text: plain if it can be, and with its example options."""
     texts = []
     for name, step in PassTable().items():
-        if all(default_of(option) is not dataclasses.MISSING for option in options_of(step)):
+        has_defaults = all(default_of(each) is not dataclasses.MISSING for each in options_of(step))
+        if has_defaults and name != "add_signature":  # See `exports.first_steps`.
             texts.append(name)
         texts += [f"{name}({options})" for options in EXAMPLE_OPTIONS.get(name, ())]
     return texts + interface_edits.STEPS
@@ -83,7 +96,7 @@ def known_steps():
 def guarantee_of(pipeline):
     steps = resolve_pipeline(pipeline)
     guarantees = (step.guarantee for step in [*steps, *passes_in(steps)])
-    return max(guarantees, key=get_args(Guarantee).index)
+    return max(guarantees, key=GUARANTEES.index)
 
 
 @functools.cache
@@ -104,6 +117,17 @@ def draw_pipeline_with(rng, guarantee):
     return draw_pipeline(rng, steps_with(guarantee), steps_with(*allowed))
 
 
+def draw_case(rng, guarantee, layouts=models.LAYOUTS, always=()):
+    """A recipe, and a pipeline with no weaker guarantee that suits its layout."""
+    recipe, pipeline = models.draw_recipe(rng, layouts, always), draw_pipeline_with(rng, guarantee)
+    if recipe.layout == "export":
+        allowed = steps_with(*GUARANTEES[: GUARANTEES.index(guarantee) + 1])
+        for steps in (_FOR_EXPORTS, interface_edits.FOR_EXPORTS):
+            if (steps := [step for step in steps if step in allowed]) and rng.randrange(4):
+                pipeline.insert(rng.randint(0, len(pipeline)), rng.choice(steps))
+    return recipe, pipeline
+
+
 def check(recipe, pipeline, tally=None, folder=None, announce=lambda stage: None):
     """Asserts the pipeline's guarantee on one model. A `folder` receives it, before and after.
 
@@ -116,11 +140,13 @@ def check(recipe, pipeline, tally=None, folder=None, announce=lambda stage: None
     if not pipeline:
         tally.outcomes["a pass refused"] += 1
         return False
+    if recipe.layout == "export":
+        pipeline = [*exports.first_steps(recipe, pipeline), *pipeline]
     generated = interface_edits.narrowed(models.build(recipe), pipeline)
     with tempfile.TemporaryDirectory() as scratch:
         before, after = (Path(folder or scratch, name) for name in ("before", "after"))
         original, model = _store_and_load(generated, before)
-        _assert_no_errors(model, "as generated")
+        assert "no_saver" in recipe.traits or not _errors(model), f"as generated: {_errors(model)}"
         if not all(_run_step(model, step, tally) for step in pipeline):
             tally.outcomes["a pass refused"] += 1
             return False
@@ -128,7 +154,10 @@ def check(recipe, pipeline, tally=None, folder=None, announce=lambda stage: None
             tally.outcomes[doubt] += 1
             return False
     tally.outcomes[f"{recipe.layout} passed"] += 1
-    graph = generated.graph_def.SerializeToString(deterministic=True)
+    if recipe.layout == "export":
+        graph = repr(recipe).encode()
+    else:
+        graph = generated.graph_def.SerializeToString(deterministic=True)
     tally.passed.add(hashlib.sha256(graph).digest())
     return True
 
@@ -169,10 +198,13 @@ def _assert_same_answers(generated, pipeline, way, results, rewritten):
     if guarantee == "edit":
         caller = interface_edits.followed(generated, pipeline, rewritten)
         actual = oracle.run(caller, rewritten, dataclasses.replace(way, soft_placement=True))
+        interface_edits.assert_added_outputs(actual, pipeline)
         results, actual = (interface_edits.comparable(each, pipeline) for each in (results, actual))
     else:
         actual = oracle.run(generated, rewritten, way)
     tolerances = oracle.tolerances(generated, way, exact=guarantee == "exact")
+    if any(guarantee_of(step) == "approximate" for step in pipeline):
+        tolerances = oracle.APPROXIMATION
     loaders.assert_same_values(results, actual, where=f"{way}, call", **tolerances)
 
 
@@ -180,6 +212,8 @@ def _store_and_load(generated, path):
     if isinstance(generated, models.GeneratedGraph):
         path.with_suffix(".pb").write_bytes(generated.graph_def.SerializeToString())
         return generated.graph_def, gr.from_proto(generated.graph_def, **generated.interface)
+    if isinstance(generated, exports.GeneratedExport):
+        return path, gr.load(generated.write(path, path.with_name("given")))
     saved_models.write(path, generated.proto, generated.checkpoint)
     return path, gr.load(path)
 
@@ -209,13 +243,12 @@ def _run_step(model, step, tally):
     for entry in report.passes:
         tally.runs[entry.name] += 1
         tally.changes[entry.name] += entry.changed
-    _assert_no_errors(model, f"after {step}")
+    assert not _errors(model), f"after {step}: {_errors(model)}"
     if is_exact:
         again = [entry.name for entry in gr.run(model, step).passes if entry.changed]
         assert not again, f"in a second run of {step}, {again} changed the model"
     return True
 
 
-def _assert_no_errors(model, when):
-    errors = [str(problem) for problem in model.check() if problem.severity == "error"]
-    assert not errors, f"{when}: {errors}"
+def _errors(model):
+    return [str(problem) for problem in model.check() if problem.severity == "error"]

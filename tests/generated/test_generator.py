@@ -14,7 +14,7 @@ def every_node(graph_def):
     return [node for nodes in [graph_def.node, *bodies] for node in nodes]
 
 
-@pytest.mark.parametrize("layout", models.LAYOUTS)
+@pytest.mark.parametrize("layout", [each for each in models.LAYOUTS if each != "export"])
 def test_every_way_of_running_gives_the_same_results(layout, tmp_path):
     traits = ("shuffled", "devices", "control_edges", "annotations", "lowering", "grappler")
     model = models.build(models.Recipe(EVERY_STATEMENT, layout, traits, body_size=2))

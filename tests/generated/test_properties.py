@@ -11,7 +11,8 @@ import graphrewrite as gr
 from tests.generated import models, properties
 from tests.generated.scopes import MATRIX
 
-MODELS = {"exact": 20, "inference": 20, "edit": 15}
+MODELS = {"exact": 20, "inference": 20, "approximate": 6, "edit": 15}
+LAYOUTS = models.LAYOUTS | {"export": 0}  # They are slow, and test_generator.py has some.
 
 
 @pytest.mark.parametrize("guarantee", properties.GUARANTEES)
@@ -19,7 +20,7 @@ def test_pipelines_keep_their_guarantee(guarantee):
     # Plain dice: what Hypothesis draws from a seed depends on the modules that are imported.
     rng, tally = random.Random(guarantee), properties.Tally()
     for _ in range(MODELS[guarantee]):
-        recipe, pipeline = models.draw_recipe(rng), properties.draw_pipeline_with(rng, guarantee)
+        recipe, pipeline = properties.draw_case(rng, guarantee, LAYOUTS)
         print(recipe, pipeline)  # Shown on a failure.
         properties.check(recipe, pipeline, tally)
 

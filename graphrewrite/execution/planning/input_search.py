@@ -35,6 +35,7 @@ _MAX_USUAL_BATCH = 256
 _FEW_ELEMENTS = 2**16
 _MAX_SEARCH_TRIES = 400
 _MAX_SEARCH_SECONDS = 15
+_SLOWDOWN_ALLOWED = 4
 _MAX_HANGS = 3
 _MAX_INFORMATIVE_TRIES = 60
 # A language model returns a whole vocabulary for each token, so output size limits a call too.
@@ -231,19 +232,30 @@ class InputSearch:
     def _search_informative(self, first: _Trial) -> list[_Trial]:
         """Adds calls that give values to an empty output, or vary a constant one."""
         count, uninformative = len(self._found), _uninformative(self._found)
-        deadline = time.monotonic() + _MAX_SEARCH_SECONDS
+        budget = self._budget()
         candidates = itertools.islice(self._mutations(first), _MAX_INFORMATIVE_TRIES)
         # A signal that is shorter than one frame gives no frames.
         for mutation in itertools.chain(
             candidates, self._resized(first) if uninformative[0] else ()
         ):
-            if not any(uninformative) or time.monotonic() > deadline:
+            if not any(uninformative) or not next(budget, False):
                 break
             trial = self._try(*mutation)
             if trial and (less := _uninformative([*self._found, trial])) < uninformative:
                 self._keep(trial)
                 uninformative = less
         return self._found[count:]
+
+    def _budget(self) -> Iterator[bool]:
+        """One item for each try that a search may make.
+
+        It goes by the fastest call so far, so that a busy machine makes the same tries.
+        """
+        fastest = max(min(trial.seconds for trial in self._found), 1e-6)
+        deadline = time.monotonic() + _SLOWDOWN_ALLOWED * _MAX_SEARCH_SECONDS
+        for _ in range(min(_MAX_SEARCH_TRIES, math.ceil(_MAX_SEARCH_SECONDS / fastest))):
+            if time.monotonic() < deadline:
+                yield True
 
     def _resized(self, trial: _Trial) -> Iterator[tuple[InputRecipe, Inputs]]:
         choice = trial.recipe.choice
@@ -257,11 +269,9 @@ class InputSearch:
 
     def _search_branches(self) -> None:
         """Changes one thing at a time, and goes on from each call that took a new branch."""
-        deadline = time.monotonic() + _MAX_SEARCH_SECONDS
         pending = collections.deque(map(self._mutations, self._found))
-        for _ in range(_MAX_SEARCH_TRIES):
-            is_over = not pending or time.monotonic() > deadline
-            if is_over or not self._trials.has_branches_left():
+        for _ in self._budget():
+            if not pending or not self._trials.has_branches_left():
                 return
             mutation = next(pending[0], None)
             if mutation is None:
