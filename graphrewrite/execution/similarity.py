@@ -1,5 +1,6 @@
 """Cosine similarity and top-1 agreement, which judge a change that was meant to move values."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -64,7 +65,7 @@ def measure(expected: Sequence[Array], actual: Sequence[Array]) -> Similarity:
         return Similarity()
     has_classes = all(a.ndim and a.shape[-1] > 1 and a.dtype.kind == "f" for a, _ in pairs)
     return Similarity(
-        cosine=min((_cosine(a, b) for a, b in _vectors(pairs) if a.size > 1), default=None),
+        cosine=_least_cosine(pairs),
         top1=_share([_same_class(a, b) for a, b in pairs]) if has_classes else None,
     )
 
@@ -84,27 +85,27 @@ def _same_class(a: Array, b: Array) -> Array:
     return np.asarray((picked == a.max(-1)) | np.isnan(picked))
 
 
-def _vectors(pairs: Sequence[tuple[Array, Array]]) -> list[Array]:
-    """Each example as two rows, of A and of B. Short examples are joined with their neighbours."""
-    groups: list[list[Array]] = []
-    size = _MIN_VECTOR_SIZE
-    for a, b in pairs:
-        both = np.stack([a, b]).reshape(2, len(a) if a.ndim else 1, -1)
-        for example in np.where(np.isfinite(both), both, 0).swapaxes(0, 1):
-            if size >= _MIN_VECTOR_SIZE:
-                groups.append([])
-                size = 0
-            groups[-1].append(example)
-            size += example.shape[1]
-    if size < _MIN_VECTOR_SIZE and len(groups) > 1:
-        groups[-2:] = [groups[-2] + groups[-1]]
-    return [np.concatenate(group, axis=1) for group in groups]
+def _least_cosine(pairs: Sequence[tuple[Array, Array]]) -> float | None:
+    """Short examples are joined with their neighbours, and short calls with each other."""
+    pairs = [(np.where(np.isfinite(a), a, 0), np.where(np.isfinite(b), b, 0)) for a, b in pairs]
+    short = [(a, b) for a, b in pairs if a.size < _MIN_VECTOR_SIZE]
+    pairs = [(a, b) for a, b in pairs if a.size >= _MIN_VECTOR_SIZE]
+    if short:
+        a, b = (np.concatenate([each.ravel() for each in side]) for side in zip(*short, strict=True))
+        if a.size > 1 or pairs:
+            pairs.append((a[None], b[None]))
+    return min((float(_cosines(a, b).min()) for a, b in pairs), default=None)
 
 
-def _cosine(a: Array, b: Array) -> float:
-    if np.array_equal(a, b):
-        return 1.0
-    if not (a.any() and b.any()):
-        return 0.0
-    a, b = a / np.abs(a).max(), b / np.abs(b).max()  # The squares could overflow.
-    return float(np.clip(np.vdot(a, b).real / np.linalg.norm(a) / np.linalg.norm(b), -1, 1))
+def _cosines(a: Array, b: Array) -> Array:
+    """The cosine similarity of each group of examples in one call."""
+    # Scaled, since the squares could overflow.
+    x, y = (each.reshape(len(each), -1) / (np.abs(each).max() or 1) for each in (a, b))
+    group = math.ceil(_MIN_VECTOR_SIZE / x.shape[1])
+    starts = np.arange(max(len(x) // group, 1)) * group
+    xy, xx, yy = (
+        np.add.reduceat((p.conj() * q).real.sum(1), starts) for p, q in ((x, y), (x, x), (y, y))
+    )
+    norms = np.sqrt(xx * yy)
+    # Zeros are similar to zeros, and to nothing else.
+    return np.clip(np.divide(xy, norms, out=1.0 * (xx == yy), where=norms > 0), -1, 1)

@@ -59,6 +59,8 @@ def test_feeds_tolerances_and_json(cli):
         (["verify", "sin.pb", "sin.pb", "--timeout=0"], 2, "timeout must be"),
         (["verify", "sin.pb", "sin.pb", "--seed=-1"], 2, "seed must be"),
         (["verify", "sin.pb", "sin.pb", "--feeds=cos.pb"], 2, "Cannot read the feeds"),
+        (["verify", "sin.pb"], 2, "either a second model or expected answers"),
+        (["verify", "sin.pb", "sin.pb", "--min_top1=99"], 2, "between 0 and 1"),
         (["rewrite", "sin.pb", "out.pb", "--seed=1"], 2, "without --verify"),
     ],
 )
@@ -66,6 +68,10 @@ def test_wrong_usage(cli, argv, status, message):
     code, out, err = cli(*argv)
     assert (code, out) == (status, "")
     assert message in err
+
+
+def test_a_flag_may_stand_between_the_models(cli):
+    assert cli("verify", "sin.pb", "--seed=1", "cos.pb")[0] == 1
 
 
 def test_rewrite_writes_what_is_equal(cli, tmp_path):
