@@ -45,6 +45,7 @@ from tests.generated import models, properties
 from tests.generated.properties import Stage
 
 SECONDS_UNTIL_A_HANG = 60
+GUARANTEE_DRAWS = ("exact", "inference", "edit") * 2 + ("approximate",)
 MODELS_PER_CHILD = 1000  # TensorFlow never frees all that a model took.
 _PROCESS_LIFETIME = contextlib.ExitStack()
 
@@ -101,7 +102,7 @@ def set_up_tensorflow() -> None:
 def draw_case(rng: random.Random, flags: argparse.Namespace) -> Case:
     layouts = {flags.layout: 1} if flags.layout else models.LAYOUTS
     if not (flags.passes or flags.with_pass):
-        guarantee = rng.choice(["exact", "inference", "edit"] * 2 + ["approximate"])
+        guarantee = rng.choice([each for each in GUARANTEE_DRAWS if properties.steps_with(each)])
         return properties.draw_case(rng, guarantee, layouts, flags.trait)
     recipe = models.draw_recipe(rng, layouts, always=flags.trait)
     others = steps_in(flags.passes) or properties.steps_with(*properties.GUARANTEES)

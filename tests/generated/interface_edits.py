@@ -4,6 +4,8 @@ They change what is asked of a model and under which names, but none changes an 
 """
 
 import dataclasses
+import functools
+import tempfile
 
 import numpy as np
 import tensorflow as tf
@@ -22,10 +24,16 @@ RENAMES = {
 }
 TOP_K = "add_top_k(output='y', k=1, labels=['first', 'second'])"
 DECODE = "decode_images(input='pixels')"
-FOR_EXPORTS = [TOP_K, DECODE, "add_warmup"]
+_OTHER = "IDENTITY"  # Stands for a path, so that a saved case can be replayed.
+JOINS = [
+    f"prepend(model='{_OTHER}/x', connect={{'x': 'x'}}, signature='main')",
+    f"append(model='{_OTHER}/y', connect={{'y': 'y'}}, signature='main')",
+]
+FOR_EXPORTS = [*JOINS, TOP_K, DECODE, "add_warmup"]
 STEPS = [
     TOP_K,
     DECODE,
+    *JOINS,
     BIND,
     EXPOSE,
     KEEP,
@@ -37,9 +45,34 @@ STEPS = [
 
 def applicable(pipeline, layout):
     """Without the steps that need signatures or an image, if there are none."""
-    unfit = [EXTRACT, KEEP, RENAME_SIGNATURE, TOP_K] if layout == "graph_def" else []
+    unfit = [EXTRACT, KEEP, RENAME_SIGNATURE, TOP_K, *JOINS] if layout == "graph_def" else []
     unfit += [] if layout == "export" else [DECODE]
     return [step for step in pipeline if step not in unfit]
+
+
+def with_paths(step):
+    """The step as it can be run."""
+    return step.replace(_OTHER, _identity_models().name) if step in JOINS else step
+
+
+@functools.cache
+def _identity_models():
+    """A folder of models that change nothing, by way of variables whose names are taken."""
+    folder = tempfile.TemporaryDirectory()
+
+    def save(key, shape):
+        module = tf.Module()
+        module.weights = tf.Variable(2.0, name="weights")
+        module.total = tf.Variable(0.5, name="total")
+        spec = tf.TensorSpec(shape, name=key)
+        identity = tf.function(
+            lambda value: {key: value * module.weights * module.total}, [spec], autograph=False
+        )
+        tf.saved_model.save(module, f"{folder.name}/{key}", identity)
+
+    save("x", [2, 2])
+    save("y", [None, 2])
+    return folder
 
 
 def narrowed(model, pipeline):

@@ -231,7 +231,7 @@ def _run_step(model, step, tally):
     """False if the step says that it is not for this kind of model, which no exact pass may."""
     is_exact = guarantee_of(step) == "exact"
     try:
-        report = gr.run(model, step)
+        report = gr.run(model, interface_edits.with_paths(step))
     except (gr.UsageError, gr.ModelError):
         if is_exact:
             raise
