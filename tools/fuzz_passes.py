@@ -81,7 +81,11 @@ def parse_flags() -> argparse.Namespace:
     )
     parser.add_argument("--layout", choices=models.LAYOUTS, help="only this kind of model")
     parser.add_argument(
-        "--trait", choices=models.TRAITS | models.EXPORT_TRAITS, action="append", default=[], help="every model has it"
+        "--trait",
+        choices=models.TRAITS | models.EXPORT_TRAITS,
+        action="append",
+        default=[],
+        help="every model has it",
     )
     parser.add_argument("--with_pass", help="pipeline text; every pipeline has one of its passes")
     parser.add_argument("--replay", type=Path, help="runs a saved case again")
@@ -102,7 +106,7 @@ def set_up_tensorflow() -> None:
 def draw_case(rng: random.Random, flags: argparse.Namespace) -> Case:
     layouts = {flags.layout: 1} if flags.layout else models.LAYOUTS
     if not (flags.passes or flags.with_pass):
-        guarantee = rng.choice([each for each in GUARANTEE_DRAWS if properties.steps_with(each)])
+        guarantee = rng.choice(GUARANTEE_DRAWS)
         return properties.draw_case(rng, guarantee, layouts, flags.trait)
     recipe = models.draw_recipe(rng, layouts, always=flags.trait)
     others = steps_in(flags.passes) or properties.steps_with(*properties.GUARANTEES)

@@ -91,7 +91,9 @@ def _least_cosine(pairs: Sequence[tuple[Array, Array]]) -> float | None:
     short = [(a, b) for a, b in pairs if a.size < _MIN_VECTOR_SIZE]
     pairs = [(a, b) for a, b in pairs if a.size >= _MIN_VECTOR_SIZE]
     if short:
-        a, b = (np.concatenate([each.ravel() for each in side]) for side in zip(*short, strict=True))
+        a, b = (
+            np.concatenate([each.ravel() for each in side]) for side in zip(*short, strict=True)
+        )
         if a.size > 1 or pairs:
             pairs.append((a[None], b[None]))
     return min((float(_cosines(a, b).min()) for a, b in pairs), default=None)

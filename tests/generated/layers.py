@@ -93,7 +93,8 @@ def recurrent(net):
 
     def apply(h, inputs):
         mask = _ids(inputs, 3)[:, : tf.shape(h)[1]] > 0
-        return layer(h, mask=mask if is_masked else None)
+        # The Identity drops the mask that Keras attaches for the next layer.
+        return tf.identity(layer(h, mask=mask if is_masked else None))
 
     return apply
 
@@ -156,7 +157,9 @@ def sparse_embeddings(net):
     def apply(h, inputs):
         for offset, (table, combiner) in enumerate(zip(tables, combiners, strict=True), 1):
             ids = tf.sparse.from_dense(_ids(inputs, 6) - offset)
-            found = tf.nn.safe_embedding_lookup_sparse(table, ids, None, combiner, max_norm=max_norm)
+            found = tf.nn.safe_embedding_lookup_sparse(
+                table, ids, None, combiner, max_norm=max_norm
+            )
             h += found[:, None]
         return h
 

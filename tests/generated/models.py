@@ -10,7 +10,15 @@ import numpy as np
 import tensorflow as tf
 from hypothesis import strategies as st
 
-from tests.generated import dataflow, exports, functions, layers, saved_models, special_ops, tf1_control_flow
+from tests.generated import (
+    dataflow,
+    exports,
+    functions,
+    layers,
+    saved_models,
+    special_ops,
+    tf1_control_flow,
+)
 from tests.generated.saved_models import Signature, Variable, tensor_name
 from tests.generated.scopes import (
     BOOL,

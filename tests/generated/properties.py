@@ -31,6 +31,7 @@ GUARANTEES = get_args(Guarantee)  # Strongest first.
 
 EXAMPLE_OPTIONS = {
     "assign_const_devices": ["max_bytes=4"],
+    "compile_with_xla": ["loops=['*']"],
     "compress_weights": ["min_bytes=4", "to='float16', min_bytes=4", "to='bfloat16', min_bytes=4"],
     "convert_precision": ["to='float16'", "to='bfloat16'", "to='float32'"],
     "fold_device_index": ["device='CPU'"],
