@@ -104,6 +104,7 @@ def cudnn_rnn(net):
     kernels, biases = net.weight(2, WIDTH, WIDTH), net.weight(2, WIDTH)
 
     def apply(h, inputs):
+        h = tf.ensure_shape(h, [None, None, WIDTH])  # The lowering needs the width.
         steps, state = tf.transpose(h, [1, 0, 2]), tf.zeros_like(h[:, 0])
         if inputs["for_gpu"]:
             operands = (1, WIDTH, WIDTH, tf.unstack(kernels), tf.unstack(biases))

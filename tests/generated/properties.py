@@ -35,17 +35,21 @@ EXAMPLE_OPTIONS = {
     "compress_weights": ["min_bytes=4", "to='float16', min_bytes=4", "to='bfloat16', min_bytes=4"],
     "convert_precision": ["to='float16'", "to='bfloat16'", "to='float32'"],
     "fold_device_index": ["device='CPU'"],
+    "fuse_rnns": ["device='CPU'"],
     "inline_functions": ["protected=True"],
     "prepare": ["device='CPU'"],
     "remap_devices": ["mapping={'CPU:1': 'CPU:2', 'CPU:2': 'CPU:1'}", "mapping={'GPU': ''}"],
     "select_implementations": ["device='CPU'"],
     "serve": ["device='CPU'"],
     "set_device": ["device='CPU:1'"],
+    "simplify_layer_norms": ["device='CPU'"],
     "store_weights": ["min_bytes=4"],
 }
 
 # The passes that rewrite layers find them only once the weights are frozen and the calls inlined.
-_FOR_EXPORTS = ["serve", "serve(device='CPU')", "serve(device='CPU')", "portable"]
+FREEZING = ["freeze_variables", "inline_functions", "remove_identities", "fold_constants"]
+FUSIONS = ["simplify_gelus", "simplify_layer_norms", "fuse_attention", "fuse_rnns(device='CPU')"]
+_FOR_EXPORTS = ["serve", "serve(device='CPU')", "portable", ",".join(FREEZING + FUSIONS)]
 
 SETTINGS = hypothesis.settings(
     database=None,
@@ -122,9 +126,9 @@ def draw_case(rng, guarantee, layouts=models.LAYOUTS, always=()):
     """A recipe, and a pipeline with no weaker guarantee that suits its layout."""
     recipe, pipeline = models.draw_recipe(rng, layouts, always), draw_pipeline_with(rng, guarantee)
     if recipe.layout == "export":
-        allowed = steps_with(*GUARANTEES[: GUARANTEES.index(guarantee) + 1])
+        allowed = GUARANTEES[: GUARANTEES.index(guarantee) + 1]
         for steps in (_FOR_EXPORTS, interface_edits.FOR_EXPORTS):
-            if (steps := [step for step in steps if step in allowed]) and rng.randrange(4):
+            if (steps := [step for step in steps if guarantee_of(step) in allowed]) and rng.randrange(4):
                 pipeline.insert(rng.randint(0, len(pipeline)), rng.choice(steps))
     return recipe, pipeline
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.generated import models, oracle, properties, saved_models
+from tests.generated import interface_edits, models, oracle, properties, saved_models
 from tests.support import loaders
 
 EVERY_STATEMENT = tuple((s.__name__, seed) for seed, s in enumerate(models.STATEMENTS))
@@ -58,3 +58,31 @@ def test_special_statements_give_their_passes_work():
     assert properties.check(recipe, [*passes, "select_implementations(device='CPU')"], tally)
 
     assert +tally.changes == tally.runs
+
+
+@pytest.mark.parametrize(
+    ("statements", "traits", "pipeline"),
+    [
+        (
+            ["gelu", "layer_norm", "attention", "recurrent"],
+            ("any_length",),
+            [*properties.FREEZING, *properties.FUSIONS, "compile_with_xla"],
+        ),
+        (
+            ["dilated_convolution", "tensor_array", "sparse_embeddings", "cudnn_rnn"],
+            ("no_saver", "no_signature", "stateful"),
+            [
+                *properties.FREEZING,
+                *("fuse_dilated_convs", "lower_tensor_lists", "fuse_embeddings"),
+                *(interface_edits.DECODE, *interface_edits.JOINS, interface_edits.TOP_K),
+            ],
+        ),
+    ],
+)
+def test_exports_give_their_passes_work(statements, traits, pipeline):
+    recipe = models.Recipe(tuple((name, 1) for name in statements), "export", traits)
+    tally = properties.Tally()
+
+    assert properties.check(recipe, pipeline, tally), tally.outcomes
+
+    assert not tally.runs - tally.changes
