@@ -1,8 +1,8 @@
 """Models that TensorFlow itself traces and saves, with the interface of the other layouts.
 
-Some cannot run in every loader as they are: they lack a saver or a signature, or need a GPU. Such
-a model is saved twice. Its sound twin gives the right answers, and the rewriter gets the other,
-with a pipeline that starts by mending it.
+Some cannot run in every loader as they are: they lack a saver or a signature, need a GPU, or take
+one example at a time. Such a model is saved twice. Its sound twin gives the right answers, and the
+rewriter gets the other, with a pipeline that starts by mending it.
 """
 
 import dataclasses
@@ -32,8 +32,8 @@ class GeneratedExport:
         tf.saved_model.save(module, str(sound), signatures)
         if not first_steps(self.recipe, []):
             return sound
-        if _needs_gpu(self.recipe):
-            module = _module(self.recipe, for_gpu=True)
+        if _needs_gpu(self.recipe) or "batch_of_one" in self.recipe.traits:
+            module = _module(self.recipe, is_sound=False)
             signatures = {"main": module.main, "state": module.state}
         if "no_signature" in self.recipe.traits:
             del signatures["main"]
@@ -46,7 +46,7 @@ def build(recipe):
     rng, calls = random.Random(recipe.seed), []
     for round_ in range(3):
         feeds = {key: sample(rng, type_) for key, type_ in _INPUTS.items()}
-        batch = 1 if "batch_of_one" in recipe.traits else rng.randint(1, 3)
+        batch = rng.randint(1, 3)
         pixels = np.reshape(rng.choices(range(256), k=4 * batch), (batch, *_IMAGE))
         feeds |= {"flag": np.array(round_ % 2 == 0), "pixels": np.float32(pixels)}
         calls += [("main", feeds), ("state", {})]
@@ -60,6 +60,8 @@ def first_steps(recipe, pipeline):
         steps.append("add_signature(function='main', key='main')")
     if _needs_gpu(recipe):
         steps.append("lower_cudnn_rnns")
+    if "batch_of_one" in recipe.traits:
+        steps.append("free_batch(inputs=['pixels'])")
     if _lacks_saver(recipe) and not [*steps, *pipeline, ""][0].startswith(_REPAIRS):
         steps.insert(0, "repair_variables")
     return steps
@@ -73,7 +75,7 @@ def _needs_gpu(recipe):
     return any(name == layers.cudnn_rnn.__name__ for name, _ in recipe.steps)
 
 
-def _module(recipe, for_gpu=False):
+def _module(recipe, is_sound=True):
     net = layers.Network(random.Random(recipe.seed))
     stem, head = net.weight(1, layers.WIDTH), net.weight(layers.WIDTH, 2)
     position, total = net.weight(4, layers.WIDTH), net.weight()
@@ -81,16 +83,18 @@ def _module(recipe, for_gpu=False):
     for name, seed in recipe.steps:
         net.rng.seed(f"{recipe.seed} {seed}")
         steps.append(getattr(layers, name)(net))
-    batch = 1 if "batch_of_one" in recipe.traits else None
+    batch = 1 if "batch_of_one" in recipe.traits and not is_sound else None
+    # A loop over the batch would update once for each row.
+    is_stateful = "stateful" in recipe.traits and "batch_of_one" not in recipe.traits
 
     def main(flag, n, pixels, rows, x):
         h = tf.reshape(pixels, [batch or -1, 4, 1]) / 255 * stem + position
         if "any_length" in recipe.traits:
             h = h[:, : n + 2]
         for step in steps:
-            h = step(h, {"pixels": pixels, "for_gpu": for_gpu})
+            h = step(h, {"pixels": pixels, "for_gpu": not is_sound})
         y = tf.tanh(tf.reduce_mean(h, 1)) @ head + tf.reduce_mean(x) * tf.reduce_mean(rows, 0)
-        if "stateful" in recipe.traits:
+        if is_stateful:
             total.assign_add(tf.reduce_mean(x))
         return {"y": tf.cond(flag, lambda: y, lambda: y - total), "done": n}
 

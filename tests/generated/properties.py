@@ -92,7 +92,7 @@ def known_steps():
     texts = []
     for name, step in PassTable().items():
         has_defaults = all(default_of(each) is not dataclasses.MISSING for each in options_of(step))
-        if has_defaults and name != "add_signature":  # See `exports.first_steps`.
+        if has_defaults and name not in ("add_signature", "free_batch"):  # See `exports.first_steps`.
             texts.append(name)
         texts += [f"{name}({options})" for options in EXAMPLE_OPTIONS.get(name, ())]
     return texts + interface_edits.STEPS

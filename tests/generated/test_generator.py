@@ -65,12 +65,12 @@ def test_special_statements_give_their_passes_work():
     [
         (
             ["gelu", "layer_norm", "attention", "recurrent"],
-            ("any_length",),
+            ("any_length", "stateful"),
             [*properties.FREEZING, *properties.FUSIONS, "compile_with_xla"],
         ),
         (
             ["dilated_convolution", "tensor_array", "sparse_embeddings", "cudnn_rnn"],
-            ("no_saver", "no_signature", "stateful"),
+            ("no_saver", "no_signature", "batch_of_one"),
             [
                 *properties.FREEZING,
                 *("fuse_dilated_convs", "lower_tensor_lists", "fuse_embeddings"),
