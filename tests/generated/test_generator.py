@@ -66,7 +66,7 @@ def test_special_statements_give_their_passes_work():
         (
             ["gelu", "layer_norm", "attention", "recurrent"],
             ("any_length", "stateful"),
-            [*properties.FREEZING, *properties.FUSIONS, "compile_with_xla"],
+            [*properties.FREEZING, *properties.FUSIONS],
         ),
         (
             ["dilated_convolution", "tensor_array", "sparse_embeddings", "cudnn_rnn"],
