@@ -53,7 +53,8 @@ def cnn(tmp_path_factory):
         [8, 8, 3],
         lambda layers: [
             *(layers.Conv2D(4, 3, activation="relu"), layers.BatchNormalization()),
-            *(layers.MaxPool2D(), layers.Flatten(), layers.Dense(3, bias_initializer="normal")),
+            *(layers.MaxPool2D(), layers.UpSampling2D((2, 3))),
+            *(layers.Flatten(), layers.Dense(3, bias_initializer="normal")),
         ],
     )
 

@@ -18,6 +18,7 @@ from graphrewrite.passes.cleanup.prune import Prune
 from graphrewrite.passes.cleanup.remove_identities import RemoveIdentities
 from graphrewrite.passes.cleanup.strip_debug_ops import StripDebugOps
 from graphrewrite.passes.compatibility._lower_erf import LowerErf
+from graphrewrite.passes.compatibility._repeat_to_resize import RepeatToResize
 from graphrewrite.passes.compatibility.add_default_attrs import AddDefaultAttrs
 from graphrewrite.passes.compatibility.fuse_dilated_convs import FuseDilatedConvs
 from graphrewrite.passes.compatibility.lower_cudnn_rnns import LowerCudnnRnns
@@ -53,7 +54,7 @@ class Portable(Preset):
 
     Options:
         target: Adds what only one target needs: for 'tflite', Erf is spelled out, and for 'opencv',
-            batch norms are folded and default attributes are written.
+            batch norms are folded, upsampling becomes a resize, and default attributes are written.
     """
 
     guarantee: ClassVar[Guarantee] = "edit"
@@ -63,7 +64,7 @@ class Portable(Preset):
     def steps(self) -> list[Step]:
         for_target: dict[str | None, list[Pass]] = {
             "tflite": [LowerErf()],
-            "opencv": [FoldBatchNorms()],
+            "opencv": [FoldBatchNorms(), RepeatToResize()],
         }
         simplify: list[Pass] = [
             FreezeVariables(),

@@ -1,0 +1,40 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from graphrewrite.ir.core.builder import Builder
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.pipeline.base import GraphPass
+from graphrewrite.pipeline.context import Context
+from graphrewrite.pipeline.rules import Rules, rule
+
+
+@dataclass(frozen=True, kw_only=True)
+class RepeatToResize(GraphPass):
+    """Keras 3 writes UpSampling2D as `tf.repeat`, whose Tile OpenCV cannot read."""
+
+    def run(self, graph: Graph, ctx: Context) -> None:
+        Rules([_repeat_to_resize]).run(graph, ctx)
+
+
+@rule("Reshape")
+def _repeat_to_resize(node: Node, ctx: Context) -> None:
+    match node.inputs[0].node:
+        case Node("Tile", [Value(Node("ExpandDims", [x, new_axis])), counts]) as tile:
+            if x.dtype is not DType.FLOAT32 or tile.can_be_fed or tile.inputs[0].node.can_be_fed:
+                return
+        case _:
+            return
+    match ctx.shape(x).dims, ctx.elements(new_axis), ctx.elements(counts):
+        case (batch, int(height), int(width), channels), (2,), (1, 1, int(times), 1, 1):
+            height *= times
+        case (batch, int(height), int(width), channels), (3,), (1, 1, 1, int(times), 1):
+            width *= times
+        case _:
+            return
+    if channels and times and ctx.shape(node.outputs[0]).dims == (batch, height, width, channels):
+        resized = Builder(node).ResizeNearestNeighbor(x, [height, width], half_pixel_centers=True)
+        node.graph.replace(node, resized, ignoring=node.inputs[1:])
