@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import graphrewrite as gr
+from graphrewrite.testing import assert_pass_contract
+from tests.support.loaders import run_saved_model
+from tests.support.sequence_models import export, keras_version, ops, reasons, rewritten
+from tests.support.verifying import worker  # noqa: F401
+
+
+@pytest.fixture(scope="module")
+def tagger(tmp_path_factory):
+    keras = keras_version(3)
+    x = keras.Input((5,), dtype="int32", name="x")
+    y = keras.layers.GRU(4)(keras.layers.Embedding(9, 3, mask_zero=True)(x))
+    return export(keras, x, keras.layers.Dense(2)(y), tmp_path_factory.mktemp("xla") / "model")
+
+
+FEEDS = [{"x": np.array([[1, 0, 8, 2, 0], [3, 3, 3, 3, 3]])}]
+
+
+def compiled_ops(model):
+    marked = [f for f in model.functions.values() if f.attrs.get("_XlaMustCompile")]
+    return {node.op for function in marked for node in function}
+
+
+def test_a_served_signature_is_compiled_except_for_its_embedding(tagger):
+    model, report = rewritten(tagger, "serve,compile_with_xla", FEEDS)
+
+    assert {"StatelessWhile", "BiasAdd"} <= compiled_ops(model)
+    [warning] = report.passes[-1].warnings
+    assert "--xla_cpu_compilation_enabled=true" in warning
+    with pytest.raises(tf.errors.InvalidArgumentError, match="is not in"):
+        run_saved_model(tagger.with_name("model.out"), [("serving_default", {"x": [[9] * 5]})])
+    gr.run(model, "strip_xla")
+    assert not compiled_ops(model)
+
+
+def test_only_the_loop_of_an_export_is_compiled(tagger):
+    model, _ = rewritten(tagger, "compile_with_xla(loops=['*'])", FEEDS, loaders=["v2", "cc"])
+
+    assert "While" in compiled_ops(model)
+    assert "MatMul" not in compiled_ops(model)
+
+
+def test_an_unknown_signature_is_refused(tagger):
+    with pytest.raises(gr.Error, match="no signature 'serving_defualt'"):
+        gr.run(gr.load(tagger), "compile_with_xla(signatures=['serving_defualt'])")
+
+
+def two_products_around_a_string():
+    with tf.Graph().as_default() as graph:
+        x = tf.compat.v1.placeholder(tf.float32, [None, 2], name="x")
+        text = tf.as_string(tf.round(x @ tf.ones([2, 2])))
+        tf.identity(tf.strings.to_number(text) @ tf.ones([2, 2]) + x, name="y")
+    return graph.as_graph_def()
+
+
+def test_contract_and_clusters_around_what_xla_lacks():
+    model = assert_pass_contract(two_products_around_a_string(), "compile_with_xla", outputs=["y"])
+
+    assert [node.op for node in model.graph].count("PartitionedCall") == 2
+    assert "AsString" not in compiled_ops(model)
+
+
+def test_a_signature_does_not_come_to_need_the_inputs_of_another(tmp_path):
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        x, z = (tf.compat.v1.placeholder(tf.float32, [None, 2]) for _ in range(2))
+        shared = x @ tf.ones([2, 2])
+        define = tf.compat.v1.saved_model.predict_signature_def
+        signatures = {
+            "serving_default": define({"x": x}, {"y": tf.identity(shared)}),
+            "both": define({"x": x, "z": z}, {"y": tf.identity((shared + z) @ tf.ones([2, 2]))}),
+        }
+        builder = tf.compat.v1.saved_model.Builder(str(tmp_path / "model"))
+        builder.add_meta_graph_and_variables(session, ["serve"], signatures)
+        builder.save()
+
+    passes, feeds = "compile_with_xla(signatures=['both'])", [{"x": np.ones((1, 2))}]
+    model, _ = rewritten(tmp_path / "model", passes, feeds, loaders=["session"])
+
+    assert "MatMul" not in [node.op for node in model.graph]
+
+
+def test_block_lstm_gets_a_reason():
+    with tf.Graph().as_default() as graph:
+        x, h, peephole = tf.zeros([1, 1, 1]), tf.zeros([1, 1]), tf.zeros([1])
+        states = {"cs_prev": h, "h_prev": h, "wci": peephole, "wcf": peephole, "wco": peephole}
+        lstm = tf.raw_ops.BlockLSTMV2(
+            seq_len_max=1, x=x, w=tf.zeros([2, 4]), b=tf.zeros([4]), **states
+        )
+        tf.identity(lstm[6], name="y")
+    model = gr.from_proto(graph.as_graph_def(), outputs=["y"])
+
+    report = gr.run(model, "compile_with_xla")
+
+    assert reasons(report, "compile_with_xla") == {"XLA has no kernel for this BlockLSTMV2"}
+    assert "PartitionedCall" not in ops(model)
