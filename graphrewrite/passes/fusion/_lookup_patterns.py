@@ -135,12 +135,14 @@ def _derived_sizes(value: Value, ctx: Context, depth: int) -> Sequence[Size]:
             return [size for part in parts for size in of(part)]
         case "Gather", [vector, position] if isinstance(at := literal(position), int):
             return of(vector)[at : at + 1] if ctx.shape(vector).rank == 1 else []
-        case "Slice", [vector, begin, _] if ctx.shape(vector).rank == 1 and literal(begin):
-            return of(vector)[literal(begin)[0] :][: ctx.shape(value).size]
-        case "StridedSlice", [vector, begin, _, step] if literal(step) == [1] and literal(begin):
-            attrs = value.node.attrs
-            if not any(attrs[f"{kind}_mask"] for kind in ("begin", "ellipsis", "new_axis")):
-                return of(vector)[literal(begin)[0] :][: ctx.shape(value).size]
+        case "Slice", [vector, begin, _] if start := ctx.elements(begin):
+            is_known = len(start) == 1 and start[0] is not None
+            return of(vector)[start[0] :][: ctx.shape(value).size] if is_known else []
+        case "StridedSlice", [vector, begin, _, step] if start := ctx.elements(begin):
+            masks = [value.node.attrs[f"{kind}_mask"] for kind in ("begin", "ellipsis", "new_axis")]
+            is_plain = ctx.shape(vector).rank == 1 and literal(step) == [1] and not any(masks)
+            if is_plain and start[0] is not None:
+                return of(vector)[start[0] :][: ctx.shape(value).size]
     return []
 
 

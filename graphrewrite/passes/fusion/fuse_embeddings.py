@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from graphrewrite.errors import UsageError
 from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.query.node_facts import is_well_formed
 from graphrewrite.passes.fusion._dense_lookups import GATHERS, DenseLookup
 from graphrewrite.passes.fusion._lookup_ids import Terms
 from graphrewrite.passes.fusion._lookup_patterns import Mismatch
@@ -49,6 +50,11 @@ class FuseEmbeddings(GraphPass):
             raise UsageError("max_table_bytes cannot be negative.")
 
     def run(self, graph: Graph, ctx: Context) -> None:
+        if not any(graph.find(*REDUCTIONS, *GATHERS, "OneHot")):
+            return
+        if malformed := next((n for n in graph if n.is_pure and not is_well_formed(n)), None):
+            ctx.skip(malformed, "it is malformed, so the lookups in its graph are left as they are")
+            return
         rules = [index_buckets_like_dense_ids, drop_idle_reshape]
         Rules([*rules, *table_rules(self.max_table_bytes)]).run(graph, ctx)
         for lookup in merge_siblings(_sparse_lookups(graph, ctx), self.max_table_bytes, ctx):

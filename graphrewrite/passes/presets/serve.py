@@ -33,7 +33,7 @@ class Serve(Preset):
     It drops what only training needs, freezes the weights, inlines calls, folds what is constant,
     and leaves the weights in the checkpoint. Tags, signatures, tensor names, tables, assets and the
     state that signatures write keep working in every loader, but only signatures remain callable.
-    Weights are folded, so rounding may differ.
+    Weights are folded and embedding lookups merged, so rounding may differ.
 
     Options:
         device: The type, such as 'CPU', that the model will run on. With it, the alternatives for

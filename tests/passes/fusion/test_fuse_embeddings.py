@@ -486,6 +486,12 @@ def test_gathers_of_unknown_length_get_a_reason():
     assert fused.ops["GatherV2"] == 30
 
 
+def test_a_malformed_lookup_is_left_with_a_reason():
+    damaged = concatenated(safe_lookup, 1)
+    del next(node for node in damaged.node if node.op == "SparseFillEmptyRows").input[-1]
+    assert "malformed" in Fused(damaged, passes="fuse_embeddings").reasons
+
+
 def test_portable_leaves_lookups_as_they_are():
     fused = Fused(concatenated(gather, 12), passes="portable")
     assert fused.ops["GatherV2"] == 12
