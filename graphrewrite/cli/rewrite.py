@@ -104,10 +104,8 @@ def _check_name_fits_kind(output: str, kind: Kind, source: str) -> None:
     """A name never chooses the format, but it shows when the user expects another one."""
     ending = "/" if output.endswith("/") else Path(output).suffix
     if ending in _CONVERTED_ENDINGS:
-        raise UsageError(
-            f"Only TensorFlow models are written, not {ending} files. "
-            "--passes=portable makes one that is ready for a converter."
-        )
+        hint = " `graphrewrite convert IN OUT` writes those." * (ending in (".onnx", ".tflite"))
+        raise UsageError(f"Only TensorFlow models are written, not {ending} files.{hint}")
     kinds = _KINDS_BY_ENDING.get(ending, (kind,))
     is_named_like_source = kind != "saved_model" and ending == Path(source).suffix
     if kind not in kinds and not is_named_like_source:

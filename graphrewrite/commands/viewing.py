@@ -11,6 +11,7 @@ from graphrewrite.gc_pause import collector_paused
 from graphrewrite.ir.query.printer import format_graph
 from graphrewrite.loaders.loading import ModelOrPath, Names, OpLibraries, PathLike, open_models
 from graphrewrite.passes.registry import PassTable
+from graphrewrite.pipeline.base import Step
 from graphrewrite.pipeline.dry_run import forecast, passes_without_options
 from graphrewrite.views.advice import advise
 from graphrewrite.views.difference import compare
@@ -65,8 +66,7 @@ def inspect(
 
     summary = summarize(model)
     progress.report("Trying the passes")
-    # Not those of installed packages, which may be slow to import.
-    passes = passes_without_options([*table.built_in.values(), *table.plugged_in.values()])
+    passes = passes_without_options(_worth_trying(table))
     forecasts = forecast(model, passes)
     return Inspection(
         _summary=summary,
@@ -152,6 +152,15 @@ def draw(
         is_collapsed=any(vertex.role == "group" for vertex in sketch.vertices),
         output=None if output is None else urls.redacted(output),
     )
+
+
+def _worth_trying(table: PassTable) -> list[type[Step]]:
+    """Not the passes of installed packages, which may be slow to import.
+
+    Nor those that change nearly any model, and read all of its weights or run it before they do.
+    """
+    built_in = (step for name, step in table.built_in.items() if name != "add_warmup")
+    return [*(s for s in built_in if s.guarantee != "approximate"), *table.plugged_in.values()]
 
 
 def _drawing_format(output: PathLike) -> str:

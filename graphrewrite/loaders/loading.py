@@ -88,8 +88,8 @@ def _open(
         reread=reread,
         source=source,
         meta_graph_index=_choose_meta_graph(message, tags),
-        inputs=_listed(inputs),
-        outputs=_listed(outputs),
+        inputs=split_names(inputs),
+        outputs=split_names(outputs),
     )
 
 
@@ -110,8 +110,8 @@ def from_proto(
         reread=reread,
         source=Source(),
         meta_graph_index=_choose_meta_graph(copy, tags),
-        inputs=_listed(inputs),
-        outputs=_listed(outputs),
+        inputs=split_names(inputs),
+        outputs=split_names(outputs),
     )
 
 
@@ -158,7 +158,8 @@ def command_for(command: str, model: Model, *arguments: str) -> str:
     return " ".join(["graphrewrite", command, name, *arguments])
 
 
-def _listed(names: Names) -> list[str]:
+def split_names(names: Names) -> list[str]:
+    """Names that were given as a list, or as one string with commas."""
     listed = names.split(",") if isinstance(names, str) else names
     return [name.strip() for name in listed if name.strip()]
 
@@ -230,7 +231,7 @@ def _choose_meta_graph(message: Proto, tags: Names | None) -> int:
                 f"The model has several MetaGraphs. Choose one by its tags: {choices}."
             )
         return 0
-    wanted = _listed(tags)
+    wanted = split_names(tags)
     if set(wanted) not in tag_sets:
         raise UsageError(f"No MetaGraph has the tags '{','.join(wanted)}'. There are: {choices}.")
     return tag_sets.index(set(wanted))

@@ -6,6 +6,7 @@ import re
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from graphrewrite import progress
 from graphrewrite.execution.options import Options
@@ -44,6 +45,7 @@ _ADDED_SCOPES = re.compile(
     r"^.*/(?:body|cond|then|else|branch\d+)/_\d+/|(?:Stateful)?PartitionedCall(?:_\d+)?/"
 )
 _DOMINANT_SHARE = 0.8
+_MAX_DISPATCH_SHARE = 0.9
 
 
 def profile(
@@ -65,11 +67,17 @@ def profile(
 
     calls = sorted((_kernels(call, model) for call in traces.calls), key=_busy_seconds)
     typical = calls[len(calls) // 2]
-    nodes = _costs_by_node(calls)
+    parallelism = _parallelism(typical)
+    # A copy has other nodes than the model, and another executor.
+    dispatched = 0 if opaque else statistics.median(map(len, traces.calls))
+    latency = traces.latency_seconds
+    dispatching = min(
+        dispatched * traces.dispatch_seconds / parallelism, _MAX_DISPATCH_SHARE * latency
+    )
+    # Tracing lengthens small kernels, but they cannot have had the time that dispatching takes.
+    nodes = _scaled_to_fit(_costs_by_node(calls), (latency - dispatching) * parallelism)
+    busy = sum(cost.seconds for cost in nodes.values()) / parallelism
     by_op = _grouped(nodes, lambda name, op: op)
-    # The nodes' medians are steadier than any one call, which only says how much they overlap.
-    busy = sum(cost.seconds for cost in by_op) / _parallelism(typical)
-    between = max(0.0, 1 - busy / traces.latency_seconds)
     notes = list(notes_on_inputs(entry, given, inputs, batch_size))
     if opaque:
         notes.append(
@@ -81,9 +89,9 @@ def profile(
     return Profile(
         signature=entry.signature,
         input_shapes={name: value.shape for name, value in inputs.items()},
-        latency_seconds=traces.latency_seconds,
+        latency_seconds=latency,
         kernels=len(typical),
-        share_between_kernels=between,
+        share_between_kernels=max(0.0, 1 - busy / latency),
         ops=by_op,
         scopes=_by_scope(nodes),
         advice=tuple(advise(model, stage.serving, by_op)),
@@ -152,6 +160,13 @@ def _costs_by_node(calls: Sequence[Sequence[NodeRun]]) -> dict[tuple[str, str], 
         if count:
             costs[key] = Cost(name=key[0], seconds=total / 1e9, kernels=count)
     return costs
+
+
+def _scaled_to_fit(
+    nodes: Mapping[tuple[str, str], Cost], seconds: float
+) -> dict[tuple[str, str], Cost]:
+    factor = seconds / max(seconds, sum(cost.seconds for cost in nodes.values()))
+    return {key: replace(cost, seconds=cost.seconds * factor) for key, cost in nodes.items()}
 
 
 def _grouped(

@@ -18,7 +18,7 @@ from graphrewrite.execution.options import DEFAULT_TIMEOUT, Feeds, Options
 from graphrewrite.execution.staging.interface import Entry, interface_of
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types import op_families
-from graphrewrite.loaders.loading import ModelOrPath, Names, OpLibraries, open_models
+from graphrewrite.loaders.loading import ModelOrPath, Names, OpLibraries, open_models, split_names
 from graphrewrite.passes.interface.extract import Extract
 from graphrewrite.passes.interface.keep_signatures import KeepSignatures
 from graphrewrite.passes.interface.set_input_shapes import SetInputShapes
@@ -114,7 +114,7 @@ def convert(
     check_destination(source, output, format="graph_def", overwrite=overwrite)
     atomic.check_writable(output)
     source = source.copy() if source is model else source
-    if cut := _cut(source, signature, _listed(inputs), _listed(outputs)):
+    if cut := _cut(source, signature, split_names(inputs), split_names(outputs)):
         steps, signature = [*cut, *steps], None
     run_pipeline(source, steps)
     entry = _choose_entry(source, signature)
@@ -145,11 +145,6 @@ def _converter_for(output: str | os.PathLike[str]) -> Converter:
         f"The name of the output chooses the target, and {output} names none. End it in .onnx, "
         ".tflite, or .pb for OpenCV."
     )
-
-
-def _listed(names: Names) -> list[str]:
-    listed = names.split(",") if isinstance(names, str) else names
-    return [name.strip() for name in listed if name.strip()]
 
 
 def _cut(model: Model, signature: str | None, inputs: list[str], outputs: list[str]) -> list[Step]:

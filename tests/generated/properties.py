@@ -92,7 +92,10 @@ def known_steps():
     texts = []
     for name, step in PassTable().items():
         has_defaults = all(default_of(each) is not dataclasses.MISSING for each in options_of(step))
-        if has_defaults and name not in ("add_signature", "free_batch"):  # See `exports.first_steps`.
+        if has_defaults and name not in (
+            "add_signature",
+            "free_batch",
+        ):  # See `exports.first_steps`.
             texts.append(name)
         texts += [f"{name}({options})" for options in EXAMPLE_OPTIONS.get(name, ())]
     return texts + interface_edits.STEPS
@@ -128,7 +131,9 @@ def draw_case(rng, guarantee, layouts=models.LAYOUTS, always=()):
     if recipe.layout == "export":
         allowed = GUARANTEES[: GUARANTEES.index(guarantee) + 1]
         for steps in (_FOR_EXPORTS, interface_edits.FOR_EXPORTS):
-            if (steps := [step for step in steps if guarantee_of(step) in allowed]) and rng.randrange(4):
+            if (
+                steps := [step for step in steps if guarantee_of(step) in allowed]
+            ) and rng.randrange(4):
                 pipeline.insert(rng.randint(0, len(pipeline)), rng.choice(steps))
     return recipe, pipeline
 

@@ -45,7 +45,7 @@ def test_kernels_are_counted_inside_functions_and_loops(looping):
     assert not {"Switch", "Merge", "Const", "PartitionedCall"} & ops.keys()
     assert result.kernels == sum(ops.values()) == sum(kernels(result.scopes).values())
     assert not any("PartitionedCall" in cost.name for cost in result.scopes)
-    assert 0 <= result.share_between_kernels < 1
+    assert 0 < result.share_between_kernels < 1
     assert result.notes == ()
     assert any("--allow_xla" in advice.command for advice in result.advice)
 

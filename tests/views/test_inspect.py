@@ -57,7 +57,7 @@ def test_the_forecast_is_true_and_imports_no_tensorflow():
     forecasts = json.loads(out.stdout)["passes"]
 
     model = gr.load(DEMO)
-    passes = passes_without_options(PassTable().built_in.values())
+    passes = passes_without_options(PassTable()[name] for name in forecasts)
     assert forecasts == {name: each.name.lower() for name, each in forecast(model, passes).items()}
     assert str(model) == str(gr.load(DEMO))
     assert (forecasts["fold_device_index"], forecasts["fold_branches"]) == ("change", "no_change")

@@ -102,6 +102,7 @@ class Worker:
 
 class _Child:
     def __init__(self) -> None:
+        tf_import.check_not_withheld()
         self._op_libraries: set[str] = set()
         self._log: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
         # The process is killed in the end, so it cannot remove what TensorFlow leaves there.

@@ -6,6 +6,7 @@ deems cheap, which are the very ones that make a loop or a recommender slow.
 
 import statistics
 import time
+import timeit
 from typing import Any, NamedTuple
 
 from graphrewrite.runtime import tf_import
@@ -15,6 +16,7 @@ from graphrewrite.runtime.worker.timing import latency, session_for
 
 _MIN_TRACES, _MAX_TRACES = 3, 25
 _TURN_SECONDS = 0.02
+_EMPTY_LOOP_STEPS = 500
 
 
 class NodeRun(NamedTuple):
@@ -29,6 +31,7 @@ class NodeRun(NamedTuple):
 
 class Traces(NamedTuple):
     latency_seconds: float
+    dispatch_seconds: float  # What the executor takes for a node, apart from its kernel's work.
     calls: list[list[NodeRun]]
 
 
@@ -49,7 +52,31 @@ def trace(host: Host, timed: Load, traced: Load, run: Run, seconds: float) -> Tr
             metadata = tf_import.tensorflow().compat.v1.RunMetadata()
             call(run_metadata=metadata)
         calls.append(_node_runs(metadata.step_stats))
-    return Traces(statistics.median(latencies), calls)
+    return Traces(statistics.median(latencies), _dispatch_seconds(), calls)
+
+
+def _dispatch_seconds() -> float:
+    """The untraced time for each node of a loop that only counts."""
+    tf = tf_import.tensorflow()
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), tf.device("/device:CPU:0"), v1.Session() as session:
+        steps = v1.placeholder(tf.int32, ())
+        loop = tf.while_loop(lambda step: step < steps, lambda step: [step + 1], [0])
+
+        def run(count: int, **options: Any) -> None:
+            session.run(loop, {steps: count}, **options)
+
+        def seconds(count: int) -> float:
+            return min(timeit.repeat(lambda: run(count), number=1, repeat=5))
+
+        metadata, options = (
+            v1.RunMetadata(),
+            v1.RunOptions(trace_level=v1.RunOptions.SOFTWARE_TRACE),
+        )
+        run(_EMPTY_LOOP_STEPS, options=options, run_metadata=metadata)
+        return max(seconds(_EMPTY_LOOP_STEPS) - seconds(0), 0) / len(
+            _node_runs(metadata.step_stats)
+        )
 
 
 def _node_runs(step_stats: Any) -> list[NodeRun]:
