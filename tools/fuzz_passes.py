@@ -10,6 +10,7 @@ until that many distinct models have passed, and lists the failures by kind, as 
 A model counts as neither passed nor failed only if a pass refuses it, or if TensorFlow fails,
 crashes, hangs or contradicts itself on the model as it was generated.
 The run ends with how often each pass ran, and how often it changed a model.
+oneDNN is off, since its choice of kernels moves the last bit; TF_ENABLE_ONEDNN_OPTS=1 turns it on.
 """
 
 import argparse
@@ -35,6 +36,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 
 import hypothesis
 import tensorflow as tf

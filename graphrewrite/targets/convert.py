@@ -29,7 +29,7 @@ from graphrewrite.runtime.worker.process import Worker, shared_worker
 from graphrewrite.targets.attempts import Attempt, attempt
 from graphrewrite.targets.converters import CONVERTERS, Converter
 from graphrewrite.targets.obstacles import obstacle_lines
-from graphrewrite.targets.reference import Reference
+from graphrewrite.targets.reference import ReferenceModel
 from graphrewrite.verification.results import Outcome, Verification
 from graphrewrite.writers import atomic
 from graphrewrite.writers.saving import check_destination
@@ -189,7 +189,7 @@ def _search(
     converter: Converter, model: Model, entry: Entry, options: Options, folder: Path, worker: Worker
 ) -> tuple[Attempt, Verification]:
     """The first attempt that agrees with the model, or else the last that gave a file."""
-    reference = Reference(model, entry, options, folder, worker)
+    reference = ReferenceModel(model, entry, options, folder, worker)
     refused: list[Attempt] = []
     judged: list[tuple[Attempt, Verification]] = []
     # Last comes the converter alone, so that no rewrite can cost a model its conversion.

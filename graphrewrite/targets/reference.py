@@ -36,7 +36,7 @@ _MAX_ROWS = 8
 """How many rows of a given batch are tried on a model that takes one at a time."""
 
 
-class Reference:
+class ReferenceModel:
     """One entry of the model that a conversion must agree with. Results call it A."""
 
     def __init__(

@@ -29,7 +29,9 @@ JOINS = [
     f"prepend(model='{_OTHER}/x', connect={{'x': 'x'}}, signature='main')",
     f"append(model='{_OTHER}/y', connect={{'y': 'y'}}, signature='main')",
 ]
-FOR_EXPORTS = [*JOINS, TOP_K, DECODE, "add_warmup"]
+STRIP = "strip_unused_nodes"
+UNORDER = "remove_control_dependencies"
+FOR_EXPORTS = [*JOINS, TOP_K, DECODE, UNORDER, "add_warmup"]
 STEPS = [
     TOP_K,
     DECODE,
@@ -43,10 +45,11 @@ STEPS = [
 ]
 
 
-def applicable(pipeline, layout):
-    """Without the steps that need signatures or an image, if there are none."""
-    unfit = [EXTRACT, KEEP, RENAME_SIGNATURE, TOP_K, *JOINS] if layout == "graph_def" else []
-    unfit += [] if layout == "export" else [DECODE]
+def applicable(pipeline, recipe):
+    """Without the steps that need what a model lacks: signatures, an image, or no effects."""
+    unfit = [EXTRACT, KEEP, RENAME_SIGNATURE, TOP_K, *JOINS] if recipe.layout == "graph_def" else []
+    unfit += [] if recipe.layout == "export" else [DECODE]
+    unfit += [UNORDER] if "stateful" in recipe.traits else []
     return [step for step in pipeline if step not in unfit]
 
 
@@ -80,6 +83,14 @@ def narrowed(model, pipeline):
     calls = model.calls
     if KEEP in pipeline or EXTRACT in pipeline:
         calls = [(key, feeds) for key, feeds in calls if key == "main"]
+    if STRIP in pipeline and model.recipe.layout == "graph_def":  # Inner inputs must now be fed.
+        inputs = set(model.interface.get("inputs", ()))
+        keeps_names = all(name.endswith(":0") for name in inputs)
+        calls = [
+            (asked, feeds)
+            for asked, feeds in calls
+            if not feeds or (keeps_names and inputs <= feeds.keys())
+        ]
     if BIND in pipeline:
         calls = [
             (asked, {key: _is_flag(key) or value for key, value in feeds.items()})

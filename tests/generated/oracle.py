@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import time
 
 import tensorflow as tf
@@ -12,6 +13,7 @@ from tests.support import loaders
 ROUNDING = {"rtol": 1e-4, "atol": 1e-4}
 APPROXIMATION = {"rtol": 0.1, "atol": 0.2}  # Errors of 8-bit weights add up over the statements.
 FAILURES = (tf.errors.OpError, FileNotFoundError)  # The latter is "v2"'s NotFound.
+_ASKS_FOR_ONEDNN = os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1"
 _REPEATS = 100
 _SECONDS_OF_REPEATS = 30
 
@@ -67,8 +69,9 @@ def expectations(model, source):
 
 
 def tolerances(model, way, *, exact):
-    """Exact means bit for bit, unless Grappler or XLA may reorder the arithmetic."""
-    return {} if exact and not way.grappler and "xla" not in model.recipe.traits else ROUNDING
+    """Exact means bit for bit, unless Grappler, XLA or oneDNN may choose other arithmetic."""
+    may_reorder = way.grappler or "xla" in model.recipe.traits or _ASKS_FOR_ONEDNN
+    return {} if exact and not may_reorder else ROUNDING
 
 
 def is_steady(model, source, expected):

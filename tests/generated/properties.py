@@ -38,7 +38,12 @@ EXAMPLE_OPTIONS = {
     "fuse_rnns": ["device='CPU'"],
     "inline_functions": ["protected=True"],
     "prepare": ["device='CPU'"],
+    "quantize_weights": ["minimum_size=4"],
     "remap_devices": ["mapping={'CPU:1': 'CPU:2', 'CPU:2': 'CPU:1'}", "mapping={'GPU': ''}"],
+    "remove_attribute": ["attribute='_output_shapes'"],
+    "remove_nodes": ["ops=['Identity']"],
+    "rename_attribute": ["old='_output_shapes', new='_old_shapes'"],
+    "rename_op": ["old='AddV2', new='Add'"],
     "select_implementations": ["device='CPU'"],
     "serve": ["device='CPU'"],
     "set_device": ["device='CPU:1'"],
@@ -50,6 +55,10 @@ EXAMPLE_OPTIONS = {
 FREEZING = ["freeze_variables", "inline_functions", "remove_identities", "fold_constants"]
 FUSIONS = ["simplify_gelus", "simplify_layer_norms", "fuse_attention", "fuse_rnns(device='CPU')"]
 _FOR_EXPORTS = ["serve", "serve(device='CPU')", "portable", ",".join(FREEZING + FUSIONS)]
+_FOR_EXPORTS += [",".join([*FREEZING, "flatten_atrous_convs", "backport_concat"])]
+
+# `exports.first_steps` and `interface_edits` have these.
+_NOT_FOR_ANY_MODEL = ("add_signature", "free_batch", "remove_control_dependencies")
 
 SETTINGS = hypothesis.settings(
     database=None,
@@ -92,10 +101,7 @@ def known_steps():
     texts = []
     for name, step in PassTable().items():
         has_defaults = all(default_of(each) is not dataclasses.MISSING for each in options_of(step))
-        if has_defaults and name not in (
-            "add_signature",
-            "free_batch",
-        ):  # See `exports.first_steps`.
+        if has_defaults and name not in _NOT_FOR_ANY_MODEL:
             texts.append(name)
         texts += [f"{name}({options})" for options in EXAMPLE_OPTIONS.get(name, ())]
     return texts + interface_edits.STEPS
@@ -131,10 +137,9 @@ def draw_case(rng, guarantee, layouts=models.LAYOUTS, always=()):
     if recipe.layout == "export":
         allowed = GUARANTEES[: GUARANTEES.index(guarantee) + 1]
         for steps in (_FOR_EXPORTS, interface_edits.FOR_EXPORTS):
-            if (
-                steps := [step for step in steps if guarantee_of(step) in allowed]
-            ) and rng.randrange(4):
-                pipeline.insert(rng.randint(0, len(pipeline)), rng.choice(steps))
+            fitting = [step for step in steps if guarantee_of(step) in allowed]
+            if fitting and rng.randrange(4):
+                pipeline.insert(rng.randint(0, len(pipeline)), rng.choice(fitting))
     return recipe, pipeline
 
 
@@ -146,7 +151,7 @@ def check(recipe, pipeline, tally=None, folder=None, announce=lambda stage: None
     """
     tally = tally or Tally()
     announce(Stage.REWRITING)
-    pipeline = interface_edits.applicable(pipeline, recipe.layout)
+    pipeline = interface_edits.applicable(pipeline, recipe)
     if not pipeline:
         tally.outcomes["a pass refused"] += 1
         return False

@@ -194,7 +194,7 @@ def test_check_for_opencv_passes_only_a_frozen_graph(cnn, cli, tmp_path):
     needs("pb")
     status, out, _ = cli("check", cnn[1], "--target=opencv")
     assert status == 1 and "portable(target='opencv')" in out
-    passes = "--passes=keep_signatures(names=['serving_default']),portable,add_default_attrs"
+    passes = "--passes=keep_signatures(names=['serving_default']),portable(target='opencv')"
     cli("rewrite", cnn[1], tmp_path / "frozen.pb", passes, "--output_format=graph_def")
     assert not any(gr.load(tmp_path / "frozen.pb").graph.find("NoOp"))
     frozen = gr.load(tmp_path / "frozen.pb")

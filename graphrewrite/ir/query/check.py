@@ -161,6 +161,9 @@ def _node_faults(node: Node) -> Iterator[Fault]:
         for kind, message in type_checks.mismatches(op, node._inputs, node._proto.attr):
             yield "error", kind, message
         yield from _positional_faults(node)
+    tensor = node._constant() if node._op == "Const" else None
+    if tensor and (declared := node._output(0).dtype) and tensor.dtype is not declared:
+        yield "error", "attr_type", f"it is declared {declared}, but holds {tensor.dtype}"
     if op is None or op.takes_functions:
         for name in node._called_functions():
             if name and graph._model._find_op(name) is None:

@@ -78,6 +78,11 @@ def is_fetched(value: Value) -> bool:
     return any(ref.hold is Hold.PIN and ref.index == value._index for ref in references)
 
 
+def is_known_by_name(node: Node) -> bool:
+    """Whether callers use a node's name, or it names the variable or table that the node makes."""
+    return node.is_pinned or node.can_be_fed or node.attrs.get("shared_name") == ""
+
+
 def needs_reference(node: Node, slot: int) -> bool:
     """Whether a node may take an input as a TF1 reference, and not just its value."""
     definition = node._definition()

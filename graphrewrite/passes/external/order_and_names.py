@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.edits.spelling import store_sorted
+from graphrewrite.ir.query.node_facts import is_known_by_name
 from graphrewrite.ir.types import op_families
 from graphrewrite.pipeline.base import GraphPass
 from graphrewrite.pipeline.context import Context
 
-_DIGITS = string.digits + string.ascii_letters
+_DIGITS = string.digits + string.ascii_lowercase  # TensorFlow's Python API ignores case in names.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,22 +34,18 @@ class ObfuscateNames(GraphPass):
     """
 
     def run(self, graph: Graph, ctx: Context) -> None:
-        nodes = dict.fromkeys(node for node in graph if not _must_keep_name(node))
+        nodes = dict.fromkeys(node for node in graph if not is_known_by_name(node))
         free = (name for name in _short_names() if name not in graph or graph[name] in nodes)
-        wanted = {node: name for node, name in zip(nodes, free, strict=False) if node.name != name}
-        spare = (name for name in map("renaming_{}".format, itertools.count()) if name not in graph)
-        for node in wanted:  # In two steps, since another node may still have the name.
-            node.name = next(spare)
-        for node, name in wanted.items():
+        names = list(itertools.islice(free, len(nodes)))
+        # A node that has one of these names keeps it, so that a second run changes nothing.
+        kept = {graph[name] for name in names if name in graph}
+        unused = [name for name in names if name not in graph]
+        for node, name in zip((node for node in nodes if node not in kept), unused, strict=True):
             node.name = name
         frames: dict[str, str] = {}
         for enter in graph.find(*op_families.ENTERS):
             frame = frames.setdefault(enter.attrs["frame_name"], f"{graph.name}{len(frames)}")
             enter.attrs["frame_name"] = frame
-
-
-def _must_keep_name(node: Node) -> bool:
-    return node.is_pinned or node.can_be_fed or node.attrs.get("shared_name") == ""
 
 
 def _short_names() -> Iterator[str]:

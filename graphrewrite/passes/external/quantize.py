@@ -33,7 +33,7 @@ class RoundWeights(GraphPass):
         num_steps: How many steps.
     """
 
-    guarantee: ClassVar[Guarantee] = "edit"
+    guarantee: ClassVar[Guarantee] = "approximate"
 
     num_steps: int = 256
 

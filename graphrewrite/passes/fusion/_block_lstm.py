@@ -38,7 +38,7 @@ class _Cell:
 
 
 @dataclass(frozen=True)
-class _Output:
+class _StepOutput:
     """A value of each step: the new h or c, wherever the mask allows."""
 
     new: Value
@@ -76,11 +76,11 @@ class BlockLstm:
     """Raises EditError, before it adds any node, where the kernel cannot stand for the scan."""
 
     def __init__(self, scan: Scan, forms: dict[Value, Affine], ctx: Context) -> None:
+        if any(value.dtype is DType.FLOAT64 for value in forms):
+            raise EditError("that op does not take float64")
         cell = _find_cell(scan, forms)
         self._scan, self._cell, self._ctx, self._b = scan, cell, ctx, Builder(scan.loop)
         self._units = cell.gates.width // 4
-        if cell.x.dtype is not DType.FLOAT32:
-            raise EditError(f"that op does not take {cell.x.dtype}")
         if sum(matrix.size for matrix in cell.gates.terms.values()) > _MAX_WEIGHTS:
             raise EditError(f"a loop is faster for more than {_MAX_WEIGHTS:,} weights")
         kept = [*(state.result for state in scan.states), *(write.item for write in scan.writes)]
@@ -90,17 +90,17 @@ class BlockLstm:
         if any((ctx.shape(v).dims or ())[1:] != (self._units,) for v in self._rows):
             raise EditError(f"its initial states are not known to be {self._units} wide")
 
-    def _output(self, value: Value) -> _Output:
+    def _output(self, value: Value) -> _StepOutput:
         scan, cell = self._scan, self._cell
         if cell.mask is None and value in (cell.new_h, cell.new_c):
-            return _Output(value)
+            return _StepOutput(value)
         mask, new, old = _selection(scan, value)
         if mask and mask is cell.mask and new in (cell.new_h, cell.new_c):
             for state in scan.states:
                 if state.argument is old and state.result is value:
-                    return _Output(new, initial=state.initial)
+                    return _StepOutput(new, initial=state.initial)
             if old in scan.invariants:
-                return _Output(new, fill=scan.invariants[old])
+                return _StepOutput(new, fill=scan.invariants[old])
         raise EditError("its steps compute more than that op returns")
 
     def run(self) -> list[Value]:
@@ -132,7 +132,7 @@ class BlockLstm:
         longest = b.Maximum(b.Max(taken, [0, 1]), 0)
         new = self._kernel(b.Reshape(moved, [self._count, batch, width]), longest, *states)
 
-        def moved_back(output: _Output) -> Value:
+        def moved_back(output: _StepOutput) -> Value:
             first = fitted[output.initial or cell.h.initial]
             rows = b.ConcatV2([first, b.Reshape(new[output.new], [-1, self._units])], 0)
             repeated: Value = b.GatherV2(rows, places, 0)

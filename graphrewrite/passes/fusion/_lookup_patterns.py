@@ -9,8 +9,6 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.attr_names import CLUSTER_ATTRS
-from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.pipeline.context import Context
 
@@ -69,15 +67,6 @@ def readers(value: Value) -> list[Node]:
             else:
                 found.append(node)
     return found
-
-
-def is_local(node: Node) -> bool:
-    """Whether nothing ties a node to another task, an accelerator or a compiler's cluster."""
-    for other in (node, *node.colocated_with):
-        device = parse_device(other.device)
-        if device is None or device.is_accelerator or device.job not in (None, "localhost"):
-            return False
-    return not any(name in node.attrs for name in CLUSTER_ATTRS)
 
 
 class Dimension(NamedTuple):

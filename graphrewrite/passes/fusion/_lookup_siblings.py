@@ -13,15 +13,14 @@ from typing import Any
 import numpy as np
 
 from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.attr_names import MUST_COMPILE
 from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.passes.fusion._lookup_ids import Lanes, Term
-from graphrewrite.passes.fusion._lookup_patterns import is_local, readers, supersede
+from graphrewrite.passes.fusion._lookup_patterns import readers, supersede
+from graphrewrite.passes.fusion._placement import is_compiled, is_local
 from graphrewrite.pipeline.context import Context
 
 _MERGING_KERNELS = 20
@@ -138,12 +137,11 @@ def _siblings(lookups: Sequence[Lookup], ctx: Context) -> list[list[Lookup]]:
     graph = lookups[0].result.graph
     order = graph.sorted()
     sinks, depths = _sinks(graph, order), _depths(order, {lookup.result for lookup in lookups})
-    is_compiled = _is_compiled(graph)
     groups = []
     for together in _grouped(lookups, lambda one: (sinks[one.result], depths[one.result])):
         free = []
         for lookup in together:
-            obstacle = lookup.obstacle or _obstacle(lookup, depths[lookup.result], is_compiled)
+            obstacle = lookup.obstacle or _obstacle(lookup, depths[lookup.result])
             if obstacle is None:
                 free.append(lookup)
             elif len(together) >= _MANY_SIBLINGS:
@@ -152,14 +150,14 @@ def _siblings(lookups: Sequence[Lookup], ctx: Context) -> list[list[Lookup]]:
     return groups
 
 
-def _obstacle(lookup: Lookup, depth: int | None, is_compiled: bool) -> str | None:
+def _obstacle(lookup: Lookup, depth: int | None) -> str | None:
     table = lookup.table
     if depth is None:
         return "it is in or behind TF1 control flow"
     if table and not table.constant:
         return "its table is not a constant"
-    if is_compiled:
-        return "XLA compiles its function"
+    if is_compiled(lookup.result):
+        return "XLA compiles it"
     if not is_local(lookup.result) or (table and not is_local(table.node)):
         return "it is placed on an accelerator or on another task"
     return None
@@ -197,18 +195,6 @@ def _depths(order: Sequence[Node], results: set[Node]) -> dict[Node, int | None]
         else:
             depths[node] = max(filter(None, before), default=0) + (node in results)
     return depths
-
-
-def _is_compiled(graph: Graph) -> bool:
-    pending, seen = [graph], {graph}
-    while pending:
-        if isinstance(function := pending.pop(), Function):
-            marks = [function.attrs, *(caller.attrs for caller in function.callers)]
-            if any(attrs.get(MUST_COMPILE) for attrs in marks):
-                return True
-            pending += (new := {caller.graph for caller in function.callers} - seen)
-            seen |= new
-    return False
 
 
 def _table_sets(

@@ -14,13 +14,13 @@ from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.passes.fusion._lookup_patterns import (
-    is_local,
     literal,
     readers,
     source,
     supersede,
     view,
 )
+from graphrewrite.passes.fusion._placement import is_local
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.rules import Rule, rule
 

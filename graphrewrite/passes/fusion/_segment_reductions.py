@@ -66,7 +66,7 @@ class SparseLookup(Lookup):
             ids = b.Range(0, b.Size(ids), 1)
         count = b.Cast(b.Squeeze(row_counts(b, [self.rows])), DstT=DType.INT32)
         assert table is not None
-        reduction = _Reduction(b, table, ids, segments, count, *kept_weights)
+        reduction = _SegmentReducer(b, table, ids, segments, count, *kept_weights)
         supersede([self.result], [reduction.combined(self.combiner, self.divides_by_zero)])
 
     @classmethod
@@ -97,7 +97,7 @@ class SparseLookup(Lookup):
                 conditions.append(counts_in)
         ids, segments, *kept_weights = _retain(b, conditions, entries)
         total = b.Cast(b.Sum(counts, 0), DstT=DType.INT32)
-        reduction = _Reduction(b, table.value(b), ids, segments, total, *kept_weights)
+        reduction = _SegmentReducer(b, table.value(b), ids, segments, total, *kept_weights)
         combiners, divides_by_zero = [one.combiner for one in lookups], lookups[0].divides_by_zero
         if len(set(combiners)) == 1:
             result = reduction.combined(combiners[0], divides_by_zero)
@@ -140,7 +140,7 @@ def _retain(b: Builder, conditions: Sequence[Value], vectors: list[Value]) -> li
 
 
 @dataclass
-class _Reduction:
+class _SegmentReducer:
     """Builds `count` rows, each from the entries that have its number in `segments`."""
 
     b: Builder

@@ -16,13 +16,13 @@ from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.passes.fusion._lookup_ids import Terms
 from graphrewrite.passes.fusion._lookup_patterns import (
     Mismatch,
-    is_local,
     literal,
     readers,
     source,
     view,
 )
 from graphrewrite.passes.fusion._lookup_tables import ids_behind
+from graphrewrite.passes.fusion._placement import is_local
 from graphrewrite.passes.fusion._segment_reductions import COMBINERS, SparseLookup
 from graphrewrite.passes.fusion._sparse_inputs import (
     SparseRows,

@@ -25,7 +25,7 @@ _MAX_NODES_PER_ROUND = 300
 
 
 @dataclass(eq=False)
-class _Group:
+class _AffineGroup:
     """Affine values with the same operands. They are computed side by side, and then split."""
 
     values: list[Value]
@@ -51,7 +51,7 @@ class UnrolledLoop:
         self._invariants = {old: new for old, new in scan.invariants.items() if old in needed}
         self._reads = {old: new for old, new in scan.sequences.items() if old in needed}
         # Each operand that the loop still multiplies has one matrix, for all the groups.
-        self._readers: dict[Value, list[_Group]] = defaultdict(list)
+        self._readers: dict[Value, list[_AffineGroup]] = defaultdict(list)
         for group in groups:
             bias = group.form.bias if group.form.bias.any() else None
             for operand, matrix in group.form.terms.items():
@@ -129,7 +129,7 @@ class UnrolledLoop:
         """Adds one step, and the counterpart of each value of the old body to `values`."""
 
         @functools.cache
-        def products(operand: Value) -> dict[_Group, Value]:
+        def products(operand: Value) -> dict[_AffineGroup, Value]:
             readers = self._readers[operand]
             product = b.MatMul(values[operand], self._matrices[operand])
             parts = _split(b, product, [group.form.width for group in readers])
@@ -171,19 +171,19 @@ def _needed_values(scan: Scan, forms: dict[Value, Affine]) -> set[Value]:
     return needed
 
 
-def _grouped(values: list[Value], forms: dict[Value, Affine]) -> dict[Value, _Group]:
+def _grouped(values: list[Value], forms: dict[Value, Affine]) -> dict[Value, _AffineGroup]:
     by_operands: dict[frozenset[Value], list[Value]] = defaultdict(list)
     for value in values:
         by_operands[frozenset(forms[value].terms)].append(value)
-    groups: dict[Value, _Group] = {}
+    groups: dict[Value, _AffineGroup] = {}
     for members in by_operands.values():
         parts = [forms[value] for value in members]
-        group = _Group(members, [part.width for part in parts], side_by_side(parts))
+        group = _AffineGroup(members, [part.width for part in parts], side_by_side(parts))
         groups |= dict.fromkeys(members, group)
     return groups
 
 
-def _check_gain(scan: Scan, groups: list[_Group], forms: dict[Value, Affine]) -> None:
+def _check_gain(scan: Scan, groups: list[_AffineGroup], forms: dict[Value, Affine]) -> None:
     if not any(operand in scan.sequences for group in groups for operand in group.form.terms):
         raise EditError("it multiplies no input by constant float32 or float64 weights")
     old = [form for value, form in forms.items() if value.node.op == "MatMul"]

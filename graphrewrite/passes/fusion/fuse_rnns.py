@@ -15,10 +15,10 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.attr_names import CLUSTER_ATTRS, LOWERED, MUST_COMPILE
-from graphrewrite.ir.types.devices import parse_device, parse_device_type
+from graphrewrite.ir.types.attr_names import LOWERED
 from graphrewrite.passes.fusion._affine import affine_forms
 from graphrewrite.passes.fusion._block_lstm import BlockLstm, resembles_lstm
+from graphrewrite.passes.fusion._placement import is_compiled, is_cpu, may_run_on_first_cpu
 from graphrewrite.passes.fusion._scans import Scan
 from graphrewrite.passes.fusion._unrolled_loop import UnrolledLoop
 from graphrewrite.pipeline.base import GraphPass, Guarantee
@@ -51,11 +51,10 @@ class FuseRnns(GraphPass):
     device: str | None = None
 
     def __post_init__(self) -> None:
-        if self.device is not None:
-            parse_device_type(self.device)
+        is_cpu(self.device)
 
     def run(self, graph: Graph, ctx: Context) -> None:
-        for_cpu = self.device is not None and parse_device_type(self.device) == "CPU"
+        for_cpu = is_cpu(self.device)
 
         near_misses: dict[Node, str] = {}
 
@@ -73,7 +72,7 @@ def _as_scan(loop: Node, ctx: Context) -> Scan | None:
     call = Call.of(loop)
     if call is None or not all(any(call.functions[1].find(op)) for op in _OPS_OF_EVERY_CELL):
         return None
-    if _is_compiled(loop):
+    if is_compiled(loop):
         raise EditError("XLA compiles it")
     condition, body = call.functions
     scan = Scan(loop, condition, body, ctx)
@@ -84,7 +83,7 @@ def _as_scan(loop: Node, ctx: Context) -> Scan | None:
 
 def _fuse(scan: Scan, ctx: Context, for_cpu: bool, near_misses: dict[Node, str]) -> None:
     forms = affine_forms(scan)
-    on_cpu = for_cpu and all(map(_may_run_on_first_cpu, (scan.loop, *scan.body)))
+    on_cpu = for_cpu and all(map(may_run_on_first_cpu, (scan.loop, *scan.body)))
     if on_cpu and resembles_lstm(scan, forms):
         try:
             kernel = BlockLstm(scan, forms, ctx)
@@ -146,20 +145,3 @@ def _report_tf1_loop(condition: Node, ctx: Context) -> None:
     ops = {node.op for node in ancestors([condition], within_loop)}
     if {"TensorArrayReadV3", "MatMul"} <= ops:
         ctx.skip(condition, "it is a TF1 loop; only a While is rewritten")
-
-
-def _may_run_on_first_cpu(node: Node) -> bool:
-    device = parse_device(node.device)
-    if device is None or device.is_accelerator:
-        return False
-    return device.job in (None, "localhost") and not (device.index or device.task)
-
-
-def _is_compiled(loop: Node) -> bool:
-    def callers(node: Node) -> Sequence[Node]:
-        return node.graph.callers if isinstance(node.graph, Function) else ()
-
-    nodes = ancestors([loop], callers)
-    attrs = [node.attrs for node in nodes]
-    attrs += [node.graph.attrs for node in nodes if isinstance(node.graph, Function)]
-    return any(marks.get(name) for marks in attrs for name in (MUST_COMPILE, *CLUSTER_ATTRS))

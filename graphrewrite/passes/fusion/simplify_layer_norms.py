@@ -12,9 +12,9 @@ from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.devices import parse_device_type
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import Array
+from graphrewrite.passes.fusion._placement import is_cpu
 from graphrewrite.passes.fusion._polynomials import (
     PASS_THROUGH,
     Expansion,
@@ -54,11 +54,10 @@ class SimplifyLayerNorms(GraphPass):
     device: str | None = None
 
     def __post_init__(self) -> None:
-        if self.device is not None:
-            parse_device_type(self.device)
+        is_cpu(self.device)
 
     def run(self, graph: Graph, ctx: Context) -> None:
-        for_cpu = self.device is not None and parse_device_type(self.device) == "CPU"
+        for_cpu = is_cpu(self.device)
         Rules([_from_moments, _from_batch_norm] if for_cpu else [_from_moments]).run(graph, ctx)
 
 

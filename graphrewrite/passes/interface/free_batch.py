@@ -147,17 +147,21 @@ def _carry_outputs(inputs: Sequence[Value], ctx: Context) -> list[list[_Output]]
     """The outputs that are computed from `inputs`, grouped by the endpoints that return them."""
     sources = {value.node for value in inputs}
     dependent = ancestors(sources, lambda node: node.consumers)
+    waiting = set(_readers(sources)) - sources
     returned_by: dict[Value, dict[Endpoint, None]] = {}
     shapes: dict[Value, Shape] = {}
+    carriers: dict[Node, None] = {}
     for endpoint in endpoints_of(ctx.model):
         for key, tensor in endpoint.top.outputs.items():
-            for value in tensor.values:
-                if value.node not in sources and _origin(value).node in dependent:
+            for value in (value for value in tensor.values if value.node in waiting):
+                if _origin(value).node in dependent:
                     if not tensor.is_dense:
                         raise UsageError(f"The output '{key}' of {endpoint} is not a dense tensor.")
                     returned_by.setdefault(value, {})[endpoint] = None
                     shapes[value] = completed(ctx.shape(value), by=tensor.shape)
-    for node in dict.fromkeys(value.node for value in returned_by):
+                if value in returned_by or _origin(value) is not value:
+                    carriers[value.node] = None
+    for node in carriers:
         # The other outputs must not keep alive what only runs on the old batch.
         others = {
             value.index: _origin(value) if _origin(value).node not in dependent else None
@@ -173,8 +177,8 @@ def _carry_outputs(inputs: Sequence[Value], ctx: Context) -> list[list[_Output]]
 
 
 def _origin(value: Value) -> Value:
-    """The value behind the IdentityN nodes that inlining leaves."""
-    while value.node.op == "IdentityN":
+    """The value behind the Identity and IdentityN nodes that inlining leaves."""
+    while value.node.op in ("Identity", "IdentityN") and not value.node.can_be_fed:
         value = value.node.inputs[value.index]
     return value
 

@@ -16,20 +16,20 @@ _MIN_ELEMENTS_PER_SCALE = 8
 _KEEP_THE_SHAPE = op_families.PASS_THROUGH | op_families.V1_ROUTERS | {"Cast"}
 
 
-class Channels(NamedTuple):
+class ChannelAxis(NamedTuple):
     """The slices of a weight along one axis."""
 
     axis: int
     are_summed: bool = False  # Whether each output is a weighted sum over one of them.
 
 
-def channels_of(weight: Node) -> Channels:
+def channels_of(weight: Node) -> ChannelAxis:
     """The output channels if they are large enough, or else other slices that are."""
     shape = weight.attrs["value"].shape
     rank, size = len(shape), math.prod(shape)
     by_readers = (_channels_for(node, slot) for node, slot in uses_of(weight.outputs[0]))
-    wanted = next(filter(None, by_readers), Channels(-1, are_summed=True))
-    choices = [wanted._replace(axis=wanted.axis % rank), *map(Channels, reversed(range(rank)))]
+    wanted = next(filter(None, by_readers), ChannelAxis(-1, are_summed=True))
+    choices = [wanted._replace(axis=wanted.axis % rank), *map(ChannelAxis, reversed(range(rank)))]
     for choice in choices if max(shape) < size else ():
         if 1 < shape[choice.axis] <= size // _MIN_ELEMENTS_PER_SCALE:
             return choice
@@ -52,13 +52,13 @@ def uses_of(weight: Value) -> Iterator[tuple[Node, int]]:
             seen.update(following)
 
 
-def _channels_for(node: Node, slot: int) -> Channels | None:
+def _channels_for(node: Node, slot: int) -> ChannelAxis | None:
     if node.op in op_families.MATMULS:
         flags = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
         is_transposed = bool(node.attrs.get(flags[slot == 1]))
-        return Channels(-1 if is_transposed != (slot == 1) else -2, are_summed=True)
+        return ChannelAxis(-1 if is_transposed != (slot == 1) else -2, are_summed=True)
     if node.op in op_families.CONVOLUTIONS and slot == 1:
         is_second_last = node.op in {*op_families.TRANSPOSED_CONVOLUTIONS, "DepthwiseConv2dNative"}
-        return Channels(-2 if is_second_last else -1, are_summed=True)
+        return ChannelAxis(-2 if is_second_last else -1, are_summed=True)
     is_lookup = node.op in ("Gather", "GatherV2") or node.op.startswith("SparseSegment")
-    return Channels(0) if is_lookup and slot == 0 else None
+    return ChannelAxis(0) if is_lookup and slot == 0 else None

@@ -12,7 +12,7 @@ from graphrewrite.errors import EditError
 from graphrewrite.ir.storage.weights import Scratch
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import Array, Tensor
-from graphrewrite.passes.precision._channels import Channels
+from graphrewrite.passes.precision._channels import ChannelAxis
 from graphrewrite.passes.precision._weights import blocks, normal_range
 
 _INT8_MAX = 127
@@ -42,7 +42,7 @@ class Encoded:
 
 
 def encode(
-    tensor: Tensor, to: DType, channels: Channels, scratch: Scratch, piece_bytes: float
+    tensor: Tensor, to: DType, channels: ChannelAxis, scratch: Scratch, piece_bytes: float
 ) -> Encoded:
     """Encodes a tensor, or raises an EditError that says why `to` cannot hold it."""
     peaks = _channel_peaks(tensor, channels.axis)
@@ -91,7 +91,7 @@ def _scale(peaks: Array, to: DType) -> Array | None:
     return np.asarray(max(2.0 ** (np.frexp(peak)[1] - 15), tiny), peaks.dtype)
 
 
-def _round(scaled: Array, channels: Channels) -> Array:
+def _round(scaled: Array, channels: ChannelAxis) -> Array:
     """Rounds to integers. In a channel that is summed, the errors are made to cancel.
 
     Activations mostly share a sign, so the errors of a channel would shift its output by their sum.

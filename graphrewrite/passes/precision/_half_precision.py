@@ -18,7 +18,7 @@ from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.passes.precision._magnitudes import SUMS_OF_PRODUCTS, find_overflows
 from graphrewrite.passes.precision._type_groups import TypeGroup, only_forwards
-from graphrewrite.passes.precision._weights import blocks, is_large_splat, normal_range
+from graphrewrite.passes.precision._weights import blocks, is_worth_decoding, normal_range
 from graphrewrite.pipeline.context import Context
 from graphrewrite.runtime import kernels
 
@@ -127,7 +127,7 @@ def _is_embedding_lookup(node: Node) -> bool:
 def _peak(constant: Node) -> float:
     """The largest finite magnitude among the elements."""
     tensor = constant.attrs["value"]
-    if is_large_splat(tensor):
+    if not is_worth_decoding(tensor):
         return math.inf
     return max(float(np.abs(b).max(where=np.isfinite(b), initial=0)) for b in blocks(tensor))
 

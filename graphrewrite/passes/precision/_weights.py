@@ -17,6 +17,7 @@ from graphrewrite.transforms.freezing import freeze_variables
 
 _BLOCK_BYTES = 2**24
 _SMALL_BYTES = 2**16
+_MAX_RANK = 32
 
 
 def frozen_copy(model: Model) -> Model:
@@ -35,9 +36,10 @@ def served_nodes(model: Model) -> Set[Node]:
     return dict.fromkeys([*top, *(node for f in functions for node in f.nodes)]).keys()
 
 
-def is_large_splat(tensor: Tensor) -> bool:
-    """Whether the model stores one element for many, so that decoding them would inflate it."""
-    return tensor.nbytes > max(stored_bytes(tensor), _SMALL_BYTES)
+def is_worth_decoding(tensor: Tensor) -> bool:
+    """Not if the model stores one element for many, or if NumPy cannot have that many axes."""
+    is_splat = tensor.nbytes > max(stored_bytes(tensor), _SMALL_BYTES)
+    return not is_splat and len(tensor.shape) <= _MAX_RANK
 
 
 def normal_range(dtype: DType) -> tuple[float, float]:

@@ -12,7 +12,7 @@ from graphrewrite.ir.model import Model
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import Tensor, stored_bytes
-from graphrewrite.passes.precision._channels import Channels, channels_of, uses_of
+from graphrewrite.passes.precision._channels import ChannelAxis, channels_of, uses_of
 from graphrewrite.passes.precision._encodings import Encoded, encode
 from graphrewrite.passes.precision._expansion import Expander
 from graphrewrite.passes.precision._keep import check_keep, kept_nodes
@@ -102,7 +102,9 @@ class CompressWeights(ModelPass):
             try:
                 if tensor not in done:
                     channels = (
-                        channels_of(weight) if to is DType.INT8 else Channels(len(tensor.shape) - 1)
+                        channels_of(weight)
+                        if to is DType.INT8
+                        else ChannelAxis(len(tensor.shape) - 1)
                     )
                     done[tensor] = encode(tensor, to, channels, scratch_of(model), piece_bytes)
             except EditError as refusal:

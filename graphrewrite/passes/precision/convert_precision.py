@@ -22,7 +22,7 @@ from graphrewrite.passes.precision._type_groups import TypeGroup, find_type_grou
 from graphrewrite.passes.precision._weights import (
     blocks,
     frozen_copy,
-    is_large_splat,
+    is_worth_decoding,
     served_nodes,
 )
 from graphrewrite.pipeline.base import Guarantee, ModelPass
@@ -102,7 +102,7 @@ def _choose_full_precision(halves: list[TypeGroup]) -> list[TypeGroup]:
 
 def _takes_float32(node: Node) -> bool:
     if node.op == "Const":
-        return not is_large_splat(node.attrs["value"])
+        return is_worth_decoding(node.attrs["value"])
     op = registered_op(node)
     limits = [attr for attr in op.limited_attrs.values() if attr.type == "type"] if op else []
     return all(

@@ -487,7 +487,7 @@ def test_gathers_of_unknown_length_get_a_reason():
 
 
 def test_a_malformed_lookup_is_left_with_a_reason():
-    damaged = concatenated(safe_lookup, 1)
+    damaged = concatenated(safe_lookup, 2)
     del next(node for node in damaged.node if node.op == "SparseFillEmptyRows").input[-1]
     assert "malformed" in Fused(damaged, passes="fuse_embeddings").reasons
 

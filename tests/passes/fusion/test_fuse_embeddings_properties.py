@@ -114,7 +114,7 @@ def assert_served_alike(export, requests):
     for loader in LOADERS:
         actual = run_saved_model(served, calls, loader)
         assert_same_values(expected, actual, rtol=1e-5, atol=1e-6, where=f"{loader} loader, call")
-    [fusion] = [entry for entry in report.passes if entry.name == "fuse_embeddings"]
+    fusion, *_ = [entry for entry in report.passes if entry.name == "fuse_embeddings"]
     assert not fusion.skips
     assert fusion.counts["lookups merged"]
     again = gr.run(gr.load(served), "serve")

@@ -74,7 +74,8 @@ def test_layers_with_random_options(seed, tmp_path):
     model, report = rewritten(source, passes, feeds, loaders=[LOADERS[seed % 3]])
 
     assert "TensorListGetItem" not in ops(model), reasons(report, "fuse_rnns")
-    assert ("BlockLSTMV2" in ops(model)) == is_standard, reasons(report, "fuse_rnns")
+    is_fused = is_standard and passes == ON_CPU
+    assert ("BlockLSTMV2" in ops(model)) == is_fused, reasons(report, "fuse_rnns")
     if length is None:
         empty = [("serving_default", feed(2, 0))]
         assert_same_values(*(outcome(p, empty) for p in (source, tmp_path / "model.out")))

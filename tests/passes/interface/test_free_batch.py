@@ -152,3 +152,20 @@ def test_inputs_without_the_batch_must_be_told_apart(tmp_path):
     np.testing.assert_allclose(actual["y"], x - x.max(1, keepdims=True) * scale, **CLOSE)
     assert actual["names"].tolist() == [b"a", b"b"]
     assert not gr.run(gr.load(result), "free_batch").changed
+
+
+def test_an_input_that_a_nested_call_only_returns_keeps_its_shape(tmp_path):
+    @tf.function(autograph=False)
+    def inner(x, n):
+        return tf.reshape(x - tf.reduce_mean(x), [1, 3]), n
+
+    module, specs = tf.Module(), [tf.TensorSpec([1, 3], name="x"), tf.TensorSpec([], name="n")]
+    module.f = tf.function(lambda x, n: dict(zip("yn", inner(x, n), strict=True)), specs)
+    tf.saved_model.save(module, str(tmp_path / "fixed"), module.f)
+    model, x = gr.load(tmp_path / "fixed"), normal(4, 3)
+    gr.run(model, "free_batch")
+    gr.save(model, tmp_path / "free")
+
+    for loader in LOADERS:
+        (got,) = run_saved_model(tmp_path / "free", [("serving_default", {"x": x, "n": 7})], loader)
+        assert_same_values({"n": np.float32(7), "y": x - x.mean(1, keepdims=True)}, got, **CLOSE)
