@@ -7,16 +7,13 @@ from collections.abc import Hashable, Iterable
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import is_handle
+from graphrewrite.ir.saved_model.resources import resource_id
 from graphrewrite.ir.types import op_families
 
 
 def identity_of(node: Node) -> Hashable:
     """Equal for nodes that may make handles to the same state."""
-    name = node.attrs.get("shared_name")
-    if not isinstance(name, str):
-        return node
-    # Most ops fall back on their node's name. VarHandleOp takes even an empty name as it is.
-    return node.attrs.get("container"), name or ("" if node.op == "VarHandleOp" else node.name)
+    return resource_id(node) if isinstance(node.attrs.get("shared_name"), str) else node
 
 
 def makes_handle(node: Node) -> bool:

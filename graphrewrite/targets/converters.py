@@ -17,6 +17,7 @@ from graphrewrite.errors import ModelError, UsageError
 from graphrewrite.execution.staging.copies import on_disk, path_of
 from graphrewrite.execution.staging.interface import Entry, interface_of
 from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.model import Model
 from graphrewrite.passes.interface.set_input_shapes import SetInputShapes
 from graphrewrite.passes.presets.portable import Portable
@@ -109,7 +110,8 @@ class TfLite(Converter):
 
     def pipelines(self, model: Model, entry: Entry) -> Iterator[list[Step]]:
         has_erf = any(node for graph in model.graphs for node in graph.find("Erf"))
-        portable = Portable(target="tflite" if has_erf else None)
+        has_setup = any(node.op != "NoOp" for node in ancestors(model.initializers))
+        portable = Portable(target="tflite" if has_erf or has_setup else None)
         yield [portable]
         shapes = {name: port.shape for name, port in entry.inputs.items() if port.shape}
         if pinned := {name: [1, *dims[1:]] for name, dims in shapes.items() if dims[0] is None}:
@@ -223,7 +225,7 @@ def _convert_saved_model(
     """A model without signatures gets one as it is saved, and so new names."""
     path, saved = folder / "converted", on_disk(model, folder / "model", kind="saved_model")
     signature = interface_of(saved).entries[entry.signature or "serving_default"]
-    given = ConverterInput(path_of(saved), saved.tags, signature.signature)
+    given = ConverterInput(path_of(saved), saved.tags, signature.signature, list(signature.inputs))
     inputs, outputs = (
         {key if entry.signature else port.address.tensor: key for key, port in ports.items()}
         for ports in (signature.inputs, signature.outputs)

@@ -30,6 +30,7 @@ JOINS = [
     f"append(model='{_OTHER}/y', connect={{'y': 'y'}}, signature='main')",
 ]
 STRIP = "strip_unused_nodes"
+_WITH_ONE_OUTPUT = {"Placeholder", "PlaceholderWithDefault", "Const", "Identity", "AddV2", "Mul"}
 UNORDER = "remove_control_dependencies"
 FOR_EXPORTS = [*JOINS, TOP_K, DECODE, UNORDER, "add_warmup"]
 STEPS = [
@@ -85,7 +86,8 @@ def narrowed(model, pipeline):
         calls = [(key, feeds) for key, feeds in calls if key == "main"]
     if STRIP in pipeline and model.recipe.layout == "graph_def":  # Inner inputs must now be fed.
         inputs = set(model.interface.get("inputs", ()))
-        keeps_names = all(name.endswith(":0") for name in inputs)
+        ops = {f"{node.name}:0": node.op for node in model.graph_def.node}
+        keeps_names = all(ops.get(name) in _WITH_ONE_OUTPUT for name in inputs)
         calls = [
             (asked, feeds)
             for asked, feeds in calls

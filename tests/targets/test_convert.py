@@ -222,3 +222,31 @@ def test_missing_packages_are_named(cnn, cli, tmp_path, monkeypatch):
 def test_wrong_usage(cnn, cli, output, flags, message):
     status, _, err = cli("convert", cnn[1], cnn[1].parent / output, *flags)
     assert status == 2 and message in err
+
+
+@pytest.mark.parametrize("suffix", ["onnx", "tflite", "pb"])
+def test_keys_keep_their_case_and_unused_assets_are_no_obstacle(suffix, tmp_path):
+    needs(suffix)
+    v1 = tf.compat.v1
+    (tmp_path / "notes.txt").write_text("unused")
+    with tf.Graph().as_default(), v1.Session() as session:
+        x = v1.placeholder(tf.float32, [None, 2])
+        y = tf.tanh(x @ v1.Variable(tf.ones([2, 3])))
+        path = tf.constant(str(tmp_path / "notes.txt"))
+        remembered = v1.Variable("", collections=[])
+        session.run(v1.global_variables_initializer())
+        builder = v1.saved_model.Builder(str(tmp_path / "model"))
+        signature = v1.saved_model.predict_signature_def({"My-Input": x}, {"Scores": y})
+        builder.add_meta_graph_and_variables(
+            session,
+            ["serve"],
+            {"serving_default": signature},
+            assets_collection=[path],
+            main_op=tf.group(remembered.assign(path)),
+        )
+        builder.save()
+
+    result = gr.convert(tmp_path / "model", tmp_path / f"out.{suffix}")
+
+    assert result, result
+    assert (list(result.inputs), list(result.outputs)) == (["My-Input"], ["Scores"])

@@ -20,7 +20,7 @@ from graphrewrite.runtime.schema import Proto
 INIT_SIGNATURE = "__saved_model_init_op"
 INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initializer")
 ASSET_COLLECTION = "saved_model_assets"
-_ASSET_PATHS = "asset_filepaths"
+ASSET_PATHS = "asset_filepaths"
 _TENSOR_NAME = re.compile(rb"[A-Za-z0-9.][A-Za-z0-9_./>-]{0,1000}:[0-9]{1,4}")
 
 
@@ -124,10 +124,8 @@ class NameTable:
                 self._siblings[reference] = self._followed[key, name, hold] = [reference]
             return [name]
 
-        if key in (*INIT_COLLECTIONS, "saved_model_train_op", _ASSET_PATHS):
-            self._pin(
-                collection.node_list.value, Holder.COLLECTION, key, is_fed=key == _ASSET_PATHS
-            )
+        if key in (*INIT_COLLECTIONS, "saved_model_train_op", ASSET_PATHS):
+            self._pin(collection.node_list.value, Holder.COLLECTION, key, is_fed=key == ASSET_PATHS)
         elif key == "savers":
             for payload in collection.bytes_list.value:
                 with contextlib.suppress(DecodeError):

@@ -11,7 +11,14 @@ from graphrewrite.errors import EditError
 from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.metadata.name_table import INIT_COLLECTIONS, INIT_SIGNATURE, editing_metadata
+from graphrewrite.ir.metadata.name_table import (
+    ASSET_COLLECTION,
+    ASSET_PATHS,
+    INIT_COLLECTIONS,
+    INIT_SIGNATURE,
+    editing_metadata,
+)
+from graphrewrite.ir.saved_model.files import drop_side_file
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.names import split_tensor_name
 from graphrewrite.runtime import schema
@@ -67,6 +74,25 @@ def add_initializers(model: Module, nodes: Sequence[Node]) -> None:
         meta.collection_def[MAIN_OP].node_list.value.append(root.name)
         if INIT_SIGNATURE in meta.signature_def:
             meta.signature_def[INIT_SIGNATURE].outputs[INIT_SIGNATURE].name = root.name
+
+
+def drop_init_op(model: Module) -> None:
+    """Has no loader initialize anything. The nodes stay."""
+    with editing_metadata(model) as meta:
+        meta.signature_def.pop(INIT_SIGNATURE, None)
+        for key in INIT_COLLECTIONS:
+            meta.collection_def.pop(key, None)
+
+
+def drop_assets(model: Module) -> None:
+    """Removes the asset files, and has no loader feed their paths."""
+    with editing_metadata(model) as meta:
+        del meta.asset_file_def[:]
+        for key in (ASSET_COLLECTION, ASSET_PATHS):
+            meta.collection_def.pop(key, None)
+    for name in (*model._source.side_files, *model._source.added_files):
+        if name.parts[0] == "assets":
+            drop_side_file(model, name)
 
 
 def _candidates(model: Module, keys: Sequence[str] = INIT_COLLECTIONS) -> list[list[str]]:

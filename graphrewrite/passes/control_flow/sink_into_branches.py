@@ -7,6 +7,7 @@ from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.calls import Call, check_editable
+from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.library import functions_with_gradients
 from graphrewrite.ir.core.node import Node, producers
@@ -46,8 +47,10 @@ class SinkIntoBranches(ModelPass):
         recursive = calls.recursive()
         # TensorFlow cannot differentiate a branch that runs one of these.
         immovable = calls.leading_to(functions_with_gradients(model))
-        while pending:
-            for node in pending.pop().find(*_CONDITIONALS):
+        outer: dict[Graph, None] = {}  # Their branches may no longer need some operands.
+        while pending or outer:
+            graph = pending.pop() if pending else outer.popitem()[0]
+            for node in graph.find(*_CONDITIONALS):
                 call = Call.of(node)
                 if call is None:
                     continue
@@ -57,6 +60,8 @@ class SinkIntoBranches(ModelPass):
                     with ctx.attempt(node):
                         pending += _sink(call, sunk)
                         ctx.count("nodes sunk", len(sunk))
+                        callers = graph.callers if isinstance(graph, Function) else ()
+                        outer |= {c.graph: None for c in callers if c.op in _CONDITIONALS}
 
 
 def _find_sinkable(

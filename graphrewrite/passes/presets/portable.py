@@ -7,10 +7,12 @@ from graphrewrite.analysis.effects import Effects
 from graphrewrite.errors import ModelError
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.metadata.name_table import INIT_COLLECTIONS, INIT_SIGNATURE, editing_metadata
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.object_graph.refresh import keep_top_graph_flat
 from graphrewrite.ir.query.node_facts import serialized_size
+from graphrewrite.ir.saved_model.endpoints import endpoints_of
+from graphrewrite.ir.saved_model.init_op import drop_assets, drop_init_op
+from graphrewrite.ir.saved_model.resources import nodes_needed
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
 from graphrewrite.ir.types.tensors import Tensor, is_lazy
 from graphrewrite.passes.cleanup.merge_duplicates import MergeDuplicates
@@ -55,6 +57,7 @@ class Portable(Preset):
     Options:
         target: Adds what only one target needs: for 'tflite', Erf is spelled out, and for 'opencv',
             batch norms are folded, upsampling becomes a resize, and default attributes are written.
+            For both, the init op and the assets go if no signature needs them.
     """
 
     guarantee: ClassVar[Guarantee] = "edit"
@@ -90,7 +93,7 @@ class Portable(Preset):
             SelectImplementations(device="CPU"),
             FoldDeviceIndex(device="CPU"),
             UntilStable(simplify),
-            _DropEmptyInitOp(),
+            _DropInitOp(even_if_it_works=self.target is not None),
             *([AddDefaultAttrs()] if self.target == "opencv" else []),
         ]
 
@@ -127,7 +130,7 @@ class _AllowInlining(ModelPass):
 
     def run(self, model: Model, ctx: Context) -> None:
         keep_top_graph_flat(model)
-        fencer = Fencer(Effects(model))
+        fencer = Fencer(Effects.of(model))
         for function in model.functions.values():
             if function.attrs.get(MUST_COMPILE) or any(n.can_be_fed for n in function.callers):
                 continue
@@ -138,19 +141,32 @@ class _AllowInlining(ModelPass):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _DropEmptyInitOp(ModelPass):
-    """Every TF2 export has an init op. In a frozen graph it would be a NoOp that OpenCV rejects."""
+class _DropInitOp(ModelPass):
+    """Every TF2 export has an init op. In a frozen graph it would be a NoOp that OpenCV rejects.
 
-    name: ClassVar[str] = "drop_empty_init_op"
+    One that does work can go too, with its assets and variables, if no output depends on state.
+    """
+
+    name: ClassVar[str] = "drop_init_op"
+    even_if_it_works: bool
 
     def run(self, model: Model, ctx: Context) -> None:
         nodes = ancestors(model.initializers)
-        if not nodes or any(node.op != "NoOp" for node in nodes):
+        is_empty = all(node.op == "NoOp" for node in nodes)
+        if not nodes or not (is_empty or (self.even_if_it_works and _is_stateless(model))):
             return
-        with editing_metadata(model) as meta:
-            meta.signature_def.pop(INIT_SIGNATURE, None)
-            for key in INIT_COLLECTIONS:
-                meta.collection_def.pop(key, None)
-        for node in nodes:
-            if not (node.use_count or node.named_by):
+        drop_init_op(model)
+        if is_empty:
+            for node in (node for node in nodes if not (node.use_count or node.named_by)):
                 model.graph.remove(node, drop_bookkeeping=True)
+        else:
+            drop_assets(model)
+            FreezeVariables().run(model, ctx)
+
+
+def _is_stateless(model: Model) -> bool:
+    endpoints, effects = endpoints_of(model), Effects.of(model)
+    fed = {value for endpoint in endpoints for value in endpoint.top.input_values}
+    outputs = [value for endpoint in endpoints for value in endpoint.top.output_values]
+    needed = nodes_needed(outputs, model.targets, fed=fed)
+    return all(effects.is_free_of_effects(node) and not node.can_be_fed for node in needed)

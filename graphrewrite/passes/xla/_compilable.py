@@ -7,6 +7,7 @@ from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import CLUSTER_ATTRS, MUST_COMPILE
+from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.passes.xla._differences import difference
 from graphrewrite.runtime.xla_kernels import xla_kernels_for
@@ -38,6 +39,8 @@ class Compilable:
             return "it is marked for a compiler already"
         if any(value.dtype in (DType.STRING, None) for value in (*node.inputs, *node.outputs)):
             return f"XLA takes no strings, nor the unknown types of a {node.op}"
+        if node.op in op_families.IFS and node.inputs[0].dtype is not DType.BOOL:
+            return "XLA takes only a boolean as the condition of an If"
         if call := Call.of(node):
             return next(filter(None, map(self._in_function, call.functions)), None)
         reads = may_read and node.op in ("ReadVariableOp", "Identity")
@@ -54,8 +57,16 @@ class Compilable:
                 self._obstacles[function] = "it is marked for a compiler already"
             else:
                 found = (self._obstacle(node, may_read=True) for node in function)
-                self._obstacles[function] = next(filter(None, found), None)
+                self._obstacles[function] = next(filter(None, found), None) or _spans_devices(
+                    function
+                )
         return self._obstacles[function]
+
+
+def _spans_devices(function: Function) -> str | None:
+    devices = {parse_device(node.device) for node in function if node.device}
+    is_one_cpu = all(d and not (d.is_accelerator or d.index) for d in devices)
+    return None if is_one_cpu else "it places nodes on other devices, and a cluster has only one"
 
 
 def _has_kernel(node: Node) -> bool:

@@ -40,6 +40,9 @@ class CompileWithXla(ModelPass):
     shape depends on data stay outside. So do lookups such as embeddings, since XLA clamps indices
     that are out of range; one inside a loop is compiled with it. `strip_xla` undoes the pass.
 
+    Each signature is first tried on a generated call, in a separate process. If XLA fails there,
+    the model stays as it is, with a warning.
+
     XLA compiles again for each new input shape, and TensorFlow Serving runs it on CPU only with
     `--xla_cpu_compilation_enabled=true`. It suits small recurrent models at small batch sizes, and
     slows many others, so measure: `tune --allow_xla` does. Run it after `serve`.
@@ -55,25 +58,37 @@ class CompileWithXla(ModelPass):
     loops: Sequence[str] = ()
 
     def run(self, model: Model, ctx: Context) -> None:
-        signatures = model.signatures
+        # Slow to import, and listing the passes imports this module.
+        from graphrewrite.passes.xla._trial import failure_of
+
         for key in self.signatures:
-            if key not in signatures:
-                raise UsageError(f"There is no signature '{key}'.{suggestion(key, signatures)}")
-        outputs = {
-            key: [value.node for tensor in signature.outputs.values() for value in tensor.values]
-            for key, signature in signatures.items()
-        }
-        outputs[""] = [value.node for value in model.outputs]
-        compiler = _Compiler(self.loops, ctx)
-        compiler.visit(model.graph, outputs, self.signatures or outputs)
-        if not compiler.changed:
+            if key not in model.signatures:
+                hint = suggestion(key, model.signatures)
+                raise UsageError(f"There is no signature '{key}'.{hint}")
+        trial = model.copy()
+        if self._compile(trial, Context(trial)) and (
+            failure := failure_of(trial, original=model, ctx=ctx)
+        ):
+            return ctx.warn(f"Nothing is compiled, since XLA then fails: {failure}")
+        if not self._compile(model, ctx):
             return ctx.warn("Nothing was left that XLA can compile; the report gives the reasons.")
-        for graph in compiler.changed:
-            FormXlaClusters().run(graph, ctx)
         return ctx.warn(
             "XLA compiles again for each new input shape, which can take seconds. On CPU, start "
             "TensorFlow Serving with --xla_cpu_compilation_enabled=true."
         )
+
+    def _compile(self, model: Model, ctx: Context) -> bool:
+        """Says whether it found anything to compile."""
+        outputs = {
+            key: [value.node for tensor in signature.outputs.values() for value in tensor.values]
+            for key, signature in model.signatures.items()
+        }
+        outputs[""] = [value.node for value in model.outputs]
+        compiler = _Compiler(self.loops, ctx)
+        compiler.visit(model.graph, outputs, self.signatures or outputs)
+        for graph in compiler.changed:
+            FormXlaClusters().run(graph, ctx)
+        return bool(compiler.changed)
 
 
 class _Compiler:

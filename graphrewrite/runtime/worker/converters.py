@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ _MAX_REASON_LENGTH = 400
 
 
 class ConverterInput(NamedTuple):
-    """One signature of a SavedModel, or else a GraphDef file with its inputs and outputs."""
+    """One signature of a SavedModel with its input keys, or a GraphDef file with its tensors."""
 
     path: str
     tags: Sequence[str] = ()
@@ -64,6 +65,9 @@ def _onnx_model(entry: ConverterInput) -> Any:
             return_initialized_tables=True,
             return_tensors_to_rename=True,
         )
+        # It names an input as the Python parameter that TensorFlow makes of the key.
+        by_parameter = {_loosely(key): key for key in entry.inputs}
+        keys |= {t: by_parameter.get(_loosely(keys[t]), keys[t]) for t in inputs if t in keys}
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(graph_def, name="")
         converted = tfonnx.process_tf_graph(
@@ -75,6 +79,10 @@ def _onnx_model(entry: ConverterInput) -> Any:
             tensors_to_rename=keys,
         )
         return optimizer.optimize_graph(converted).make_model("converted by tf2onnx")
+
+
+def _loosely(name: str) -> str:
+    return re.sub(r"\W", "_", name).lower().removeprefix("arg_")
 
 
 def _refusal_in(record: logging.LogRecord) -> Refusal | None:

@@ -97,3 +97,18 @@ def test_block_lstm_gets_a_reason():
 
     assert reasons(report, "compile_with_xla") == {"XLA has no kernel for this BlockLSTMV2"}
     assert "PartitionedCall" not in ops(model)
+
+
+def test_a_loop_that_xla_turns_out_not_to_compile_stays():
+    def step(i, total):
+        return i + 1, total + tf.reduce_sum(tf.range(i + 1))
+
+    with tf.Graph().as_default() as graph:
+        n = tf.compat.v1.placeholder(tf.int32, [], name="n")
+        tf.identity(tf.while_loop(lambda i, _: i < n % 4 + 2, step, (0, 0))[1], name="y")
+    model = gr.from_proto(graph.as_graph_def(), outputs=["y"])
+
+    (report,) = gr.run(model, "compile_with_xla").passes
+
+    assert not report.changed
+    assert "XLA then fails" in report.warnings[0]
