@@ -129,7 +129,7 @@ def _why_it_stays(
 
 
 def _sink(call: Call, sunk: dict[Node, int]) -> list[Graph]:
-    """Moves the nodes, and returns the functions that received some."""
+    """Moves the nodes, and returns the branches, which may be new copies."""
     conditional = call.node
     functions = call.make_private()
     passed = set(call.operands)
@@ -155,7 +155,7 @@ def _sink(call: Call, sunk: dict[Node, int]) -> list[Graph]:
                 _replace_argument(argument, copies[operand.node].outputs[operand.index])
     call.remove_operands([i for i, operand in enumerate(call.operands) if operand.node in sunk])
     conditional.graph.remove(*sunk)
-    return [functions[branch] for branch in by_branch]
+    return list(functions)
 
 
 def _replace_argument(argument: Value, value: Value) -> None:
