@@ -6,17 +6,17 @@ from typing import ClassVar
 from graphrewrite.errors import UsageError
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.query.node_facts import is_well_formed
-from graphrewrite.passes.fusion._dense_lookups import GATHERS, DenseLookup
-from graphrewrite.passes.fusion._lookup_ids import Terms
-from graphrewrite.passes.fusion._lookup_patterns import Mismatch
-from graphrewrite.passes.fusion._lookup_siblings import Lookup, merge_siblings
-from graphrewrite.passes.fusion._lookup_tables import reduce_table_directly, table_rules
-from graphrewrite.passes.fusion._segment_reductions import Indicator, SparseLookup
-from graphrewrite.passes.fusion._sparse_inputs import (
+from graphrewrite.passes.fusion._embeddings.dense_lookups import GATHERS, DenseLookup
+from graphrewrite.passes.fusion._embeddings.ids import Terms
+from graphrewrite.passes.fusion._embeddings.segment_reductions import Indicator, SparseLookup
+from graphrewrite.passes.fusion._embeddings.siblings import Lookup, merge_siblings
+from graphrewrite.passes.fusion._embeddings.sparse_inputs import (
     drop_idle_reshape,
     index_buckets_like_dense_ids,
 )
-from graphrewrite.passes.fusion._sparse_lookups import REDUCTIONS, match_sparse_lookup
+from graphrewrite.passes.fusion._embeddings.sparse_lookups import REDUCTIONS, match_sparse_lookup
+from graphrewrite.passes.fusion._embeddings.tables import reduce_table_directly, table_rules
+from graphrewrite.passes.fusion._patterns import Mismatch
 from graphrewrite.pipeline.base import GraphPass, Guarantee
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.rules import Rules

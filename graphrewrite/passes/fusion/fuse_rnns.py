@@ -16,11 +16,11 @@ from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import LOWERED
-from graphrewrite.passes.fusion._affine import affine_forms
-from graphrewrite.passes.fusion._block_lstm import BlockLstm, resembles_lstm
 from graphrewrite.passes.fusion._placement import is_compiled, is_cpu, may_run_on_first_cpu
-from graphrewrite.passes.fusion._scans import Scan
-from graphrewrite.passes.fusion._unrolled_loop import UnrolledLoop
+from graphrewrite.passes.fusion._rnns.affine import affine_forms
+from graphrewrite.passes.fusion._rnns.block_lstm import BlockLstm, resembles_lstm
+from graphrewrite.passes.fusion._rnns.scans import Scan
+from graphrewrite.passes.fusion._rnns.unrolled_loop import UnrolledLoop
 from graphrewrite.pipeline.base import GraphPass, Guarantee
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.rules import Rules, rule

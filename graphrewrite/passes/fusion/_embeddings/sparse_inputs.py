@@ -11,8 +11,8 @@ from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.passes.fusion._lookup_ids import Terms, first_sizes
-from graphrewrite.passes.fusion._lookup_patterns import (
+from graphrewrite.passes.fusion._embeddings.ids import Terms, first_sizes
+from graphrewrite.passes.fusion._patterns import (
     dimension,
     literal,
     readers,

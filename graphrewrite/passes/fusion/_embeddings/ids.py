@@ -19,7 +19,7 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.passes.fusion._lookup_patterns import INDEX_TYPES, literal, source, view
+from graphrewrite.passes.fusion._patterns import INDEX_TYPES, literal, source, view
 from graphrewrite.passes.fusion._placement import is_local
 from graphrewrite.pipeline.context import Context
 

@@ -13,7 +13,7 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import Tensor
-from graphrewrite.passes.fusion._lookup_patterns import (
+from graphrewrite.passes.fusion._patterns import (
     literal,
     readers,
     source,

@@ -16,7 +16,7 @@ from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import Array
-from graphrewrite.passes.fusion._scans import Scan
+from graphrewrite.passes.fusion._rnns.scans import Scan
 
 _Index: TypeAlias = tuple[Any, ...]
 _ALL = slice(None)

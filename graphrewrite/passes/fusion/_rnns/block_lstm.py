@@ -15,8 +15,8 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.passes.fusion._affine import Affine, side_by_side
-from graphrewrite.passes.fusion._scans import Scan, State, Write
+from graphrewrite.passes.fusion._rnns.affine import Affine, side_by_side
+from graphrewrite.passes.fusion._rnns.scans import Scan, State, Write
 from graphrewrite.pipeline.context import Context
 
 # The kernel reads all its weights in each step. With more, it is faster to multiply the inputs by

@@ -13,23 +13,23 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.passes.fusion._lookup_ids import Terms
-from graphrewrite.passes.fusion._lookup_patterns import (
+from graphrewrite.passes.fusion._embeddings.ids import Terms
+from graphrewrite.passes.fusion._embeddings.segment_reductions import COMBINERS, SparseLookup
+from graphrewrite.passes.fusion._embeddings.sparse_inputs import (
+    SparseRows,
+    has_one_value_per_index,
+    mask_behind,
+    ordered_rows,
+)
+from graphrewrite.passes.fusion._embeddings.tables import ids_behind
+from graphrewrite.passes.fusion._patterns import (
     Mismatch,
     literal,
     readers,
     source,
     view,
 )
-from graphrewrite.passes.fusion._lookup_tables import ids_behind
 from graphrewrite.passes.fusion._placement import is_local
-from graphrewrite.passes.fusion._segment_reductions import COMBINERS, SparseLookup
-from graphrewrite.passes.fusion._sparse_inputs import (
-    SparseRows,
-    has_one_value_per_index,
-    mask_behind,
-    ordered_rows,
-)
 from graphrewrite.pipeline.context import Context
 
 REDUCTIONS = ("SegmentSum", *(f"SparseSegment{combiner}" for combiner in COMBINERS))

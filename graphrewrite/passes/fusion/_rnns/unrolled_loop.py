@@ -16,8 +16,8 @@ from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.attr_names import LOWERED
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.types.tensors import Array
-from graphrewrite.passes.fusion._affine import Affine, side_by_side
-from graphrewrite.passes.fusion._scans import Scan
+from graphrewrite.passes.fusion._rnns.affine import Affine, side_by_side
+from graphrewrite.passes.fusion._rnns.scans import Scan
 from graphrewrite.pipeline.context import Context
 
 _MAX_STEPS_PER_ROUND = 10

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
-from graphrewrite.passes.fusion._lookup_ids import Lanes, Terms
-from graphrewrite.passes.fusion._lookup_patterns import literal, readers, view
-from graphrewrite.passes.fusion._lookup_siblings import JoinedTable, Lookup
+from graphrewrite.passes.fusion._embeddings.ids import Lanes, Terms
+from graphrewrite.passes.fusion._embeddings.siblings import JoinedTable, Lookup
+from graphrewrite.passes.fusion._patterns import literal, readers, view
 from graphrewrite.pipeline.context import Context
 
 GATHERS = ("Gather", "GatherV2")

@@ -18,8 +18,8 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.tensors import Tensor
-from graphrewrite.passes.fusion._lookup_ids import Lanes, Term
-from graphrewrite.passes.fusion._lookup_patterns import readers, supersede
+from graphrewrite.passes.fusion._embeddings.ids import Lanes, Term
+from graphrewrite.passes.fusion._patterns import readers, supersede
 from graphrewrite.passes.fusion._placement import is_compiled, is_local
 from graphrewrite.pipeline.context import Context
 

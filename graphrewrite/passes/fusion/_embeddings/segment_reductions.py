@@ -12,16 +12,16 @@ from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.passes.fusion._lookup_ids import Lanes, Terms, first_sizes, lane_numbers
-from graphrewrite.passes.fusion._lookup_patterns import literal, supersede, view
-from graphrewrite.passes.fusion._lookup_siblings import JoinedTable, Lookup
-from graphrewrite.passes.fusion._sparse_inputs import (
+from graphrewrite.passes.fusion._embeddings.ids import Lanes, Terms, first_sizes, lane_numbers
+from graphrewrite.passes.fusion._embeddings.siblings import JoinedTable, Lookup
+from graphrewrite.passes.fusion._embeddings.sparse_inputs import (
     SparseRows,
     has_one_value_per_index,
     ordered_rows,
     row_counts,
     row_numbers,
 )
+from graphrewrite.passes.fusion._patterns import literal, supersede, view
 from graphrewrite.pipeline.context import Context
 
 COMBINERS = ("Sum", "Mean", "SqrtN")

@@ -1,0 +1,1 @@
+"""What `fuse_embeddings` matches and builds."""

@@ -1,0 +1,1 @@
+"""What `fuse_rnns` matches and builds."""
