@@ -34,8 +34,16 @@ DEFAULT_BATCH_SIZES = (1, 32)
 DEFAULT_SECONDS = 300.0
 
 # Of two that are equally fast the earlier is chosen, so those that assume less come first.
-_PIPELINES = ("serve", "serve(device='CPU')")
-_XLA_PIPELINES = ("serve(device='CPU'),compile_with_xla",)
+_PIPELINES = (
+    "serve",
+    "serve(device='CPU')",
+    "serve(device='CPU'),freeze_variables",  # oneDNN reorders a constant filter only once.
+)
+_XLA_PIPELINES = (
+    "serve(device='CPU'),compile_with_xla",
+    # Without the fused LSTM kernel, which XLA cannot compile.
+    "select_implementations(device='CPU'),fold_device_index(device='CPU'),serve,compile_with_xla",
+)
 
 
 def bench(

@@ -31,6 +31,7 @@ from .functions.select_implementations import SelectImplementations
 from .fusion.fuse_attention import FuseAttention
 from .fusion.fuse_embeddings import FuseEmbeddings
 from .fusion.fuse_rnns import FuseRnns
+from .fusion.merge_shapes import MergeShapes
 from .fusion.simplify_gelus import SimplifyGelus
 from .fusion.simplify_layer_norms import SimplifyLayerNorms
 from .interface.add_signature import AddSignature
@@ -95,6 +96,7 @@ __all__ = [
     "LowerTensorLists",
     "LowerUncommonOps",
     "MergeDuplicates",
+    "MergeShapes",
     "ObfuscateNames",
     "Portable",
     "Prepare",

@@ -54,6 +54,7 @@ EXAMPLE_OPTIONS = {
 # The passes that rewrite layers find them only once the weights are frozen and the calls inlined.
 FREEZING = ["freeze_variables", "inline_functions", "remove_identities", "fold_constants"]
 FUSIONS = ["simplify_gelus", "simplify_layer_norms", "fuse_attention", "fuse_rnns(device='CPU')"]
+FUSIONS += ["merge_shapes"]
 _FOR_EXPORTS = ["serve", "serve(device='CPU')", "portable", ",".join(FREEZING + FUSIONS)]
 _FOR_EXPORTS += [",".join([*FREEZING, "flatten_atrous_convs", "backport_concat"])]
 

@@ -82,6 +82,16 @@ RESHAPES = frozenset({"Reshape", "Squeeze", "ExpandDims"})
 ADDS = frozenset({"Add", "AddV2"})
 BIAS_ADDS = frozenset({"BiasAdd", "BiasAddV1"})
 COMPARISONS = frozenset({"Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"})
+ELEMENTWISE = frozenset(
+    """Abs Acos Acosh Add AddN AddV2 AsString Asin Asinh Atan Atan2 Atanh Bucketize Cast Ceil
+    CheckNumerics ClipByValue Cos Cosh DivNoNan Elu Equal Erf Erfc Exp Expm1 FakeQuantWithMinMaxArgs
+    FakeQuantWithMinMaxVars Floor FloorDiv FloorMod Greater GreaterEqual IsFinite IsInf IsNan
+    LeakyRelu Less LessEqual Log Log1p LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul MulNoNan
+    Neg NotEqual OnesLike Pow RealDiv Reciprocal Relu Relu6 Rint Round Rsqrt SelectV2 Selu Sigmoid
+    Sign Sin Sinh Softplus Softsign Sqrt Square SquaredDifference StringLower
+    StringToHashBucketFast StringToNumber Sub Tan Tanh ZerosLike""".split()  # noqa: SIM905
+)
+"""Each element of the result comes from the operands' elements at that place, once broadcast."""
 FUSED_BATCH_NORMS = frozenset({"FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"})
 BATCH_NORMS = FUSED_BATCH_NORMS | {"BatchNormWithGlobalNormalization"}
 BATCH_MATMULS = frozenset({"BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"})

@@ -22,15 +22,6 @@ from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.pipeline.context import Context
 
-_ELEMENTWISE = frozenset(
-    """Abs Acos Acosh Add AddN AddV2 AsString Asin Asinh Atan Atan2 Atanh Bucketize Cast Ceil
-    CheckNumerics ClipByValue Cos Cosh DivNoNan Elu Equal Erf Erfc Exp Expm1 FakeQuantWithMinMaxArgs
-    FakeQuantWithMinMaxVars Floor FloorDiv FloorMod Greater GreaterEqual IsFinite IsInf IsNan
-    LeakyRelu Less LessEqual Log Log1p LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul MulNoNan
-    Neg NotEqual OnesLike Pow RealDiv Reciprocal Relu Relu6 Rint Round Rsqrt SelectV2 Selu Sigmoid
-    Sign Sin Sinh Softplus Softsign Sqrt Square SquaredDifference StringLower
-    StringToHashBucketFast StringToNumber Sub Tan Tanh ZerosLike""".split()  # noqa: SIM905
-)
 _PER_IMAGE = frozenset(
     """AvgPool AvgPool3D Conv2D Conv3D DepthToSpace DepthwiseConv2dNative Dilation2D
     ExtractImagePatches LRN MaxPool MaxPool3D MaxPoolV2 ResizeArea ResizeBicubic ResizeBilinear
@@ -433,7 +424,7 @@ def _shape(step: _Step) -> None:
 
 
 _RULES: dict[str, Callable[[_Step], int | None]] = {
-    **dict.fromkeys(_ELEMENTWISE, _elementwise),
+    **dict.fromkeys(op_families.ELEMENTWISE, _elementwise),
     **dict.fromkeys(op_families.PASS_THROUGH, _Step.sole_axis),
     **dict.fromkeys(_PER_IMAGE | op_families.FUSED_BATCH_NORMS, _per_image),
     **dict.fromkeys(op_families.TRANSPOSED_CONVOLUTIONS, _transposed_convolution),

@@ -19,6 +19,7 @@ from graphrewrite.passes.functions.select_implementations import SelectImplement
 from graphrewrite.passes.fusion.fuse_attention import FuseAttention
 from graphrewrite.passes.fusion.fuse_embeddings import FuseEmbeddings
 from graphrewrite.passes.fusion.fuse_rnns import FuseRnns
+from graphrewrite.passes.fusion.merge_shapes import MergeShapes
 from graphrewrite.passes.fusion.simplify_gelus import SimplifyGelus
 from graphrewrite.passes.fusion.simplify_layer_norms import SimplifyLayerNorms
 from graphrewrite.passes.weights.freeze_variables import FreezeVariables
@@ -32,8 +33,9 @@ class Serve(Preset):
 
     It drops what only training needs, freezes the weights, inlines calls, folds what is constant,
     and leaves the weights in the checkpoint. Tags, signatures, tensor names, tables, assets and the
-    state that signatures write keep working in every loader, but only signatures remain callable.
-    Weights are folded and embedding lookups merged, so rounding may differ.
+    state that signatures write keep working in every loader, but only signatures and Keras's
+    endpoints remain callable. Weights are folded, and lookups, recurrent layers and attention are
+    fused, so rounding may differ.
 
     Options:
         device: The type, such as 'CPU', that the model will run on. With it, the alternatives for
@@ -78,6 +80,7 @@ class Serve(Preset):
             FuseAttention(),
             SimplifyGelus(),
             SimplifyLayerNorms(device=self.device),
+            MergeShapes(),
         ]
         return [
             UntilStable(simplify),

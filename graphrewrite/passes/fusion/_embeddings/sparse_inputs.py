@@ -13,14 +13,13 @@ from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.passes.fusion._embeddings.ids import Terms, first_sizes
 from graphrewrite.passes.fusion._patterns import (
-    dimension,
     literal,
     readers,
-    sizes,
     source,
     supersede,
     view,
 )
+from graphrewrite.passes.fusion._sizes import dimension, sizes
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.rules import rule
 

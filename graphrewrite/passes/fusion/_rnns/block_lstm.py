@@ -12,11 +12,13 @@ import numpy as np
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.passes.fusion._rnns.affine import Affine, side_by_side
 from graphrewrite.passes.fusion._rnns.scans import Scan, State, Write
+from graphrewrite.passes.fusion._sizes import SymbolicShapes
 from graphrewrite.pipeline.context import Context
 
 # The kernel reads all its weights in each step. With more, it is faster to multiply the inputs by
@@ -151,7 +153,9 @@ class BlockLstm:
             if not length or (self._ctx.shape(sequence).dims or [None])[0] != length:
                 fitted[sequence] = b.Slice(sequence, [0, 0, 0], [self._count, -1, -1])
         axes = dict.fromkeys(sequences, 1) | dict.fromkeys(self._rows, 0)
-        sizes = {_size_origin(value, axis): (value, axis) for value, axis in axes.items()}
+        needed = ancestors(value.node for value in axes)
+        shapes = SymbolicShapes((node for node in b.graph.sorted() if node in needed), self._ctx)
+        sizes = {tuple(shapes.dims(v)[axis : axis + 1]) or v: (v, axis) for v, axis in axes.items()}
         vectors = [b.Slice(b.Shape(value), [axis], [1]) for value, axis in sizes.values()]
         batch = b.Reshape(functools.reduce(b.BroadcastArgs, vectors), np.zeros(0, np.int32))
         if len(sizes) > 1:
@@ -202,36 +206,6 @@ def _last_step(b: Builder, steps: Value) -> Value:
     """`steps[-1:]`."""
     last: Value = b.StridedSlice(steps, [-1], [0], [1], end_mask=1)
     return last
-
-
-def _size_origin(value: Value, axis: int) -> tuple[Value, int]:
-    """An earlier value and axis of the same size. Sizes with one origin are equal."""
-    while not (value := value.source).node.can_be_fed:
-        match value.node:
-            case Node("ReverseV2" | "ZerosLike", [x, *_]):
-                value = x
-            case Node("Transpose", [x, order]) if order.constant and axis < order.constant.size:
-                value, axis = x, int(order.constant.numpy()[axis])
-            case Node("Fill", [Value(Node("Pack", sizes, can_be_fed=False)), _]) if axis < len(
-                sizes
-            ) and (source := _measured(sizes[axis].source.node)):
-                value, axis = source
-            case _:
-                break
-    return value, axis
-
-
-def _measured(node: Node) -> tuple[Value, int] | None:
-    """The value and axis in `tf.shape(value)[axis]`."""
-    match node:
-        case Node(
-            "StridedSlice",
-            [Value(Node("Shape", [x], can_be_fed=False)), begin, _, _],
-            attrs={"shrink_axis_mask": 1, "begin_mask": 0, "ellipsis_mask": 0, "new_axis_mask": 0},
-            can_be_fed=False,
-        ) if begin.constant and begin.constant.size == 1 and begin.constant.numpy().item() >= 0:
-            return x, begin.constant.numpy().item()
-    return None
 
 
 def _selection(scan: Scan, value: Value) -> tuple[Value | None, Value, Value]:

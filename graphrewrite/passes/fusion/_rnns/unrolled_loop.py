@@ -11,14 +11,20 @@ import numpy as np
 
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.builder import Builder
+from graphrewrite.ir.core.calls import Call
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.attr_names import LOWERED
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.types.tensors import Array
 from graphrewrite.passes.fusion._rnns.affine import Affine, side_by_side
+from graphrewrite.passes.fusion._rnns.gates import (
+    activate_before_split,
+    interpolate_in_three_kernels,
+)
 from graphrewrite.passes.fusion._rnns.scans import Scan
 from graphrewrite.pipeline.context import Context
+from graphrewrite.pipeline.rules import Rules
 
 _MAX_STEPS_PER_ROUND = 10
 _MAX_NODES_PER_ROUND = 300
@@ -39,7 +45,7 @@ class UnrolledLoop:
     """Adds the nodes that precede the loop. `run` adds the loop."""
 
     def __init__(self, scan: Scan, forms: dict[Value, Affine], ctx: Context) -> None:
-        self.scan = scan
+        self.scan, self._ctx = scan, ctx
         needed = _needed_values(scan, forms)
         self._values = [v for node in scan.body.sorted() for v in node.outputs if v in needed]
         self._groups = _grouped([value for value in self._values if value in forms], forms)
@@ -103,6 +109,10 @@ class UnrolledLoop:
             parallel_iterations=self.scan.loop.attrs["parallel_iterations"],
             **({LOWERED: True} if lowered else {}),
         )
+        call = Call.of(finals[0].node)
+        assert call is not None
+        rules = Rules([activate_before_split, interpolate_in_three_kernels])
+        rules.run(call.functions[1], self._ctx)
         return list(finals)
 
     def _round(self, size: int, b: Builder, start: Value, *carried: Value) -> list[Value]:
