@@ -87,6 +87,7 @@ class Promises:
 
     def free_or_pin_the_batch_size(*_):
         answers("any_batch", "predict", {"x": X[:3]}, {"output_0": SCORES[:3]})
+        answers("any_rows", "embed", {"x": X[:3]}, {"output_0": FEATURES[:3]})
         assert gr.load("batch_of_one.pb").inputs[0].shape.dims == (1, 4)
 
     def get_an_inner_tensor_as_an_output(found, _):
@@ -98,6 +99,10 @@ class Promises:
         assert [value.name for value in gr.load("body.pb").outputs] == ["hidden/Relu:0"]
         feeds = {"hidden_Relu": FEATURES, "training": False}
         answers("head", "serving_default", feeds, {"head_logits": LOGITS})
+
+    def join_models(*_):
+        raw = np.broadcast_to(np.float32([[[[255, 0, 0]]], [[[99, 99, 99]]]]), (2, 64, 64, 3))
+        answers("joined", "serving_default", {"raw": raw}, {"is_sure": np.array([True, False])})
 
     def take_image_files_and_return_labels(_):
         orange = tf.io.encode_jpeg(np.full((30, 50, 3), [255, 128, 0], np.uint8)).numpy()
@@ -144,8 +149,8 @@ class Promises:
         assert spelled_out("frozen.pb") == spelled_out("for_parser") == {True}
         assert spelled_out("classifier") == spelled_out("for_old_runtime.pb") == {False}
 
-    def get_a_model_through_a_converter(before, _, after):
-        assert "Erfc" in before and "Erfc" not in after
+    def get_a_model_through_a_converter(checked, converted):
+        assert "Erfc" in checked and "The models are equal." in converted
 
     def make_a_frozen_graph(printed):
         model = gr.load("accelerated.pb")

@@ -20,7 +20,6 @@ import numpy as np
 from serving_process import Failure, ServingProcess
 
 MIB, GIB = 2**20, 2**30
-TOLERANCE = 1e-3  # Of the largest output.
 
 
 def export(path: Path, layers: int, width: int) -> None:
@@ -71,7 +70,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--layers", type=int, default=12)
     parser.add_argument("--tensor_mib", type=int, default=256, help="the size of each matrix")
-    parser.add_argument("--limit_gib", type=float, default=2.5)
+    parser.add_argument("--limit_gib", type=float, default=1.5)
+    parser.add_argument("--tolerance", type=float, default=1e-3, help="of the largest output")
     parser.add_argument("--passes", default="serve", help="the pipeline to measure")
     args = parser.parse_args()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -94,7 +94,7 @@ def main() -> int:
     print(f"| Peak resident memory (limit {args.limit_gib:g} GiB) | {peak / GIB:.2f} GiB |")
     print(f"| Time of the rewrite | {seconds:.1f} s |")
     print(f"| Largest difference, as a share of the largest output | {error:.0e} |")
-    return 0 if error <= TOLERANCE and peak < args.limit_gib * GIB else 1
+    return 0 if error <= args.tolerance and peak < args.limit_gib * GIB else 1
 
 
 if __name__ == "__main__":

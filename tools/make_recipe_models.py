@@ -67,6 +67,25 @@ class Colours(tf.Module):
         return {"scores": tf.nn.softmax(tf.reshape(image, [-1, 64 * 64 * 3]) @ self.kernel)}
 
 
+class Normalizer(tf.Module):
+    """Maps pixels from 0 to 255 onto -1 to 1."""
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 64, 64, 3], name="raw")], autograph=False)
+    def predict(self, raw):
+        return {"image": raw / 127.5 - 1}
+
+
+class Decision(tf.Module):
+    """Has a `__call__`, but is saved without a signature."""
+
+    def __init__(self):
+        self.threshold = tf.Variable(0.5)
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 3], name="scores")], autograph=False)
+    def __call__(self, scores):
+        return {"is_sure": tf.reduce_max(scores, 1) > self.threshold}
+
+
 def frozen_graph():
     with tf.Graph().as_default() as graph:
         x = v1.placeholder(tf.float32, [None, 4], name="Placeholder")
@@ -84,6 +103,9 @@ def write_models(folder):
     tf.saved_model.save(model, str(folder / "accelerated"), signatures=model.predict)
     model = Colours()
     tf.saved_model.save(model, str(folder / "colours"), signatures=model.predict)
+    model = Normalizer()
+    tf.saved_model.save(model, str(folder / "normalizer"), signatures=model.predict)
+    tf.saved_model.save(Decision(), str(folder / "decision"), signatures={})
     (folder / "labels.txt").write_text("".join(f"{name}\n" for name in COLOURS))
     (folder / "frozen.pb").write_bytes(frozen_graph().SerializeToString())
 

@@ -133,3 +133,22 @@ def test_a_frozen_graph_takes_the_other_models_weights_as_constants(pair):
         tf.negative(v1.placeholder(tf.float32, [None, 4], name="x"), name="y")
     joined = gr.rewrite(graph.as_graph_def(), f"prepend(model={pair[0]!r}, connect={{'h': 'x'}})")
     np.testing.assert_equal(run_graph(joined, ["y:0", "sum:0"], {"x:0": X}), [X * -2, X.sum(1)])
+
+
+def test_an_open_input_of_the_other_model_keeps_its_default(tmp_path):
+    with tf.Graph().as_default(), v1.Session() as session:
+        x, k = v1.placeholder(tf.float32, []), v1.placeholder_with_default(3.0, [])
+        v1.saved_model.simple_save(session, str(tmp_path / "tf1"), {"x": x, "k": k}, {"y": x * k})
+    four, specs = tf.constant(4.0), [tf.TensorSpec([], name=name) for name in "xb"]
+    add = tf.function(lambda x, b=four: {"y": x + b}, specs)
+    tf.saved_model.save(tf.Module(), str(tmp_path / "tf2"), add)
+    model = gr.load(tmp_path / "tf2")
+
+    gr.run(model, f"append(model='{tmp_path}/tf1', connect={{'y': 'x'}})")
+    gr.save(model, tmp_path / "first")
+    model = gr.load(tmp_path / "tf1")
+    gr.run(model, f"append(model='{tmp_path}/tf2', connect={{'y': 'x'}})")
+
+    calls = [("serving_default", {"x": 1.0, "b": 1.0})]
+    assert run_saved_model(tmp_path / "first", calls, "session") == [{"y": 6}]
+    assert list(model.to_proto().meta_graphs[0].signature_def["serving_default"].defaults) == ["b"]

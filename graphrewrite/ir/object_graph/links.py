@@ -25,6 +25,8 @@ from graphrewrite.ir.saved_model.resources import ResourceId, resource_id, resou
 from graphrewrite.ir.types import op_families
 from graphrewrite.runtime.schema import Proto
 
+_KERAS_ENDPOINT = "serve"  # TFSMLayer calls it, so it outlasts the signature of its name.
+
 
 class SignatureSlot(NamedTuple):
     """One tensor of a signature. Edits may change its key or its name, but seldom both."""
@@ -110,13 +112,16 @@ def _methods(model: Module, graph: Proto) -> Iterator[tuple[str, Method]]:
     signatures = read_signatures(model)
     for name, object_id in objects.children(graph, 0).items():
         names = objects.traces(graph, object_id)
-        if name in signatures and len(names) == 1 and names[0] in model.functions:
-            function = model.functions[names[0]]
-            keys = sorted(signatures, key=name.__ne__)
-            wirings = [_wiring(function, key, signatures[key], graph) for key in keys]
-            if wirings[0] and graph.nodes[object_id].HasField("function"):
-                saved, trace = graph.nodes[object_id], graph.concrete_functions[function.name]
-                yield name, Method(copy.copy(saved), copy.copy(trace), (*filter(None, wirings),))
+        is_endpoint = name in signatures or name == _KERAS_ENDPOINT
+        if not is_endpoint or len(names) != 1 or names[0] not in model.functions:
+            continue
+        function, saved = model.functions[names[0]], graph.nodes[object_id]
+        keys = sorted(signatures, key=name.__ne__)
+        wirings = [w for key in keys if (w := _wiring(function, key, signatures[key], graph))]
+        is_wired = wirings and (wirings[0].signature == name or name not in signatures)
+        if is_wired and saved.HasField("function"):
+            trace = graph.concrete_functions[function.name]
+            yield name, Method(copy.copy(saved), copy.copy(trace), tuple(wirings))
 
 
 def _wiring(method: Function, key: str, signature: Signature, graph: Proto) -> Wiring | None:

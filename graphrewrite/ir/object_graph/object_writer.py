@@ -197,8 +197,10 @@ def inputs_of(signature: Signature) -> list[Input]:
 
 def bind(method: Method, signatures: Mapping[str, Signature]) -> Binding | None:
     """The signature that a method has become, unless edits have left none like it."""
-    for wiring in method.wirings:
-        for key in sorted(signatures, key=wiring.signature.__ne__):
+    # While its own signature is there, another that is like it may lack that one's edits.
+    own = method.wirings[0].signature
+    for wiring in method.wirings[: 1 if own in signatures else None]:
+        for key in [own] if own in signatures else sorted(signatures, key=wiring.signature.__ne__):
             signature, is_own = signatures[key], key == wiring.signature
             inputs = [SignatureSlot(i.key, 0, i.value.name) for i in inputs_of(signature)]
             outputs = [

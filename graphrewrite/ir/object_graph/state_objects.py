@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from graphrewrite.errors import EditError
@@ -142,8 +143,15 @@ class StateObjects:
         self._writer.set_child(
             object_id, "_create_resource", self._writer.add_function(creator, result, [])
         )
+        # In graph mode the loader lists each resource's initializer, and fails on one without.
+        self._writer.set_child(object_id, "_initialize", self._idle_initializer)
         self.resources.append(object_id)
         return object_id
+
+    @functools.cached_property
+    def _idle_initializer(self) -> int:
+        function = self._model.functions.add("__inference_initializer_0")
+        return self._writer.add_function(function, _return_one(function), [])
 
     def _add_handleless_resource(self) -> int:
         creator = self._model.functions.add("__inference_create_resource_0")

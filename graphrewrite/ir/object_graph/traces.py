@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from google.protobuf import text_format
 
-from graphrewrite.errors import ModelError
+from graphrewrite.errors import ModelError, UsageError
 from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.object_graph import objects, structures
@@ -63,6 +63,8 @@ def expose_trace(model: Module, trace: Trace, key: str) -> None:
     captures, graph = Captures(model), model._graph
     if any(dtype is DType.RESOURCE for dtype, _ in trace.inputs.values()):
         raise ModelError("The function takes a variable, which no request can hold.")
+    if not model.functions[trace.name].results:
+        raise UsageError("The function returns no tensor, and a request needs an output.")
     inputs = {}
     for name, (dtype, shape) in trace.inputs.items():
         attrs = {"dtype": dtype, "shape": shape}
@@ -120,6 +122,8 @@ def _outputs(structure: Proto, values: list[Value]) -> dict[str, IOTensor]:
             continue
         is_named = any(isinstance(step, str) for step in path)
         key = "_".join(map(str, path)) if is_named else f"output_{len(outputs)}"
+        while key in outputs:
+            key += "_"
         parts, values = tuple(values[:count]), values[count:]
         if leaf.HasField("tensor_spec_value"):
             outputs[key] = IOTensor(parts, read_shape(leaf.tensor_spec_value.shape))

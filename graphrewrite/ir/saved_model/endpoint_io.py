@@ -23,9 +23,10 @@ class IOTensor:
     """One if dense, else the components."""
     shape: Shape
     is_dense: bool = True
-    stored_key: str | None = None
     stored: Proto | None = None
-    """What described it under `stored_key`, so that all we do not model passes through."""
+    """The TensorInfo that described it, so that all we do not model passes through."""
+    default: Proto | None = None
+    """The TensorProto that a signature has for an input which a request leaves out."""
 
     @staticmethod
     def of(value: Value, shape: Shape | None = None) -> IOTensor:
@@ -36,7 +37,7 @@ class IOTensor:
         stored = copy.copy(self.stored)
         if stored is not None:
             _rename(stored, iter(values))
-        return IOTensor(tuple(values), self.shape, self.is_dense, stored=stored)
+        return IOTensor(tuple(values), self.shape, self.is_dense, stored, self.default)
 
 
 @dataclass(eq=False)

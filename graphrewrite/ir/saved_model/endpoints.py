@@ -61,22 +61,16 @@ class SignatureEndpoint(Endpoint):
         stored = schema.SignatureDef()
         stored.CopyFrom(self._meta_graph.signature_def[key])
         inputs = _terminals(signature.inputs, stored.inputs)
+        for name in inputs.keys() & set(stored.defaults):
+            inputs[name].default = stored.defaults[name]
         top = EndpointIO(model.graph, inputs, _terminals(signature.outputs, stored.outputs))
         super().__init__(top, key=key, method_name=signature.method_name)
-        self._stored = stored
 
     def __str__(self) -> str:
         return f"the signature '{self.key}'"
 
     def _publish(self) -> None:
-        signature = self._meta_graph.signature_def[self.key]
-        _describe(self.top.inputs, signature.inputs)
-        _describe(self.top.outputs, signature.outputs)
-        defaults = self._stored.defaults
-        signature.defaults.clear()
-        for key, terminal in self.top.inputs.items():
-            if terminal.stored_key is not None and terminal.stored_key in defaults:
-                signature.defaults[key].CopyFrom(defaults[terminal.stored_key])
+        _write(self._meta_graph.signature_def[self.key], self.top.inputs, self.top.outputs)
 
 
 class DeclaredEndpoint(Endpoint):
@@ -214,8 +208,7 @@ def set_interface(model: Module, face: EndpointIO, *, signature: str | None) -> 
                 del meta_graph.signature_def[key]
         stored = meta_graph.signature_def[signature]
         stored.method_name = PREDICT
-        _describe(face.inputs, stored.inputs)
-        _describe(face.outputs, stored.outputs)
+        _write(stored, face.inputs, face.outputs)
 
 
 def set_signature(model: Module, key: str, inputs: Tensors, outputs: Tensors) -> None:
@@ -241,11 +234,7 @@ def publish_signature(
         model._signature_targets.pop(key, None)
         signature = meta.signature_def[key]
         signature.method_name = signature.method_name or PREDICT
-        _describe(inputs, signature.inputs)
-        _describe(outputs, signature.outputs)
-        for name in list(signature.defaults):
-            if name not in inputs or inputs[name].stored_key != name:
-                del signature.defaults[name]
+        _write(signature, inputs, outputs)
 
 
 def remove_signature(model: Module, key: str) -> None:
@@ -273,7 +262,7 @@ def _io_tensors(
 
 def _terminals(tensors: Mapping[str, SignatureTensor], infos: Proto) -> dict[str, IOTensor]:
     return {
-        key: IOTensor(t.values, t.shape, t.kind == "dense", stored_key=key, stored=infos[key])
+        key: IOTensor(t.values, t.shape, t.kind == "dense", stored=infos[key])
         for key, t in tensors.items()
     }
 
@@ -285,6 +274,17 @@ def _by_name(values: Iterable[Value]) -> dict[str, IOTensor]:
 def _misnamed(terminals: Mapping[str, IOTensor]) -> list[tuple[str, Value]]:
     pairs = ((key, terminal.values[0]) for key, terminal in terminals.items())
     return [(key, value) for key, value in pairs if key != top_spelling(value)]
+
+
+def _write(
+    signature: Proto, inputs: Mapping[str, IOTensor], outputs: Mapping[str, IOTensor]
+) -> None:
+    _describe(inputs, signature.inputs)
+    _describe(outputs, signature.outputs)
+    signature.defaults.clear()
+    for key, tensor in inputs.items():
+        if tensor.default is not None:
+            signature.defaults[key].CopyFrom(tensor.default)
 
 
 def _describe(terminals: Mapping[str, IOTensor], infos: Proto) -> None:

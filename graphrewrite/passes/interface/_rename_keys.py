@@ -7,6 +7,8 @@ from typing import Literal, TypeVar
 
 from graphrewrite.errors import UsageError
 from graphrewrite.ir.model import Model
+from graphrewrite.ir.object_graph.carry_over import call_signatures_without_outputs
+from graphrewrite.ir.object_graph.objects import object_graph_of
 from graphrewrite.ir.saved_model.endpoint_io import check_input_keys
 from graphrewrite.ir.saved_model.endpoints import Endpoint, endpoints_of, write_endpoints
 from graphrewrite.passes.interface._shared import no_such
@@ -45,6 +47,9 @@ def rename_keys(
             keys = renamed(terminals, own, f"{side} of {endpoint}")
             if side == "inputs" and endpoint.key is not None:
                 check_input_keys(keys, own.values())
+
+    if object_graph_of(model) and any(not endpoint.top.outputs for endpoint in changes):
+        call_signatures_without_outputs(model)  # Their keys still tell which input is which.
 
     # Nodes first: only their new names can still be refused, and then nothing has changed yet.
     for group in ([e for e in changes if e.key is None], [e for e in changes if e.key is not None]):

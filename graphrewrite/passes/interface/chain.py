@@ -146,9 +146,14 @@ def _require_distinct(what: str, staying: Mapping[str, IOTensor], unconnected: l
 
 def _placeholder(endpoint: Endpoint, key: str, like: IOTensor) -> IOTensor:
     name = legal_name(f"{endpoint.key or 'input'}_{key}")
+    graph, source = endpoint.top.graph, like.values[0].node
+    if like.is_dense and source.op == "PlaceholderWithDefault" and source.inputs[0].constant:
+        default = graph.add_constant(source.inputs[0].constant, name=f"{name}/default")
+        node = graph.add(source.op, default.outputs, name=name, attrs={"shape": like.shape})
+        return like.with_values(node.outputs)
     shapes = [like.shape] if like.is_dense else [value.shape for value in like.values]
     attrs = [{"dtype": v.dtype, "shape": s} for v, s in zip(like.values, shapes, strict=True)]
-    nodes = [endpoint.top.graph.add("Placeholder", name=name, attrs=each) for each in attrs]
+    nodes = [graph.add("Placeholder", name=name, attrs=each) for each in attrs]
     return like.with_values([node.outputs[0] for node in nodes])
 
 

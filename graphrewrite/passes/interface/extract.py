@@ -48,8 +48,8 @@ class Extract(ModelPass):
     around the tensors are inlined.
 
     A model with signatures is left with one, `serving_default`. Its keys are the names as given,
-    with underscores for what cannot be in a Python name. The object graph is dropped. The
-    checkpoint stays whole; `serve` sheds the weights that are no longer needed.
+    with underscores for what cannot be in a Python name. The loaded object loses its other methods.
+    The checkpoint stays whole; `serve` sheds the weights that are no longer needed.
 
     Options:
         outputs: The tensors that the part computes.

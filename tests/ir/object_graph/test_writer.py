@@ -159,3 +159,77 @@ def test_a_served_tf1_model_with_a_loop_can_be_wrapped_and_saved(tmp_path, use_r
     rewritten(tmp_path / "in", "serve", tmp_path / "out")
     saving_ways.save_again(tmp_path / "out", tmp_path / "again")
     assert_answers(tmp_path / "again", expected)
+
+
+def saved(folder, signatures, **attributes):
+    module = tf.Module()
+    for name, value in attributes.items():
+        setattr(module, name, value)
+    tf.saved_model.save(module, str(folder), signatures)
+    return folder
+
+
+def after(source, *pipelines):
+    """The model after one command for each pipeline."""
+    for pipeline in pipelines:
+        model, source = gr.load(source), source.with_name(f"{source.name}_")
+        gr.run(model, pipeline)
+        gr.save(model, source)
+    return source
+
+
+def test_a_served_model_with_a_table_loads_in_graph_mode(tmp_path):
+    table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["a"], [7]), 0)
+    find = tf.function(lambda x: {"y": table.lookup(x)}, [tf.TensorSpec([], tf.string, "x")])
+    served = after(saved(tmp_path / "model", find, table=table), "serve")
+
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        loaded = tf.saved_model.load(str(served))
+        session.run(tf.compat.v1.tables_initializer())
+        assert session.run(loaded.signatures["serving_default"](x=tf.constant("a"))) == {"y": 7}
+
+
+@pytest.fixture
+def doubler(tmp_path):
+    x = keras.Input((1,), name="x")
+    dense = keras.layers.Dense(1, kernel_initializer=keras.initializers.Constant(2))
+    keras.Model(x, dense(x)).export(str(tmp_path / "doubler"), verbose=False)
+    return tmp_path / "doubler"
+
+
+def test_an_endpoint_never_answers_without_the_edit_of_its_signature(doubler, tmp_path):
+    weight = tf.Variable(10.0)
+    scale = tf.function(lambda x: {"y": x * weight}, [tf.TensorSpec([None, 1], name="x")])
+    head = saved(tmp_path / "head", scale, weight=weight)
+
+    joined = after(doubler, f"append(model='{head}', signature='serve')")
+
+    assert tf.nest.flatten(keras.layers.TFSMLayer(str(joined))(np.ones((1, 1), "f"))) == [20]
+
+
+def test_an_endpoint_outlasts_its_signature_in_a_second_command(doubler):
+    served = after(doubler, "keep_signatures(names=['serving_default']),serve", "serve")
+
+    assert keras.layers.TFSMLayer(str(served))(np.ones((1, 1), "f")) == 2
+
+
+def test_the_input_of_a_served_signature_without_outputs_can_be_renamed(tmp_path):
+    total = tf.Variable(1.0)
+    signatures = {
+        "get": tf.function(lambda: {"y": total + 0}, []),
+        "set": tf.function(lambda v: (total.assign(v), {})[1], [tf.TensorSpec([], name="v")]),
+    }
+    source = saved(tmp_path / "model", signatures, total=total)
+
+    loaded = tf.saved_model.load(str(after(source, "serve", "rename_inputs(mapping={'v': 'u'})")))
+
+    loaded.signatures["set"](u=tf.constant(5.0))
+    assert loaded.signatures["get"]()["y"] == 5
+
+
+def test_nested_outputs_whose_keys_would_collide_all_stay(tmp_path):
+    f = tf.function(lambda x: {"a": {"b": x + 1}, "a_b": x + 2}, [tf.TensorSpec([])])
+
+    model = gr.load(after(saved(tmp_path / "model", {}, f=f), "add_signature(function='f')"))
+
+    assert len(model.signatures["serving_default"].outputs) == 2
