@@ -133,9 +133,12 @@ class _Child:
             process.kill()
 
         timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), expire)
-        timer.start()
+        timer.daemon = (
+            True  # If an interrupt keeps it from being cancelled, the exit must not wait.
+        )
         logged = os.fstat(self._log.fileno()).st_size
         try:
+            timer.start()
             _send(request, process.stdin)
             return pickle.load(process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):

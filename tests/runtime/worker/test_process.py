@@ -1,8 +1,13 @@
 """Losing the worker costs an import of TensorFlow, so each way of losing it is tested once."""
 
+import threading
+
+import pytest
 import tensorflow as tf
 
 import graphrewrite as gr
+from graphrewrite.runtime.worker.process import Worker
+from graphrewrite.runtime.worker.sessions import Host
 from tests.support.verifying import graph, placeholder
 
 
@@ -27,3 +32,17 @@ def test_a_hang_becomes_a_message_and_the_next_verification_works():
     [obstacle] = gr.verify(model, model, timeout=2).obstacles
     assert "did not finish within the time limit of 2 s" in obstacle
     assert gr.verify(graph(placeholder), graph(placeholder))
+
+
+def test_an_interrupt_as_a_request_starts_leaves_no_thread_to_wait_for(monkeypatch):
+    def start_and_interrupt(timer, start=threading.Timer.start):
+        start(timer)
+        timers.append(timer)
+        raise KeyboardInterrupt
+
+    timers = []
+    monkeypatch.setattr(threading.Timer, "start", start_and_interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        Worker().ask(Host.unload)
+    timers[0].join(10)
+    assert not timers[0].is_alive()
