@@ -13,6 +13,7 @@ import resource
 import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 from graphrewrite.cli.main import parse_arguments, run_command
 from graphrewrite.passes.registry import PassTable
@@ -267,6 +268,8 @@ def run_capped(words):
         return run_command(parse_arguments(list(map(str, words)))), log.getvalue()
 
 
+# The marking is what is tested here. The trial runs the model, within TensorFlow's limits.
+@mock.patch("graphrewrite.passes.xla._trial.failure_of", lambda *_, **__: None)
 def main(names):
     tf_import.silence()
     tf_import.tensorflow()

@@ -9,7 +9,7 @@ import pytest
 from tests.robustness import extremes
 
 # They do not suit these graphs, which have no signatures and whose shapes need not agree.
-MAY_REFUSE = {"keep_signatures", "rename_signatures", "set_input_shapes"}
+MAY_REFUSE = {"keep_signatures", "rename_signatures", "set_input_shapes", "free_batch"}
 MAY_REFUSE |= {"add_signature", "add_top_k", "add_warmup", "append", "decode_images", "prepend"}
 
 

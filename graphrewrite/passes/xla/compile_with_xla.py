@@ -85,7 +85,7 @@ class CompileWithXla(ModelPass):
         }
         outputs[""] = [value.node for value in model.outputs]
         compiler = _Compiler(self.loops, ctx)
-        compiler.visit(model.graph, outputs, self.signatures or outputs)
+        compiler.run(model.graph, outputs, self.signatures or outputs)
         for graph in compiler.changed:
             FormXlaClusters().run(graph, ctx)
         return bool(compiler.changed)
@@ -94,25 +94,34 @@ class CompileWithXla(ModelPass):
 class _Compiler:
     def __init__(self, loops: Sequence[str], ctx: Context) -> None:
         self._loops, self._ctx, self._compilable = loops, ctx, Compilable()
-        self._visited: set[Function] = set()
         self.changed: dict[Graph, None] = {}
 
-    def visit(self, graph: Graph, outputs: dict[str, list[Node]], chosen: Collection[str]) -> None:
+    def run(self, top: Graph, outputs: dict[str, list[Node]], chosen: Collection[str]) -> None:
         """Compiles what the `chosen` lists of `outputs` need, in called functions too."""
+        pending: list[tuple[Graph, dict[str, list[Node]], Collection[str]]]
+        pending, seen = [(top, outputs, chosen)], set()
+        while pending:
+            for callee in self._visit(*pending.pop()):
+                if callee not in seen:
+                    seen.add(callee)
+                    pending.append((callee, {"": [value.node for value in callee.results]}, [""]))
+
+    def _visit(
+        self, graph: Graph, outputs: dict[str, list[Node]], chosen: Collection[str]
+    ) -> list[Function]:
+        """Compiles within one graph, and returns the functions that it plainly calls."""
         if graph.has_v1_control_flow:
-            return self._ctx.skip(graph, "it has TF1 control flow")
+            self._ctx.skip(graph, "it has TF1 control flow")
+            return []
         needed = ancestors((node for key in chosen for node in outputs[key]), _up_to_feeds)
         nodes = [node for node in graph.sorted() if node in needed]
-        for callee in filter(None, map(_plain_callee, nodes)):
-            if callee not in self._visited:
-                self._visited.add(callee)
-                self.visit(callee, {"": [value.node for value in callee.results]}, [""])
+        callees = list(filter(None, map(_plain_callee, nodes)))
         for cluster in _clusters(graph, self._candidates(nodes), outputs):
             heavy = next((node for node in cluster if _is_heavy(node)), None)
             if heavy:
                 with self._ctx.attempt(heavy):
                     self._compile(cluster)
-        return None
+        return callees
 
     def _candidates(self, nodes: list[Node]) -> set[Node]:
         if self._loops:
