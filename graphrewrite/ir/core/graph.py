@@ -238,7 +238,8 @@ class Graph:
         while pending:
             node = pending.pop()
             is_unused = node in self._nodes and not (node.use_count or node.named_by)
-            if is_unused and node.is_pure and not self._colocation.is_anchor(node):
+            is_removable = is_unused and (node.is_pure or node._is_loop_invariant())
+            if is_removable and not self._colocation.is_anchor(node):
                 pending += [value._node for value in node._inputs]
                 pending += [*node._control_inputs, *node.colocated_with]
                 self.remove(node)

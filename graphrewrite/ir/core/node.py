@@ -292,6 +292,15 @@ class Node:
     def _is_boundary(self) -> bool:
         return self not in self._graph._nodes
 
+    def _is_loop_invariant(self) -> bool:
+        """Whether it is an Enter that only hands its input to every iteration of a TF1 loop."""
+        return (
+            self._op == "Enter"
+            and len(self._inputs) == 1
+            and bool(self.attrs.get("is_constant"))
+            and not self.can_be_fed
+        )
+
     def _touches_state(self) -> bool:
         return self._has_in_place_attr() or any(map(is_handle, self._inputs))
 

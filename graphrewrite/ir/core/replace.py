@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.holds import Hold
 from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.tf1_frames import loop_pivots
+from graphrewrite.ir.core.tf1_frames import is_pivot, loop_pivots
 from graphrewrite.ir.core.value import Value, check_values
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import ASSIGNED_DEVICE, CLUSTER_ATTRS, OUTPUT_SHAPES
@@ -34,6 +34,17 @@ def replace(graph: Graph, node: Node, replacement: Replacement, ignoring: list[V
 def _waits_for_its_edges(node: Node) -> bool:
     """A Merge waits for just one input, and a node that is fed does not run at all."""
     return node._op not in op_families.MERGES and not node.can_be_fed
+
+
+def _only_enters_a_constant(node: Node) -> bool:
+    """Whether it brings a constant into a TF1 loop, and no order or condition with it."""
+    if not (node._is_loop_invariant() and node.outputs[0].constant):
+        return False
+    while all(is_pivot(control) for control in node._control_inputs):
+        if not node._inputs:
+            return True
+        node = node._inputs[0]._node
+    return False
 
 
 class _Replacement:
@@ -114,6 +125,8 @@ class _Replacement:
                 bypassed.add(node)
                 self.controls.update(node._control_inputs)
                 pending += node._inputs
+            elif _only_enters_a_constant(node):
+                continue
             elif not node._is_boundary or self.graph.has_v1_control_flow:
                 self.awaited[value] = None
         for root in self.roots:

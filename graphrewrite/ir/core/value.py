@@ -105,8 +105,15 @@ class Value:
 
     @property
     def constant(self) -> Tensor | None:
-        """The tensor of the Const that is its `source`; None if it can vary or be fed."""
+        """The tensor of the Const that is its `source`; None if it can vary or be fed.
+
+        Inside a TF1 loop, that Const may stand outside.
+        """
         node = self.source._node
+        entered = set()
+        while node._is_loop_invariant() and node not in entered:
+            entered.add(node)
+            node = node._inputs[0].source._node
         return node._constant() if node._op == "Const" and not node.can_be_fed else None
 
     @property

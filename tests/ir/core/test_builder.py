@@ -59,6 +59,18 @@ def in_nested_tf1_loops(x):
         return twice(lambda h: twice(block, h), x)
 
 
+def in_tf1_loops_with_the_weights_outside(x):
+    taps = tf.constant(np.random.default_rng(1).normal(size=(1, 1, 3, 3)), tf.float32)
+    stats = [tf.identity(tf.constant([0.5, 0.7, size])) for size in (0.6, 0.8, 0.9, 1.0)]
+
+    def layer(h):
+        h = tf.nn.conv2d(h, taps, 1, "SAME")
+        return v1.nn.fused_batch_norm(h, *stats, is_training=False)[0]
+
+    with switch_and_merge():
+        return twice(lambda h: twice(layer, h), x)
+
+
 def in_a_tf1_cond(x):
     with switch_and_merge():
         return v1.cond(tf.reduce_sum(x) > -1e6, lambda: block(x), lambda: x)
@@ -74,13 +86,22 @@ def image_graph(place):
 
 
 @pytest.mark.parametrize(
-    "place", [block, in_a_tf1_loop, in_nested_tf1_loops, in_a_tf1_cond, in_an_xla_cluster]
+    "place",
+    [
+        block,
+        in_a_tf1_loop,
+        in_nested_tf1_loops,
+        in_tf1_loops_with_the_weights_outside,
+        in_a_tf1_cond,
+        in_an_xla_cluster,
+    ],
 )
 def test_a_fusion_works_wherever_its_nodes_are(place):
     before = image_graph(place)
     model = assert_pass_contract(before, FOLD, outputs=["y"], verify=False)
     assert not nodes_of(model, "FusedBatchNormV3")
     assert len(nodes_of(model, "Conv2D")) == 1
+    assert [len(n.attrs["value"].shape) for n in nodes_of(model, "Const")].count(4) == 1
     expected, actual = (run_graph(g, "y:0", {"x:0": X}) for g in (before, model.to_proto()))
     np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
 
