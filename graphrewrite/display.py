@@ -10,7 +10,9 @@ from typing import Any, TypeAlias
 
 from graphrewrite.escaping import printable
 
-_CELL_STYLE = "vertical-align:top;padding:0.2em 0.7em;white-space:pre-wrap;text-align:"
+_CELL_STYLE = "vertical-align:top;padding:0.2em 0.7em;"
+_NUMBER_STYLE = "white-space:pre;text-align:right"
+_TEXT_STYLE = "white-space:pre-wrap;text-align:left"
 _CODE_STYLE = "white-space:pre-wrap;overflow-wrap:anywhere;margin:0.3em 0"
 
 
@@ -40,9 +42,9 @@ class Table:
     def _html_row(self, tag: str, row: Sequence[str]) -> str:
         cells = []
         for column, cell in enumerate(row):
-            side = "right" if column in self.numeric else "left"
+            layout = _NUMBER_STYLE if column in self.numeric else _TEXT_STYLE
             font = ";font-family:monospace" if column in self.code and tag == "td" else ""
-            cells.append(f'<{tag} style="{_CELL_STYLE}{side}{font}">{escape(cell)}</{tag}>')
+            cells.append(f'<{tag} style="{_CELL_STYLE}{layout}{font}">{escape(cell)}</{tag}>')
         return f"<tr>{''.join(cells)}</tr>"
 
 

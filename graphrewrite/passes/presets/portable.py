@@ -48,8 +48,8 @@ class Portable(Preset):
 
     It removes devices, XLA marks and debug ops, chooses the CPU implementations, turns the weights
     into constants, inlines calls, and rewrites grouped convolutions, cuDNN's RNNs, tensor lists and
-    the ops that converters lack. Signatures and tensor names stay, and only signatures remain
-    callable. With `--output_format=graph_def` the result is a classic frozen graph.
+    the ops that converters lack. Signatures, tensor names and Keras's endpoints stay, and other
+    methods go. With `--output_format=graph_def` the result is a classic frozen graph.
 
     Functions marked `_implements` stay for the TFLite converter, and variables that a signature
     writes stay variables. A model whose weights pass 2 GiB is refused before they are read.
