@@ -6,6 +6,7 @@ from typing import ClassVar
 from graphrewrite.errors import UsageError
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.query.node_facts import is_well_formed
+from graphrewrite.passes.fusion._embeddings.columns import columns_of, concatenate_without_unpacking
 from graphrewrite.passes.fusion._embeddings.dense_lookups import GATHERS, DenseLookup
 from graphrewrite.passes.fusion._embeddings.ids import Terms
 from graphrewrite.passes.fusion._embeddings.segment_reductions import Indicator, SparseLookup
@@ -31,8 +32,9 @@ class FuseEmbeddings(GraphPass):
 
     Sibling lookups, sparse or dense, then share one hash, one table and one gather or reduction,
     where that saves kernels; so do indicator columns. Siblings have rows of the same width, and are
-    needed for the same outputs. Their batch sizes may differ. An id that is outside its own table
-    still fails, though the message may give it as -1.
+    needed for the same outputs. Their batch sizes may differ, and dense ones that are concatenated
+    take fewer kernels still. An id that is outside its own table still fails, though the message
+    may give it as -1.
 
     The pass expects frozen weights, inlined calls and folded constants, as within `serve`. It
     emits ops that converters lack.
@@ -62,6 +64,7 @@ class FuseEmbeddings(GraphPass):
                 lookup.rewrite_alone()
         Rules([reduce_table_directly]).run(graph, ctx)
         merge_siblings(_dense_lookups(graph, ctx), self.max_table_bytes, ctx)
+        Rules([concatenate_without_unpacking]).run(graph, ctx)
 
 
 def _sparse_lookups(graph: Graph, ctx: Context) -> list[Lookup]:
@@ -79,4 +82,6 @@ def _sparse_lookups(graph: Graph, ctx: Context) -> list[Lookup]:
 
 def _dense_lookups(graph: Graph, ctx: Context) -> list[Lookup]:
     terms = Terms(ctx)
-    return [*filter(None, (DenseLookup.match(node, terms, ctx) for node in graph.find(*GATHERS)))]
+    columns = {v: c for node in graph.find("ConcatV2") for v, c in columns_of(node, ctx).items()}
+    matches = (DenseLookup.match(node, terms, columns, ctx) for node in graph.find(*GATHERS))
+    return [*filter(None, matches)]

@@ -193,13 +193,20 @@ def test_contract():
     folded = gr.rewrite(concatenated(lookup, 16), FOLD, outputs=["y:0"])
     feeds = {name: np.int64(ids) for name, ids in dense_feeds(16).items()}
     model = assert_pass_contract(folded, "fuse_embeddings", outputs=["y:0"], feeds=feeds)
-    assert len(nodes_of(model, "SplitV")) == 2
+    assert len(nodes_of(model, "SplitV")) == len(nodes_of(model, "Pack")) == 1
 
 
-@pytest.mark.parametrize(("lookup", "negative_fails"), [(safe_lookup, False), (gather, True)])
-def test_an_id_never_reads_a_neighbours_rows(lookup, negative_fails):
+def gather_and_negate(number, ids):
+    return -gather(number, ids)
+
+
+@pytest.mark.parametrize(
+    ("lookup", "merged_by", "negative_fails"),
+    [(safe_lookup, "SplitV", False), (gather, "Pack", True), (gather_and_negate, "SplitV", True)],
+)
+def test_an_id_never_reads_a_neighbours_rows(lookup, merged_by, negative_fails):
     fused = Fused(concatenated(lookup, 12))
-    assert fused.ops["SplitV"] == 1
+    assert fused.ops[merged_by] == 1
     negative = [dense_feeds(12, x3=[[id], [0]]) for id in (-1, -2, -(2**63))]
     fused.assert_both_fail(*(dense_feeds(12, x3=[[0], [id]]) for id in (ROWS, 2**32, 2**63 - 1)))
     (fused.assert_both_fail if negative_fails else fused.assert_same)(*negative)
@@ -225,6 +232,36 @@ def test_siblings_may_have_different_batch_sizes(lookup):
     fused.assert_same(dense_feeds(12, x0=[[2]]))
 
 
+@pytest.mark.parametrize(
+    ("widths", "other_at", "unpacks"),
+    [((2,), 0, 0), ((2, 4), 24, 0), ((4, 6, 4), 0, 0), ((2, 4), 7, 2), ((7, 16), 0, 2)],
+)
+@pytest.mark.parametrize(
+    "embed",
+    [
+        lambda table, ids: tf.gather(table, ids[:, 0]),
+        lambda table, ids: tf.squeeze(tf.gather(table, ids), 1),
+        lambda table, ids: tf.reduce_mean(tf.gather(table, tf.tile(ids, [1, 3])), -2),
+    ],
+    ids=["vector", "squeezed", "pooled"],
+)
+def test_lookups_side_by_side_are_not_split_again(embed, widths, other_at, unpacks):
+    count = 24 * len(widths)
+
+    def build():
+        inputs = dense_inputs(count)
+        sized = zip(inputs, itertools.cycle(widths))
+        parts = [embed(table(n, width=width), ids) for n, (ids, width) in enumerate(sized)]
+        parts.insert(other_at * len(widths), tf.cast(inputs[0], tf.float32))
+        tf.concat(parts, -1, name="y")
+
+    fused = Fused(graph_def(build))
+    assert (fused.ops["SplitV"], fused.ops["Unpack"]) == (0, unpacks)
+    feeds = dense_feeds(count)
+    fused.assert_same(feeds, dict.fromkeys(feeds, np.zeros((0, 1))))
+    fused.assert_both_fail(dense_feeds(count, x3=[[0]], x5=[[0], [1], [2]]))
+
+
 def test_a_declared_batch_size_of_one_is_not_baked_in():
     def build():
         inputs = [placeholder(f"x{number}", tf.int64, [1, 1]) for number in range(12)]
@@ -245,7 +282,7 @@ def test_an_input_with_a_default_can_still_be_fed():
     model = gr.from_proto(before := concatenated(lookup, 12), inputs=["z3:0"], outputs=["y:0"])
     gr.run(model, "serve")
     feeds = {name: ids for name, ids in dense_feeds(12, z3=[[0], [4]]).items() if name != "x3:0"}
-    assert nodes_of(model, "SplitV")
+    assert len(nodes_of(model, "GatherV2")) == 1
     assert_same_values(run_graph(before, "y:0", feeds), run_graph(model.to_proto(), "y:0", feeds))
 
 
@@ -329,7 +366,7 @@ def test_joining_tables_reads_none_of_them():
     for node in nodes_of(model, "GatherV2"):
         node.inputs[0].node.attrs["value"] = gr.Tensor.lazy(gr.DType.FLOAT32, (10**5, 2), refuse)
     gr.run(model, "fuse_embeddings")
-    assert len(nodes_of(model, "SplitV")) == 1
+    assert len(nodes_of(model, "GatherV2")) == 1
 
 
 def test_a_table_with_another_reader_is_not_copied():

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
-from graphrewrite.passes.fusion._embeddings.ids import Lanes, Terms
+from graphrewrite.passes.fusion._embeddings.columns import Column
+from graphrewrite.passes.fusion._embeddings.ids import AlignedLanes, Lanes, Terms
 from graphrewrite.passes.fusion._embeddings.siblings import JoinedTable, Lookup
 from graphrewrite.passes.fusion._patterns import literal, readers, view
 from graphrewrite.pipeline.context import Context
@@ -22,8 +23,18 @@ class _Pooling(NamedTuple):
     """A Reshape or a reduction that treats each example by itself, and so can precede the split."""
 
     op: str
-    operand: tuple[int, ...]
+    operand: tuple[int, ...]  # The shape of an example, or the axes.
     keep_dims: bool = False
+
+    def apply(self, b: Builder, rows: Value, *, lanes: tuple[int, ...] = ()) -> Value:
+        """With `lanes`, the rows have a further axis of that size behind the batch."""
+        result: Value
+        if self.op == "Reshape":
+            result = b.Reshape(rows, [-1, *lanes, *self.operand])
+        else:
+            axes = [axis + len(lanes) for axis in self.operand]
+            result = getattr(b, self.op)(rows, axes, keep_dims=self.keep_dims)
+        return result
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -32,9 +43,12 @@ class DenseLookup(Lookup):
 
     rank: int
     pooling: _Pooling | None
+    column: Column | None
 
     @classmethod
-    def match(cls, node: Node, terms: Terms, ctx: Context) -> DenseLookup | None:
+    def match(
+        cls, node: Node, terms: Terms, columns: Mapping[Value, Column], ctx: Context
+    ) -> DenseLookup | None:
         """Matches a gather of rows from a constant."""
         match view(node.outputs[0]):
             case "Gather", [table, ids] if table.constant and len(table.constant.shape) > 1:
@@ -46,7 +60,7 @@ class DenseLookup(Lookup):
         is_static = dims is not None and None not in dims[1:]
         example = [size or 0 for size in (*(dims or ())[1:], *table.constant.shape[1:])]
         result, pooling = _pooled(node, example, ctx) if is_static else (node, None)
-        if any(reader.op == "SplitV" for reader in readers(result.outputs[0])):
+        if any(reader.op in ("SplitV", "Unpack") for reader in readers(result.outputs[0])):
             return None  # It is merged already.
         return cls(
             result=result,
@@ -58,22 +72,34 @@ class DenseLookup(Lookup):
             obstacle=None if is_static else "its ids have unknown sizes besides the first",
             rank=len(dims or ()),
             pooling=pooling,
+            column=columns.get(result.outputs[0]),
         )
 
     @classmethod
     def merged(
         cls, b: Builder, lookups: Sequence[DenseLookup], table: JoinedTable
     ) -> Sequence[Value]:
-        """Concatenates on the batch axis, on which the lookups need not agree."""
-        lanes = Lanes(b, [lookup.ids for lookup in lookups], lookups[0].rank)
+        """Concatenates on the batch axis, unless the lookups must agree on it."""
+        columns = {lookup: lookup.column for lookup in lookups if lookup.column}
+        if len(columns) == len(lookups) and len({c.concat for c in columns.values()}) == 1:
+            ordered = sorted(lookups, key=lambda one: (one.ids.form, columns[one].position))
+            results = dict(zip(ordered, _stacked(b, ordered, table), strict=True))
+            return [results[lookup] for lookup in lookups]
+        first = lookups[0]
+        lanes = Lanes(b, [lookup.ids for lookup in lookups], first.rank)
         rows = b.GatherV2(table.value(b), table.positions(lookups, lanes, check_sign=True), 0)
-        match lookups[0].pooling:
-            case _Pooling("Reshape", shape):
-                rows = b.Reshape(rows, shape)
-            case _Pooling(op, axes, keep_dims):
-                rows = getattr(b, op)(rows, axes, keep_dims=keep_dims)
-        results: Sequence[Value] = b.SplitV(rows, lanes.lengths, 0, num_split=len(lookups))
-        return results
+        rows = first.pooling.apply(b, rows) if first.pooling else rows
+        parts: Sequence[Value] = b.SplitV(rows, lanes.lengths, 0, num_split=len(lookups))
+        return parts
+
+
+def _stacked(b: Builder, lookups: Sequence[DenseLookup], table: JoinedTable) -> Sequence[Value]:
+    first = lookups[0]
+    lanes = AlignedLanes(b, [lookup.ids for lookup in lookups], first.rank)
+    rows = b.GatherV2(table.value(b), table.positions(lookups, lanes, check_sign=True), 0)
+    rows = first.pooling.apply(b, rows, lanes=(len(lookups),)) if first.pooling else rows
+    parts: Sequence[Value] = b.Unpack(rows, num=len(lookups), axis=1)
+    return parts
 
 
 def _pooled(gather: Node, example: list[int], ctx: Context) -> tuple[Node, _Pooling | None]:
@@ -86,9 +112,10 @@ def _pooled(gather: Node, example: list[int], ctx: Context) -> tuple[Node, _Pool
         case "Reshape" | "Squeeze", [x, *_] if x is rows and ctx.shape(reader.outputs[0]).rank:
             new = [size or 0 for size in (ctx.shape(reader.outputs[0]).dims or ())[1:]]
             if math.prod(new) == math.prod(example) > 0:
-                return reader, _Pooling("Reshape", (-1, *new))
+                return reader, _Pooling("Reshape", tuple(new))
         case "Sum" | "Mean" | "Max" as op, [x, axis] if x is rows and literal(axis):
             axes = literal(axis) if isinstance(literal(axis), list) else [literal(axis)]
-            if all(axis % (1 + len(example)) for axis in axes):
+            axes = [axis % (1 + len(example)) for axis in axes]
+            if all(axes):
                 return reader, _Pooling(op, tuple(axes), reader.attrs["keep_dims"])
     return gather, None

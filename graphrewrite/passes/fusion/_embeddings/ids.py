@@ -171,7 +171,7 @@ class Lanes:
         """All the ids, as int64."""
         b = self._b
         parts = [
-            self._compute(number, run) if len(run) > 1 else run[0].value
+            self._compute(number, run) if len(run) > 1 else self._join([run[0].value])
             for number, run in enumerate(self._runs)
         ]
         return self._concat(
@@ -229,10 +229,10 @@ class Lanes:
     def _spread_in_run(self, run: int, scalars: list[Any], dtype: DType | None) -> Value:
         """Like `spread`, for scalars or literals that only the lanes of one run have."""
         padded = scalars[:1] * sum(map(len, self._runs[:run])) + scalars
-        if isinstance(scalars[0], Value):
-            return self._spread(self._b.Pack(padded), self._lane_of_row_by_run[run])
-        assert dtype is not None
-        return self._spread(np.array(padded, dtype.numpy), self._lane_of_row_by_run[run])
+        return self._spread(self._vector(padded, dtype), self._lane_of_row_by_run[run])
+
+    def _vector(self, scalars: list[Any], dtype: DType | None) -> Any:
+        return np.array(scalars, dtype.numpy) if dtype else self._b.Pack(scalars)
 
     def _compute(self, run: int, terms: tuple[Term, ...]) -> Value:
         if (run, terms) not in self._computed:
@@ -249,7 +249,7 @@ class Lanes:
                 return b.constant(literals[0], first.value.dtype)
             return self._spread_in_run(run, literals, first.value.dtype)
         if not first.operands:
-            return self._concat(values)
+            return self._join(values)
         columns = zip(*(term.operands for term in terms), strict=True)
         operands = [self._compute(run, column) for column in columns]
         result: Value
@@ -278,8 +278,35 @@ class Lanes:
         buckets = b.Bitcast(b.FloorMod(hashes, divisors), type=DType.INT64)
         return buckets
 
-    def _concat(self, values: list[Value]) -> Value:
-        return self._b.ConcatV2(values, 0) if len(values) > 1 else values[0]
+    def _join(self, lanes: list[Value]) -> Value:
+        return self._concat(lanes)
+
+    def _concat(self, runs: list[Value], axis: int = 0) -> Value:
+        return self._b.ConcatV2(runs, axis) if len(runs) > 1 else runs[0]
+
+
+class AlignedLanes(Lanes):
+    """Lanes of one batch size. They are stacked on a new axis 1, and so need no lengths."""
+
+    def __init__(self, b: Builder, terms: Sequence[Term], rank: int) -> None:
+        super().__init__(b, terms, rank + 1)
+
+    def spread(self, per_lane: Any) -> Value:
+        shape = (-1, *[1] * (self._rank - 2))
+        if isinstance(per_lane, Value):
+            spread: Value = self._b.Reshape(per_lane, shape)
+            return spread
+        return self._b.constant(per_lane.reshape(shape))
+
+    def _spread_in_run(self, run: int, scalars: list[Any], dtype: DType | None) -> Value:
+        return self.spread(self._vector(scalars, dtype))
+
+    def _join(self, lanes: list[Value]) -> Value:
+        stacked: Value = self._b.Pack(lanes, axis=1)
+        return stacked
+
+    def _concat(self, runs: list[Value], axis: int = 1) -> Value:
+        return super()._concat(runs, axis)
 
 
 def first_sizes(b: Builder, shapes: Sequence[Value], rank: int) -> Value:
