@@ -13,6 +13,7 @@ from graphrewrite.escaping import printable
 _CELL_STYLE = "vertical-align:top;padding:0.2em 0.7em;"
 _NUMBER_STYLE = "white-space:pre;text-align:right"
 _TEXT_STYLE = "white-space:pre-wrap;text-align:left"
+_CODE_CELL_STYLE = ";font-family:monospace;overflow-wrap:anywhere"  # Names can be very long.
 _CODE_STYLE = "white-space:pre-wrap;overflow-wrap:anywhere;margin:0.3em 0"
 
 
@@ -43,7 +44,7 @@ class Table:
         cells = []
         for column, cell in enumerate(row):
             layout = _NUMBER_STYLE if column in self.numeric else _TEXT_STYLE
-            font = ";font-family:monospace" if column in self.code and tag == "td" else ""
+            font = _CODE_CELL_STYLE if column in self.code and tag == "td" else ""
             cells.append(f'<{tag} style="{_CELL_STYLE}{layout}{font}">{escape(cell)}</{tag}>')
         return f"<tr>{''.join(cells)}</tr>"
 

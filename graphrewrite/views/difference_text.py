@@ -76,7 +76,8 @@ def _lines(changes: Sequence[Change], in_full: bool) -> Iterator[str]:
 def _rows(changes: Sequence[Change], in_full: bool) -> Iterator[list[str]]:
     for mark, shown, rest in _by_kind(changes, in_full):
         for change in shown:
-            before, after = change.before or "", change.after or ""
+            named = f"{change.node} = "  # The row has the name already.
+            before, after = ((t or "").removeprefix(named) for t in (change.before, change.after))
             if before == after:
                 after = "other contents"
             yield [
