@@ -58,6 +58,7 @@ def test_tensorflow_is_always_required(metadata):
     assert metadata["version"] == gr.__version__
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="it knows the providers of few packages")
 def test_every_imported_package_is_required(metadata):
     providers = importlib.metadata.packages_distributions()
     required = names(metadata["install_requires"])

@@ -11,6 +11,7 @@ import pytest
 import graphrewrite as gr
 from tests.support import saving_ways
 from tests.support.loaders import LOADERS, assert_same_values, run_saved_model
+from tests.support.versions import HAS_KERAS_3
 
 CALLS = [("serving_default", {"x": saving_ways.X})] * 2
 CASES = {way.__name__: (way, states) for way, states in saving_ways.WAYS.items()}
@@ -35,6 +36,8 @@ def rewritten(source, passes, target):
 
 @pytest.mark.parametrize("case", CASES)
 def test_exit_0_means_that_the_model_works(case, tmp_path):
+    if case.startswith("keras_3") and not HAS_KERAS_3:
+        pytest.skip("needs Keras 3")
     way, states = CASES[case]
     (folder := tmp_path / "sources").mkdir()
     way(states, folder, str(source := folder / "model"))

@@ -4,6 +4,7 @@ import pytest
 
 from tests.generated import interface_edits, models, oracle, properties, saved_models
 from tests.support import loaders
+from tests.support.versions import needs_keras_3
 
 EVERY_STATEMENT = tuple((s.__name__, seed) for seed, s in enumerate(models.STATEMENTS))
 SPECIAL_STATEMENTS = tuple((s.__name__, seed) for seed, s in enumerate(models.SPECIAL_STATEMENTS))
@@ -63,10 +64,11 @@ def test_special_statements_give_their_passes_work():
 @pytest.mark.parametrize(
     ("statements", "traits", "pipeline"),
     [
-        (
+        pytest.param(
             ["gelu", "layer_norm", "attention", "recurrent"],
             ("any_length", "stateful"),
             [*properties.FREEZING, *properties.FUSIONS],
+            marks=needs_keras_3,
         ),
         (
             ["dilated_convolution", "tensor_array", "sparse_embeddings", "cudnn_rnn"],

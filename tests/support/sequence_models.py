@@ -44,7 +44,7 @@ def rewritten(source, passes, feeds, *, loaders=LOADERS, atol=2e-5):
     """The model and the report, after checking its answers and that a second run is idle."""
     model = gr.load(source)
     report = gr.run(model, passes)
-    assert not [problem for problem in model.check() if problem.is_error]
+    assert not [problem for problem in model.check() if problem.severity == "error"]
     result = source.with_name(f"{source.name}.out")
     gr.save(model, result, overwrite=True)
     calls = [("serving_default", feed) for feed in feeds]

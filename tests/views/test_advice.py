@@ -9,6 +9,7 @@ import tensorflow as tf
 
 import graphrewrite as gr
 from tests.support.loaders import run_saved_model
+from tests.support.versions import needs_keras_3
 
 ROWS = tf.TensorSpec((None, 600), name="x")
 X = np.ones((1, 600), np.float32)
@@ -44,6 +45,7 @@ def test_an_export_can_be_made_faster_and_smaller(heavy, follow, keyword):
     assert commands(heavy)[-1].startswith("graphrewrite convert ")
 
 
+@needs_keras_3
 def test_a_model_that_only_python_can_run_is_repaired(tmp_path, follow):
     model = keras.Sequential([keras.Input((600,), name="x"), keras.layers.Dense(1)])
     tf.saved_model.save(model, str(tmp_path / "saved"))

@@ -10,6 +10,7 @@ from tests.support import saving_ways
 from tests.support.loaders import LOADERS, assert_same_values, run_saved_model
 from tests.support.saving_ways import SPEC, X
 from tests.support.tf1 import switch_and_merge
+from tests.support.versions import needs_keras_3
 
 v1 = tf.compat.v1
 
@@ -48,7 +49,7 @@ def keras_export(tmp_path_factory):
     x, z = keras.Input((4,), name="x"), keras.Input((4,), name="a")
     hidden = keras.layers.Dense(5000)(x - 2 * z)
     model = keras.Model([x, z], [keras.layers.Dense(2)(hidden), hidden])
-    model.export(path := tmp_path_factory.mktemp("keras"), verbose=False)
+    model.export(path := tmp_path_factory.mktemp("keras"))
     return model, path
 
 
@@ -95,6 +96,7 @@ def test_new_state_replaces_the_object_graph_and_the_report_names_the_loss(modul
     assert_answers(tmp_path / "out", {"y": X * 9})
 
 
+@needs_keras_3
 def test_a_served_keras_model_is_the_same_layer_with_one_network(keras_export, tmp_path):
     model, path = keras_export
     rewritten(path, "serve", out := tmp_path / "out")
@@ -119,6 +121,7 @@ def test_a_keras_endpoint_follows_its_signature(keras_export, tmp_path):
     np.testing.assert_allclose(actual, keras_model([X / 2, X])[0], atol=1e-4)
 
 
+@needs_keras_3
 def test_portable_keeps_the_top_graph_flat_and_its_weights_once(keras_export, tmp_path):
     rewritten(keras_export[1], "portable", out := tmp_path / "out")
     assert not list(gr.load(out).graph.find("PartitionedCall", "StatefulPartitionedCall"))
@@ -193,10 +196,11 @@ def test_a_served_model_with_a_table_loads_in_graph_mode(tmp_path):
 def doubler(tmp_path):
     x = keras.Input((1,), name="x")
     dense = keras.layers.Dense(1, kernel_initializer=keras.initializers.Constant(2))
-    keras.Model(x, dense(x)).export(str(tmp_path / "doubler"), verbose=False)
+    keras.Model(x, dense(x)).export(str(tmp_path / "doubler"))
     return tmp_path / "doubler"
 
 
+@needs_keras_3
 def test_an_endpoint_never_answers_without_the_edit_of_its_signature(doubler, tmp_path):
     weight = tf.Variable(10.0)
     scale = tf.function(lambda x: {"y": x * weight}, [tf.TensorSpec([None, 1], name="x")])
@@ -207,6 +211,7 @@ def test_an_endpoint_never_answers_without_the_edit_of_its_signature(doubler, tm
     assert tf.nest.flatten(keras.layers.TFSMLayer(str(joined))(np.ones((1, 1), "f"))) == [20]
 
 
+@needs_keras_3
 def test_an_endpoint_outlasts_its_signature_in_a_second_command(doubler):
     served = after(doubler, "keep_signatures(names=['serving_default']),serve", "serve")
 

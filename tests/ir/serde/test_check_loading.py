@@ -9,6 +9,7 @@ import graphrewrite as gr
 from graphrewrite.runtime.checkpoint import bundle
 from tests.support import saving_ways as ways
 from tests.support.loaders import LOADERS, assert_same_values, run_saved_model
+from tests.support.versions import needs_keras_3
 
 v1 = tf.compat.v1
 SHARD = "variables/variables.data-00000-of-00001"
@@ -47,7 +48,7 @@ def test_a_meta_graph_without_a_checkpoint_has_no_fault(tmp_path):
 @pytest.mark.parametrize(
     ("way", "state"),
     [
-        (ways.keras_3_save, ways.static_table),
+        pytest.param(ways.keras_3_save, ways.static_table, marks=needs_keras_3),
         (ways.without_saver, ways.mutable_table),
         (ways.module, ways.anonymous_table),
     ],

@@ -31,6 +31,8 @@ OTHERS = {
 
 def test_every_spelling_runs_in_tflite(tmp_path):
     functions = GELUS | OTHERS
+    if tf.__version__.startswith("2.15."):  # Its TFLite has no such type.
+        del functions["bfloat16"]
 
     def function(x):  # An offset for each, so that they share no node.
         return {name: f(x + i / 8) for i, (name, f) in enumerate(functions.items())}

@@ -12,6 +12,7 @@ import tf_keras
 import graphrewrite as gr
 from tests.support.graphs import nodes_of, rewritten
 from tests.support.loaders import LOADERS, assert_same_values, run_saved_model
+from tests.support.versions import HAS_KERAS_3
 
 v1 = tf.compat.v1
 WORDS = [b"", b"a", b"b", b"c", b"unknown", b"\xff", b"a word that is too long to be held inline"]
@@ -197,7 +198,7 @@ def test_dense_features_over_dense_inputs(tmp_path, seed):
 def test_keras_layers(tmp_path, seed, library):
     choose, layers = random.Random(seed).choice, library.layers
     # Keras 3 counts a negative id from the end of its table.
-    ids = [1, ROWS - 1, *([-1, -ROWS] if library is keras else [])]
+    ids = [1, ROWS - 1, *([-1, -ROWS] if library is keras and HAS_KERAS_3 else [])]
     kinds = [
         ("string", WORDS, lambda: layers.Hashing(choose([3, 5, ROWS]))),
         ("string", WORDS, lambda: layers.Hashing(ROWS, mask_value="", salt=choose([None, 1]))),

@@ -7,6 +7,7 @@ import graphrewrite as gr
 from graphrewrite.testing import assert_pass_contract
 from tests.support.graphs import export, graph_def, nodes_of, placeholder, reasons, rewritten
 from tests.support.loaders import assert_same_results, assert_same_values, run_graph
+from tests.support.versions import needs_keras_3
 
 v1 = tf.compat.v1
 
@@ -46,6 +47,7 @@ def network(keras, policy="float32"):
     return keras.Model(x, layers.Softmax(dtype="float32")(h))
 
 
+@needs_keras_3
 def test_down_and_up_again_on_inputs_in_the_hundreds(tmp_path):
     tf.keras.utils.set_random_seed(0)
     network(tf.keras).export(source := tmp_path / "in")
