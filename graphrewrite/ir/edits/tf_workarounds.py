@@ -23,13 +23,18 @@ def apply_workarounds(changes: Changes[Node]) -> None:
     _separate_results(changes)
     edited = (*changes.added, *changes.changed, *changes.released)
     for graph in dict.fromkeys(node._graph for node in edited):
-        _separate_device_indices(graph)
-        _guard_effects_of_cases(graph)
-        _guard_doubled_switch_outputs(graph)
-        _guard_ordered_gathers(graph)
-        _tie_unread_enters_to_loop(graph)
-        if isinstance(graph, Function):
-            _store_producers_first(graph)
+        apply_workarounds_to(graph)
+
+
+def apply_workarounds_to(graph: Graph) -> None:
+    """A pass that must see every node, those that these add too, calls this first."""
+    _separate_device_indices(graph)
+    _guard_effects_of_cases(graph)
+    _guard_doubled_switch_outputs(graph)
+    _guard_ordered_gathers(graph)
+    _tie_unread_enters_to_loop(graph)
+    if isinstance(graph, Function):
+        _store_producers_first(graph)
 
 
 def needs_distinct_results(graph: Graph) -> bool:

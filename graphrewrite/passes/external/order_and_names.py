@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.edits.spelling import store_sorted
+from graphrewrite.ir.edits.tf_workarounds import apply_workarounds_to
 from graphrewrite.ir.query.node_facts import is_known_by_name
 from graphrewrite.ir.types import op_families
 from graphrewrite.pipeline.base import GraphPass
@@ -34,6 +35,7 @@ class ObfuscateNames(GraphPass):
     """
 
     def run(self, graph: Graph, ctx: Context) -> None:
+        apply_workarounds_to(graph)
         nodes = dict.fromkeys(node for node in graph if not is_known_by_name(node))
         free = (name for name in _short_names() if name not in graph or graph[name] in nodes)
         names = list(itertools.islice(free, len(nodes)))

@@ -61,3 +61,12 @@ def test_grappler_loses_the_effects_of_a_case_that_it_folds():
     before = graph_def(build)
     assert count_after_one_run(with_workarounds(before)) == 1
     assert count_after_one_run(before) == 0
+
+
+def test_the_nodes_of_a_workaround_get_obfuscated_names_too():
+    def build():
+        _, true = tf.raw_ops.Switch(data=placeholder("x"), pred=placeholder("p", tf.bool))
+        tf.raw_ops.AddN(inputs=[true, true], name="y")
+
+    after = gr.rewrite(graph_def(build), "obfuscate_names", outputs=["y"])
+    assert {node.op: node.name for node in after.node}["Identity"] in "01"
