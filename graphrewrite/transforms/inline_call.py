@@ -19,6 +19,7 @@ from graphrewrite.ir.model import Model
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import (
     API_IMPLEMENTS,
+    GRADIENT_OP_TYPE,
     IMPLEMENTS,
     MUST_COMPILE,
     NO_INLINE,
@@ -54,8 +55,8 @@ def protection(call: Call) -> str | None:
 class Inliner:
     """Make one for a whole pass: it looks at the model once, and each call then costs its size."""
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, model: Model, *, keeps_gradients: bool = True) -> None:
+        self._model, self._keeps_gradients = model, keeps_gradients
         self._effects = Effects.of(model)
         self._deps = ControlDeps(self._effects)
         calls = CallGraph.of(model)
@@ -96,6 +97,8 @@ class Inliner:
         )
         for original, copy in copies.items():
             _place(copy, call)
+            if not self._keeps_gradients:
+                copy.attrs.pop(GRADIENT_OP_TYPE, None)
             if _is_entry(original, with_constants=is_conditional):
                 copy.add_control_inputs(start)
         change_op.join_contexts(copies.values(), like=node)
@@ -128,7 +131,7 @@ class Inliner:
             raise EditError("its function leads into a recursion")
         if node.can_be_fed:
             raise EditError("it can be fed")
-        if has_custom_gradient(call):
+        if self._keeps_gradients and has_custom_gradient(call):
             raise EditError("it has a custom gradient")
         if loose_effects(function, self._effects):
             raise EditError("its function has an effect that nothing waits for")

@@ -10,6 +10,7 @@ from tensorflow.python.util import _pywrap_transform_graph
 
 import graphrewrite as gr
 from tests.support import corpus
+from tests.support.graphs import graph_def, placeholder
 from tests.support.loaders import assert_same_values, run_graph
 from tests.support.tf1 import switch_and_merge
 
@@ -222,3 +223,22 @@ def test_the_corpus(transform, entry, recipe):
     for fetches, feeds in corpus.calls(entry).values():
         expected, actual = (run_graph(each, fetches, feeds) for each in (theirs, ours))
         assert_same_values(expected, actual, rtol=1e-4, atol=1e-5)
+
+
+def test_a_constant_that_xla_compiles_is_not_quantized():
+    def build():
+        product = tf.function(lambda x: x * IMAGE, jit_compile=True, autograph=False)
+        tf.multiply(product(placeholder("x", shape=IMAGE.shape)), IMAGE, name="y")
+
+    after = gr.rewrite(graph_def(build), "quantize_weights(minimum_size=4)", outputs=["y"])
+
+    assert ops(after)["Dequantize"] == 1
+    np.testing.assert_allclose(run_graph(after, "y:0", {"x:0": 1 / IMAGE}), IMAGE, atol=0.03)
+
+
+def test_an_input_that_loses_its_default_gets_a_warning():
+    model = gr.from_proto(graph_def(lambda: -v1.placeholder_with_default(1.0, [], "rate")))
+
+    (report,) = gr.run(model, "strip_unused_nodes").passes
+
+    assert list(report.warnings) == ["'rate' loses its default, and must now be fed."]

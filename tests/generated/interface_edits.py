@@ -85,8 +85,9 @@ def narrowed(model, pipeline):
     if KEEP in pipeline or EXTRACT in pipeline:
         calls = [(key, feeds) for key, feeds in calls if key == "main"]
     if STRIP in pipeline and model.recipe.layout == "graph_def":  # Inner inputs must now be fed.
-        inputs = set(model.interface.get("inputs", ()))
         ops = {f"{node.name}:0": node.op for node in model.graph_def.node}
+        undeclared = [name for name, op in ops.items() if op == "PlaceholderWithDefault"]
+        inputs = set(model.interface.get("inputs") or undeclared)
         keeps_names = all(ops.get(name) in _WITH_ONE_OUTPUT for name in inputs)
         calls = [
             (asked, feeds)

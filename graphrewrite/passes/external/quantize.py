@@ -8,13 +8,16 @@ from typing import ClassVar
 
 import numpy as np
 
+from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.errors import EditError, UsageError
 from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.types.attr_names import CLUSTER_ATTRS
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import Array, Tensor, stored_bytes
-from graphrewrite.pipeline.base import GraphPass, Guarantee
+from graphrewrite.pipeline.base import GraphPass, Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
 
 _MIN_ROUNDED_SIZE = 16
@@ -53,7 +56,7 @@ class RoundWeights(GraphPass):
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuantizeWeights(GraphPass):
+class QuantizeWeights(ModelPass):
     """Stores large float32 constants in eight bits, each behind a Dequantize.
 
     A tensor has one range, which includes zero. `compress_weights` has one for each channel, and so
@@ -67,8 +70,16 @@ class QuantizeWeights(GraphPass):
 
     minimum_size: int = 1024
 
-    def run(self, graph: Graph, ctx: Context) -> None:
+    def run(self, model: Model, ctx: Context) -> None:
+        compiled = CallGraph.of(model).compiled_by_xla()
+        for graph in model.graphs:
+            self._quantize(graph, ctx, is_compiled=graph in compiled)
+
+    def _quantize(self, graph: Graph, ctx: Context, *, is_compiled: bool) -> None:
         for node, weights in _weights(graph, max(self.minimum_size, 2), ctx):
+            if is_compiled or any(name in node.attrs for name in CLUSTER_ATTRS):
+                ctx.skip(node, "XLA compiles it, and lacks this mode of Dequantize")
+                continue
             low, high = _widened(
                 min(weights.min(), np.float32(0)), max(weights.max(), np.float32(0))
             )

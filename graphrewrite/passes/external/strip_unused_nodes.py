@@ -43,6 +43,8 @@ class StripUnusedNodes(ModelPass):
         for value, (old, new) in shapes.items():
             for node in () if are_compatible(old, new) else ancestors([value.node], _consumers):
                 node.attrs.pop(OUTPUT_SHAPES, None)
+            if value.node.op == "PlaceholderWithDefault":
+                ctx.warn(f"'{value.node.name}' loses its default, and must now be fed.")
             cuts[value] = cut_to_placeholder(value, new)
         if moved := {old: new for old, new in cuts.items() if old is not new}:
             for side in (endpoint.top.inputs, endpoint.top.outputs):

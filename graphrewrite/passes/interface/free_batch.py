@@ -37,7 +37,7 @@ class FreeBatch(ModelPass):
     loop, and a warning names the op that may mix rows. All rows must then give the same shape.
 
     An output whose first axis is not the old batch gets the batch as a new first axis. One that
-    depends on no batched input stays as it is.
+    depends on no batched input stays as it is. The signatures lose any custom gradients.
 
     Options:
         inputs: The inputs whose first axis is the batch, named as for `bind_inputs`. By default,
@@ -104,7 +104,7 @@ def _readers(nodes: Iterable[Node]) -> Iterable[Node]:
 
 
 def _inline_readers(inputs: Iterable[Value], ctx: Context) -> None:
-    inliner = Inliner(ctx.model)
+    inliner = Inliner(ctx.model, keeps_gradients=False)
     pending = deque(_readers(value.node for value in inputs))
     while pending:
         node = pending.popleft()

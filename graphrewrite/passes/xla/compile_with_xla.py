@@ -20,6 +20,7 @@ from graphrewrite.ir.model import Model
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import LOWERED, MUST_COMPILE
 from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.shapes import are_compatible
 from graphrewrite.passes.xla._compilable import Compilable
 from graphrewrite.passes.xla.form_xla_clusters import FormXlaClusters
 from graphrewrite.pipeline.base import Guarantee, ModelPass
@@ -131,11 +132,21 @@ class _Compiler:
         for node in nodes:
             if node.op == "Const" or _plain_callee(node):
                 continue
-            if not (obstacle := self._compilable.obstacle(node)):
+            if not (obstacle := self._compilable.obstacle(node) or self._changing_shape(node)):
                 candidates.add(node)
             elif _is_heavy(node) or node.op in _WORTH_A_REASON:
                 self._ctx.skip(node, obstacle)
         return candidates
+
+    def _changing_shape(self, node: Node) -> str | None:
+        """A trial would show this too, but not every model can be tried."""
+        shape = self._ctx.shape
+        for inner in _with_callees([node]):
+            if inner.op in op_families.WHILES and (loop := Call.of(inner)):
+                pairs = zip(loop.operands, loop.functions[1].results, strict=False)
+                if not all(are_compatible(shape(first), shape(later)) for first, later in pairs):
+                    return "a variable of its loop changes its shape"
+        return None
 
     def _is_chosen_loop(self, node: Node) -> bool:
         is_loop = any(inner.op in op_families.WHILES for inner in _with_callees([node]))

@@ -169,3 +169,17 @@ def test_an_input_that_a_nested_call_only_returns_keeps_its_shape(tmp_path):
     for loader in LOADERS:
         (got,) = run_saved_model(tmp_path / "free", [("serving_default", {"x": x, "n": 7})], loader)
         assert_same_values({"n": np.float32(7), "y": x - x.mean(1, keepdims=True)}, got, **CLOSE)
+
+
+def test_a_custom_gradient_does_not_hide_that_rows_stay_apart(tmp_path):
+    def function(x, n):
+        return {"y": tf.nn.silu(tf.reshape(x, [1, 3]) * n), "n": n}
+
+    specs = tf.TensorSpec([1, 3], name="x"), tf.TensorSpec([], name="n")
+    free, _ = rewritten(export(tmp_path / "fixed", function, *specs), "free_batch")
+
+    assert not is_mapped(gr.load(free))
+    x = normal(4, 3)
+    for loader in LOADERS:
+        (got,) = run_saved_model(free, [("serving_default", {"x": x, "n": 2})], loader)
+        assert_same_values({"n": np.float32(2), "y": tf.nn.silu(x * 2).numpy()}, got, **CLOSE)

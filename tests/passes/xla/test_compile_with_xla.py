@@ -112,3 +112,15 @@ def test_a_loop_that_xla_turns_out_not_to_compile_stays():
 
     assert not report.changed
     assert "XLA then fails" in report.warnings[0]
+
+
+def test_a_loop_whose_variable_changes_its_shape_gets_a_reason():
+    with tf.Graph().as_default() as graph:
+        x = tf.compat.v1.placeholder(tf.float32, [2, 2], name="x")
+        shapes = (tf.TensorShape([]), tf.TensorShape([None, 2]))
+        loop = tf.while_loop(lambda i, _: i < 2, lambda i, _: (i + 1, -x), (0, x[:1]), shapes)
+        tf.identity(loop[1], name="y")
+
+    report = gr.run(gr.from_proto(graph.as_graph_def(), outputs=["y"]), "compile_with_xla")
+
+    assert reasons(report, "compile_with_xla") == {"a variable of its loop changes its shape"}
