@@ -26,6 +26,16 @@ from graphrewrite.writers.extra_files import check_extra_file
 DEFAULT_DEPTH = 3
 
 _DRAWING_FORMATS = ("svg", "png", "dot")
+# Like the approximate passes they change nearly any model, and each change costs another copy.
+_NOT_TRIED = {
+    *("add_signature", "add_warmup", "compile_with_xla", "obfuscate_names"),
+    *("remove_control_dependencies", "sort_by_execution_order", "strip_unused_nodes"),
+}
+# These change most exports. Tried last, they leave one copy, indexed once, to all the others.
+_TRIED_LAST = {
+    *("add_default_attrs", "assign_const_devices", "clear_devices", "freeze_variables", "grappler"),
+    *("inline_functions", "merge_duplicates", "prune", "remove_identities", "simplify_ops"),
+}
 _MIN_NODES = 10
 
 
@@ -67,7 +77,7 @@ def inspect(
     summary = summarize(model)
     progress.report("Trying the passes")
     passes = passes_without_options(_worth_trying(table))
-    forecasts = forecast(model, passes)
+    forecasts = forecast(model, sorted(passes, key=lambda step: step.name in _TRIED_LAST))
     return Inspection(
         _summary=summary,
         _forecasts=[(step, forecasts[step.name]) for step in passes],
@@ -155,11 +165,8 @@ def draw(
 
 
 def _worth_trying(table: PassTable) -> list[type[Step]]:
-    """Not the passes of installed packages, which may be slow to import.
-
-    Nor those that change nearly any model, and read all of its weights or run it before they do.
-    """
-    built_in = (step for name, step in table.built_in.items() if name != "add_warmup")
+    """Not the passes of installed packages, which may be slow to import."""
+    built_in = (step for name, step in table.built_in.items() if name not in _NOT_TRIED)
     return [*(s for s in built_in if s.guarantee != "approximate"), *table.plugged_in.values()]
 
 
