@@ -167,6 +167,7 @@ def _tf1(states, folder, save):
     with tf.Graph().as_default(), v1.Session() as session:
         x = v1.placeholder(tf.float32, [None, 4], name="x")
         y = tf.identity(build(states, folder)[1](x), name="y")
+        v1.train.get_or_create_global_step()  # A Saver refuses a graph without variables.
         session.run([v1.global_variables_initializer(), v1.get_collection("filling")])
         save(session, x, y)
 
