@@ -33,8 +33,8 @@ _NOT_TRIED = {
 }
 # These change most exports. Tried last, they leave one copy, indexed once, to all the others.
 _TRIED_LAST = {
-    *("add_default_attrs", "assign_const_devices", "clear_devices", "freeze_variables", "grappler"),
-    *("inline_functions", "merge_duplicates", "prune", "remove_identities", "simplify_ops"),
+    *("add_default_attrs", "assign_const_devices", "clear_devices", "freeze_variables"),
+    *("inline_functions", "merge_duplicates", "prune", "remove_identities"),
 }
 _MIN_NODES = 10
 

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from graphrewrite.errors import Error
+from graphrewrite.ir.core.module import recording
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.journal import Changes
 from graphrewrite.ir.model import Model
@@ -44,9 +45,10 @@ def forecast(model: Model, passes: Iterable[Pass]) -> dict[str, Forecast]:
     copy = None
     for step in passes:
         copy = copy or model.copy()
-        results[step.name] = _try(copy, step)
-        if results[step.name] is not Forecast.NO_CHANGE:  # Only an untouched copy is used again.
-            copy = None
+        with recording(copy) as changes:
+            result = results[step.name] = _try(copy, step)
+        if changes or result in (Forecast.CHANGE, Forecast.FAILS):
+            copy = None  # Only an untouched copy is used again.
     return results
 
 

@@ -43,7 +43,7 @@ def withheld() -> Iterator[None]:
 
 
 def check_not_withheld() -> None:
-    """Call it before starting a process that imports TensorFlow."""
+    """Call it before starting a process that imports TensorFlow, or work that will need it."""
     if _is_withheld:
         raise Withheld
 

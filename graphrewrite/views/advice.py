@@ -28,7 +28,7 @@ def advise(model: Model, summary: Summary, forecasts: Mapping[str, Forecast]) ->
     def rewrite(passes: str) -> str:
         return command_for("rewrite", model, "OUT", f"--passes={_quoted(passes)}")
 
-    if _needs_repair(model):
+    if forecasts["repair_variables"] is not Forecast.NO_CHANGE and _needs_repair(model):
         yield Advice(
             "TF Serving and a Session cannot run it as it is.", rewrite("repair_variables")
         )

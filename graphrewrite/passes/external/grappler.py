@@ -23,7 +23,7 @@ from graphrewrite.ir.serde.swap_graph_def import exchange_graph_def
 from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER, LOWERED
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.runtime import grappler
+from graphrewrite.runtime import grappler, tf_import
 from graphrewrite.transforms.call_ordering import Fencer
 from graphrewrite.transforms.fold_conditionals import fold_conditionals
 from graphrewrite.transforms.inline_call import plain_call
@@ -72,6 +72,7 @@ class Grappler(ModelPass):
                 f"Grappler must know every op, and TensorFlow lacks {', '.join(unknown)}. "
                 "Load their library with --op_library."
             )
+        tf_import.check_not_withheld()  # A dry run ends here, with the model untouched.
         if warning := drop_object_graph(model):
             ctx.warn(warning)
         training_state.drop_bookkeeping(model, keeping=set(training_state.init_entries(model)))
