@@ -133,9 +133,8 @@ class _Child:
             process.kill()
 
         timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), expire)
-        timer.daemon = (
-            True  # If an interrupt keeps it from being cancelled, the exit must not wait.
-        )
+        # If an interrupt keeps it from being cancelled, the exit must not wait for it.
+        timer.daemon = True
         logged = os.fstat(self._log.fileno()).st_size
         try:
             timer.start()

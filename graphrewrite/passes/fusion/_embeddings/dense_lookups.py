@@ -26,13 +26,13 @@ class _Pooling(NamedTuple):
     operand: tuple[int, ...]  # The shape of an example, or the axes.
     keep_dims: bool = False
 
-    def apply(self, b: Builder, rows: Value, *, lanes: tuple[int, ...] = ()) -> Value:
-        """With `lanes`, the rows have a further axis of that size behind the batch."""
+    def apply(self, b: Builder, rows: Value, lane_axis: tuple[int, ...]) -> Value:
+        """`lane_axis` has the size of a further axis behind the batch, if the rows have one."""
         result: Value
         if self.op == "Reshape":
-            result = b.Reshape(rows, [-1, *lanes, *self.operand])
+            result = b.Reshape(rows, [-1, *lane_axis, *self.operand])
         else:
-            axes = [axis + len(lanes) for axis in self.operand]
+            axes = [axis + len(lane_axis) for axis in self.operand]
             result = getattr(b, self.op)(rows, axes, keep_dims=self.keep_dims)
         return result
 
@@ -85,21 +85,30 @@ class DenseLookup(Lookup):
             ordered = sorted(lookups, key=lambda one: (one.ids.form, columns[one].position))
             results = dict(zip(ordered, _stacked(b, ordered, table), strict=True))
             return [results[lookup] for lookup in lookups]
-        first = lookups[0]
-        lanes = Lanes(b, [lookup.ids for lookup in lookups], first.rank)
-        rows = b.GatherV2(table.value(b), table.positions(lookups, lanes, check_sign=True), 0)
-        rows = first.pooling.apply(b, rows) if first.pooling else rows
+        lanes = Lanes(b, [lookup.ids for lookup in lookups], lookups[0].rank)
+        rows = _rows(b, lookups, table, lanes)
         parts: Sequence[Value] = b.SplitV(rows, lanes.lengths, 0, num_split=len(lookups))
         return parts
 
 
 def _stacked(b: Builder, lookups: Sequence[DenseLookup], table: JoinedTable) -> Sequence[Value]:
-    first = lookups[0]
-    lanes = AlignedLanes(b, [lookup.ids for lookup in lookups], first.rank)
-    rows = b.GatherV2(table.value(b), table.positions(lookups, lanes, check_sign=True), 0)
-    rows = first.pooling.apply(b, rows, lanes=(len(lookups),)) if first.pooling else rows
+    lanes = AlignedLanes(b, [lookup.ids for lookup in lookups], lookups[0].rank)
+    rows = _rows(b, lookups, table, lanes, lane_axis=(len(lookups),))
     parts: Sequence[Value] = b.Unpack(rows, num=len(lookups), axis=1)
     return parts
+
+
+def _rows(
+    b: Builder,
+    lookups: Sequence[DenseLookup],
+    table: JoinedTable,
+    lanes: Lanes,
+    lane_axis: tuple[int, ...] = (),
+) -> Value:
+    """What all the lookups give, in one tensor."""
+    rows: Value = b.GatherV2(table.value(b), table.positions(lookups, lanes, check_sign=True), 0)
+    pooling = lookups[0].pooling
+    return pooling.apply(b, rows, lane_axis) if pooling else rows
 
 
 def _pooled(gather: Node, example: list[int], ctx: Context) -> tuple[Node, _Pooling | None]:

@@ -161,6 +161,8 @@ class Lanes:
     added only for what is asked for.
     """
 
+    _AXIS = 0
+
     def __init__(self, b: Builder, terms: Sequence[Term], rank: int) -> None:
         self._b, self._terms, self._rank = b, terms, rank
         self._runs = [tuple(run) for _, run in itertools.groupby(terms, lambda term: term.form)]
@@ -281,12 +283,14 @@ class Lanes:
     def _join(self, lanes: list[Value]) -> Value:
         return self._concat(lanes)
 
-    def _concat(self, runs: list[Value], axis: int = 0) -> Value:
-        return self._b.ConcatV2(runs, axis) if len(runs) > 1 else runs[0]
+    def _concat(self, runs: list[Value]) -> Value:
+        return self._b.ConcatV2(runs, self._AXIS) if len(runs) > 1 else runs[0]
 
 
 class AlignedLanes(Lanes):
     """Lanes of one batch size. They are stacked on a new axis 1, and so need no lengths."""
+
+    _AXIS = 1
 
     def __init__(self, b: Builder, terms: Sequence[Term], rank: int) -> None:
         super().__init__(b, terms, rank + 1)
@@ -302,11 +306,8 @@ class AlignedLanes(Lanes):
         return self.spread(self._vector(scalars, dtype))
 
     def _join(self, lanes: list[Value]) -> Value:
-        stacked: Value = self._b.Pack(lanes, axis=1)
+        stacked: Value = self._b.Pack(lanes, axis=self._AXIS)
         return stacked
-
-    def _concat(self, runs: list[Value], axis: int = 1) -> Value:
-        return super()._concat(runs, axis)
 
 
 def first_sizes(b: Builder, shapes: Sequence[Value], rank: int) -> Value:
