@@ -7,16 +7,18 @@ import contextlib
 import importlib
 import io
 import os
+import re
 import sys
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from absl import app, flags
 from absl.flags import argparse_flags
 
-from graphrewrite import __version__, urls
+from graphrewrite import __version__, input_files, urls
 from graphrewrite.cli.common import Exit, print_json, print_message
 from graphrewrite.cli.termination import Terminated, raise_on_termination
 from graphrewrite.errors import Error, ModelWarning, PassBug, UsageError, suggestion
@@ -39,6 +41,7 @@ COMMANDS = {
 }
 # As a shell reports a process that the signal ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
+_FLAG_FILE = re.compile(r"^\s*--?flagfile[=\n]\s*(.*\S)", re.MULTILINE)
 
 
 def main() -> NoReturn:
@@ -63,8 +66,8 @@ def main() -> NoReturn:
 
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     try:
-        argv = _with_flag_files(argv)
-        return _parse(argv)
+        given, argv = argv, _with_flag_files(argv)
+        return argparse.Namespace(**vars(_parse(argv)), flag_files=_flag_files(given))
     except _BadArguments as error:
         print_message(f"{error.program}: {error}\nSee `{error.program} --help`.")
         if "--json" in argv:
@@ -78,6 +81,16 @@ def _with_flag_files(argv: Sequence[str]) -> list[str]:
     except (flags.Error, UnicodeError) as error:
         cause = str(error).removeprefix("ERROR:: ")
         raise _BadArguments(f"cannot read the flag file: {cause}") from None
+
+
+def _flag_files(argv: Sequence[str]) -> list[str]:
+    """The files that absl has read, those that others name included. It does not list them."""
+    files = _FLAG_FILE.findall("\n".join(argv))
+    for name in files:  # Grows as files are read.
+        if (path := Path(os.path.expanduser(name))).is_file():
+            inner = _FLAG_FILE.findall(path.read_text(errors="replace"))
+            files += [each for each in inner if each not in files]
+    return list(map(os.path.expanduser, files))
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -113,7 +126,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def run_command(args: argparse.Namespace) -> int:
     try:
-        with _printing_warnings():
+        with _printing_warnings(), input_files.command_scope(vars(args)):
             return int(args.run(args))
     except BrokenPipeError:  # Not a success, since the verdict may have been another.
         return _PIPE_CLOSED

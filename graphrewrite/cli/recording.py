@@ -17,6 +17,7 @@ from graphrewrite.pipeline.base import Pass
 from graphrewrite.pipeline.report import PassReport, Report
 from graphrewrite.writers import atomic
 from graphrewrite.writers.extra_files import check_extra_file
+from graphrewrite.writers.saving import check_outside_input
 
 if TYPE_CHECKING:
     from graphrewrite.views.report_html import HtmlReport
@@ -81,7 +82,7 @@ class Recorder:
             )
         else:
             text = common.format_json(as_json)
-        atomic.write_file(self._args.report, text.encode())
+        self._write(self._args.report, text)
 
     def _check_file(self, path: str | Path, flag: str) -> None:
         check_extra_file(self._model, path, flag, output=self._args.output)
@@ -96,8 +97,13 @@ class Recorder:
                 raise UsageError(f"{folder} holds dumps. Choose another folder, or --overwrite.")
             for file in folder.iterdir():
                 if _DUMP_NAME.fullmatch(file.name) and file.is_file():
+                    check_outside_input(self._model, file)
                     file.unlink()
         self._dump(_FIRST_DUMP)
 
     def _dump(self, name: str) -> None:
-        atomic.write_file(Path(self._args.dump_dir, name), str(self._model).encode())
+        self._write(Path(self._args.dump_dir, name), str(self._model))
+
+    def _write(self, path: str | Path, text: str) -> None:
+        check_outside_input(self._model, path)  # A pass may have joined another model in.
+        atomic.write_file(path, text.encode())

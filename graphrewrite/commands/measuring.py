@@ -6,7 +6,7 @@ import dataclasses
 import json
 from collections.abc import Sequence
 
-from graphrewrite import progress, urls
+from graphrewrite import input_files, progress, urls
 from graphrewrite.api import resolve_pipeline
 from graphrewrite.execution.options import DEFAULT_TIMEOUT, Feeds, Options
 from graphrewrite.ir.model import Model
@@ -76,6 +76,7 @@ def bench(
     )
 
 
+@input_files.protected
 def profile(
     model: ModelOrPath,
     *,
@@ -107,6 +108,7 @@ def profile(
     return result
 
 
+@input_files.protected
 def tune(
     model: ModelOrPath,
     output: PathLike | None = None,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from graphrewrite import progress, urls
+from graphrewrite import input_files, progress, urls
 from graphrewrite.errors import UsageError
 from graphrewrite.gc_pause import collector_paused
 from graphrewrite.ir.query.printer import format_graph
@@ -104,6 +104,7 @@ def diff(
 
 
 @collector_paused()
+@input_files.protected
 def draw(
     model: ModelOrPath,
     output: PathLike | None = None,

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from graphrewrite import urls
 from graphrewrite.errors import Error, ModelError
 from graphrewrite.ir.storage.remote import Location, StagedSource, TemporaryFolder, reporting
-from graphrewrite.ir.storage.side_files import MESSAGE_FILES, Source, checkpoint_beside
+from graphrewrite.ir.storage.side_files import MESSAGE_FILES, VARIABLES, Source, checkpoint_beside
 
 SIDE_FOLDERS = ("variables", "assets", "assets.extra")
 
@@ -19,17 +21,40 @@ SIDE_FOLDERS = ("variables", "assets", "assets.extra")
 _VERSION_KEYS = ("size", "ETag", "etag", "generation", "mtime", "created")
 
 
+class _ListedLocation(Location):
+    """An archive's root has the empty path, and lists its members without a leading slash."""
+
+    @classmethod
+    def of(cls, url: str) -> Location:
+        location = super().of(url)
+        with reporting(url, "open"):
+            # `tar -C model .` puts a dot in front of every member.
+            is_archive = hasattr(location.fs, "dir_cache")
+            if is_archive and "." in location.fs.ls("", detail=False):
+                return replace(location, path=f"./{location.path}".rstrip("/"))
+        return location
+
+    def __truediv__(self, name: str) -> Location:
+        return super().__truediv__(name) if self.path else replace(self, path=name)
+
+    def files(self, *, depth: float = math.inf) -> list[str]:
+        if self.path:
+            return super().files(depth=depth)
+        return sorted(name.lstrip("/") for name in self.fs.find("") if name.count("/") < depth)
+
+
 class Download:
     """A local mirror of what is at a URL, in which only the model's own files are filled in."""
 
     def __init__(self, url: str) -> None:
         self._url = url
-        self._location = Location.of(url)
+        self._location = _ListedLocation.of(url)
         self._staging = TemporaryFolder()
         self._mirror = self._staging.path / "mirror"  # It stands for the parent of the URL.
         self._origins: list[Location] = []
         self._version: list[Any] = []
-        self.path = self._local(self._location.name or "model")
+        name = self._location.name
+        self.path = self._local(name if name not in ("", ".") else "model")
 
     @contextlib.contextmanager
     def reporting(self) -> Iterator[None]:
@@ -72,11 +97,23 @@ class Download:
             names = [f"{side}/{name}" for side in SIDE_FOLDERS for name in (folder / side).files()]
         elif kind == "meta_graph":
             names = folder.checkpoint_files(checkpoint_beside(file).name)
+        self._check_listed(file, kind, names)
         for name in names:
             (folder / name).download(self._local(name, under=file.parent))
             self._origins.append(folder / name)
         if names and _version_of(self._remote(file)) != self._version:
             raise ModelError(f"{self._url} was replaced while it was read. Try again.")
+
+    def _check_listed(self, file: Path, kind: str, names: list[str]) -> None:
+        """A web server may serve the weights and yet not list them."""
+        prefix = VARIABLES if kind == "saved_model" else checkpoint_beside(Path(file.name))
+        index = f"{prefix.as_posix()}.index"
+        is_unlisted = kind != "graph_def" and index not in names
+        if is_unlisted and (self._remote(file).parent / index).is_file():
+            raise ModelError(
+                f"{self._url} has a checkpoint, but its folder cannot be listed, so the model "
+                "would lose its weights. Copy it to a local folder first."
+            )
 
     def staged(self, source: Source) -> StagedSource:
         url = urls.redacted(self._url)

@@ -14,6 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, get_args
 
+from graphrewrite import input_files
 from graphrewrite.errors import UsageError
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.pipeline.base import GraphPass, Guarantee, ModelPass, Preset, Step
@@ -30,6 +31,7 @@ def load_plugin(plugin: str) -> list[type[Step]]:
     """The passes and rules of a module or `.py` file: its `__all__`, or else those it defines."""
     with _naming_the_origin(f"the plugin {plugin}"):
         module = _import_file(Path(plugin)) if plugin.endswith(".py") else _import_module(plugin)
+        input_files.add(getattr(module, "__file__", None))
         if hasattr(module, "__all__"):
             offered = [getattr(module, name) for name in module.__all__]
         else:

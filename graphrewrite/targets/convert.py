@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from graphrewrite import progress, urls
+from graphrewrite import input_files, progress, urls
 from graphrewrite.api import Pipeline, resolve_pipeline
 from graphrewrite.display import Block, Preformatted, Result, Table
 from graphrewrite.errors import ModelError, UsageError, suggestion
@@ -69,6 +69,7 @@ class Conversion(Result):
         yield f"Wrote {self.path}" if self else "Nothing was written."
 
 
+@input_files.protected
 def convert(
     model: ModelOrPath,
     output: str | os.PathLike[str],

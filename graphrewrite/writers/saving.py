@@ -5,16 +5,18 @@ from __future__ import annotations
 import functools
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import get_args
 
-from graphrewrite import urls
+from graphrewrite import input_files, urls
 from graphrewrite.errors import UsageError, suggestion
 from graphrewrite.ir.core.module import Kind, checkpoint_of, is_modified, source_of
 from graphrewrite.ir.model import Model, require_model
 from graphrewrite.ir.serde.complete import for_files
 from graphrewrite.ir.serde.convert_kind import converted_message
-from graphrewrite.ir.storage.side_files import MESSAGE_FILES, VARIABLES, checkpoint_beside
+from graphrewrite.ir.storage.remote import Location, StagedSource
+from graphrewrite.ir.storage.side_files import MESSAGE_FILES, VARIABLES, Source, checkpoint_beside
 from graphrewrite.ir.storage.weights import Checkpoint
 from graphrewrite.runtime.checkpoint import bundle
 from graphrewrite.writers import atomic, uploading
@@ -31,7 +33,7 @@ def save(
     format: Kind | None = None,
     overwrite: bool = False,
 ) -> None:
-    """Writes a model to a path or a URL, whole or not at all, and never over its own input.
+    """Writes a model to a path or a URL, whole or not at all, and never over one of its inputs.
 
     `format` is by default the kind that was loaded. A graph file is text if its name ends in
     `.pbtxt`. The checkpoint of a MetaGraph goes beside it.
@@ -89,7 +91,9 @@ def check_destination(
     if kind not in get_args(Kind):
         raise UsageError(f"There is no format '{kind}'.{suggestion(kind, get_args(Kind))}")
     if urls.is_url(path := urls.localized(path)):
-        uploading.check_destination(model, os.fspath(path), kind, overwrite=overwrite)
+        check_outside_input(model, path)
+        for file in uploading.check_destination(os.fspath(path), kind, overwrite=overwrite):
+            _check_outside_input(model, uploading.underlying(file), path)
         return
     atomic.check_local(path)
     try:
@@ -116,21 +120,51 @@ def check_destination(
 
 
 def check_outside_input(model: Model, path: str | os.PathLike[str]) -> None:
-    """Refuses a path whose writing would touch the files that a model was read from."""
-    if urls.is_url(path := urls.localized(path)):
-        uploading.check_outside_input(model, os.fspath(path))
-        return
-    source, target = source_of(model), Path(path).resolve()
+    """Refuses a path whose writing would touch what the model or the command was read from."""
+    _check_outside_input(model, _stored_at(path), path)
+
+
+def _check_outside_input(model: Model, target: Path | Location, name: object) -> None:
+    for given, place in (*_inputs_of(source_of(model)), *_inputs_of_command()):
+        if isinstance(target, Path) and isinstance(place, Path):
+            overlaps = target.is_relative_to(place) or place.is_relative_to(target)
+        elif isinstance(target, Location) and isinstance(place, Location):
+            overlaps = target.overlaps(place)
+        else:
+            continue
+        if overlaps:
+            raise UsageError(f"Writing {name} would change the input, {given}. Write elsewhere.")
+
+
+def _inputs_of(source: Source) -> Iterator[tuple[object, Path | Location]]:
+    """The name and the place of each file and folder, also of the models that were joined in."""
     inputs = [
         source.file,
         source.folder if source.file and source.file.name in MESSAGE_FILES else None,
     ]
     inputs += bundle.files(source.checkpoint) if source.checkpoint else []
     inputs += [source.folder / name for name in source.side_files] if source.folder else []
-    for given in filter(None, inputs):
-        real = given.resolve()
-        if target.is_relative_to(real) or real.is_relative_to(target):
-            raise UsageError(f"Writing {path} would change the input, {given}. Write elsewhere.")
+    yield from ((given, given.resolve()) for given in filter(None, inputs))
+    if isinstance(source, StagedSource):
+        yield from ((source.url, uploading.underlying(origin)) for origin in source.origins)
+    for other in source.imported:
+        yield from _inputs_of(other)
+
+
+def _inputs_of_command() -> Iterator[tuple[object, Path | Location]]:
+    for given in input_files.current():
+        if isinstance(place := _stored_at(given), Location) or os.path.isfile(place):
+            yield given, place
+        elif os.path.isdir(place):
+            # A folder of versions may get a new one.
+            is_model = any((place / name).is_file() for name in MESSAGE_FILES)
+            yield from ((given, each) for each in ([place] if is_model else place.iterdir()))
+
+
+def _stored_at(path: str | os.PathLike[str]) -> Path | Location:
+    if urls.is_url(path := urls.localized(path)):
+        return uploading.underlying(Location.of(os.fspath(path)))
+    return Path(os.path.realpath(path))
 
 
 def _copy_side_files(model: Model, draft: Path) -> None:

@@ -12,9 +12,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 
 from graphrewrite.errors import ModelError, UsageError
-from graphrewrite.ir.core.module import Kind, source_of
-from graphrewrite.ir.model import Model
-from graphrewrite.ir.storage.remote import Location, StagedSource, reporting
+from graphrewrite.ir.core.module import Kind
+from graphrewrite.ir.storage.remote import Location, reporting
 from graphrewrite.ir.storage.side_files import MESSAGE_FILES, checkpoint_beside
 
 # What an upload that was killed may have left of a SavedModel.
@@ -35,16 +34,30 @@ def save(url: str, kind: Kind, write: Callable[[Path], None], *, overwrite: bool
         _replace(folder, old, local, _in_order(names, target, kind))
 
 
-def check_destination(model: Model, url: str, kind: Kind, *, overwrite: bool) -> None:
+def check_destination(url: str, kind: Kind, *, overwrite: bool) -> list[Location]:
+    """Refuses what `save` would. Returns the files beside `url` that it would replace."""
     target = Location.of(url)
-    check_outside_input(model, url)
     with reporting(url, "write"):
-        for name in _replaced_files(target, kind, overwrite=overwrite):
-            _check_outside_input(model, (target if kind == "saved_model" else target.parent) / name)
+        names = _replaced_files(target, kind, overwrite=overwrite)
+    return [] if kind == "saved_model" else [target.parent / name for name in names]
 
 
-def check_outside_input(model: Model, url: str) -> None:
-    _check_outside_input(model, Location.of(url))
+def underlying(location: Location) -> Location | Path:
+    """Where the bytes are stored: behind any cache, and for a member of an archive, the archive."""
+    from fsspec.implementations import cached, dirfs, local
+
+    fs, path = location.fs, location.path
+    while True:
+        if isinstance(fs, cached.CachingFileSystem):
+            fs = fs.fs
+        elif isinstance(fs, dirfs.DirFileSystem):
+            fs, path = fs.fs, f"{fs.path}/{path}".rstrip("/")
+        elif (archive := getattr(fs, "of", None)) is not None and hasattr(archive, "fs"):
+            fs, path = archive.fs, archive.path
+        elif isinstance(fs, local.LocalFileSystem):
+            return Path(path).resolve()
+        else:
+            return Location(fs, path, location.url)
 
 
 def check_writable(url: str) -> None:
@@ -59,14 +72,6 @@ def write_file(url: str, data: bytes) -> None:
     with tempfile.TemporaryDirectory(prefix="graphrewrite-") as scratch:
         Path(scratch, target.name).write_bytes(data)
         _replace(target.parent, [], Path(scratch), [target.name])
-
-
-def _check_outside_input(model: Model, target: Location) -> None:
-    source = source_of(model)
-    if isinstance(source, StagedSource) and any(map(target.overlaps, source.origins)):
-        raise UsageError(
-            f"Writing {target.url} would change the input, {source.url}. Write elsewhere."
-        )
 
 
 def _replaced_files(target: Location, kind: Kind, *, overwrite: bool) -> list[str]:

@@ -32,7 +32,7 @@ from graphrewrite.transforms.freezing import freeze_variables
 class _Chain(ModelPass):
     guarantee: ClassVar[Guarantee] = "edit"
 
-    model: str
+    model: str | os.PathLike[str]
     connect: Mapping[str, str] | None = None
     signature: str = DEFAULT_SIGNATURE
 
@@ -42,7 +42,7 @@ class _Chain(ModelPass):
 
     def _open(self, model: Model, ctx: Context) -> tuple[Endpoint, Model, Endpoint]:
         """The endpoint to edit, the other model, and the endpoint to take from that."""
-        given: str | Model = self.model
+        given: str | os.PathLike[str] | Model = self.model
         other = given if isinstance(given, Model) else load(given)
         if model.kind == "graph_def" and other.variables:
             freeze_variables(other := other.copy(), Context(other))
