@@ -3,7 +3,6 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 ROOT = Path(__file__).parent
-TENSORFLOW = "tensorflow>=2.15,<2.23"
 
 setup(
     name="graphrewrite",
@@ -21,26 +20,26 @@ setup(
         "graphviz>=0.20",
         "lazy_loader>=0.4",
         "ml_dtypes>=0.2",
-        "numpy>=1.23",
+        "numpy>=1.23.5",
         "platformdirs>=3",
-        "protobuf>=4.22",
+        "protobuf>=4.25",  # Earlier ones crash when TensorFlow adds descriptors that are cached.
         "rich>=13",
-        TENSORFLOW,
+        "tensorflow>=2.15,<2.23",
     ],
     extras_require={
-        "tensorflow": [TENSORFLOW],  # Adds nothing; the first release documented it.
         "test": [
-            "flask",
-            "flask-cors",
-            "hypothesis",
+            "flask>=3",
+            "flask-cors>=4",
+            "hypothesis>=6.100",
             "moto[s3]>=5",
             "s3fs>=2023.12",
-            "pytest",
-            "pytest-xdist",
+            "pytest>=8.2",
+            "pytest-xdist>=3.5",
             "tf-keras>=2.15,<2.23",
         ],
-        "converters": ["onnx", "onnxruntime", "tf2onnx>=1.16"],
-        "litert": ["ai-edge-litert"],
+        # onnx 1.19.0 needs ml_dtypes 0.5 without saying so, and TensorFlow 2.15 pins an older one.
+        "converters": ["onnx>=1.14,!=1.19.0", "onnxruntime>=1.16", "tf2onnx>=1.17"],
+        "litert": ["ai-edge-litert>=1.0.1"],
         "opencv": ["opencv-python-headless>=4.8,<5"],
         "remote": ["fsspec>=2023.12"],
         "dev": [

@@ -2,6 +2,7 @@
 
 import ast
 import importlib.metadata
+import itertools
 import os
 import re
 import runpy
@@ -53,9 +54,21 @@ def top_level_imports():
 
 
 def test_tensorflow_is_always_required(metadata):
-    [tensorflow] = metadata["extras_require"]["tensorflow"]
-    assert tensorflow in metadata["install_requires"]
+    assert "tensorflow" in names(metadata["install_requires"])
     assert metadata["version"] == gr.__version__
+
+
+def test_every_requirement_of_users_has_a_lowest_version(metadata):
+    extras = [texts for extra, texts in metadata["extras_require"].items() if extra != "dev"]
+    for text in itertools.chain(metadata["install_requires"], *extras):
+        assert ">=" in {each.operator for each in Requirement(text).specifier}, text
+
+
+@pytest.mark.parametrize(("name", "version"), [("protobuf", "4.24.4"), ("onnx", "1.19.0")])
+def test_versions_that_crash_are_ruled_out(metadata, name, version):
+    texts = [*metadata["install_requires"], *metadata["extras_require"]["converters"]]
+    [requirement] = [each for each in map(Requirement, texts) if each.name == name]
+    assert version not in requirement.specifier
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="it knows the providers of few packages")
