@@ -3,6 +3,7 @@ from .api import rewrite, run
 from .commands.measuring import bench, profile, tune
 from .commands.viewing import diff, draw, inspect
 from .errors import EditError, Error, ModelError, ModelWarning, PassError, UsageError
+from .execution.observing.observe import observe
 from .ir.core.builder import Builder
 from .ir.core.calls import Call, CallKind
 from .ir.core.function import Function
@@ -70,6 +71,7 @@ __all__ = [
     "from_proto",
     "inspect",
     "load",
+    "observe",
     "passes",
     "profile",
     "rewrite",

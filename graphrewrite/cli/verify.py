@@ -30,6 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="compare only the signatures and outputs that both have",
     )
+    parser.add_argument(
+        "--locate", action="store_true", help="name the first inner tensor that differs"
+    )
     common.add_json_flag(parser)
     add_verify_flags(parser)
     common.add_model_flags(parser)
@@ -88,6 +91,7 @@ def run(args: argparse.Namespace) -> Exit:
         args.b,
         expected=args.expected,
         shared=args.shared,
+        locate=args.locate,
         tags=args.tags,
         inputs=args.inputs,
         outputs=args.outputs,

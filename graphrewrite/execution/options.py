@@ -26,6 +26,7 @@ class Options:
     timeout: float = DEFAULT_TIMEOUT
     allow_unsafe: bool = False
     op_libraries: Sequence[str | os.PathLike[str]] = ()
+    locate: bool = False
 
     def __post_init__(self) -> None:
         for name in ("rtol", "atol"):

@@ -9,6 +9,7 @@ from typing import Any
 
 from graphrewrite.display import Table, to_html
 from graphrewrite.escaping import printable
+from graphrewrite.verification.first_difference import FirstDifference, difference_lines
 
 _LISTED = 20
 
@@ -50,6 +51,7 @@ class Verification:
     unreached_branches: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     first_pass: str | None = None  # The first pass after which the models were not equal.
+    first_difference: FirstDifference | None = None  # Only with `locate`.
 
     @property
     def outcome(self) -> Outcome:
@@ -92,6 +94,8 @@ class Verification:
         yield from _section("Branches that no input reached", self.unreached_branches)
         yield from _section("Obstacles", self.obstacles)
         yield from _section("Differences", self.differences)
+        if self.first_difference:
+            yield from _section("First difference", list(difference_lines(self.first_difference)))
         verdict = {
             Outcome.EQUAL: "The models are equal",
             Outcome.DIFFERENT: "The models are different",
@@ -109,6 +113,7 @@ class Findings:
     obstacles: list[str] = field(default_factory=list)
     unreached_branches: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    first_difference: FirstDifference | None = None
 
     def result(self) -> Verification:
         """The findings, each once."""
@@ -118,6 +123,7 @@ class Findings:
             comparisons=tuple(self.comparisons),
             unreached_branches=tuple(self.unreached_branches),
             notes=tuple(dict.fromkeys(self.notes)),
+            first_difference=self.first_difference,
         )
 
 

@@ -27,6 +27,7 @@ from graphrewrite.runtime.worker.messages import Crashed, Loader, Stopped
 from graphrewrite.runtime.worker.process import Worker, shared_worker
 from graphrewrite.runtime.worker.sessions import Host
 from graphrewrite.verification.compare_runs import Judge
+from graphrewrite.verification.locate import locate_difference
 from graphrewrite.verification.results import Comparison, Findings, Outcome, Verification
 from graphrewrite.verification.runs import Runner, updated_variables
 from graphrewrite.verification.stored_answers import judge_answers, read_answered_calls
@@ -46,6 +47,7 @@ def verify(
     feeds: Feeds | None = None,
     expected: Feeds | None = None,
     shared: bool = False,
+    locate: bool = False,
     rtol: float | None = None,
     atol: float | None = None,
     min_cosine: float | None = None,
@@ -67,6 +69,8 @@ def verify(
     place of `rtol` and `atol`. `timeout` is the limit in seconds for each load and each call.
     `allow_unsafe` lets a model touch files, Python or the network. `tags`, `inputs` and `outputs`
     are for opening paths, as in `load`.
+
+    If the results differ, `locate` finds the first inner tensor that does, as `first_difference`.
     """
     options = Options(
         feeds=feeds,
@@ -78,9 +82,12 @@ def verify(
         timeout=timeout,
         allow_unsafe=allow_unsafe,
         op_libraries=op_libraries,
+        locate=locate,
     )
     if (b is None) == (expected is None):
         raise UsageError("Give either a second model or expected answers to compare A with.")
+    if expected is not None and locate:
+        raise UsageError("Locating a difference needs a second model, not expected answers.")
     if expected is not None and (feeds is None or shared):
         reason = "have no use for `shared`" if shared else "need the feeds that they answer"
         raise UsageError(f"Expected answers {reason}.")
@@ -125,7 +132,8 @@ def compare_models(
     given = assign(read_feeds(options.feeds), list(interface.entries.values()))
     shared = correspond(interface, b, follow_renames=follow_renames)
     if shared.changes and not may_change_interface:
-        return Verification(differences=tuple(shared.changes))
+        notes = ("To locate a difference in what both models have, add --shared",) * options.locate
+        return Verification(differences=tuple(shared.changes), notes=notes)
     findings = Findings(notes=shared.changes, obstacles=shared.gaps)
     if not interface.entries or _offers_only_its_saver(a):
         findings.obstacles.append("A has no signature to run; name its tensors with --outputs")
@@ -253,6 +261,8 @@ def _compare_stages(
         if judge.judge_model(b, loader_a, loader_b) and loader_a is Loader.META_GRAPH:
             break
     judge.report_entries_not_run()
+    if options.locate and findings.differences:
+        locate_difference(Comparer(a, runner, options, folder), b, findings)
 
 
 def _routes(a: Kind, b: Kind) -> list[tuple[Loader, Loader]]:

@@ -1,0 +1,1 @@
+"""Reads the values of inner tensors while a model runs."""

@@ -1,0 +1,116 @@
+import json
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import graphrewrite as gr
+from tests.support.verifying import export, graph, placeholder, v1
+
+KERNELS = np.random.default_rng(0).normal(size=(3, 4, 4)).astype(np.float32)
+
+
+def network(path, *, shift=0.0):
+    """Three layers in a function. `serve` folds each scale into its kernel."""
+    kernels = [tf.Variable(kernel) for kernel in KERNELS]
+    kernels[1][0, 0].assign(KERNELS[1, 0, 0] + shift)
+
+    def layers(x):
+        for number, kernel in enumerate(kernels):
+            with tf.name_scope(f"layer{number}"):
+                x = tf.tanh(tf.matmul(x, kernel) * np.float32([0.5, 0.6, 0.7, 0.8]))
+        return {"y": x}
+
+    signature = (layers, tf.TensorSpec([None, 4], name="x"))
+    return export(path, {"serving_default": signature}, kernels=kernels)
+
+
+@pytest.fixture(scope="module")
+def exports(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("exports")
+    return network(folder / "a"), network(folder / "b", shift=0.1)
+
+
+def test_a_changed_weight_is_found_inside_functions(exports, cli):
+    status, out, _ = cli("verify", *exports, "--locate", "--json")
+    found = json.loads(out)["first_difference"]
+    assert status == 1
+    assert found["tensor"].endswith("Call/layer1/MatMul:0")
+    assert (found["op"], found["step"], found["tensor_in_b"]) == ("MatMul", None, found["tensor"])
+    assert found["function"].startswith("__inference_layers")
+    assert 0.001 < found["max_absolute_error"] <= 0.1
+    assert [name.split("Call/")[-1] for name in found["last_equal"]] == ["layer0/Tanh:0"]
+    [weights] = found["different_weights"]
+    assert weights.endswith("layer1/MatMul/ReadVariableOp:0")
+
+
+def test_layers_that_were_folded_rightly_are_passed_over(exports):
+    served = gr.load(exports[0])
+    gr.run(served, "serve")
+    assert not list(served.graph.find("Mul"))
+    next(n for n in served.graph.find("Tanh") if "layer2" in n.name).op = "Softsign"
+    result = gr.verify(exports[0], served, locate=True)
+    assert result.first_difference.tensor.endswith("layer2/Tanh:0")
+    assert result.first_difference.op_in_b == "Softsign"
+    assert "First difference:" in str(result)
+
+
+def located(build, first, second, **options):
+    a, b = (graph(build, each, **options) for each in (first, second))
+    return gr.verify(a, b, locate=True).first_difference
+
+
+def test_tensors_are_paired_without_their_names():
+    def build(scale):
+        x = placeholder()
+        with tf.name_scope(f"scaled_by_{scale}"):
+            return tf.sin(tf.tanh(x) * scale)
+
+    found = located(build, 2, 3)
+    assert (found.tensor, found.tensor_in_b) == ("scaled_by_2/mul:0", "scaled_by_3/mul:0")
+
+
+@pytest.mark.parametrize("is_tf1", [False, True])
+def test_in_a_loop_the_earliest_step_counts(is_tf1):
+    def build(late):
+        def body(i, y):
+            return i + 1, tf.add(tf.sin(y), tf.gather([1.0, 1.0, late, 1.0], i), name="shifted")
+
+        return v1.while_loop(lambda i, y: i < 4, body, (0, placeholder()))[1]
+
+    found = located(build, 1.0, 1.5, tf1_control_flow=is_tf1)
+    assert "/shifted" in found.tensor and found.step == 2
+    assert found.max_absolute_error == pytest.approx(0.5)
+
+
+def test_a_branch_that_only_some_inputs_take():
+    def build(op):
+        x = placeholder()
+        return v1.cond(placeholder(tf.bool, [], "p"), lambda: x, lambda: op(x, name="f") + 1)
+
+    found = located(build, tf.sin, tf.cos)
+    assert (found.tensor, found.op, found.op_in_b) == ("cond/else/cond/f:0", "Sin", "Cos")
+
+
+def test_another_shape_is_a_difference():
+    def build(shape):
+        return tf.reduce_sum(tf.reshape(placeholder(shape=[4]), shape), 1)
+
+    found = located(build, [2, 2], [1, 4])
+    assert (found.op, found.max_absolute_error) == ("Reshape", None)
+    assert found.reason == "A gives float32[2, 2], B gives float32[1, 4]"
+
+
+def test_an_op_that_only_b_has_at_its_end():
+    found = located(lambda op: op(tf.tanh(placeholder())), tf.identity, tf.negative)
+    assert (found.op, found.op_in_b) == ("Tanh", "Neg")
+
+
+def test_without_differing_answers_nothing_is_located():
+    assert located(lambda _: tf.tanh(placeholder()), 1, 2) is None
+    a, b = (graph(lambda i=i: tf.gather(placeholder(shape=[3]), [i])) for i in (0, 7))
+    result = gr.verify(a, b, locate=True)
+    assert result.differences and result.first_difference is None
+    assert any("could not be located" in note for note in result.notes)
+    with pytest.raises(gr.UsageError, match="needs a second model"):
+        gr.verify(a, feeds={}, expected={}, locate=True)
