@@ -15,14 +15,14 @@ class Analyses:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._shapes: tuple[Shapes, Changes[Node]] | None = None
+        self._shapes: dict[bool, tuple[Shapes, Changes[Node]]] = {}
 
-    def shapes(self) -> Shapes:
-        shapes, changes = self._shapes or (None, None)
+    def shapes(self, *, trust_batch_size: bool = False) -> Shapes:
+        shapes, changes = self._shapes.get(trust_batch_size, (None, None))
         if shapes is None or changes:
             if shapes is None or changes is None or not shapes.follow(changes):
-                shapes = Shapes(self._model)
-            self._shapes = shapes, watch(self._model)
+                shapes = Shapes(self._model, trust_batch_size=trust_batch_size)
+            self._shapes[trust_batch_size] = shapes, watch(self._model)
         return shapes
 
     def effects(self) -> Effects:

@@ -11,6 +11,7 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.query.node_facts import input_slots, recorded_variable, registered_op
+from graphrewrite.ir.saved_model.resources import ResourceId, resource_id
 from graphrewrite.ir.serde.subgraph_def import bare_node
 from graphrewrite.ir.types import op_defs, op_families
 from graphrewrite.ir.types.dtypes import DType
@@ -62,14 +63,15 @@ UNKNOWN = Fact()
 class ShapeRules:
     """The rules for every node but calls and Merges. A missing output is an unknown one."""
 
-    def __init__(self, *, trust_variables: bool) -> None:
-        self._trust_variables = trust_variables
+    def __init__(self, *, trust_batch_size: bool) -> None:
+        self._trust_batch_size = trust_batch_size
+        self.reshaped_variables: set[ResourceId] = set()
         self._functions = shape_functions.shared()
         self.rejections: dict[Node, str] = {}
 
     def apply(self, node: Node, inputs: Sequence[Fact]) -> Sequence[Fact]:
         if node.can_be_fed:
-            return _fed(node, inputs)
+            return _fed(node, inputs, trust_batch_size=self._trust_batch_size)
         if node.op == "Const":
             return _constant(node)
         if node.op in _KEEP_THEIR_INPUT:
@@ -79,15 +81,16 @@ class ShapeRules:
         if node.op in op_families.SHAPE_READERS:
             return [_read_shape(node.op, *pair) for pair in zip(inputs, node.outputs, strict=False)]
         if node.op == "VarHandleOp":
-            return [Fact(Shape(()), variable=self.variable(node.outputs[0]))]
+            is_reshaped = resource_id(node) in self.reshaped_variables
+            variable = recorded_variable(node.outputs[0])
+            if variable and is_reshaped:
+                variable = variable[0], Shape()
+            return [Fact(Shape(()), variable=variable)]
         if node.op in op_families.REF_VARIABLES:
-            return _ref_variable(node) if self._trust_variables else ()
+            return _ref_variable(node)
         if node.op == "LookupTableFindV2" and _reads_scalars(node):
             return [Fact(inputs[1].shape)]
         return self._ask_tensorflow(node, inputs) if _has_sound_shape_function(node) else ()
-
-    def variable(self, handle: Value) -> tuple[DType, Shape] | None:
-        return recorded_variable(handle) if self._trust_variables else None
 
     def _ask_tensorflow(self, node: Node, inputs: Sequence[Fact]) -> list[Fact]:
         operands = list(map(_operand, input_slots(node) or (), inputs))
@@ -124,12 +127,14 @@ class ShapeRules:
         return [Fact(f.shape, items) for f, items in zip(facts, found, strict=False)] or facts
 
 
-def _fed(node: Node, inputs: Sequence[Fact]) -> list[Fact]:
+def _fed(node: Node, inputs: Sequence[Fact], *, trust_batch_size: bool) -> list[Fact]:
     if node.op not in op_families.PLACEHOLDERS or not isinstance(
         node.attrs.stored().get("shape"), Shape
     ):
         return []
-    declared = Fact(node.outputs[0].shape)
+    dims = node.outputs[0].shape.dims
+    is_batched = dims and dims[0] == 1 and not trust_batch_size
+    declared = Fact(Shape([None, *dims[1:]] if dims and is_batched else dims))
     return [declared.join(inputs[0]) if inputs else declared]
 
 

@@ -23,6 +23,8 @@ from graphrewrite.ir.core.traversal import sort_nodes
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.journal import Changes
 from graphrewrite.ir.model import Model
+from graphrewrite.ir.query.node_facts import recorded_variable
+from graphrewrite.ir.saved_model.resources import resource_id, resource_uses
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
 from graphrewrite.ir.types.shapes import Shape
@@ -50,8 +52,8 @@ class Shapes:
     """Answers for any graph of a model. Each graph is analysed when it is first asked about.
 
     A value that is added after that is unknown, until `follow` is told of the edits.
-    `given` overrides what some values would have. With `trust_variables`, a variable has
-    the shape that it is declared with, as TensorFlow assumes but does not always enforce.
+    `given` overrides what some values would have. TF Serving concatenates requests even where an
+    input declares a batch of one, so that size counts as unknown without `trust_batch_size`.
     """
 
     def __init__(
@@ -59,13 +61,13 @@ class Shapes:
         model: Model,
         *,
         given: Mapping[Value, Shape] | None = None,
-        trust_variables: bool = True,
+        trust_batch_size: bool = False,
     ) -> None:
-        self._model = model
         self._given = {value: Fact(shape) for value, shape in (given or {}).items()}
-        self._rules = ShapeRules(trust_variables=trust_variables)
+        self._rules = ShapeRules(trust_batch_size=trust_batch_size)
         self._contexts: dict[Graph, dict[tuple[Fact, ...], _Facts]] = {}
         self._facts: dict[Graph, _Facts] = {}
+        self._distrust_reshaped_variables(model)
 
     def of(self, value: Value) -> Shape:
         """The shape of `value`; in a function, what all of its calls have in common."""
@@ -98,6 +100,22 @@ class Shapes:
             for facts in self._contexts.get(graph, {}).values()
         )
 
+    def _distrust_reshaped_variables(self, model: Model) -> None:
+        """An assignment without `validate_shape` can give a variable another shape."""
+        stores = [
+            use
+            for use in resource_uses(model.graph if any(model.graph.find("VarHandleOp")) else ())
+            if _is_unchecked_store(use.node) and not use.restored
+        ]
+        while reshaped := {
+            resource_id(use.resource)
+            for use in stores
+            if resource_id(use.resource) not in self._rules.reshaped_variables
+            and self.of(use.node.inputs[1]) != use.resource.attrs.get("shape")
+        }:
+            self._rules.reshaped_variables |= reshaped
+            self._contexts, self._facts = {}, {}
+
     def _follow(self, nodes: list[Node], facts: _Facts) -> bool:
         queue = OrderedDict.fromkeys(nodes)
         while queue:
@@ -109,7 +127,7 @@ class Shapes:
                 ):
                     return False
                 continue
-            if node.op == "Assign" and node.attrs.get("validate_shape") is False:
+            if _is_unchecked_store(node):
                 return False  # It changes what is known of the variable, which is upstream.
             found = self._rules.apply(node, inputs)
             for value, fact in itertools.zip_longest(node.outputs, found, fillvalue=UNKNOWN):
@@ -145,7 +163,7 @@ class Shapes:
             return unknown
         passed: list[Sequence[Fact]] = []
         if graph.named_by:  # tf.saved_model.load enforces the recorded shapes.
-            passed.append([Fact(a.shape, None, self._rules.variable(a)) for a in graph.arguments])
+            passed.append([Fact(a.shape, None, recorded_variable(a)) for a in graph.arguments])
         for caller in graph.callers:
             call, facts = Call.of(caller), self._facts.get(caller.graph)
             if call is None or facts is None or graph not in call.functions:
@@ -218,6 +236,11 @@ class Shapes:
         for node in (*crossings, *returns):
             facts.crossings[node] = _crossing(node, [facts.get(v, UNKNOWN) for v in node.inputs])
         return facts
+
+
+def _is_unchecked_store(node: Node) -> bool:
+    is_store = node.op in op_families.ASSIGNMENTS and len(node.inputs) == 2
+    return is_store and not node.attrs.get("validate_shape")
 
 
 def _crossing(node: Node, inputs: list[Fact]) -> Hashable:

@@ -16,7 +16,11 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value, check_values
 from graphrewrite.ir.metadata.name_table import assets, editing_metadata, gather_assets
 from graphrewrite.ir.object_graph.captures import asset_indices, new_resource
-from graphrewrite.ir.object_graph.carry_over import drop_object_graph, restore_captured_state
+from graphrewrite.ir.object_graph.carry_over import (
+    drop_object_graph,
+    restore_captured_state,
+    trainable_variables,
+)
 from graphrewrite.ir.saved_model import savers, training_state
 from graphrewrite.ir.saved_model.endpoint_io import EndpointIO, IOTensor
 from graphrewrite.ir.saved_model.endpoints import find_endpoint
@@ -78,6 +82,9 @@ def import_model(
     add_implied_setup(model)
     model._source = replace(model._source, imported=(*model._source.imported, other._source))
     scope = _free_scope(model)
+    model._trainable |= {
+        key._replace(name=f"{scope}/{key.name}") for key in trainable_variables(other)
+    }
     _import_functions(model, other, nodes, scope)
     graph = model._graph
     waits = {old.node: graph.control_edges_for([new]) for old, new in fed.items()}

@@ -14,6 +14,7 @@ from .control_flow.sink_into_branches import SinkIntoBranches
 from .devices.assign_const_devices import AssignConstDevices
 from .devices.clear_devices import ClearDevices
 from .devices.fold_device_index import FoldDeviceIndex
+from .devices.move_to_cpu import MoveToCpu
 from .devices.remap_devices import RemapDevices
 from .devices.set_device import SetDevice
 from .external.edit_nodes import BackportConcat, RemoveAttribute, RenameAttribute, RenameOp
@@ -97,6 +98,7 @@ __all__ = [
     "LowerUncommonOps",
     "MergeDuplicates",
     "MergeShapes",
+    "MoveToCpu",
     "ObfuscateNames",
     "Portable",
     "Prepare",

@@ -39,18 +39,22 @@ class Context:
         """The model that the pass runs on."""
         return self._model
 
-    def shape(self, value: Value) -> Shape:
+    def shape(self, value: Value, *, trust_batch_size: bool = False) -> Shape:
         """The shape that a value has in every run, inferred across calls and loops.
 
-        It starts from what placeholders and variables declare, and is right after edits too.
+        It starts from what placeholders and variables declare, and is right after edits too. TF
+        Serving concatenates requests whatever an input declares, so a declared batch of 1 counts
+        as unknown. With `trust_batch_size` it is taken at its word, as converters take it.
         """
         check_values([value])
-        return self._analyses.shapes().of(value)
+        return self._analyses.shapes(trust_batch_size=trust_batch_size).of(value)
 
-    def elements(self, value: Value) -> tuple[int | None, ...] | None:
+    def elements(
+        self, value: Value, *, trust_batch_size: bool = False
+    ) -> tuple[int | None, ...] | None:
         """The elements of a small integer tensor such as a shape, flat; None for each unknown."""
         check_values([value])
-        return self._analyses.shapes().elements(value)
+        return self._analyses.shapes(trust_batch_size=trust_batch_size).elements(value)
 
     def has_effects(self, node: Node) -> bool:
         """Whether a node may do more than compute its outputs from its inputs.

@@ -12,7 +12,6 @@ from typing import TypeAlias
 
 from graphrewrite import urls
 from graphrewrite.analysis.cache import Analyses
-from graphrewrite.analysis.inner_feeds import update_behind_a_feed
 from graphrewrite.errors import Error, ModelError, PassBug, PassError, UsageError
 from graphrewrite.gc_pause import collector_paused
 from graphrewrite.ir.core.graph import Graph
@@ -74,7 +73,6 @@ def run_pipeline(
             reports += _run_until_stable(step, run_observed)
         else:
             reports.append(run_observed(step))
-    _warn_of_inner_feeds(model, reports)
     for warning in settle_object_graph(model) if reports else ():
         reports[-1] = _with_warning(reports[-1], warning)
     remove_orphaned_functions(model)
@@ -130,18 +128,6 @@ def run_pass(model: Model, step: Pass, analyses: Analyses | None = None) -> Pass
         warnings=tuple(ctx._warnings),
         errors=dict(ctx._errors),
     )
-
-
-def _warn_of_inner_feeds(model: Model, reports: list[PassReport]) -> None:
-    """Adds to the last report that removed a node, which can expose a Grappler bug."""
-    removals = [index for index, report in enumerate(reports) if report.nodes_removed]
-    if removals and (update := update_behind_a_feed(model)):
-        warning = (
-            f"An input is an inner tensor behind the update '{update.name}'. When it is fed, "
-            "TensorFlow's Grappler may skip that update, even if it did not before. Check with "
-            "--verify, or make the input a placeholder with extract."
-        )
-        reports[removals[-1]] = _with_warning(reports[removals[-1]], warning)
 
 
 def _with_warning(report: PassReport, warning: str) -> PassReport:

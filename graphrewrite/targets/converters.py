@@ -163,7 +163,7 @@ class OpenCv(Converter):
             names = list(frozen.outputs.values())
             run = functools.partial(other_runtimes.run_in_tensorflow, path=str(path), outputs=names)
             return replace(converted, run=run)
-        shapes, graph = Shapes(model), model.graph
+        shapes, graph = Shapes(model, trust_batch_size=True), model.graph
         types = {
             frozen.outputs[key]: (
                 port.dtype.numpy,

@@ -33,7 +33,7 @@ def obstacles_on_host(model: Model, device_type: str) -> list[Obstacle]:
 class _Host:
     def __init__(self, model: Model, device_type: str) -> None:
         self._model, self._type = model, device_type
-        self._shapes = Shapes(model)
+        self._shapes = Shapes(model, trust_batch_size=True)
         self._compiled = CallGraph.of(model).compiled_by_xla()
         # A session places the whole top graph, needed or not.
         self._paths = CallPaths(model, model.graph, device_type=device_type)

@@ -60,14 +60,14 @@ def make_constant(webs: Sequence[Web], values: Mapping[Node, Tensor]) -> None:
         _hold(variable, tensor)
     retype_values.retype(types, sources=values)
     for web in webs:
-        for reader in web.readers:
-            _read_plainly(reader)
         # These ran beside their variable, whatever device they asked for.
         home = web.variables[0]
         for node in (*web.readers, *(value.node for value in web.carriers)):
             if node in node.graph and node.device != home.device and not Call.of(node):
                 node.assigned_device = ""
                 node.requested_device = home.requested_device if node.graph is home.graph else ""
+        for reader in web.readers:
+            _read_plainly(reader)
 
 
 def _hold(variable: Node, tensor: Tensor) -> None:

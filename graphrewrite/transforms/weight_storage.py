@@ -14,6 +14,7 @@ from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.library import remove_orphaned_functions
 from graphrewrite.ir.core.module import checkpoint_of
 from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.tf1_frames import enter_loops
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.object_graph.carry_over import drop_object_graph
@@ -153,7 +154,6 @@ def _store(model: Model, weights: list[Node], ctx: Context) -> None:
     }
     variables: dict[Tensor, Node] = {}
     entries: list[tuple[Node, RestoreSpec]] = []
-    aliased: set[Node] = set()
     reads: dict[Node, Node] = {}
     for node in weights:
         tensor = node.attrs["value"]
@@ -168,17 +168,11 @@ def _store(model: Model, weights: list[Node], ctx: Context) -> None:
             key = checkpoint.add(name + VARIABLE_VALUE, tensor)
             entries.append((variables[tensor], RestoreSpec.whole(key, tensor.dtype)))
             ctx.count("bytes stored", tensor.nbytes)
-        handle = variables[tensor]
-        if (
-            waiting.on(node) is Dependency.CONTROL_FLOW
-        ):  # A handle must be made in the same loop frame.
-            aliased.add(handle)
-            handle = graph.copy([handle])[handle]
-            handle.add_control_inputs(node.control_inputs)
-        node.become("ReadVariableOp", handle.outputs)
-        reads[handle] = node
+        handle = variables[tensor].outputs[0]
+        node.become("ReadVariableOp", [enter_loops(handle, like=node)])
+        if waiting.on(node) is not Dependency.CONTROL_FLOW:
+            reads[handle.node] = node
     steps = restorer.finish(entries)
-    # Python gives a listed variable a new identity, which an alias would not share.
-    pairs = zip(variables.values(), steps, strict=True)
-    savers.list_variables(model, [(reads[v], step) for v, step in pairs if v not in aliased])
+    snapshots = [reads.get(v) or training_state.add_snapshot(v) for v in variables.values()]
+    savers.list_variables(model, zip(snapshots, steps, strict=True))
     ctx.count("weights stored", len(entries))

@@ -60,7 +60,7 @@ def find_tensors(model: Model, pattern: str, *, infer_shapes: bool = False) -> l
     """The tensors with `pattern` anywhere in their address, or as their op, in any case."""
     in_address = re.compile(fnmatch.translate(f"*{pattern}*"), re.IGNORECASE).match
     is_op = re.compile(fnmatch.translate(pattern), re.IGNORECASE).match
-    shapes = Shapes(model) if infer_shapes else None
+    shapes = Shapes(model, trust_batch_size=True) if infer_shapes else None
     return [
         Found(
             address=address.name,

@@ -94,7 +94,26 @@ def test_variables_have_their_declared_shapes_inside_functions(tmp_path):
     model = gr.load(export(tmp_path, lambda x: x @ w, tf.TensorSpec([None, 3]), w=w))
     product = nodes_of(model, "MatMul")[0].outputs[0]
     assert str(Shapes(model).of(product)) == "[?,5]"
-    assert str(Shapes(model, trust_variables=False).of(product)) == "[?,?]"
+
+
+@pytest.mark.parametrize(("size", "expected"), [(2, "[2]"), (None, "[...]")])
+def test_a_resource_variable_keeps_its_shape_if_all_that_is_assigned_has_it(size, expected):
+    def build():
+        first, second = (
+            tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[2], shared_name=name) for name in "ab"
+        )
+        tf.raw_ops.AssignVariableOp(resource=first, value=placeholder("x", shape=[size]))
+        read = tf.raw_ops.ReadVariableOp(resource=first, dtype=tf.float32)
+        tf.raw_ops.AssignVariableOp(resource=second, value=read)
+        return tf.raw_ops.ReadVariableOp(resource=second, dtype=tf.float32)
+
+    assert shape_of(graph(build)) == expected
+
+
+def test_a_declared_batch_of_one_is_trusted_only_on_request():
+    model = graph(lambda: -placeholder("x", shape=[1, 1, 3]))
+    assert shape_of(model) == "[?,1,3]"
+    assert shape_of(model, trust_batch_size=True) == "[1,1,3]"
 
 
 def test_a_variable_that_is_assigned_any_shape_has_none():

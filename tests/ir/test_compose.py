@@ -6,9 +6,10 @@ import pytest
 import tensorflow as tf
 
 import graphrewrite as gr
+from tests.support import graphs
 from tests.support import saving_ways as ways
 from tests.support.loaders import LOADERS, assert_same_values, run_graph, run_saved_model
-from tests.support.tf1 import switch_and_merge
+from tests.support.tf1 import export_v1, switch_and_merge
 
 v1 = tf.compat.v1
 X = ways.X
@@ -152,3 +153,32 @@ def test_an_open_input_of_the_other_model_keeps_its_default(tmp_path):
     calls = [("serving_default", {"x": 1.0, "b": 1.0})]
     assert run_saved_model(tmp_path / "first", calls, "session") == [{"y": 6}]
     assert list(model.to_proto().meta_graphs[0].signature_def["serving_default"].defaults) == ["b"]
+
+
+@pytest.mark.parametrize("is_tf1", [False, True])
+def test_variables_of_joined_models_stay_as_trainable_as_they_were(is_tf1, tmp_path):
+    def saved(name, is_tf1, factor):
+        def weights():
+            return tf.Variable([factor] * 2), tf.Variable([1.0, 1.0], trainable=False)
+
+        def build(x):
+            scale, shift = weights()
+            return {"serving_default": x * scale + shift}
+
+        if is_tf1:
+            return export_v1(tmp_path / name, build)
+        scale, shift = weights()
+        spec = tf.TensorSpec([2], name="x")
+        return graphs.export(
+            tmp_path / name, lambda x: {"y": x * scale + shift}, spec, v=[scale, shift]
+        )
+
+    head = saved("head", is_tf1, 3.0)
+    joined, _ = graphs.rewritten(saved("body", False, 2.0), f"append(model={str(head)!r})")
+    loaded = tf.saved_model.load(str(joined))
+    with tf.GradientTape() as tape:
+        y = loaded.signatures["serving_default"](x=tf.ones(2))["y"]
+
+    trained = tape.watched_variables()
+    assert sorted(v.numpy()[0] for v in trained) == [2, 3 + is_tf1]
+    assert all(gradient is not None for gradient in tape.gradient(y, trained))

@@ -140,24 +140,6 @@ def test_an_argument_of_the_wrong_type_is_named(slip, message):
         slip(negations(1))
 
 
-@pytest.mark.parametrize(
-    ("inputs", "is_awaited", "is_warned"),
-    [(["inner"], True, True), (["inner"], False, False), ([], True, False)],
-)
-def test_an_update_that_a_feed_may_cut_off_is_pointed_out(inputs, is_awaited, is_warned):
-    def build():
-        update = tf.Variable(0.0).assign_add(1.0, name="update", read_value=False)
-        with tf.control_dependencies([update]):
-            inner = tf.sin(placeholder("x"), "inner")
-        with tf.control_dependencies([update] if is_awaited else []):
-            tf.exp(inner, "y")
-
-    report = gr.run(model_of(build, inputs=inputs, outputs=["y"]), "prune")
-    warnings = [text for entry in report.passes for text in entry.warnings]
-    assert report.changed
-    assert any("behind the update 'update'" in text for text in warnings) == is_warned
-
-
 @pytest.mark.parametrize("depth", [3, 8])
 def test_a_rule_sees_an_edit_however_deep_its_pattern_is(depth):
     @gr.rule("Exp")

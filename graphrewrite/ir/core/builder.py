@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from graphrewrite.errors import EditError, suggestion
 from graphrewrite.ir.core import literals
+from graphrewrite.ir.core.calls import call_of
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node, producers
@@ -110,9 +111,8 @@ class Builder:
         else:
             (function,), captured = self._functions({name or "call": body}, values)
             values += captured
-        op = "StatefulPartitionedCall" if function.is_stateful else "PartitionedCall"
-        attrs |= {"f": function.name, "Tout": _dtypes(function.results)}
-        return self._add(op, values, name, attrs).outputs
+        op, implied = call_of(function)
+        return self._add(op, values, name, implied | attrs).outputs
 
     def cond(
         self, predicate: Any, then: Body, otherwise: Body, *, name: str | None = None, **attrs: Any

@@ -8,6 +8,7 @@ from typing import Any
 
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.holds import Hold
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
@@ -263,6 +264,20 @@ class Call:
 
     def _store(self, name: str, value: Any, kind: str | None = None) -> None:
         self.node._store_attr(name, None if value is None else encode(name, value, kind))
+
+
+def call_of(function: Function) -> tuple[str, dict[str, Any]]:
+    """The op and the attributes of a new call of `function`."""
+    op = "StatefulPartitionedCall" if function.is_stateful else "PartitionedCall"
+    dtypes = [value.dtype for value in function.results]
+    return op, {"f": function.name, "Tout": dtypes}
+
+
+def add_call(
+    graph: Graph, function: Function, operands: Sequence[Value], *, name: str | None = None
+) -> Node:
+    op, attrs = call_of(function)
+    return graph.add(op, operands, name=name or op, attrs=attrs)
 
 
 def function_refs(call: Call) -> list[FunctionRef]:

@@ -77,3 +77,17 @@ def straddling(nodes: Iterable[Node]) -> Iterator[tuple[Node, Node, Node]]:
             if frames.of(other) != frames.of(sources[0]):
                 yield node, sources[0], other
                 break
+
+
+def enter_loops(value: Value, *, like: Node) -> Value:
+    """A value from outside all loops, handed into each TF1 loop that `like` lies in."""
+    graph = like._graph
+    frame = graph._frames.of(like) if graph._has_v1_loops() else ()
+    for name in frame:
+        other = next(n for n in graph.find(*op_families.ENTERS) if n.attrs["frame_name"] == name)
+        attrs = {key: other.attrs[key] for key in ("frame_name", "parallel_iterations")}
+        enter = graph.add(
+            "Enter", [value], name=f"{like._name}/enter", attrs={**attrs, "is_constant": True}
+        )
+        value = enter.outputs[0]
+    return value

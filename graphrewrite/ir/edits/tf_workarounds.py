@@ -1,13 +1,13 @@
 """Workarounds for TensorFlow bugs that valid graphs trigger. They run after every pass.
 
-TensorFlow 2.22 needs them. For the two about a Case's effects and a doubled Switch output, a test
-fails once the bug is fixed.
+TensorFlow 2.22 needs them. For those about a Case's effects, a doubled Switch output and effects
+before a feed, a test fails once the bug is fixed.
 """
 
 from __future__ import annotations
 
 from graphrewrite.ir.core.calls import Call
-from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.function import Function, any_is_stateful
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node, forward_producers
 from graphrewrite.ir.core.tf1_frames import Frame
@@ -35,6 +35,8 @@ def apply_workarounds_to(graph: Graph) -> None:
     _tie_unread_enters_to_loop(graph)
     if isinstance(graph, Function):
         _store_producers_first(graph)
+    else:
+        _guard_effects_before_feeds(graph)
 
 
 def needs_distinct_results(graph: Graph) -> bool:
@@ -103,6 +105,41 @@ def _guard_doubled_switch_outputs(graph: Graph) -> None:
             side = _opaque(total.inputs[0], f"{total.name}/side")
             for slot in range(len(total.inputs)):
                 total.set_input(slot, side)
+
+
+def is_guard(node: Node) -> bool:
+    return node._op == "Const" and bool(node._control_inputs and node.attrs.get(KEPT_BY_GRAPPLER))
+
+
+def _guard_effects_before_feeds(graph: Graph) -> None:
+    """Grappler drops a control edge that a longer path implies, even if a feed cuts that path.
+
+    No other path leads from a node to its only consumer, so each such edge gets a node of its own.
+    That is a Const, since Grappler bypasses even a NoOp that it must keep.
+    """
+    candidates = dict.fromkeys((*graph.find("PlaceholderWithDefault"), *graph._references))
+    fed = [node for node in candidates if node._inputs and node.can_be_fed]
+    cut_off = ancestors(producer for node in fed for producer in node.producers)
+    effects = [n for n in cut_off if any(map(is_handle, n._inputs)) or any_is_stateful([n])]
+
+    def followers(node: Node) -> list[Node]:
+        return [*node.consumers, *node._control_consumers]
+
+    after_feeds = ancestors(fed if effects else (), followers)
+    after_effects = ancestors(effects, lambda node: () if node in fed else followers(node))
+    for waiter in after_feeds:
+        for control in waiter.control_inputs:
+            is_exposed = control in after_effects and control not in after_feeds
+            if is_exposed and not is_guard(control):
+                guard = graph.add(
+                    "Const",
+                    name=f"{waiter.name}/after",
+                    attrs={"value": 0, KEPT_BY_GRAPPLER: True},
+                    control_inputs=[control],
+                )
+                waiter.control_inputs = tuple(
+                    guard if other is control else other for other in waiter.control_inputs
+                )
 
 
 def _tie_unread_enters_to_loop(graph: Graph) -> None:

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from graphrewrite.errors import ModelError
+from graphrewrite.ir.core.calls import add_call
 from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value, is_handle
@@ -66,9 +67,7 @@ class Captures:
         """Adds a call of a concrete function to the top graph, with all that it captures."""
         function = self._model.functions[trace]
         bound = map(self._value_of, self.graph.concrete_functions[trace].bound_inputs)
-        op = "StatefulPartitionedCall" if function.is_stateful else "PartitionedCall"
-        attrs = {"f": trace, "Tout": [value.dtype for value in function.results]}
-        return self._top.add(op, [*inputs, *bound], name=legal_name(name), attrs=attrs)
+        return add_call(self._top, function, [*inputs, *bound], name=legal_name(name))
 
     @functools.cached_property
     def _values(self) -> dict[int, Value]:

@@ -20,6 +20,7 @@ from graphrewrite.ir.saved_model.anonymous_tables import name_anonymous_tables
 from graphrewrite.ir.saved_model.files import drop_side_file
 from graphrewrite.ir.saved_model.init_op import MAIN_OP, init_ops
 from graphrewrite.ir.saved_model.resources import (
+    ResourceId,
     nodes_needed,
     resource_id,
     resource_of,
@@ -31,14 +32,15 @@ from graphrewrite.ir.saved_model.restore_spec import (
     RestoreSpec,
     add_restore_steps,
 )
-from graphrewrite.ir.saved_model.training_state import list_unlisted_variables
+from graphrewrite.ir.saved_model.training_state import init_entries, list_unlisted_variables
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.shapes import Shape, are_compatible
 from graphrewrite.runtime.schema import Proto
 
 _KERAS_METADATA = Path("keras_metadata.pb")
 _NAMES_SHOWN = 8
-DERIVED_ATTRIBUTES = ("variables", "resources", "assets", objects.SIGNATURES)
+DERIVED_ATTRIBUTES = ("variables", "trainable_variables", "resources", "assets", objects.SIGNATURES)
 """All that the root of a derived object graph has, besides Keras's endpoints."""
 
 
@@ -96,6 +98,7 @@ def drop_object_graph(model: Module, *, listing_variables: bool = True) -> str |
     warning = _describe_loss(model)
     call_signatures_without_outputs(model)
     restore_captured_state(model)
+    model._trainable = trainable_variables(model)
     with editing_metadata(model) as meta:
         meta.ClearField("object_graph_def")
         # Without an object graph, tf.saved_model.load takes the init op for an ordinary signature.
@@ -109,6 +112,17 @@ def drop_object_graph(model: Module, *, listing_variables: bool = True) -> str |
     if listing_variables:
         list_unlisted_variables(model)
     return warning
+
+
+def trainable_variables(model: Module) -> frozenset[ResourceId]:
+    """Those that the object graph or a TF1 collection marks so, or did before it was dropped."""
+    entries = (e for e in init_entries(model) if e.collection == "trainable_variables")
+    found = [entry.state for entry in entries]
+    if graph := objects.object_graph_of(model):
+        handles = Captures(model).handles.items()
+        marked = (handle for handle, i in handles if graph.nodes[i].variable.trainable)
+        found += filter(None, map(resource_of, marked))
+    return model._trainable.union(map(resource_id, found))
 
 
 def call_signatures_without_outputs(model: Module) -> None:
@@ -147,6 +161,13 @@ def _entries(model: Module, state: Unrestored) -> Sequence[RestoreSpec]:
         raise ModelError(
             f"Only tf.saved_model.load can restore the {resource.op} '{state.handle.node.name}', "
             f"from '{key}'. The top graph would be left without it."
+        )
+    declared, stored = resource.attrs.get("shape", Shape()), Shape(checkpoint[names[0]].shape)
+    if not is_table and not are_compatible(declared, stored):
+        raise ModelError(
+            f"The variable '{state.handle.node.name}' is {declared}, and its entry '{key}' is "
+            f"{stored}. If it is a shard of a ShardedVariable, the export does not say which, and "
+            "answers wrongly in tf.saved_model.load too. Export it with the variable in one piece."
         )
     return [RestoreSpec.whole(name, DType(checkpoint[name].dtype)) for name in names]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from graphrewrite.ir.core.calls import add_call
 from graphrewrite.ir.core.holds import Holder
 from graphrewrite.ir.core.library import remove_orphaned_functions
 from graphrewrite.ir.core.module import Module
@@ -13,7 +14,7 @@ from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.metadata.name_table import editing_metadata, gather_assets
 from graphrewrite.ir.metadata.signatures import read_signatures
 from graphrewrite.ir.object_graph import objects
-from graphrewrite.ir.object_graph.object_writer import Network, ObjectWriter, add_call, bind
+from graphrewrite.ir.object_graph.object_writer import Network, ObjectWriter, bind
 from graphrewrite.ir.object_graph.state_objects import StateObjects
 from graphrewrite.ir.saved_model.init_op import implied_initializers, init_ops
 from graphrewrite.ir.types import op_families
@@ -44,7 +45,14 @@ def derive_object_graph(model: Module) -> None:
             writer.set_method(name, method, binding, networks[binding.signature])
     state.add_initializer([*init_ops(model), *implied_initializers(model)])
     state.check_no_aliases()
-    lists = {"variables": state.variables, "resources": state.resources, "assets": state.assets}
+    lists = {
+        "variables": state.variables,
+        "trainable_variables": [
+            i for i in state.variables if writer.graph.nodes[i].variable.trainable
+        ],
+        "resources": state.resources,
+        "assets": state.assets,
+    }
     for name, members in lists.items():
         writer.set_child(root, name, listed := writer.add_container("trackable_list_wrapper"))
         for index, member in enumerate(members):
@@ -55,7 +63,8 @@ def derive_object_graph(model: Module) -> None:
     with editing_metadata(model) as meta:
         meta.object_graph_def.CopyFrom(writer.graph)
         gather_assets(meta)
-        meta.collection_def.pop("variables", None)  # Only a model without objects needs the list.
+        for key in ("variables", "trainable_variables"):  # Only a model without objects needs them.
+            meta.collection_def.pop(key, None)
         model._signature_targets.clear()
     if not stays_flat:
         for key, network in networks.items():
@@ -94,9 +103,12 @@ def _call_on_top(model: Module, key: str, network: Network) -> None:
     if not all(_is_only_output_of(key, node, positions) for node in ends):
         return
     call = add_call(model._graph, network.function, [*subgraph.inputs, *subgraph.captures.values()])
+    # Grappler inlines a stateful call only if a control edge leaves it, and only by inlining does
+    # it soft-place the devices inside.
+    done = [model._graph.add("NoOp", control_inputs=[call])] if network.function.is_stateful else []
     for node in ends:
         results = [call.outputs[positions[value]] for value in node.outputs]
-        node.control_inputs = node.colocated_with = ()
+        node.control_inputs, node.colocated_with = tuple(done), ()
         node.become("Identity" if len(results) == 1 else "IdentityN", results)
         node.requested_device = ""
         for name in [name for name in node.attrs if name.startswith("_") and name != OUTPUT_SHAPES]:

@@ -8,10 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from graphrewrite.ir.core.calls import add_call
 from graphrewrite.ir.core.function import Function
-from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.module import Module
-from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.metadata.signatures import Signature, read_signatures
 from graphrewrite.ir.object_graph import objects, structures
@@ -172,12 +171,6 @@ class ObjectWriter:
             wrapper.add_result(wrapper.add("Identity", [call.outputs[index]]).outputs[0])
         wrapper.control_outputs = [call] if inner.is_stateful else []
         return wrapper
-
-
-def add_call(graph: Graph, function: Function, operands: Sequence[Value]) -> Node:
-    op = "StatefulPartitionedCall" if function.is_stateful else "PartitionedCall"
-    attrs = {"f": function.name, "Tout": [value.dtype for value in function.results]}
-    return graph.add(op, operands, name=op, attrs=attrs)
 
 
 def inputs_of(signature: Signature) -> list[Input]:

@@ -123,6 +123,7 @@ class StateObjects:
 
     def _add_variable(self, resource: Node, spec: RestoreSpec) -> int:
         saved = schema.SavedVariable(dtype=spec.dtype, name=resource.name.replace(">", "_"))
+        saved.trainable = resource_id(resource) in self._model._trainable
         write_shape(resource.attrs.get("shape", Shape()), saved.shape)
         object_id, key = self._writer.add(variable=saved), spec.name
         if spec.part or not key.endswith(VARIABLE_VALUE):

@@ -88,17 +88,23 @@ def drop_saver(model: Module) -> None:
             meta.collection_def.pop("savers", None)
 
 
-def list_variables(model: Module, variables: Iterable[tuple[Node, Node]]) -> None:
+def list_variables(
+    model: Module, variables: Iterable[tuple[Node, Node]], *, is_trainable: bool = False
+) -> None:
     """Lists resource variables, so that Python owns them. Each is given as a read and a write."""
-    payloads = [
+    entries = [
         schema.VariableDef(
             variable_name=read.inputs[0].name,
             snapshot_name=read.outputs[0].name,
             initializer_name=initializer.name,
             is_resource=True,
-        ).SerializeToString()
+            trainable=is_trainable,
+        )
         for read, initializer in variables
     ]
-    if payloads:
+    if entries:
         with editing_metadata(model) as meta:
-            meta.collection_def["variables"].bytes_list.value.extend(payloads)
+            for key in ("variables", "trainable_variables")[: 1 + is_trainable]:
+                meta.collection_def[key].bytes_list.value.extend(
+                    entry.SerializeToString() for entry in entries
+                )

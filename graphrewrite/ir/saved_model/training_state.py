@@ -14,6 +14,7 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.metadata import collection_defs
 from graphrewrite.ir.metadata.name_table import INIT_COLLECTIONS, editing_metadata
 from graphrewrite.ir.saved_model import savers
+from graphrewrite.ir.saved_model.resources import resource_id
 from graphrewrite.ir.types.attr_names import GRADIENT_OP_TYPE
 from graphrewrite.ir.types.names import split_tensor_name
 from graphrewrite.runtime import schema
@@ -37,16 +38,21 @@ def list_unlisted_variables(model: Module) -> None:
     counts = Counter(names.values())
     listed = {entry.state for entry in init_entries(model)}
     reads = [
-        node.graph.add(
-            "ReadVariableOp",
-            node.outputs,
-            name=f"{node.name}/snapshot",
-            attrs={"dtype": node.attrs["dtype"]},
-        )
+        add_snapshot(node)
         for node in list(model._graph.find("VarHandleOp"))
         if counts[names[node]] == 1 and not (node in listed or node.control_inputs)
     ]
-    savers.list_variables(model, [(read, read) for read in reads])
+    for is_trainable in (False, True):
+        chosen = [
+            r for r in reads if (resource_id(r.inputs[0].node) in model._trainable) == is_trainable
+        ]
+        savers.list_variables(model, [(read, read) for read in chosen], is_trainable=is_trainable)
+
+
+def add_snapshot(variable: Node) -> Node:
+    """The read by which a collection lists a resource variable."""
+    name, attrs = f"{variable.name}/snapshot", {"dtype": variable.attrs["dtype"]}
+    return variable.graph.add("ReadVariableOp", variable.outputs, name=name, attrs=attrs)
 
 
 def drop_gradients(model: Module) -> None:
@@ -77,7 +83,8 @@ class InitEntry:
     @property
     def only_lists(self) -> bool:
         """Whether it is one of `list_unlisted_variables`, whose initializer is the snapshot."""
-        return self.collection == "variables" and len(set(self.nodes)) == 2 < len(self.nodes)
+        is_listing = self.collection in ("variables", "trainable_variables")
+        return is_listing and len(set(self.nodes)) == 2 < len(self.nodes)
 
 
 def init_entries(model: Module) -> list[InitEntry]:

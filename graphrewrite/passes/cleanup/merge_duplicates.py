@@ -9,7 +9,7 @@ from graphrewrite.errors import EditError
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors, sort_nodes
-from graphrewrite.ir.edits.tf_workarounds import needs_distinct_results
+from graphrewrite.ir.edits.tf_workarounds import is_guard, needs_distinct_results
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.equivalence import attrs_key, elements_digest
 from graphrewrite.ir.query.node_facts import writes_in_place
@@ -59,7 +59,7 @@ def _merge_all(graph: Graph, effects: Effects, overwritten: set[Node], ctx: Cont
 def _can_be_shared(node: Node, effects: Effects) -> bool:
     if node.is_removed or node.can_be_fed or any(v.dtype in _HANDLES for v in node.outputs):
         return False
-    return effects.is_free_of_effects(node)
+    return effects.is_free_of_effects(node) and not is_guard(node)
 
 
 def _merge(node: Node, original: Node, ctx: Context) -> None:

@@ -135,9 +135,9 @@ def _element_shape(nodes: list[Node], ctx: Context) -> Shape | None:
     written = set()
     for node in nodes:
         if node.op in _ITEM_INPUTS:
-            written.add(ctx.shape(node.inputs[_ITEM_INPUTS[node.op]]))
+            written.add(ctx.shape(node.inputs[_ITEM_INPUTS[node.op]], trust_batch_size=True))
         elif node.op in _ROWS_INPUTS:
-            dims = ctx.shape(node.inputs[_ROWS_INPUTS[node.op]]).dims
+            dims = ctx.shape(node.inputs[_ROWS_INPUTS[node.op]], trust_batch_size=True).dims
             written.add(Shape(dims[1:] if dims else None))
     if len(written) != 1 or (shape := written.pop()).size is None:
         return None
@@ -148,9 +148,9 @@ def _element_shape(nodes: list[Node], ctx: Context) -> Shape | None:
 def _declared(node: Node, ctx: Context) -> Shape | None:
     """The node's `element_shape`, unless that is computed as the model runs."""
     operand = node.inputs[_SHAPE_INPUTS[node.op]]
-    if ctx.shape(operand).rank == 0:
+    if ctx.shape(operand, trust_batch_size=True).rank == 0:
         return Shape()
-    sizes = ctx.elements(operand)
+    sizes = ctx.elements(operand, trust_batch_size=True)
     return None if sizes is None or None in sizes else Shape(sizes)
 
 

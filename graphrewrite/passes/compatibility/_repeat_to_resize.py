@@ -28,13 +28,22 @@ def _repeat_to_resize(node: Node, ctx: Context) -> None:
                 return
         case _:
             return
-    match ctx.shape(x).dims, ctx.elements(new_axis), ctx.elements(counts):
+    match (
+        ctx.shape(x, trust_batch_size=True).dims,
+        ctx.elements(new_axis, trust_batch_size=True),
+        ctx.elements(counts, trust_batch_size=True),
+    ):
         case (batch, int(height), int(width), channels), (2,), (1, 1, int(times), 1, 1):
             height *= times
         case (batch, int(height), int(width), channels), (3,), (1, 1, 1, int(times), 1):
             width *= times
         case _:
             return
-    if channels and times and ctx.shape(node.outputs[0]).dims == (batch, height, width, channels):
+    if (
+        channels
+        and times
+        and ctx.shape(node.outputs[0], trust_batch_size=True).dims
+        == (batch, height, width, channels)
+    ):
         resized = Builder(node).ResizeNearestNeighbor(x, [height, width], half_pixel_centers=True)
         node.graph.replace(node, resized, ignoring=node.inputs[1:])

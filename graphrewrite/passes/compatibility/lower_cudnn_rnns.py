@@ -41,7 +41,7 @@ def _lower_rnn(node: Node, ctx: Context) -> None:
     x, h, c, params, *lengths = node.inputs
     mode, is_time_major = node.attrs["rnn_mode"], node.attrs.get("time_major", True)
     state_count = 2 if mode == "lstm" else 1
-    x_dims, h_dims = (ctx.shape(value).dims or () for value in (x, h))
+    x_dims, h_dims = (ctx.shape(value, trust_batch_size=True).dims or () for value in (x, h))
     if len(x_dims) != 3 or len(h_dims) != 3:
         return ctx.skip(node, "the shapes of its input and state are not known")
     steps, cells = (dims[0 if is_time_major else 1] for dims in (x_dims, h_dims))

@@ -37,7 +37,10 @@ class StripUnusedNodes(ModelPass):
 
     def run(self, model: Model, ctx: Context) -> None:
         inner = [value for value in model.inputs if value.node.op != "Placeholder"]
-        shapes = {value: (ctx.shape(value), self._shape_of(value, ctx)) for value in inner}
+        shapes = {
+            value: (ctx.shape(value, trust_batch_size=True), self._shape_of(value, ctx))
+            for value in inner
+        }
         names = {value: value.node.name for value in inner if value.index == 0}
         cuts, endpoint = {}, DeclaredEndpoint(model)
         for value, (old, new) in shapes.items():
@@ -56,7 +59,7 @@ class StripUnusedNodes(ModelPass):
         _restore_names(model, {moved[v].node.name: name for v, name in names.items() if v in moved})
 
     def _shape_of(self, value: Value, ctx: Context) -> Shape:
-        name, inferred = value.name.removesuffix(":0"), ctx.shape(value)
+        name, inferred = value.name.removesuffix(":0"), ctx.shape(value, trust_batch_size=True)
         named = self.shapes.get(name, self.shapes.get(value.name))
         given = Shape(self.shape if named is None else named)
         if given.rank is not None and inferred.rank not in (None, given.rank):

@@ -6,6 +6,7 @@ import numpy as np
 
 from graphrewrite.analysis.control_deps import ControlDeps
 from graphrewrite.analysis.effects import Effects
+from graphrewrite.analysis.shapes import Shapes
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.graph import Graph
@@ -15,7 +16,6 @@ from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.op_families import SHAPE_READERS
 from graphrewrite.ir.types.tensors import Tensor
-from graphrewrite.passes.folding._reliable_shapes import ReliableShapes
 from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.const_eval.evaluator import replace_with_constants
 from graphrewrite.transforms.const_eval.foldable import FoldBlockers, is_computed
@@ -24,7 +24,9 @@ from graphrewrite.transforms.const_eval.foldable import FoldBlockers, is_compute
 def fold_static_shapes(model: Model, ctx: Context, *, trust_batch_size: bool) -> None:
     """Folds the dimensions that are known, and gives Reshapes constant targets."""
     graphs = [graph for graph in model.graphs if any(graph.find(*SHAPE_READERS))]
-    shapes = ReliableShapes(model, trust_batch_size=trust_batch_size)
+    if not graphs:
+        return
+    shapes = Shapes(model, trust_batch_size=trust_batch_size)
     control_deps = ControlDeps(Effects.of(model))
     # The analysis knows the model as it is now, so every question comes before the first edit.
     results = {node: found for graph in graphs for node, found in _known(graph, shapes).items()}
@@ -42,7 +44,7 @@ def fold_static_shapes(model: Model, ctx: Context, *, trust_batch_size: bool) ->
             ctx.count("shapes folded")
 
 
-def _known(graph: Graph, shapes: ReliableShapes) -> dict[Node, list[Tensor | None]]:
+def _known(graph: Graph, shapes: Shapes) -> dict[Node, list[Tensor | None]]:
     """The nodes of which some outputs are known, producers first."""
     blockers = FoldBlockers(graph)
     found = {}
@@ -53,7 +55,7 @@ def _known(graph: Graph, shapes: ReliableShapes) -> dict[Node, list[Tensor | Non
     return found
 
 
-def _tensor(value: Value, shapes: ReliableShapes) -> Tensor | None:
+def _tensor(value: Value, shapes: Shapes) -> Tensor | None:
     elements = shapes.elements(value)
     if elements is None or None in elements:
         return None
@@ -61,7 +63,7 @@ def _tensor(value: Value, shapes: ReliableShapes) -> Tensor | None:
     return _if_it_fits(np.array(elements, np.int64).reshape(dims), value.dtype)
 
 
-def _open_target(reshape: Node, shapes: ReliableShapes) -> Tensor | None:
+def _open_target(reshape: Node, shapes: Shapes) -> Tensor | None:
     """The target shape with -1 for its one unknown size, which a Reshape can work out itself."""
     if len(reshape.inputs) != 2 or shapes.of(reshape.inputs[1]).rank != 1:
         return None

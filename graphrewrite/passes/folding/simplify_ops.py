@@ -13,7 +13,6 @@ from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.attr_names import ANNOTATIONS, CLUSTER_ATTRS
 from graphrewrite.ir.types.op_families import ADDS
-from graphrewrite.passes.folding._reliable_shapes import ReliableShapes
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.constants import scalar_of, sole_reader
@@ -38,30 +37,30 @@ class SimplifyOps(ModelPass):
     in-place ops, where it may serve as a copy.
 
     A Pad of zeros before a VALID convolution goes if SAME padding is the same for the input's size.
-    A BiasAdd after a reshaped MatMul moves up to the MatMul. A constant for each colour of an image
-    is repeated along the row, which broadcasts faster. No arithmetic changes its order.
+    A BiasAdd after a reshaped MatMul with constant weights moves up to the MatMul. A constant for
+    each colour of an image is repeated along the row, which broadcasts faster. No arithmetic
+    changes its order.
     """
 
     guarantee: ClassVar[Guarantee] = "inference"
 
     def run(self, model: Model, ctx: Context) -> None:
-        shapes = ReliableShapes(model)
         keeps_copies = needs_its_copies(model)
         for node in (node for graph in model.graphs for node in graph.sorted()):
             if node.op not in _OPS or node.is_removed or not _is_plain(node):
                 continue
             is_copy = keeps_copies and node.op in _MAY_BE_COPIES
-            if not is_copy and (value := _unchanged_input(node, shapes)):
+            if not is_copy and (value := _unchanged_input(node, ctx)):
                 _bypass(node, "Identity", [value])
                 ctx.count("idle ops")
-            elif node.op in _CONVOLUTIONS and _pads_like_same(node, shapes):
+            elif node.op in _CONVOLUTIONS and _pads_like_same(node, ctx):
                 unpadded = node.inputs[0].node.inputs[0]
                 _bypass(node, node.op, [unpadded, node.inputs[1]], padding="SAME")
                 ctx.count("pads absorbed")
-            elif _follows_reshaped_product(node, shapes):
+            elif _follows_reshaped_product(node, ctx):
                 _add_bias_first(node)
                 ctx.count("biases moved")
-            elif width := _narrow_broadcast_width(node, shapes):
+            elif width := _narrow_broadcast_width(node, ctx):
                 _repeat_along_row(node, width)
                 ctx.count("constants widened")
 
@@ -71,7 +70,7 @@ def _is_plain(node: Node) -> bool:
     return node.is_pure and not node.can_be_fed and marks.issubset(CLUSTER_ATTRS)
 
 
-def _unchanged_input(node: Node, shapes: ReliableShapes) -> Value | None:
+def _unchanged_input(node: Node, ctx: Context) -> Value | None:
     """The input that `node` merely hands on."""
     x = node.inputs[0]
     match node:
@@ -84,9 +83,9 @@ def _unchanged_input(node: Node, shapes: ReliableShapes) -> Value | None:
         case Node("SelectV2", [mask, kept, other]) if scalar_of(other) is not None:
             return kept if _is_ones_like(mask, kept) else None
         case Node("Transpose", [_, order]) if order.constant and len(order.constant.shape) == 1:
-            is_no_op = shapes.elements(order) == tuple(range(order.constant.size))
+            is_no_op = ctx.elements(order) == tuple(range(order.constant.size))
         case Node("Reshape", [_, target]) if target.constant:
-            dims, wanted = shapes.of(x).dims, shapes.of(node.outputs[0]).dims
+            dims, wanted = ctx.shape(x).dims, ctx.shape(node.outputs[0]).dims
             # One open size is whatever the others leave, unless they leave no elements.
             is_no_op = (
                 dims is not None and dims == wanted and dims.count(None) <= 1 and 0 not in dims
@@ -116,13 +115,13 @@ def _bypass(node: Node, op: str, inputs: list[Value], **attrs: str) -> None:
     node.graph.remove_unused(dropped)
 
 
-def _pads_like_same(conv: Node, shapes: ReliableShapes) -> bool:
+def _pads_like_same(conv: Node, ctx: Context) -> bool:
     pad, attrs = conv.inputs[0].node, conv.attrs
     if pad.op != "Pad" or sole_reader(pad) is not conv or not _is_plain(pad):
         return False
     if attrs["padding"] != "VALID" or set(attrs["dilations"]) != {1} or not pad.inputs[1].constant:
         return False
-    image, weights = shapes.of(pad.inputs[0]).dims or (), shapes.of(conv.inputs[1]).dims or ()
+    image, weights = ctx.shape(pad.inputs[0]).dims or (), ctx.shape(conv.inputs[1]).dims or ()
     if not len(image) == len(weights) == len(attrs["strides"]) == 4:
         return False
     same = [0] * 8
@@ -131,10 +130,10 @@ def _pads_like_same(conv: Node, shapes: ReliableShapes) -> bool:
         if not window or stride < 1 or not (size or stride == 1):
             return False
         same[2 * axis : 2 * axis + 2] = same_padding(window, stride, size or 1)
-    return shapes.elements(pad.inputs[1]) == tuple(same)
+    return ctx.elements(pad.inputs[1]) == tuple(same)
 
 
-def _follows_reshaped_product(node: Node, shapes: ReliableShapes) -> bool:
+def _follows_reshaped_product(node: Node, ctx: Context) -> bool:
     reshaped = node.inputs[0]
     if node.op != "BiasAdd" or node.attrs["data_format"] != "NHWC" or reshaped.node.op != "Reshape":
         return False
@@ -143,7 +142,9 @@ def _follows_reshaped_product(node: Node, shapes: ReliableShapes) -> bool:
     product = reshaped.node.inputs[0]
     if product.node.op != "MatMul" or not sole_reader(product.node):
         return False
-    before, after = ((shapes.of(value).dims or [None])[-1] for value in (product, reshaped))
+    if not product.node.inputs[1].constant:  # The fused kernel may cache it as if it were weights.
+        return False
+    before, after = ((ctx.shape(value).dims or [None])[-1] for value in (product, reshaped))
     return bool(before) and before == after
 
 
@@ -157,7 +158,7 @@ def _add_bias_first(node: Node) -> None:
     node.graph.remove_unused([reshaped.node])
 
 
-def _narrow_broadcast_width(node: Node, shapes: ReliableShapes) -> int | None:
+def _narrow_broadcast_width(node: Node, ctx: Context) -> int | None:
     """The width of the image, if `node` combines it with a Const of a few channels.
 
     The kernel's inner loop is then too short to vectorize.
@@ -169,7 +170,7 @@ def _narrow_broadcast_width(node: Node, shapes: ReliableShapes) -> int | None:
             return None
     if not tensor or not 1 < tensor.size <= _MAX_NARROW_CHANNELS or tensor.shape[-1] != tensor.size:
         return None
-    dims = shapes.of(image).dims or ()
+    dims = ctx.shape(image).dims or ()
     fits = len(dims) == 4 and dims[3] == tensor.size and dims[2] in _ROW_WIDTHS
     return dims[2] if fits and tensor.dtype.is_floating else None
 

@@ -33,7 +33,7 @@ class HardCoding:
 
     def __init__(self, model: Model, changes: Iterable[tuple[Shape, Shape]]) -> None:
         self._old_sizes = {size for old, new in changes for size in _split(old, new)[1]}
-        shapes = Shapes(model)
+        shapes = Shapes(model, trust_batch_size=True)
         self._old_inputs = {
             (graph.name, node.name): [shapes.of(value) for value in node.inputs]
             for graph in (model.graph, *model.functions.reachable([model.graph]))

@@ -115,11 +115,11 @@ class _Step:
     def dims(self, index: int | None = None) -> Dims:
         """The old shape of an input, or else of the first output."""
         value = self.node.outputs[0] if index is None else self.node.inputs[index]
-        dims = self._ctx.shape(value).dims
+        dims = self._ctx.shape(value, trust_batch_size=True).dims
         return self.refuse() if dims is None else dims
 
     def elements(self, index: int) -> Dims:
-        elements = self._ctx.elements(self.node.inputs[index])
+        elements = self._ctx.elements(self.node.inputs[index], trust_batch_size=True)
         return self.refuse() if elements is None else elements
 
     def named_axes(self, index: int, rank: int) -> list[int]:
@@ -183,7 +183,9 @@ class _Step:
             first, *others = np.split(value.constant.numpy(), self.old_size, axis)
             return all(np.array_equal(first, other) for other in others)
         match value.source.node:
-            case Node("Tile", [tiled, _]) if dims := self._ctx.shape(tiled).dims:
+            case Node("Tile", [tiled, _]) if dims := self._ctx.shape(
+                tiled, trust_batch_size=True
+            ).dims:
                 return dims[axis] == 1
         return value.source.node.op == "Fill"
 

@@ -42,4 +42,4 @@ class ShapeFinder:
 
     @functools.cached_property
     def _inferred(self) -> Shapes:
-        return Shapes(self._model)
+        return Shapes(self._model, trust_batch_size=True)

@@ -158,7 +158,9 @@ def _carry_outputs(inputs: Sequence[Value], ctx: Context) -> list[list[_Output]]
                     if not tensor.is_dense:
                         raise UsageError(f"The output '{key}' of {endpoint} is not a dense tensor.")
                     returned_by.setdefault(value, {})[endpoint] = None
-                    shapes[value] = completed(ctx.shape(value), by=tensor.shape)
+                    shapes[value] = completed(
+                        ctx.shape(value, trust_batch_size=True), by=tensor.shape
+                    )
                 if value in returned_by or _origin(value) is not value:
                     carriers[value.node] = None
     for node in carriers:

@@ -92,7 +92,7 @@ def change_input_shapes(
         downstream.forget_list_elements()
     _warn_of_functions(downstream, ctx, only_pins=only_pins)
     write_endpoints(model, fed)
-    shapes = Shapes(model)
+    shapes = Shapes(model, trust_batch_size=True)
     branches_fit = _check_accepted(downstream, shapes, ctx)
 
     def updated(value: Value, old: Shape, *, is_usable: bool = True) -> Shape:

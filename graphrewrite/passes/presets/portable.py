@@ -57,7 +57,8 @@ class Portable(Preset):
     Options:
         target: Adds what only one target needs: for 'tflite', Erf is spelled out, and for 'opencv',
             batch norms are folded, upsampling becomes a resize, and default attributes are written.
-            For both, the init op and the assets go if no signature needs them.
+            For both, a declared batch of 1 is folded, and the init op and the assets go if no
+            signature needs them.
     """
 
     guarantee: ClassVar[Guarantee] = "edit"
@@ -78,7 +79,7 @@ class Portable(Preset):
             RemoveIdentities(),
             FoldBranches(),
             Prune(),
-            FoldConstants(trust_batch_size=True),
+            FoldConstants(trust_batch_size=self.target is not None),
             FuseDilatedConvs(),
             LowerGroupedConvs(),
             LowerCudnnRnns(),

@@ -11,6 +11,7 @@ from graphrewrite.passes.compatibility.lower_cudnn_rnns import LowerCudnnRnns
 from graphrewrite.passes.compatibility.lower_grouped_convs import LowerGroupedConvs
 from graphrewrite.passes.control_flow.fold_branches import FoldBranches
 from graphrewrite.passes.devices.fold_device_index import FoldDeviceIndex
+from graphrewrite.passes.devices.move_to_cpu import MoveToCpu
 from graphrewrite.passes.folding.fold_batch_norms import FoldBatchNorms
 from graphrewrite.passes.folding.fold_constants import FoldConstants
 from graphrewrite.passes.folding.simplify_ops import SimplifyOps
@@ -39,21 +40,23 @@ class Serve(Preset):
 
     Options:
         device: The type, such as 'CPU', that the model will run on. With it, the alternatives for
-            other devices go, as by `select_implementations` and `fold_device_index`.
+            other devices go, as by `select_implementations` and `fold_device_index`. With 'CPU',
+            nothing stays placed on a GPU.
     """
 
     guarantee: ClassVar[Guarantee] = "inference"
     device: str | None = None
 
     def steps(self) -> list[Step]:
+        is_for_cpu = self.device is not None and parse_device_type(self.device) == "CPU"
         for_device: list[Pass] = []
         if self.device is not None:
             for_device += [
                 SelectImplementations(device=self.device),
                 FoldDeviceIndex(device=self.device),
             ]
-            if parse_device_type(self.device) == "CPU":
-                for_device.append(LowerCudnnRnns())
+        if is_for_cpu:
+            for_device.append(LowerCudnnRnns())
         # A branch that folds away may have been all that wrote a variable.
         simplify: list[Pass] = [
             FreezeVariables(),
@@ -83,6 +86,7 @@ class Serve(Preset):
             MergeShapes(),
         ]
         return [
+            *([MoveToCpu()] if is_for_cpu else []),
             UntilStable(simplify),
             UntilStable(tighten),
             *fuse,

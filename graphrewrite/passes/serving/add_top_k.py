@@ -63,7 +63,7 @@ class AddTopK(ModelPass):
         if not scores.dtype or not (scores.dtype.is_floating or scores.dtype.is_integer):
             raise UsageError(f"The output '{self.output}' is {scores.dtype}, so it has no scores.")
         if _classes(shape) is None:
-            shape = completed(shape, ctx.shape(scores))
+            shape = completed(shape, ctx.shape(scores, trust_batch_size=True))
         if shape.rank == 0:
             raise UsageError(f"The output '{self.output}' is a scalar, so it has no classes.")
         if (classes := _classes(shape)) is not None and self.k > classes:

@@ -24,8 +24,8 @@ class StoreWeights(ModelPass):
     without a checkpoint, keep their constants. Run this last: other passes cannot fold what is no
     longer constant.
 
-    With oneDNN, TensorFlow keeps its reordered copy of a convolution's filter only for a Const.
-    Set TF_ONEDNN_ASSUME_FROZEN_WEIGHTS=1 where the model runs to have that for these weights too.
+    With oneDNN, TensorFlow keeps its reordered copy of a convolution's filter only for a Const,
+    so there a model with constant weights can run faster. `tune` tries both.
 
     Options:
         min_bytes: Smaller constants stay in the graph.

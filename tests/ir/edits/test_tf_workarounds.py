@@ -70,3 +70,25 @@ def test_the_nodes_of_a_workaround_get_obfuscated_names_too():
 
     after = gr.rewrite(graph_def(build), "obfuscate_names", outputs=["y"])
     assert {node.op: node.name for node in after.node}["Identity"] in "01"
+
+
+def test_grappler_drops_a_control_edge_that_a_path_through_a_feed_implies():
+    def build():
+        count = tf.Variable(0, name="count")
+        update = count.assign_add(1, read_value=False)
+        with tf.control_dependencies([update]):
+            inner = tf.sin(tf.constant(1.0) + placeholder("x"), "inner")
+        with tf.control_dependencies([update]):
+            tf.negative(inner, "y")
+        tf.identity(count.read_value(), name="calls")
+
+    def count_after_one_run(message):
+        with graph_session(message) as session:
+            session.run("count/Assign")
+            session.run("y:0", {"inner:0": 1, "x:0": 1})
+            return session.run("calls:0")
+
+    before = graph_def(build)
+    after = gr.rewrite(before, [gr.Rules([touch])], inputs=["x", "inner"])
+    assert count_after_one_run(after) == 1
+    assert count_after_one_run(before) == 0

@@ -268,7 +268,7 @@ def test_a_declared_batch_of_one_is_not_folded(declared, build):
 
 
 def test_portable_folds_a_batch_that_was_pinned():
-    passes = "set_input_shapes(shapes={'x': [1, 4, 2]}),portable"
+    passes = "set_input_shapes(shapes={'x': [1, 4, 2]}),portable(target='tflite')"
     model, _ = rewrite(lambda: flattened(placeholder("x", shape=[None, None, 2])), passes)
     assert computing_ops(model) == {"Reshape": 1, "Sum": 1}
 

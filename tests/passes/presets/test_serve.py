@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.distribute.sharded_variable import ShardedVariable
 
 import graphrewrite as gr
 from tests.support import corpus
 from tests.support.graphs import export, nodes_of, rewritten
 from tests.support.loaders import LOADERS, assert_same_results, assert_same_values, run_saved_model
+from tests.support.tf1 import export_v1, switch_and_merge, v1
 
 FILE_NAMES = {"saved_model": "served", "meta_graph": "served.meta", "graph_def": "served.pb"}
 
@@ -50,6 +52,64 @@ def test_a_served_model_can_be_served_again(tmp_path):
     ]
     assert (twice / "saved_model.pb").stat().st_size < 10_000
     assert_same_results(source, twice, [("serving_default", {"x": [[1.0, 2.0]]})])
+
+
+@pytest.mark.parametrize("pipeline", ["serve", "serve(device='CPU')", "freeze_variables"])
+def test_a_device_that_was_a_hint_stays_one(pipeline, tmp_path):
+    scale = tf.Variable([2.0, 3.0])
+
+    @tf.function(autograph=False)
+    def layer(x):
+        with tf.device("/device:GPU:1"):
+            return tf.sin(x * scale) + tf.gather(scale, [1, 0])
+
+    source = export(tmp_path / "m", lambda x: -layer(x), tf.TensorSpec([2], name="x"), v=scale)
+    target, _ = rewritten(source, pipeline)
+
+    calls = [("serving_default", {"x": [1.0, 2.0]})]
+    assert_same_results(source, target, calls, loaders=["session", "cc"], soft_placement=False)
+    assert_same_results(source, target, calls, loaders=["v2"])
+    assert (b"GPU:1" in (target / "saved_model.pb").read_bytes()) == ("CPU" not in pipeline)
+
+
+def test_weights_in_nested_tf1_loops_are_tracked(tmp_path):
+    weight = np.random.default_rng(0).normal(size=(2, 2**13)).astype(np.float32) / 90
+
+    def repeated(step, x):
+        return v1.while_loop(lambda i, _: i < 2, lambda i, y: (i + 1, step(y)), (0, x))[1]
+
+    def layer(x):
+        return tf.tanh(tf.reduce_sum(x[:, None] * tf.constant(weight), 1))
+
+    def build(x):
+        with switch_and_merge():
+            return {"serving_default": repeated(lambda y: repeated(layer, y), x)}
+
+    source = export_v1(tmp_path / "m", build)
+    target, report = rewritten(source, "serve")
+    inner = tf.saved_model.load(str(target))
+    wrapped = export(
+        tmp_path / "wrapped",
+        lambda x: inner.signatures["serving_default"](x=x),
+        tf.TensorSpec([2], name="x"),
+        inner=inner,
+    )
+
+    assert report.passes[-1].counts["weights stored"] == 1
+    calls = [("serving_default", {"x": [1.0, 2.0]})]
+    assert_same_results(source, target, calls, rtol=1e-5)
+    assert_same_results(source, wrapped, calls, loaders=["v2"], rtol=1e-5)
+
+
+def test_shards_that_the_export_does_not_tell_apart_are_refused(tmp_path):
+    shards = ShardedVariable([tf.Variable([[1.0], [2.0]]), tf.Variable([[3.0]])])
+    spec = tf.TensorSpec([None], tf.int32, name="x")
+    module, source = tf.Module(), tmp_path / "m"
+    module.shards = shards
+    lookup = tf.function(lambda x: tf.nn.embedding_lookup(shards, x), autograph=False)
+    tf.saved_model.save(module, str(source), lookup.get_concrete_function(spec))
+    with pytest.raises(gr.ModelError, match="shard of a ShardedVariable"):
+        rewritten(source, "serve")
 
 
 @corpus.each(run="plain")
