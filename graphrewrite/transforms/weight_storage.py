@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 
 from graphrewrite.analysis.call_graph import CallGraph
@@ -31,6 +32,9 @@ from graphrewrite.transforms.dead_code import remove_dead_code
 from graphrewrite.transforms.restore_op import Restorer
 
 MIN_BYTES = 2**16
+# A Const that the init op reads is written twice: in the top graph, and for the object graph.
+_MIN_INIT_BYTES = 2**12
+STORED_SUFFIX = "/weight"
 # What a checkpoint and a variable can hold in every supported TensorFlow.
 _STORABLE = frozenset(
     {DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64, DType.BOOL, DType.STRING}
@@ -51,9 +55,24 @@ def store_weights(model: Model, ctx: Context, *, min_bytes: int = MIN_BYTES) -> 
     training_state.drop_gradients(model)
     remove_dead_code(model)
     hoist_weights(model, ctx, min_bytes=min_bytes)
+    restore_names(model)
     if weights := list(_weights(model.graph, min_bytes)):
         _store(model, weights, ctx)
         remove_dead_code(model)
+
+
+def restore_names(model: Model) -> None:
+    """Gives each weight that was stored, and has been frozen since, the name that it had."""
+    graph = model.graph
+    for weight in graph.find("Const"):
+        name = weight.name.removesuffix(STORED_SUFFIX)
+        if name == weight.name:
+            continue
+        with contextlib.suppress(EditError):  # One of the names is pinned, or taken.
+            for read in weight.consumers:
+                if (read.name, read.op) == (name, "Identity") and not read.is_pinned:
+                    graph.replace(read, weight.outputs)
+            weight.name = name
 
 
 def hoist_weights(model: Model, ctx: Context, *, min_bytes: int) -> None:
@@ -71,7 +90,12 @@ def _empty_functions(model: Model, ctx: Context, min_bytes: int) -> bool:
 
 
 def _weights(graph: Graph, min_bytes: int) -> Iterator[Node]:
-    large = [node for node in graph.find("Const") if _is_weight(node, min_bytes)]
+    at_init = ancestors(graph.model.initializers if graph is graph.model.graph else ())
+    large = [
+        node
+        for node in graph.find("Const")
+        if _is_weight(node, min(min_bytes, _MIN_INIT_BYTES) if node in at_init else min_bytes)
+    ]
     saver = savers.saver_of(graph.model) if large else None
     # The restore op cannot wait for what it is to restore, and TFLite's converter drops the
     # initializer of a table that reads variables.
@@ -158,14 +182,18 @@ def _store(model: Model, weights: list[Node], ctx: Context) -> None:
     for node in weights:
         tensor = node.attrs["value"]
         if tensor not in variables:
-            name = f"{node.name}/weight"
+            name = node.name + STORED_SUFFIX
             while name in taken:
                 name += "_"
             taken.add(name)
             attrs = {"dtype": tensor.dtype, "shape": Shape(tensor.shape), "shared_name": name}
             variables[tensor] = graph.add("VarHandleOp", name=name, attrs=attrs)
             variables[tensor].requested_device = node.requested_device
-            key = checkpoint.add(name + VARIABLE_VALUE, tensor)
+            key = name + VARIABLE_VALUE
+            if key in checkpoint.dropped and key not in checkpoint:  # Its own, from an earlier run.
+                checkpoint.replace(key, tensor)
+            else:
+                key = checkpoint.add(key, tensor)
             entries.append((variables[tensor], RestoreSpec.whole(key, tensor.dtype)))
             ctx.count("bytes stored", tensor.nbytes)
         handle = variables[tensor].outputs[0]

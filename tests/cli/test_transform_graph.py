@@ -227,13 +227,13 @@ def test_the_corpus(transform, entry, recipe):
 
 def test_a_constant_that_xla_compiles_is_not_quantized():
     def build():
-        product = tf.function(lambda x: x * IMAGE, jit_compile=True, autograph=False)
-        tf.multiply(product(placeholder("x", shape=IMAGE.shape)), IMAGE, name="y")
+        shift = tf.function(lambda x: x + IMAGE, jit_compile=True, autograph=False)
+        tf.add(shift(placeholder("x", shape=IMAGE.shape)), IMAGE, name="y")
 
     after = gr.rewrite(graph_def(build), "quantize_weights(minimum_size=4)", outputs=["y"])
 
     assert ops(after)["Dequantize"] == 1
-    np.testing.assert_allclose(run_graph(after, "y:0", {"x:0": 1 / IMAGE}), IMAGE, atol=0.03)
+    np.testing.assert_allclose(run_graph(after, "y:0", {"x:0": -IMAGE}), IMAGE, atol=0.03)
 
 
 def test_an_input_that_loses_its_default_gets_a_warning():

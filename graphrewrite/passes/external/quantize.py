@@ -1,4 +1,4 @@
-"""The Graph Transform Tool's two ways to shrink weights. Both give the values that it gives."""
+"""The Graph Transform Tool's two ways to shrink weights. They give its values, or skip a tensor."""
 
 from __future__ import annotations
 
@@ -19,9 +19,13 @@ from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import Array, Tensor, stored_bytes
 from graphrewrite.pipeline.base import GraphPass, Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
+from graphrewrite.transforms.rounding_error import RoundingError
+from graphrewrite.transforms.weight_readers import needs_of
 
 _MIN_ROUNDED_SIZE = 16
 _MAX_GROWTH_BYTES = 2**16
+_STEPS = 256
+_SLACK = 2  # One range for a whole tensor is known to be coarse.
 _TINY = np.finfo(np.float32).tiny
 
 
@@ -31,6 +35,7 @@ class RoundWeights(GraphPass):
 
     The range of each constant with 16 elements or more is cut into equal steps, and an element
     moves to the middle of its step. The file itself keeps its size; `compress_weights` shrinks it.
+    A constant whose readers would notice the error, such as a mask, stays as it is.
 
     Options:
         num_steps: How many steps.
@@ -50,9 +55,10 @@ class RoundWeights(GraphPass):
             width = (high - low) / np.float32(self.num_steps)
             with np.errstate(all="ignore"):
                 rounded = low + width * (np.floor((weights - low) / width) + np.float32(0.5))
-            if _is_finite(node, rounded, ctx):
+            with ctx.attempt(node):
+                error = _accepted_error(node, weights, rounded, self.num_steps)
                 node.attrs["value"] = rounded
-                ctx.record_error(node.name, _relative_error(weights, rounded))
+                ctx.record_error(node.name, error)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +66,8 @@ class QuantizeWeights(ModelPass):
     """Stores large float32 constants in eight bits, each behind a Dequantize.
 
     A tensor has one range, which includes zero. `compress_weights` has one for each channel, and so
-    loses less; prefer it unless a consumer of the graph expects Dequantize.
+    loses less; prefer it unless a consumer of the graph expects Dequantize. A constant whose
+    readers would notice the error, such as a mask, stays as it is.
 
     Options:
         minimum_size: Constants with fewer elements stay as they are.
@@ -88,15 +95,14 @@ class QuantizeWeights(ModelPass):
                 offset = _round(np.float64(low) * scale)
                 levels = np.clip(_round(weights.astype(np.float64) * scale) - offset, 0, 255)
                 restored = (levels + offset) / scale
-            if not _is_finite(node, restored, ctx):
-                continue
             with ctx.attempt(node):
+                error = _accepted_error(node, weights, restored, _STEPS)
                 b, quantized = Builder(node), Tensor(levels.astype(np.uint8), DType.QUINT8)
                 parts = {"const": quantized, "min": low, "max": high}
                 stem = node.name.rpartition("/")[2]
                 inputs = [b.constant(v, name=f"{stem}_quantized_{k}") for k, v in parts.items()]
                 node.become("Dequantize", inputs, attrs={"mode": "MIN_FIRST"})
-                ctx.record_error(node.name, _relative_error(weights, restored))
+                ctx.record_error(node.name, error)
 
 
 def _weights(graph: Graph, minimum_size: int, ctx: Context) -> Iterator[tuple[Node, Array]]:
@@ -125,11 +131,12 @@ def _round(values: Array | np.float64) -> Array:
     return np.trunc(values + np.copysign(0.5, values))
 
 
-def _is_finite(node: Node, values: Array, ctx: Context) -> bool:
-    if not (is_finite := bool(np.isfinite(values).all())):
-        ctx.skip(node, "its range is not finite")
-    return is_finite
-
-
-def _relative_error(exact: Array, rounded: Array) -> float:
-    return float(np.abs(rounded - exact).max() / (np.abs(exact).max() or 1))
+def _accepted_error(node: Node, exact: Array, rounded: Array, steps: int) -> float:
+    """The error to report. Refuses one that is far above what that many steps should cost."""
+    if not np.isfinite(rounded).all():
+        raise EditError("its range is not finite")
+    error = RoundingError(needs_of(node.outputs[0]), slack=_SLACK * max(1, _STEPS / steps))
+    error.add(exact, rounded)
+    if objection := error.objection():
+        raise EditError(objection)
+    return error.largest

@@ -27,7 +27,7 @@ def channels_of(weight: Node) -> ChannelAxis:
     """The output channels if they are large enough, or else other slices that are."""
     shape = weight.attrs["value"].shape
     rank, size = len(shape), math.prod(shape)
-    by_readers = (_channels_for(node, slot) for node, slot in uses_of(weight.outputs[0]))
+    by_readers = (output_channels(node, slot) for node, slot in uses_of(weight.outputs[0]))
     wanted = next(filter(None, by_readers), ChannelAxis(-1, are_summed=True))
     choices = [wanted._replace(axis=wanted.axis % rank), *map(ChannelAxis, reversed(range(rank)))]
     for choice in choices if max(shape) < size else ():
@@ -52,7 +52,7 @@ def uses_of(weight: Value) -> Iterator[tuple[Node, int]]:
             seen.update(following)
 
 
-def _channels_for(node: Node, slot: int) -> ChannelAxis | None:
+def output_channels(node: Node, slot: int) -> ChannelAxis | None:
     if node.op in op_families.MATMULS:
         flags = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
         is_transposed = bool(node.attrs.get(flags[slot == 1]))

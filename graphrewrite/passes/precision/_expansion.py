@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterable, Set
 
 from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.node import Node
@@ -13,6 +13,7 @@ from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model import savers, training_state
 from graphrewrite.ir.saved_model.init_op import add_initializers
 from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.tensors import Array
 from graphrewrite.passes.precision._encodings import Encoded
 from graphrewrite.passes.precision._lookups import find_lookups, remove_table
 
@@ -40,7 +41,7 @@ class Expander:
 
     def replace(self, weight: Node, encoded: Encoded) -> None:
         """Everything that read `weight` keeps its name and its dtype."""
-        if encoded.scales_rows and (lookups := find_lookups(weight)):
+        if lookups := find_lookups(weight):
             self._expand_after(lookups, weight, encoded)
             remove_table(weight)
         elif self.can_expand_at_load(weight):
@@ -51,6 +52,9 @@ class Expander:
     def finish(self) -> None:
         if self._assignments:
             add_initializers(self._model, self._assignments)
+            for init in self._model.initializers:  # An export's own init op is mostly empty.
+                idle = [n for n in init.control_inputs if n.op == "NoOp" and not n.control_inputs]
+                init.remove_control_inputs(idle)
 
     @functools.cached_property
     def _read_while_loading(self) -> Set[Node]:
@@ -65,13 +69,20 @@ class Expander:
         else:
             handle = self._variable(weight, encoded, _joined)
             table = Builder(weight).ReadVariableOp(handle, dtype=encoded.pieces[0].dtype)
-        scales = _scale(weight, encoded)
+        # A scale that all rows share loses their axis, since the ids may have any rank.
+        by_row = [scale.ndim > 0 and len(scale) > 1 for scale in encoded.scales]
+        arrays = (
+            s if r or not s.ndim else s[0] for s, r in zip(encoded.scales, by_row, strict=True)
+        )
+        scales = _scales(weight, arrays)
         for lookup in lookups:
-            b, ids, scale = Builder(lookup), lookup.inputs[1], scales
-            if scales and scales.shape.rank:
-                scale = b.GatherV2(scales, ids, 0, name=_name(lookup, "scales"))
+            b, ids = Builder(lookup), lookup.inputs[1]
+            factors = [
+                b.GatherV2(scale, ids, 0, name=_name(lookup, "scales")) if is_by_row else scale
+                for scale, is_by_row in zip(scales, by_row, strict=True)
+            ]
             rows = b.GatherV2(table, ids, 0, name=_name(lookup, "rows"))
-            _take_over(lookup, _decode(lookup, rows, scale))
+            _take_over(lookup, _decode(lookup, rows, factors))
 
     def _variable(
         self, weight: Node, encoded: Encoded, compute: Callable[[Node, Encoded], Value]
@@ -102,21 +113,21 @@ def _joined(weight: Node, encoded: Encoded) -> Value:
     return pieces[0] if len(pieces) == 1 else b.ConcatV2(pieces, 0, name=_name(weight, "joined"))
 
 
-def _scale(weight: Node, encoded: Encoded) -> Value | None:
-    if encoded.scale is None:
-        return None
-    return Builder(weight).constant(encoded.scale, name=_name(weight, "scale"))
+def _scales(weight: Node, arrays: Iterable[Array]) -> list[Value]:
+    return [Builder(weight).constant(array, name=_name(weight, "scale")) for array in arrays]
 
 
 def _expanded(weight: Node, encoded: Encoded) -> Value:
-    return _decode(weight, _joined(weight, encoded), _scale(weight, encoded))
+    return _decode(weight, _joined(weight, encoded), _scales(weight, encoded.scales))
 
 
-def _decode(node: Node, small: Value, scale: Value | None) -> Value:
-    """`small * scale` in the dtype of `node`. The scale of a 16-bit weight is a float32."""
+def _decode(node: Node, small: Value, scales: list[Value]) -> Value:
+    """`small` times the scales, in the dtype of `node`. Those of a 16-bit weight are float32."""
     b, dtype = Builder(node), node.outputs[0].dtype
-    value: Value = b.Cast(small, DstT=scale.dtype if scale else dtype, name=_name(node, "cast"))
-    if scale:
+    value: Value = b.Cast(
+        small, DstT=scales[0].dtype if scales else dtype, name=_name(node, "cast")
+    )
+    for scale in scales:
         value = b.Mul(value, scale, name=_name(node, "scaled"))
     return value if value.dtype is dtype else b.Cast(value, DstT=dtype, name=_name(node, "cast"))
 

@@ -16,22 +16,17 @@ from graphrewrite.ir.core.calls import Call
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.passes.precision._channels import output_channels, uses_of
+from graphrewrite.passes.precision._encodings import slice_peaks
 from graphrewrite.passes.precision._magnitudes import SUMS_OF_PRODUCTS, find_overflows
 from graphrewrite.passes.precision._type_groups import TypeGroup, only_forwards
 from graphrewrite.passes.precision._weights import blocks, is_worth_decoding, normal_range
 from graphrewrite.pipeline.context import Context
 from graphrewrite.runtime import kernels
+from graphrewrite.transforms.rounding_error import RoundingError
+from graphrewrite.transforms.weight_readers import GATHERS, MOVES, needs_of
 
-_GATHERS = frozenset({"Gather", "GatherV2"})
-_MOVES = frozenset(
-    {"Transpose", "ConcatV2", "Pack", "Unpack", "Split", "SplitV", "Slice", "StridedSlice", "Tile"}
-    | {"Pad", "PadV2", "MirrorPad", "ReverseV2", "ReverseSequence", "BroadcastTo", "Fill"}
-    | {"Select", "SelectV2", "GatherNd", "SpaceToBatchND", "BatchToSpaceND", "DepthToSpace"}
-    | {"SpaceToDepth", "ResizeNearestNeighbor", "CheckNumerics", "EnsureShape"}
-    | _GATHERS
-    | op_families.RESHAPES
-    | op_families.SHAPE_ONLY_READERS
-)
+_MOVES = MOVES | op_families.SHAPE_ONLY_READERS
 _SAFE_ARITHMETIC = frozenset(
     {"Sub", "Mul", "Neg", "Abs", "Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Sigmoid", "Tanh"}
     | {"Erf", "Erfc", "MaxPool"}
@@ -69,9 +64,8 @@ def choose_half_precision(groups: Sequence[TypeGroup], to: DType, ctx: Context) 
 def _allowed(nodes: Mapping[TypeGroup, list[Node]], to: DType, ctx: Context) -> set[TypeGroup]:
     """The float32 groups whose values `to` can hold, and whose ops have kernels for it."""
     peaks = {g: _peak(own[0]) for g, own in nodes.items() if own[0].op == "Const"}
-    lowest, highest = normal_range(to)
     unfit = _spread(
-        (group for group, peak in peaks.items() if peak and not lowest <= peak <= highest),
+        (g for g, peak in peaks.items() if peak and not _fits(nodes[g][0], peak, to)),
         lambda group: group.readers,
         {group for group, own in nodes.items() if _only_move(own)},
     )
@@ -81,7 +75,7 @@ def _allowed(nodes: Mapping[TypeGroup, list[Node]], to: DType, ctx: Context) -> 
         if group.dtype is not DType.FLOAT32 or group.is_fixed:
             continue
         if not unfit.isdisjoint((group, *group.sources)):
-            reason = f"it reads a constant outside the range of {to}"
+            reason = f"it reads a constant that {to} cannot hold well enough"
         elif group in overflows:
             reason = f"its values may be too large for {to}"
         elif not all(_has_kernel(node, to) for node in own):
@@ -119,7 +113,7 @@ def _is_safe_arithmetic(node: Node) -> bool:
 
 def _is_embedding_lookup(node: Node) -> bool:
     # A vector may well hold ids or boundaries. A table behind an argument has a recorded shape.
-    if node.op not in _GATHERS or node.inputs[1].constant:
+    if node.op not in GATHERS or node.inputs[1].constant:
         return False
     return (node.inputs[0].source.shape.rank or 0) >= 2
 
@@ -130,6 +124,28 @@ def _peak(constant: Node) -> float:
     if not is_worth_decoding(tensor):
         return math.inf
     return max(float(np.abs(b).max(where=np.isfinite(b), initial=0)) for b in blocks(tensor))
+
+
+def _fits(constant: Node, peak: float, to: DType) -> bool:
+    lowest, highest = normal_range(to)
+    if not lowest <= peak <= highest:
+        return False
+    error = RoundingError(needs_of(constant.outputs[0]))
+    for block in blocks(constant.attrs["value"]):
+        error.add(block, block.astype(to.numpy))
+    return not error.objection() and not _weighs_huge_features(constant, lowest)
+
+
+def _weighs_huge_features(constant: Node, lowest: float) -> bool:
+    """Weights under the normal range of a type suggest an input above it."""
+    for node, slot in uses_of(constant.outputs[0]):
+        if node.op in op_families.MATMULS and len(constant.attrs["value"].shape) == 2:
+            outputs = output_channels(node, slot)
+            assert outputs
+            peaks = slice_peaks(constant.attrs["value"], axis=1 - outputs.axis % 2)
+            if ((peaks > 0) & (peaks < 4 * lowest)).any():
+                return True
+    return False
 
 
 def _has_kernel(node: Node, to: DType) -> bool:

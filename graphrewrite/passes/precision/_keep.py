@@ -9,6 +9,7 @@ from graphrewrite.errors import UsageError, suggestion
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.node_facts import is_known_op
+from graphrewrite.transforms.weight_storage import STORED_SUFFIX
 
 
 def check_keep(model: Model, keep: Sequence[str]) -> None:
@@ -36,4 +37,6 @@ def kept_nodes(model: Model, keep: Sequence[str]) -> set[Node]:
 def _matches(node: Node, entry: str) -> bool:
     # A constant that moves out of a function is reported with underscores for its slashes.
     is_named = entry in (node.op, node.name.replace("/", "_"))
-    return is_named or f"/{entry.strip('/')}/" in f"/{node.name}/"
+    # A stored weight loses the suffix of its variable as it is frozen.
+    was_stored = node.op == "Const" and f"/{node.name}{STORED_SUFFIX}".endswith(f"/{entry}")
+    return is_named or (was_stored and "/" in entry) or f"/{entry.strip('/')}/" in f"/{node.name}/"

@@ -14,16 +14,22 @@ from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import Array, Tensor, row_blocks, stored_bytes
 from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.freezing import freeze_variables
+from graphrewrite.transforms.weight_storage import restore_names
 
 _BLOCK_BYTES = 2**24
 _SMALL_BYTES = 2**16
 _MAX_RANK = 32
 
 
+def freeze(model: Model, ctx: Context) -> None:
+    freeze_variables(model, ctx)
+    restore_names(model)
+
+
 def frozen_copy(model: Model) -> Model:
     """A copy on which to look for work, so that a model without any is left as it is."""
     copy = model.copy()
-    freeze_variables(copy, Context(copy))
+    freeze(copy, Context(copy))
     return copy
 
 

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import collections
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,16 +18,14 @@ from graphrewrite.passes.precision._encodings import Encoded, encode
 from graphrewrite.passes.precision._expansion import Expander
 from graphrewrite.passes.precision._keep import check_keep, kept_nodes
 from graphrewrite.passes.precision._lookups import inline_lookups
-from graphrewrite.passes.precision._weights import frozen_copy, served_nodes
+from graphrewrite.passes.precision._weights import freeze, frozen_copy, served_nodes
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.dead_code import remove_dead_code
-from graphrewrite.transforms.freezing import freeze_variables
+from graphrewrite.transforms.weight_readers import Need, needs_of
 from graphrewrite.transforms.weight_storage import hoist_weights, store_weights
 
 _PIECE_BYTES = 2**27  # A larger result is stored in pieces, so that it is never whole in memory.
-# A Const that the init op reads is written twice: in the top graph, and for the object graph.
-_STORED_BYTES = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,8 +40,13 @@ class CompressWeights(ModelPass):
 
     int8 has one scale for each output channel, or for each row of an embedding table, and leaves
     vectors such as biases alone. It rounds so that the errors within an output channel cancel. A
-    tensor outside the range of float16 is scaled by a power of two. A tensor is skipped if it holds
-    infinities, NaNs, or whole numbers that would change, or if many elements would become zero.
+    tensor outside the range of float16 is scaled by a power of two. Where the input features or
+    the columns of a table differ much in size, they get scales too.
+
+    A tensor is skipped if its readers would notice the error: if a feature, channel or row would
+    change by a tenth, or single elements too much for an op that adds, multiplies or compares them.
+    So masks stay whole, as do weights behind a FakeQuant, ids, infinities and NaNs. int8 keeps the
+    grid of a weight that has at most 256 values, or skips it.
 
     Variables that the model writes stay as they are. The others are frozen, so the result is for
     inference only. The report gives the bytes before and after, and each tensor's largest error
@@ -70,7 +74,7 @@ class CompressWeights(ModelPass):
             for variable in trial.graph.find(*op_families.VARIABLES):
                 ctx.skip(variable, "it cannot be frozen: it is written, or no checkpoint holds it")
             return
-        freeze_variables(model, ctx)
+        freeze(model, ctx)
         if model.kind == "saved_model":
             hoist_weights(model, ctx, min_bytes=self.min_bytes)
         inline_lookups(model)
@@ -85,7 +89,7 @@ class CompressWeights(ModelPass):
             expander.replace(weight, encoded)
         expander.finish()
         remove_dead_code(model)
-        store_weights(model, ctx, min_bytes=_STORED_BYTES)
+        store_weights(model, ctx)
 
     def _encoded_weights(
         self, model: Model, expander: Expander, ctx: Context
@@ -96,17 +100,18 @@ class CompressWeights(ModelPass):
         if kept := kept_nodes(model, self.keep):
             users = {w: [w, *(node for node, _ in uses_of(w.outputs[0]))] for w in weights}
             weights = [weight for weight in weights if kept.isdisjoint(users[weight])]
-        for weight in sorted(weights, key=lambda node: node.attrs["value"].nbytes):
-            tensor = weight.attrs["value"]
+        needs = collections.defaultdict[Tensor, Need](lambda: Need.NONE)
+        tensors: dict[Node, Tensor] = {weight: weight.attrs["value"] for weight in weights}
+        for weight, tensor in tensors.items():  # Consts of one tensor share its encoding.
+            needs[tensor] |= needs_of(weight.outputs[0])
+        for weight, tensor in sorted(tensors.items(), key=lambda item: item[1].nbytes):
             piece_bytes = _PIECE_BYTES if expander.can_expand_at_load(weight) else math.inf
             try:
                 if tensor not in done:
-                    channels = (
-                        channels_of(weight)
-                        if to is DType.INT8
-                        else ChannelAxis(len(tensor.shape) - 1)
-                    )
-                    done[tensor] = encode(tensor, to, channels, scratch_of(model), piece_bytes)
+                    last = ChannelAxis(len(tensor.shape) - 1)
+                    channels = channels_of(weight) if to is DType.INT8 else last
+                    scratch = scratch_of(model)
+                    done[tensor] = encode(tensor, to, channels, needs[tensor], scratch, piece_bytes)
             except EditError as refusal:
                 ctx.skip(weight, str(refusal))
             else:

@@ -21,13 +21,13 @@ from graphrewrite.passes.precision._keep import check_keep, kept_nodes
 from graphrewrite.passes.precision._type_groups import TypeGroup, find_type_groups
 from graphrewrite.passes.precision._weights import (
     blocks,
+    freeze,
     frozen_copy,
     is_worth_decoding,
     served_nodes,
 )
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.transforms.freezing import freeze_variables
 from graphrewrite.transforms.weight_storage import store_weights
 
 _HALVES = (DType.FLOAT16, DType.BFLOAT16)
@@ -42,6 +42,8 @@ class ConvertPrecision(ModelPass):
     softmax and all other ops stay in float32, as does an op without a 16-bit CPU kernel. For
     float16, so does whatever could pass 65504 when inputs are in the hundreds, such as a square or
     a product of two unnormalized activations. That is an estimate: check the result with `verify`.
+    An op also stays if it would notice the rounding of its constant, as `compress_weights` judges
+    that, or if tiny weights show that its input is huge.
 
     Going up, all that is in float16 or bfloat16 becomes float32, and the casts go. Random ops and
     ops that read raw bytes keep their type.
@@ -69,7 +71,7 @@ class ConvertPrecision(ModelPass):
         if not any(self._choose(trial, target, ctx) for target in targets):
             return
         variables = _count_variables(model)
-        freeze_variables(model, ctx)
+        freeze(model, ctx)
         for target in targets:
             _convert(model, self._choose(model, target, ctx), target, ctx)
         if _count_variables(model) < variables:

@@ -65,11 +65,25 @@ def test_a_served_model_on_disk_stays_small_when_served_or_saved_again(source, t
     assert entry.counts["weight bytes after"] < 0.26 * entry.counts["weight bytes before"]
     assert len(entry.errors) == 2 and 0 < max(entry.errors.values()) < 1 / 127
     again, _ = rewritten(small, "serve", "again")
-    assert size(again) < 1.01 * size(small)
+    assert size(again) < 1.001 * size(small)
     loaded = tf.saved_model.load(again)
     tf.saved_model.save(loaded, tmp_path / "saved", loaded.signatures)
     assert_same_results(small, again, CALLS)
     assert_same_results(small, tmp_path / "saved", CALLS, atol=1e-5)
+
+
+def test_a_second_serve_keeps_the_ops_and_the_checkpoint(source):
+    small, _ = rewritten(source, "serve,compress_weights", "once")
+    again, _ = rewritten(small, "serve", "twice")
+    assert gr.inspect(again).to_dict()["ops"] == gr.inspect(small).to_dict()["ops"]
+    assert not gr.diff(small, again).to_dict()["weights"]
+
+
+@pytest.mark.parametrize("name", ["head/kernel", "head/kernel/weight"])
+def test_a_stored_weight_is_kept_by_either_name(source, name):
+    keep = f"serve,compress_weights(keep=['{name}'])"
+    (other,) = gr.run(gr.load(source), keep).passes[-1].errors
+    assert "head" not in other and not other.endswith("/weight")
 
 
 @pytest.mark.parametrize(("keep", "count"), [("head", 1), ("MatMul", 0), ("Conv2D", 2)])
@@ -99,7 +113,7 @@ def test_a_tf1_model_with_a_table_a_loop_and_state(tmp_path):
         v1.enable_control_flow_v2()
     result, report = rewritten(tmp_path / "in", "compress_weights")
     assert "writes it" in reasons(report)["total"]
-    assert report.passes[0].counts["weights compressed"] == 3
+    assert report.passes[0].counts["weights compressed"] == 2  # Not what the state adds up.
     assert_same_results(tmp_path / "in", result, CALLS * 2, atol=0.05)
 
 
@@ -197,6 +211,84 @@ def test_what_the_type_cannot_hold_is_skipped(weight, to, reason):
     actual, report = restored(weight.astype("float32"), f"to='{to}'")
     assert reason in reasons(report)["w"]
     np.testing.assert_array_equal(actual, weight.astype("float32"))
+
+
+UNITS = np.where(np.arange(128) % 16, 1, 1e6).astype("float32")
+STEPS = np.arange(128)[:, None]
+# A bias, and a mask that hides a few or most of the places.
+MASKS = [
+    np.where(hidden, fill, W * 20).astype("float32")
+    for hidden, fill in ((STEPS < 8, -1e4), (np.arange(64) != STEPS % 64, -1e3))
+]
+LOSSY = [
+    *(f"compress_weights(to='{to}')" for to in ("int8", "float16", "bfloat16")),
+    *(f"convert_precision(to='{to}')" for to in ("float16", "bfloat16")),
+    *("quantize_weights", "round_weights"),
+]
+
+
+def in_a_function(read):
+    return tf.function(lambda w: read(tf.transpose(tf.transpose(w))), autograph=False)
+
+
+READERS = {
+    "few_masked": (MASKS[0] - 3000 * (STEPS > 120), lambda w, x: tf.nn.softmax(x[0, :64] + w)),
+    "most_masked": (MASKS[1], lambda w, x: tf.nn.softmax(tf.tanh(x[:1] @ W) + w)),
+    "gathered_mask": (MASKS[1], lambda w, x: tf.nn.softmax(x[:, :64] + tf.gather(w, [0, 5, 9]))),
+    "huge_features": (W / UNITS[:, None], lambda w, x: (x * UNITS) @ w),
+    "huge_features_transposed": (W.T / UNITS, lambda w, x: w @ tf.transpose(x * UNITS)),
+    "table_of_mixed_units": (W.T * UNITS, lambda w, x: tf.gather(w, [[1], [7]]) / UNITS * x),
+    "means": (W + 1000, lambda w, x: (x[0, :64] + 1000) - w),
+    "divisors": (np.exp(W * 40), lambda w, x: tf.math.log(tf.abs(x[0, :64]) / w)),
+    "thresholds": (W, lambda w, x: tf.cast(x[0, :64] / 10 > w, tf.float32)),
+    "fake_quant": (
+        W,
+        lambda w, x: x[0, 0] + 9 * in_a_function(tf.quantization.fake_quant_with_min_max_args)(w),
+    ),
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_no_lossy_pass_changes_what_a_reader_sees(reader):
+    weight, read = READERS[reader]
+
+    def build():
+        x = placeholder("x", shape=X.shape)
+        tf.identity(read(tf.constant(weight, tf.float32), x), "y")
+
+    before = graph_def(build)
+    expected = run_graph(before, "y:0", {"x:0": X})
+    for passes in LOSSY:
+        actual = run_graph(gr.rewrite(before, passes, outputs=["y"]), "y:0", {"x:0": X})
+        np.testing.assert_allclose(actual, expected, atol=0.05, err_msg=passes)
+
+
+@pytest.mark.parametrize(("to", "share"), [("int8", 0.28), ("float16", 0.53)])
+def test_features_of_other_units_get_scales_of_their_own(to, share):
+    units = UNITS**2
+    actual, report = restored(W / units[:, None], f"to='{to}'", lambda w: (X * units) @ w)
+    counts = report.passes[0].counts
+    assert counts["weight bytes after"] < share * counts["weight bytes before"]
+    np.testing.assert_allclose(actual, X @ W, atol=0.04)
+
+
+def test_a_large_table_with_scales_for_its_columns(monkeypatch):
+    monkeypatch.setattr(_lookups, "_LARGE_TABLE_BYTES", 2**10)
+    for ids in (3, [[1, 2], [3, 4]]):
+        actual, report = restored(W.T * UNITS, use=lambda w, ids=ids: tf.gather(w, ids))
+        assert report.changed
+        np.testing.assert_allclose(actual / UNITS, W.T[ids], atol=0.003)
+
+
+def test_int8_keeps_a_grid_or_skips_it():
+    on_grid = (np.rint(W * 200) * 0.013).astype("float32")
+    actual, report = restored(on_grid)
+    assert report.changed
+    np.testing.assert_allclose(actual, on_grid, rtol=1e-6)
+    clustered = RNG.choice(W[0, :16], W.shape)
+    actual, report = restored(clustered)
+    assert "grid of its own" in reasons(report)["w"]
+    np.testing.assert_array_equal(actual, clustered)
 
 
 def test_a_bare_graph_stays_small_through_serve():

@@ -1,0 +1,106 @@
+"""What the ops that read a weight need of it, if it is to be rounded."""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections.abc import Iterator
+
+from graphrewrite.ir.core.calls import Call, CallKind
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.types import op_families
+
+GATHERS = frozenset({"Gather", "GatherV2"})
+MOVES = frozenset(
+    {"Transpose", "ConcatV2", "Pack", "Unpack", "Split", "SplitV", "Slice", "StridedSlice", "Tile"}
+    | {"Pad", "PadV2", "MirrorPad", "ReverseV2", "ReverseSequence", "BroadcastTo", "Fill"}
+    | {"Select", "SelectV2", "GatherNd", "SpaceToBatchND", "BatchToSpaceND", "DepthToSpace"}
+    | {"SpaceToDepth", "ResizeNearestNeighbor", "CheckNumerics", "EnsureShape"}
+    | GATHERS
+    | op_families.RESHAPES
+)
+"""Each float of their results is one of their operands' elements."""
+
+_CARRIERS = MOVES | op_families.PASS_THROUGH | op_families.V1_CONTROL_FLOW | {"Cast", "Neg"}
+_LOOKUPS = re.compile(r"Gather.*|SparseSegment.*")
+# The errors of many elements average out in these. An XlaCallModule is a whole network.
+_SUMS = re.compile(
+    r".*(MatMul|Conv(?!ert)|LSTM|GRU|CudnnRNN).*|Einsum|XlaCallModule|XlaDot.*"
+    r"|Sum|Mean|Square|L2Loss|EuclideanNorm"
+)
+_STEP_FUNCTIONS = re.compile(
+    r".*(Quant|Bucketize|Bitcast|TopK|Unique).*|Floor.*|Ceil|Round|Rint|Sign|(Truncate)?Mod"
+    r"|Arg(Min|Max)|(Lower|Upper)Bound|AsString|ApproximateEqual"
+)
+_TERMS = op_families.ADDS | op_families.BIAS_ADDS | {"Sub", "AddN", "SquaredDifference"}
+_FACTORS = frozenset({"Mul", "MulNoNan", "Div", "RealDiv", "DivNoNan"})
+
+
+class Need(enum.Flag):
+    """How accurate each single element must stay. A sum of products has no such need."""
+
+    NONE = 0
+    ABSOLUTE = enum.auto()  # It is added, so its size says nothing of what matters beside it.
+    RELATIVE = enum.auto()  # It is a factor of its own, perhaps of a large input.
+    EXACT = enum.auto()  # It is compared, or put on a grid.
+
+
+def needs_of(weight: Value) -> Need:
+    """Those of all that reads a weight, through calls, loops, rearrangements and lookups."""
+    needs, pending = Need.NONE, [(weight, False)]
+    seen, is_vector = set(pending), weight.shape.rank == 1
+    for value, is_looked_up in pending:
+        for node, slot in value.uses:
+            is_lookup = slot == 0 and bool(_LOOKUPS.fullmatch(node.op))
+            following = list(node.outputs if is_lookup else _carried_to(node, slot))
+            need = Need.NONE if following else _need(node, slot)
+            if is_lookup and is_vector:
+                need = Need.RELATIVE
+            elif is_looked_up:  # A row is an activation from there on, and is judged as a slice.
+                need &= ~Need.RELATIVE
+            needs |= need
+            new = {(each, is_looked_up or is_lookup) for each in following} - seen
+            pending += new
+            seen |= new
+    return needs
+
+
+def _carried_to(node: Node, slot: int) -> Iterator[Value]:
+    """The values that hold the elements of an input, perhaps scaled by a constant."""
+    if call := Call.of(node):
+        index = slot - call.first_operand
+        for function in call.functions if index >= 0 else ():
+            yield from function.arguments[index : index + 1]
+    elif node.op == op_families.RESULT and isinstance(node.graph, Function):
+        index = node.attrs["index"]
+        for caller in filter(None, map(Call.of, node.graph.callers)):
+            yield from caller.node.outputs[index : index + 1]
+            for function in caller.functions if caller.kind is CallKind.WHILE else ():
+                yield from function.arguments[index : index + 1]
+    elif node.op == "IdentityN":
+        yield from node.outputs[slot : slot + 1]
+    elif node.op.startswith(("TensorList", "TensorArray")):
+        yield from (v for v in node.outputs if v.dtype and not v.dtype.is_integer)
+    elif node.op in _CARRIERS or _is_scaling(node, slot):
+        yield from (v for v in node.outputs if v.dtype and v.dtype.is_floating)
+
+
+def _is_scaling(node: Node, slot: int) -> bool:
+    is_factor = node.op == "Mul" or (node.op in _FACTORS and slot == 0)
+    return is_factor and len(node.inputs) == 2 and node.inputs[1 - slot].constant is not None
+
+
+def _need(node: Node, slot: int) -> Need:
+    op = node.op
+    if op == "Cast" or op in op_families.COMPARISONS or _STEP_FUNCTIONS.fullmatch(op):
+        return Need.EXACT
+    is_unread = op in op_families.SHAPE_ONLY_READERS or op.startswith(("TensorList", "TensorArray"))
+    if is_unread or op == op_families.RESULT or _SUMS.fullmatch(op):
+        return Need.NONE
+    if op in op_families.FUSED_BATCH_NORMS:
+        return Need.RELATIVE if slot in (1, 4) else Need.ABSOLUTE  # The scale and the variance.
+    if op in _TERMS:
+        return Need.ABSOLUTE
+    return Need.RELATIVE if op in _FACTORS else Need.ABSOLUTE | Need.RELATIVE
