@@ -89,7 +89,7 @@ def test_a_branch_that_only_some_inputs_take():
         return v1.cond(placeholder(tf.bool, [], "p"), lambda: x, lambda: op(x, name="f") + 1)
 
     found = located(build, tf.sin, tf.cos)
-    assert (found.tensor, found.op, found.op_in_b) == ("cond/else/cond/f:0", "Sin", "Cos")
+    assert (found.tensor, found.op, found.op_in_b) == ("cond/else/f:0", "Sin", "Cos")
 
 
 def test_another_shape_is_a_difference():
