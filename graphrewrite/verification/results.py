@@ -9,7 +9,7 @@ from typing import Any
 
 from graphrewrite.display import Table, to_html
 from graphrewrite.escaping import printable
-from graphrewrite.verification.first_difference import FirstDifference, difference_lines
+from graphrewrite.verification.locating.first_difference import FirstDifference, difference_lines
 
 _LISTED = 20
 

@@ -27,7 +27,7 @@ from graphrewrite.runtime.worker.messages import Crashed, Loader, Stopped
 from graphrewrite.runtime.worker.process import Worker, shared_worker
 from graphrewrite.runtime.worker.sessions import Host
 from graphrewrite.verification.compare_runs import Judge
-from graphrewrite.verification.locate import locate_difference
+from graphrewrite.verification.locating.locate import locate_difference
 from graphrewrite.verification.results import Comparison, Findings, Outcome, Verification
 from graphrewrite.verification.runs import Runner, updated_variables
 from graphrewrite.verification.stored_answers import judge_answers, read_answered_calls

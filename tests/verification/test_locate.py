@@ -55,6 +55,13 @@ def test_layers_that_were_folded_rightly_are_passed_over(exports):
     assert "First difference:" in str(result)
 
 
+def test_a_changed_weight_is_found_in_the_served_form(exports, tmp_path):
+    served = gr.load(exports[1])
+    gr.run(served, "serve")
+    gr.save(served, path := tmp_path / "served")
+    assert "/layer1/" in gr.verify(exports[0], path, locate=True).first_difference.tensor
+
+
 def located(build, first, second, **options):
     a, b = (graph(build, each, **options) for each in (first, second))
     return gr.verify(a, b, locate=True).first_difference
@@ -68,6 +75,14 @@ def test_tensors_are_paired_without_their_names():
 
     found = located(build, 2, 3)
     assert (found.tensor, found.tensor_in_b) == ("scaled_by_2/mul:0", "scaled_by_3/mul:0")
+
+
+def test_another_spelling_is_paired_by_its_values():
+    def build(layer):
+        return tf.sin(10 * layer(placeholder()))
+
+    found = located(build, lambda x: x * tf.sigmoid(x), lambda x: x / (1.01 + tf.exp(-x)))
+    assert (found.op, found.op_in_b) == ("Mul", "RealDiv")
 
 
 @pytest.mark.parametrize("is_tf1", [False, True])

@@ -1,0 +1,1 @@
+"""Finds the first inner tensor that differs between two models."""

@@ -1,0 +1,154 @@
+"""Matches the tensors of two models, by value and by name.
+
+A right rewrite renames tensors, and changes or drops those inside a layer that it fuses. So values
+come first: the suspects are the tensors from which the wrong output is computed without passing
+through one that both models have. Names only tell what to compare a suspect with.
+"""
+
+import functools
+import math
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from graphrewrite.analysis.addresses import Address
+from graphrewrite.execution.tolerance import Tolerance, compare, is_alike, is_inexact, widen
+from graphrewrite.runtime.worker.messages import Array
+from graphrewrite.verification.locating.dataflow import reachable
+from graphrewrite.verification.locating.trace import Trace
+
+# What to ignore in a name, from least to most. Inlining adds the names of calls, and Keras numbers
+# the layers of a second model on from those of the first.
+_CALLS = r"(Stateful)?PartitionedCall(_\d+)?/"
+_IGNORED = tuple(map(re.compile, ("^", _CALLS, rf"{_CALLS}|(_\d+)+(?=/)")))
+_SAMPLE_SIZE = 1024
+_MAX_DISTANCE = 0.5  # Unrelated tensors are at about 1.4.
+
+
+class Suspects:
+    """The tensors of one model that lead to its wrong output, and that the other model lacks."""
+
+    def __init__(self, ours: Trace, theirs: Trace, tolerance: Tolerance) -> None:
+        self.trace, self._theirs, self._tolerance = ours, theirs, tolerance
+        self._namesakes = _namesakes(ours, theirs)
+        self._by_size: dict[int, list[Address]] = defaultdict(list)
+        for address, series in theirs.values.items():
+            self._by_size[_size(series)].append(address)
+        self.is_equal = functools.cache(self._is_equal)
+        found = self.before(ours.output)
+        self.in_order = [each for each in ours.values if each in found and not self.is_equal(each)]
+
+    def before(self, address: Address) -> Collection[Address]:
+        """A tensor and those that it is computed from, back to the nearest equal ones."""
+        return reachable([address], lambda a: () if self.is_equal(a) else self.trace.operands(a))
+
+    def counterpart(self, address: Address, others: "Suspects") -> Address | None:
+        """The other model's suspect that stands for one of these, if any does."""
+        if address == self.trace.output:
+            return self._theirs.output
+        namesake = self._namesakes.get(address)
+        if namesake and others.is_equal(namesake):
+            namesake = None
+        # A name such as `mul_3` may have moved on to another node, so it is not trusted alone.
+        if namesake and others._has_equal_operands(namesake):
+            return namesake
+        series, values = self.trace.values[address], self._theirs.values
+        alike = (each for each in others.in_order if _are_alike(series, values[each]))
+        distances = {each: _distance(series[-1], values[each][-1]) for each in alike}
+        is_first = self._has_equal_operands(address)
+        for other in sorted(distances, key=lambda each: (distances[each], each != namesake)):
+            is_same_op = is_first and other.value.node.op == address.value.node.op
+            if distances[other] < _MAX_DISTANCE or (
+                is_same_op and others._has_equal_operands(other)
+            ):
+                return other
+        return namesake
+
+    def _has_equal_operands(self, address: Address) -> bool:
+        return all(map(self.is_equal, self.trace.operands(address)))
+
+    def _is_equal(self, address: Address) -> bool:
+        if address == self.trace.output:
+            return False
+        series, values = self.trace.values[address], self._theirs.values
+        namesake = self._namesakes.get(address)
+        if namesake and first_wrong_step(series, values[namesake], self._tolerance) is None:
+            return True
+        elements = _flat(series)
+        if namesake and not (is_inexact(elements) and (elements != elements[:1]).any()):
+            return False  # Masks, labels and zeros are equal to other tensors by chance.
+        for other in map(values.__getitem__, self._by_size[elements.size]):
+            # Without a namesake it may have been reshaped, or taken out of its loop.
+            is_comparable = not namesake or _are_alike(series, other)
+            if is_comparable and _agree(elements, _flat(other), self._tolerance):
+                return True
+        return False
+
+
+def first_wrong_step(
+    ours: Sequence[Array], theirs: Sequence[Array], tolerance: Tolerance
+) -> int | None:
+    """Where two series of arrays begin to differ, or one of them ends."""
+    for step, (x, y) in enumerate(zip(ours, theirs, strict=False)):
+        if not _agree(x, y, tolerance):
+            return step
+    return None if len(ours) == len(theirs) else min(len(ours), len(theirs))
+
+
+def _namesakes(ours: Trace, theirs: Trace) -> dict[Address, Address]:
+    """Tensors that share a name are paired in their order, if both models have as many."""
+    found: dict[Address, Address] = {}
+    for ignored in _IGNORED:
+        mine, others = _by_name(ours, ignored), _by_name(theirs, ignored)
+        for name, group in mine.items():
+            if len(group) == len(others.get(name, ())):
+                for address, namesake in zip(group, others[name], strict=True):
+                    found.setdefault(address, namesake)
+    return found
+
+
+def _by_name(trace: Trace, ignored: re.Pattern[str]) -> dict[str, list[Address]]:
+    groups = defaultdict(list)
+    for address in trace.values:
+        groups[ignored.sub("", address.name)].append(address)
+    return groups
+
+
+def _agree(x: Array, y: Array, tolerance: Tolerance) -> bool:
+    if not is_alike(x, y):
+        return False
+    if np.array_equal(x, y):
+        return True
+    if is_inexact(x) and tolerance.atol is None:  # Most pairs are unrelated, as a sample shows.
+        p, q = _sample(x), _sample(y)
+        if np.abs(p - q).max() > np.abs(p).max() / 2 > 0:
+            return False
+    return compare([x], [y], tolerance).mismatch is None
+
+
+def _are_alike(ours: Sequence[Array], theirs: Sequence[Array]) -> bool:
+    return len(ours) == len(theirs) and is_alike(ours[-1], theirs[-1])
+
+
+def _distance(x: Array, y: Array) -> float:
+    """How far `y` is from `x`, as a share of the spread of `x`."""
+    if not (is_inexact(x) and x.size):
+        return math.inf
+    p, q = _sample(x), _sample(y)
+    spread = np.abs(p - p.mean()).mean()
+    return float(np.abs(p - q).mean() / spread) if spread else math.inf
+
+
+def _sample(array: Array) -> Array:
+    positions = np.linspace(0, array.size - 1, min(array.size, _SAMPLE_SIZE), dtype=int)
+    return np.nan_to_num(widen(array.flat[positions]), posinf=0, neginf=0)
+
+
+def _size(series: Sequence[Array]) -> int:
+    return sum(array.size for array in series)
+
+
+def _flat(series: Sequence[Array]) -> Array:
+    return series[0].ravel() if len(series) == 1 else np.concatenate(series, axis=None)

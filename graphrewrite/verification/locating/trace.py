@@ -1,0 +1,42 @@
+"""What one model computes in one call."""
+
+from collections.abc import Iterable
+
+from graphrewrite.analysis.addresses import Address
+from graphrewrite.execution.observing.observer import Observation, Observer
+from graphrewrite.execution.staging.stage import Stage
+from graphrewrite.ir.types import op_families
+from graphrewrite.verification.locating.dataflow import Dataflow, reachable
+from graphrewrite.verification.verdicts import Comparer
+
+
+class Trace:
+    """`values` holds the activations of one planned call, producers first, and one output."""
+
+    def __init__(self, comparer: Comparer, stage: Stage, step: int, output: str) -> None:
+        self._comparer, self._stage, self._step = comparer, stage, step
+        self._entry = stage.entries[comparer.runner.steps[step].entry]
+        self.flow = Dataflow(stage.model, self._entry)
+        self.output = self.flow.origin(self.flow.outputs[output])
+        in_order = [*self.flow.activations, self.output]
+        observed = self.observe(in_order)
+        self.values = {address: observed[address] for address in in_order if observed[address]}
+
+    def observe(self, addresses: Iterable[Address]) -> Observation:
+        """Makes the call once more, for other tensors."""
+        stage, runner = self._stage, self._comparer.runner
+        path = self._comparer.scratch / f"observed_{stage.name}"
+        observer = Observer(stage, self._entry, addresses, path)
+        earlier = runner.steps[: self._step] if stage.serving.has_state else ()
+        requests = (stage.entries[call.entry].request(call.inputs) for call in earlier)
+        observer.load(runner.worker, earlier_calls=requests)
+        return observer.run(runner.worker, runner.steps[self._step].inputs)
+
+    def operands(self, address: Address) -> list[Address]:
+        """The nearest activations that a tensor is computed from."""
+
+        def step(each: Address) -> list[Address]:
+            is_shape = each.value.node.op in op_families.SHAPE_ONLY_READERS
+            return [] if each in self.values or is_shape else self.flow.sources(each)
+
+        return [each for each in reachable(self.flow.sources(address), step) if each in self.values]
