@@ -29,6 +29,9 @@ _COLUMN_MARGIN = 8
 # Functions such as tanh and erf err by this many units in the last place of 1, however small their
 # result, and their implementations differ.
 _FUNCTION_ULPS = 4
+# An output that varies little around a large value may err by this share of its range, or else by
+# so many units in the last place. A range takes some samples to show.
+_RANGE_SHARE, _OFFSET_ULPS, _MIN_SAMPLES = 0.01, 16, 8
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,8 @@ class Tolerance:
 
     rtol: float | None = None
     atol: float | None = None
-    by_column: bool = True  # Whether the default `atol` is smaller for a column of small values.
+    # Whether the defaults are tighter for a column that is small, or that varies little.
+    by_column: bool = True
 
 
 @dataclass(frozen=True)
@@ -70,14 +74,15 @@ def compare(
     overall_scale = _median(np.sort([_median(each) for each in magnitudes if each.size]))
     absolute, relative, mismatches = [], [], []
     wrong_elements = 0
+    ranges = _ranges(expected) if tolerance == Tolerance() else None
     for call, (a, b, own) in enumerate(zip(expected, actual, magnitudes, strict=True)):
         scale = _median(own)
         if own.size < _FEW_VALUES:
             scale = min(max(scale, overall_scale), scale * _MAX_SCALE_RATIO)
         noisy = [series[call] for series in (nudged, *variants) if series]
-        wrong = _wrong(a, b, scale, tolerance, noisy, nudged[call] if nudged else None)
+        wrong = _wrong(a, b, scale, tolerance, noisy, nudged[call] if nudged else None, ranges)
         for variant in variants:
-            wrong &= _wrong(variant[call], b, scale, tolerance)
+            wrong &= _wrong(variant[call], b, scale, tolerance, ranges=ranges)
         if not is_alike(a, b):
             if wrong.any() or not any(is_alike(variant[call], b) for variant in variants):
                 mismatches.append((f"A gives {summary(a)}, {other} {summary(b)}", call))
@@ -143,6 +148,7 @@ def _wrong(
     tolerance: Tolerance,
     noisy: Sequence[Array] = (),
     nudged: Array | None = None,
+    ranges: Array | None = None,
 ) -> Array:
     """Which elements of `b` disagree with `a`. `noisy` are other roundings of `a`."""
     if not is_alike(a, b):
@@ -159,7 +165,29 @@ def _wrong(
             noise = _least_column_maximum(_size_and_error(a, each)[1])
             narrow = np.maximum(narrow, _NOISE_MARGIN * noise)
         allowed = np.minimum(allowed, narrow)
+    if ranges is not None and a.size and ranges.shape in ((), a.shape[-1:]):
+        noises = [_size_and_error(a, each)[1].max() for each in noisy if is_alike(a, each)]
+        rounding = _OFFSET_ULPS * float(ml_dtypes.finfo(a.dtype).eps) * np.maximum(size, scale)
+        rounding = np.maximum(rounding, _NOISE_MARGIN * max(noises, default=0.0))
+        # What varies by no more than its rounding is a constant, and is judged by its size.
+        narrow = np.where(ranges > rounding, np.maximum(_RANGE_SHARE * ranges, rounding), np.inf)
+        allowed = np.minimum(allowed, narrow)
     return np.asarray(error > allowed * widening)
+
+
+def _ranges(series: Sequence[Array]) -> Array | None:
+    """How much floats vary over all calls: each column if they have columns, or else all."""
+    filled = [array for array in series if array.size]
+    if not filled or any(array.dtype.kind != "f" for array in filled):
+        return None
+    widths = {array.shape[-1] if array.ndim > 1 else 1 for array in filled}
+    for width in (*widths, 1) if len(widths) == 1 else (1,):
+        tables = [array.reshape(-1, width) for array in filled]
+        if sum(map(len, tables)) >= _MIN_SAMPLES:
+            highs = [each.max(0, where=np.isfinite(each), initial=-np.inf) for each in tables]
+            lows = [each.min(0, where=np.isfinite(each), initial=np.inf) for each in tables]
+            return np.squeeze(widen(np.max(highs, 0)) - widen(np.min(lows, 0)))
+    return None
 
 
 def _column_scales(array: Array, size: Array, scale: float) -> Array:
@@ -227,6 +255,11 @@ def _median(ascending: Array) -> float:
 def is_inexact(array: Array) -> bool:
     """Whether the elements are floats of any width, or complex numbers."""
     return "float" in array.dtype.name or array.dtype.kind == "c"
+
+
+def is_finite(array: Array) -> bool:
+    """Whether it holds neither NaN nor infinity."""
+    return array.dtype == object or bool(np.isfinite(array).all())
 
 
 def widen(array: Array) -> Array:

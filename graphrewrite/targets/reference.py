@@ -79,7 +79,7 @@ class ReferenceModel:
         self._worker.activity = "trying inputs on A"
         planner = Planner(stage, self._worker, given, options.seed)
         plan = planner.plan(_loaders(stage), self._scratch(), has_state=stage.serving.has_state)
-        # The other runtimes take no empty tensors, and nobody expects them to.
+        # The other runtimes take no empty tensors, and the search for branches may find some.
         filled = [step for step in plan.steps if all(v.size for v in step.inputs.values())]
         return stage, replace(plan, steps=filled or plan.steps)
 

@@ -62,6 +62,10 @@ class Judge:
     def report_entries_not_run(self) -> None:
         """Reports the planned calls that no loader could make on A."""
         steps = self._runner.steps
+        self._findings.notes += [
+            f"Left out {self._comparer.describe_call(step)}: {cause}"
+            for step, cause in self._runner.lost.items()
+        ]
         made = {i for each in self._baselines.values() if each for i in each.first.succeeded}
         for step in self._first_of_each_entry(set(range(len(steps))) - made):
             name = self._a.entries[steps[step].entry].name
@@ -115,6 +119,14 @@ class Judge:
         ours, title = own.first if own else Record(), reference.load.loader.title
         crosscheck = self._comparer.verdicts(reference, ours)
         wrong = {quantity for quantity, each in crosscheck.items() if each.wrong_elements}
+        if own and (unexplained := self._optimized_apart(wrong, own, reference)):
+            self._findings.notes += [
+                f"A's {each.comparison.name} depends on how each loader optimizes it, so B has to "
+                "keep the answers of each"
+                for quantity, each in crosscheck.items()
+                if quantity in unexplained
+            ]
+            wrong -= unexplained
         kept = {
             quantity
             for quantity in wrong & verdicts.keys()
@@ -140,6 +152,24 @@ class Judge:
                 f"{loader_b.title} were compared with A's through {title}"
             )
         return verdicts | overruled
+
+    def _optimized_apart(
+        self, quantities: set[Quantity], own: Baseline, reference: Baseline
+    ) -> set[Quantity]:
+        """Those on which the loaders disagree although neither can be shown to be at fault.
+
+        The session is if it may leave state unset, or if it agrees once Grappler is off.
+        """
+        if not quantities or own.load.loader is not Loader.SESSION:
+            return set()
+        plain = self._runner.run(self._a, replace(own.load, optimize=False))
+
+        def unlike(baseline: Baseline) -> set[Quantity]:
+            verdicts = self._comparer.verdicts(baseline, plain)
+            return {quantity for quantity, each in verdicts.items() if each.wrong_elements}
+
+        has_resources = any("shared_name" in node.attrs for node in self._a.serving.nodes)
+        return unlike(reference) & (unlike(own) if has_resources else quantities) & quantities
 
     def _look_before_selections(self, verdicts: Verdicts, b: Stage, theirs: Record) -> Verdicts:
         """A detector finds nothing in noise, so its candidates are compared instead."""

@@ -9,12 +9,13 @@ from typing import NamedTuple
 from graphrewrite.execution.planning.planner import PlannedCall
 from graphrewrite.execution.staging.stage import Stage
 from graphrewrite.execution.tolerance import nudge
-from graphrewrite.runtime.worker.messages import Array, Load, Loader, Rejected
+from graphrewrite.runtime.worker.messages import Array, Crashed, Killed, Load, Loader, Rejected
 from graphrewrite.runtime.worker.process import Worker
 from graphrewrite.runtime.worker.sessions import Host
 
 # Larger variables are compared after the last call only.
 _WATCHED_ELEMENTS = 2**16
+_MAX_LOST_CALLS = 4
 
 
 class Quantity(NamedTuple):
@@ -50,6 +51,11 @@ class Baseline:
     variants: list[Record] = field(default_factory=list)  # Of copies that round differently.
 
 
+class _CrashedInCall(Exception):
+    def __init__(self, step: int, cause: Crashed | Killed) -> None:
+        self.step, self.cause = step, cause
+
+
 @dataclass(frozen=True)
 class Runner:
     """Makes the same calls on any model."""
@@ -57,33 +63,55 @@ class Runner:
     steps: Sequence[PlannedCall]
     worker: Worker
     variables: Mapping[str, bool] = field(default_factory=dict)  # See `updated_variables`.
+    lost: dict[int, str] = field(default_factory=dict)  # The steps that A crashed in, and how.
 
     def baseline(self, stage: Stage, loader: Loader) -> Baseline:
-        """Runs a model twice, with soft placement only if that helps. Raises `Rejected`."""
+        """Runs a model twice, with soft placement only if that helps. Raises `Rejected`.
+
+        A call that crashes is left out from then on, for every model.
+        """
+        while True:
+            try:
+                return self._baseline(stage, loader)
+            except _CrashedInCall as crash:
+                if len(self.lost) >= min(_MAX_LOST_CALLS, len(self.steps) - 1):
+                    raise crash.cause from None
+                self.lost[crash.step] = str(crash.cause)
+
+    def _baseline(self, stage: Stage, loader: Loader) -> Baseline:
         strict, soft = (stage.load(loader, soft_placement=each) for each in (False, True))
         may_be_softened = loader is not Loader.OBJECTS and stage.names_devices
         try:
-            load, first = strict, self.run(stage, strict)
+            load, first = strict, self._run(stage, strict)
         except Rejected:
             if not may_be_softened:
                 raise
-            load, first = soft, self.run(stage, soft)
+            load, first = soft, self._run(stage, soft)
         if load is strict and first.errors and may_be_softened:
-            softly = self.run(stage, soft)
+            softly = self._run(stage, soft)
             if len(softly.errors) < len(first.errors):
                 load, first = soft, softly
         reload = stage.whole.is_random or stage.serving.has_state or bool(first.errors)
-        return Baseline(load, first, [self.run(stage, load, reload=reload)])
+        return Baseline(load, first, [self._run(stage, load, reload=reload)])
 
-    def run(self, stage: Stage, load: Load, *, reload: bool = True, nudged: bool = False) -> Record:
+    def run(self, stage: Stage, load: Load, *, nudged: bool = False) -> Record:
         """Makes the calls that the loader can make. Raises `Rejected` if loading fails."""
+        try:
+            return self._run(stage, load, nudged=nudged)
+        except _CrashedInCall as crash:
+            raise crash.cause from None
+
+    def _run(
+        self, stage: Stage, load: Load, *, reload: bool = True, nudged: bool = False
+    ) -> Record:
         record = Record()
         self.worker.activity = f"loading {stage.name} through {load.loader.title}"
         if reload:
             self.worker.ask(Host.load, load)
         for step, (index, inputs) in enumerate(self.steps):
             entry = stage.entries[index]
-            if load.loader is Loader.OBJECTS and entry.signature is None:
+            needs_session = entry.signature is None or entry.is_batch_of_requests(inputs)
+            if step in self.lost or (needs_session and load.loader is Loader.OBJECTS):
                 continue
             self.worker.activity = f"running {entry.name} of {stage.name}"
             fed = {name: nudge(value) for name, value in inputs.items()} if nudged else inputs
@@ -92,6 +120,8 @@ class Runner:
             except Rejected as error:
                 record.errors[step] = error
                 continue
+            except (Crashed, Killed) as error:
+                raise _CrashedInCall(step, error) from None
             record.succeeded.add(step)
             for name, value in zip(entry.outputs, outputs, strict=True):
                 record.values[Quantity(index, name)][step] = value

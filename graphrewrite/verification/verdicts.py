@@ -28,6 +28,7 @@ class Verdict:
     elements: int
     is_empty: bool = False  # Both sides agree, but only in having no elements.
     is_rounding: bool = False  # Only A's rounding noise explains the error.
+    is_slight: bool = False  # The error is small for the output's size, if not for its column's.
 
 
 Verdicts: TypeAlias = dict[Quantity, Verdict]
@@ -84,7 +85,7 @@ class Comparer:
         verdicts = self._judge_all(baseline, theirs)
         copies = rounding_variants(self.a, self.scratch)
         misses = 0
-        while misses < _MAX_MISSES and _may_be_near_ties(verdicts):
+        while misses < _MAX_MISSES and _may_be_rounding(verdicts):
             try:
                 loads = [replace(baseline.load, path=str(path)) for path in next(copies)]
                 baseline.variants += [self.runner.run(self.a, load) for load in loads]
@@ -147,9 +148,9 @@ class Comparer:
             top1=similarity.top1,
             reason=reason,
         )
-        return Verdict(
-            comparison, wrong_elements * (outcome is Outcome.DIFFERENT), elements, is_empty
-        )
+        wrong_elements *= outcome is Outcome.DIFFERENT
+        is_slight = bool(wrong_elements) and not compare(ours, theirs, self._coarse).mismatch
+        return Verdict(comparison, wrong_elements, elements, is_empty, is_slight=is_slight)
 
     @property
     def _coarse(self) -> Tolerance:
@@ -157,8 +158,12 @@ class Comparer:
         return replace(self.tolerance, by_column=False)
 
     def _unrepeatable_step(self, quantity: Quantity, baseline: Baseline) -> int | None:
-        first = baseline.first.values[quantity]
-        for second in (record.values.get(quantity, {}) for record in baseline.repeats):
+        def kept(record: Record) -> dict[int, Array]:
+            values = record.values.get(quantity, {})
+            return {step: value for step, value in values.items() if step not in self.runner.lost}
+
+        first = kept(baseline.first)
+        for second in map(kept, baseline.repeats):
             if first.keys() != second.keys():
                 return min(first.keys() ^ second.keys())
             result = compare(list(first.values()), list(second.values()), self._coarse)
@@ -176,8 +181,10 @@ def _wrong_elements(verdicts: Verdicts) -> int:
     return sum(each.wrong_elements for each in verdicts.values())
 
 
-def _may_be_near_ties(verdicts: Verdicts) -> bool:
-    are_few = all(_are_few(each.wrong_elements, each.elements) for each in verdicts.values())
+def _may_be_rounding(verdicts: Verdicts) -> bool:
+    are_few = all(
+        each.is_slight or _are_few(each.wrong_elements, each.elements) for each in verdicts.values()
+    )
     return are_few and _wrong_elements(verdicts) > 0
 
 

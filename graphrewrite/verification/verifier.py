@@ -11,8 +11,8 @@ from graphrewrite.errors import UsageError
 from graphrewrite.execution.inputs.feeds import assign, read_feeds
 from graphrewrite.execution.inputs.recipes import Inputs
 from graphrewrite.execution.options import DEFAULT_TIMEOUT, Feeds, Options
-from graphrewrite.execution.planning.planner import Planner
-from graphrewrite.execution.staging import devices, safety
+from graphrewrite.execution.planning.planner import Planner, listed
+from graphrewrite.execution.staging import devices, objects, safety
 from graphrewrite.execution.staging.copies import on_disk
 from graphrewrite.execution.staging.interface import Entry, correspond, interface_of
 from graphrewrite.execution.staging.scope import without_saver
@@ -144,6 +144,7 @@ def compare_models(
                 Stage("A", on_disk(a, folder / "a"), ours),
                 Stage("B", on_disk(b, folder / "b"), theirs),
             )
+            findings.notes += _notes_on_methods(*(stage.model for stage in stages))
             if _prepare(stages, options, findings):
                 with _configured_worker(options, findings) as worker:
                     _compare_stages(*stages, given, options, folder, worker, findings)
@@ -250,7 +251,9 @@ def _compare_stages(
     worker.activity = "trying inputs on A"
     has_state = a.serving.has_state or b.serving.has_state
     loaders = dict.fromkeys(filter(None, [*(ours for ours, _ in routes), a.reference_loader]))
-    plan = Planner(a, worker, given, options.seed).plan(list(loaders), folder, has_state=has_state)
+    plan = Planner(a, worker, given, options.seed, b).plan(
+        list(loaders), folder, has_state=has_state
+    )
     findings.obstacles += plan.obstacles
     findings.unreached_branches += plan.unreached
     findings.notes += plan.notes
@@ -280,8 +283,8 @@ def _refusals(stages: Sequence[Stage], options: Options) -> Iterator[str]:
         yield from safety.refusals(stages)
     unknown = {node.op for node in a.whole.nodes if not is_registered(node)} - {ARGUMENT, MISSING}
     if unknown and not options.op_libraries:
-        listed = ", ".join(sorted(unknown))
-        yield f"A uses ops that TensorFlow does not know, and needs --op_library: {listed}"
+        names = ", ".join(sorted(unknown))
+        yield f"A uses ops that TensorFlow does not know, and needs --op_library: {names}"
 
 
 def _unusable_ports(entry: Entry) -> Iterator[str]:
@@ -302,6 +305,12 @@ def _notes_on_measures(comparisons: Sequence[Comparison], options: Options) -> I
             "If values were meant to move, as with compressed weights, judge them with "
             "--min_cosine or --min_top1"
         )
+
+
+def _notes_on_methods(a: Model, b: Model) -> Iterator[str]:
+    kept = set(objects.methods(b))
+    if lost := [name for name in objects.methods(a) if name not in kept]:
+        yield f"B lacks methods of A's loaded object, which were not compared: {listed(lost)}"
 
 
 def _notes_on_weights(*stages: Stage) -> Iterator[str]:

@@ -115,3 +115,18 @@ def test_a_column_that_is_small_by_cancellation_has_the_noise_of_the_others():
 
 def test_the_tail_of_a_sigmoid_may_differ_by_the_last_place_of_one():
     assert mismatch(np.float32([[0.9, 0.8, 2e-9]]), np.float32([[0.9, 0.8, 6e-8]])) is None
+
+
+@pytest.mark.parametrize("offsets", [5e5, np.float32([5e5, 0, -3e5, 2e6])])
+def test_the_tolerance_follows_how_much_an_output_varies(offsets):
+    varying = 5 * VALUES.reshape(-1, 4)
+    a = varying + np.float32(offsets)
+    flat = np.where(np.float32(offsets) == 5e5, np.float32(offsets), a)
+    assert mismatch(a, flat)
+    assert mismatch(a, np.nextafter(np.nextafter(a, np.inf), np.inf)) is None
+    assert mismatch(a, flat, rtol=1e-4) is None
+
+
+def test_a_constant_output_is_judged_by_its_size():
+    a = np.full((20, 3), 7, np.float32)
+    assert mismatch(a, a * np.float32(1 + 5e-5)) is None

@@ -78,3 +78,30 @@ def test_a_loader_that_runs_only_b_is_compared_with_the_one_that_runs_a(exports)
 def test_b_has_to_run_wherever_a_does(exports):
     a, b = exports
     assert like(b, a).differences[0].startswith("Only B fails")
+
+
+def test_methods_that_b_lacks_are_named(tmp_path):
+    spec = tf.TensorSpec([None], name="x")
+    halve = tf.function(lambda x: x / 2, input_signature=[spec], autograph=False)
+    a = export(tmp_path / "a", {"serve": (lambda x: 2 * x, spec)}, halve=halve)
+    result = gr.verify(a, export(tmp_path / "b", {"serve": (lambda x: 2 * x, spec)}))
+    assert result
+    assert result.notes == ("B lacks methods of A's loaded object, which were not compared: halve",)
+    assert not gr.verify(a, a).notes
+
+
+def test_a_loader_that_only_optimizes_differently_keeps_its_answers(tmp_path):
+    """Grappler cancels the two constants in one loader, and in the other rounds `bias` by them."""
+    bias = np.float32([0.25, 0.5, 0.75])
+
+    def model(name, large):
+        def serve(x):
+            return (x * 2 + (bias - x) + large) - large
+
+        return export(tmp_path / name, {"serve": (serve, tf.TensorSpec([None, 3], name="x"))})
+
+    a = model("a", 12582912.0)
+    assert gr.verify(a, a)
+    result = gr.verify(a, model("b", 0.0))
+    assert result.outcome == "different"
+    assert any("how each loader optimizes" in note for note in result.notes), str(result)

@@ -1,5 +1,6 @@
 """What is known about the values that an input accepts."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -21,6 +22,7 @@ class Domain:
     cases: list[Any] = field(default_factory=list)
     is_mask: bool = False  # Integers that are cast to floats and subtracted from 1.
     takes_large_ids: bool = False  # Integers that never serve as a size, a count or an index.
+    is_tested_for_finiteness: bool = False  # The model expects NaN or infinity among them.
     shape: RankedDims | None = None  # What its readers demand, where the interface leaves it open.
     encoding: "Encoding | None" = None  # How its strings are parsed.
 
@@ -40,6 +42,20 @@ class Domain:
             case Fields(columns):
                 return max((domain.variety for _, domain in columns), default=0)
         return self.limit or len(self.vocabulary) + len(self.cases)
+
+    def parts(self, dtype: np.dtype[Any]) -> Iterator[tuple[np.dtype[Any], "Domain"]]:
+        """Itself, or else the domains of the values that its strings encode, with their dtypes."""
+        match self.encoding:
+            case None:
+                yield dtype, self
+            case Words(inner) | Base64(inner):
+                yield from inner.parts(dtype)
+            case Example(features, sequences):
+                for feature in (*features, *sequences):
+                    yield from feature.domain.parts(feature.dtype)
+            case Fields(columns):
+                for column_dtype, column in columns:
+                    yield from column.parts(column_dtype)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from graphrewrite.ir.core.module import checkpoint_of
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.op_families import ADDS, COMPARISONS, SHAPE_READERS
+from graphrewrite.ir.types.op_families import ADDS, COMPARISONS, ELEMENTWISE, SHAPE_READERS
 from graphrewrite.runtime.worker.messages import Array
 
 _ALL = slice(None)
@@ -85,6 +85,7 @@ class DomainInference:
                     self._learn(node, index, domain)
             domain.shape = self._demands.of(value)
             domain.takes_large_ids = self._takes_large_ids(value)
+            domain.is_tested_for_finiteness = self._is_tested_for_finiteness(value)
             domain.is_mask &= bool(value.dtype and value.dtype.is_integer) and not domain.limit
             domain.boundaries = list(dict.fromkeys(domain.boundaries))
             self._nesting -= 1
@@ -120,6 +121,25 @@ class DomainInference:
                     return False
         return True
 
+    def _is_tested_for_finiteness(self, value: Value) -> bool:
+        """Whether floats reach such a test one by one, perhaps after they are scaled."""
+        seen, pending = {value}, [value] if value.dtype and value.dtype.is_floating else []
+        while pending:
+            for node, _ in self._uses(pending.pop()):
+                if self._tests_finiteness(node):
+                    return True
+                if node.op in ELEMENTWISE - COMPARISONS and node.outputs[0] not in seen:
+                    seen.add(node.outputs[0])
+                    pending.append(node.outputs[0])
+        return False
+
+    def _tests_finiteness(self, node: Node) -> bool:
+        if node.op not in COMPARISONS or len(node.inputs) != 2:
+            return node.op in ("IsNan", "IsInf", "IsFinite")
+        left, right = map(self._scope.origins, node.inputs)
+        constants = (each for each in map(self._scope.constant, node.inputs) if each is not None)
+        return left == right or any(c.dtype.kind == "f" and np.isinf(c).any() for c in constants)
+
     def _learn(self, node: Node, index: int, domain: Domain) -> None:
         if limit := self._limit(node, index):
             domain.limit = min(limit, domain.limit or limit)
@@ -150,11 +170,9 @@ class DomainInference:
 
     def _limit(self, node: Node, index: int) -> int | None:
         match node.op, index:
-            case "GatherV2", 1:
-                return self._scope.static_dims(node.inputs[0])[self._integer(node.inputs[2])]
-            case "ResourceGather", 1:
-                return self._scope.static_dims(node.inputs[0])[node.attrs.get("batch_dims", 0)]
-            case "Gather" | "ResourceScatterAdd" | "ResourceScatterUpdate" | "ScatterUpdate", 1:
+            case "Gather" | "GatherV2" | "ResourceGather", 1:
+                return self._scope.gathered_size(node)
+            case "ResourceScatterAdd" | "ResourceScatterUpdate" | "ScatterUpdate", 1:
                 return self._scope.static_dims(node.inputs[0])[0]
             case "SparseSoftmaxCrossEntropyWithLogits" | "InTopK" | "InTopKV2", 1:
                 return self._scope.static_dims(node.inputs[0])[-1]
@@ -198,7 +216,8 @@ class DomainInference:
                 elif node.op.startswith(("InitializeTable", "LookupTableImport")):
                     stored = self._whole.constant(node.inputs[1])
                     keys += self._saved_keys() if stored is None else stored.ravel().tolist()
-        return keys[:_MAX_VOCABULARY]
+        del keys[_MAX_VOCABULARY // 2 : -_MAX_VOCABULARY // 2]  # Both ends stay.
+        return keys
 
     def _words_in_file(self, initializer: Node, dtype: DType | None) -> list[Any]:
         column, delimiter = initializer.attrs["key_index"], initializer.attrs["delimiter"].encode()

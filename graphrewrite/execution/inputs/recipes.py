@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from graphrewrite.execution.inputs.domains import Domain, Ragged, Sparse
-from graphrewrite.execution.inputs.sampling import Distribution, Near, Sampler
+from graphrewrite.execution.inputs.sampling import Distribution, Near, Planted, Sampler
 from graphrewrite.execution.staging.interface import Entry, EntryTensor, RankedDims, narrowed
 from graphrewrite.runtime.worker.messages import Array
 
@@ -30,6 +30,8 @@ class ShapeChoice:
     longer: str = ""  # An input whose extents are twice those of the others.
     pinned: tuple[str, int] = ("", 0)  # An input that takes only one extent, and that extent.
     is_non_square: bool = False  # Only the first extent of a shape is whole; the others are halved.
+    one_row: str = ""  # An input whose batch is 1, whatever that of the others.
+    one_position: str = ""  # Likewise for its extents.
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class InputRecipe:
     choice: ShapeChoice
     distribution: Distribution | Near = Distribution.POSITIVE
     overrides: Mapping[str, Distribution | Near] = field(default_factory=dict)
+    planted: Mapping[Domain, Planted] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,11 @@ class InputGenerator:
 
     def shape(self, port: EntryTensor, choice: ShapeChoice) -> tuple[int, ...]:
         """The concrete shape of an input."""
-        if port.name == choice.pinned[0]:
+        if port.name == choice.one_row:
+            choice = replace(choice, batch=1)
+        if port.name == choice.one_position:
+            choice = replace(choice, extent=1)
+        elif port.name == choice.pinned[0]:
             choice = replace(choice, extent=choice.pinned[1], is_non_square=False)
         elif port.name == choice.longer:
             choice = replace(choice, extent=2 * choice.extent)
@@ -119,7 +126,14 @@ class InputGenerator:
         """Random values for one input."""
         distribution = recipe.overrides.get(name, recipe.distribution)
         choice = recipe.choice
-        sampler = Sampler(self.rng, distribution, choice.extent, choice.integers, self.encode_image)
+        sampler = Sampler(
+            self.rng,
+            distribution,
+            choice.extent,
+            choice.integers,
+            self.encode_image,
+            recipe.planted,
+        )
         return sampler.array(self.entry.inputs[name].numpy_dtype, shape, self.domains[name])
 
     def _sparse(

@@ -7,7 +7,7 @@ import itertools
 import math
 import struct
 import wave
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,6 +59,14 @@ class Near:
 
 
 @dataclass(frozen=True)
+class Planted:
+    """A value that takes the place of about half of those drawn."""
+
+    value: float | bytes
+    columns: Sequence[int] | None = None  # The only indices of the last axis that get it.
+
+
+@dataclass(frozen=True)
 class Sampler:
     """Draws arrays from one distribution."""
 
@@ -67,6 +75,8 @@ class Sampler:
     extent: int  # The size of whatever has no size of its own: a list of features, an image.
     integers: range | None  # The only integers that the model was found to accept.
     encode_image: Callable[[Array, str], bytes]
+    planted: Mapping[Domain, Planted] = field(default_factory=dict)
+    _has_planted: set[Domain] = field(default_factory=set)
     # Where each sweep stands, so that one record goes on from the one before it.
     _sweeps: dict[Domain, Iterator[int]] = field(default_factory=dict)
 
@@ -91,7 +101,19 @@ class Sampler:
         else:
             values = self._floats(shape)
         with np.errstate(all="ignore"):
-            return values.astype(dtype).reshape(shape)
+            return self._plant(values.reshape(shape), domain).astype(dtype)
+
+    def _plant(self, values: Array, domain: Domain) -> Array:
+        if domain not in self.planted or not values.size:
+            return values
+        planted = self.planted[domain]
+        chosen = np.asarray(self.rng.random(values.shape) < 0.5)
+        if domain not in self._has_planted:  # Chance must not leave it out of a small input.
+            self._has_planted.add(domain)
+            chosen.flat[(planted.columns or [0])[0]] = True
+        if planted.columns is not None:
+            chosen &= np.isin(np.arange(values.shape[-1]), planted.columns)
+        return np.where(chosen, np.array(planted.value, values.dtype), values)
 
     def _sweeps_cases(self, domain: Domain) -> bool:
         return (
@@ -184,7 +206,8 @@ class Sampler:
         if self.distribution is Distribution.UNUSUAL:
             return self._unusual_strings(count, known)
         known += domain.cases if self._sweeps_cases(domain) else ()
-        return self._keys(count, known or _WORDS, _WORDS, domain)
+        words = np.array(self._keys(count, known or _WORDS, _WORDS, domain), object)
+        return list(self._plant(words, domain))
 
     def _unusual_strings(self, count: int, known: Sequence[bytes]) -> list[bytes]:
         """With a vocabulary, they include its words as only normalization would find them."""

@@ -87,7 +87,7 @@ def insert_probes(copy: Model, branch_points: Sequence[BranchPoint]) -> None:
 def taken(keys: Array, branch_points: Sequence[BranchPoint]) -> set[Arm]:
     """The arms that the probes' keys stand for."""
     arms = set()
-    for key in keys.tolist():
+    for key in keys[keys >= 0].tolist():
         point, selector = branch_points[key // _STRIDE], key % _STRIDE - _STRIDE // 2
         is_default = len(point.arms) > 1 and selector not in point.arms
         arms.add((point, len(point.arms) - 1 if is_default else selector))

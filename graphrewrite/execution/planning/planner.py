@@ -1,7 +1,9 @@
 """Decides which calls to make, by trying inputs on A."""
 
 import contextlib
+import functools
 import itertools
+import warnings
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,22 +12,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphrewrite.errors import EditError, ModelError
+from graphrewrite.errors import EditError, ModelError, ModelWarning
 from graphrewrite.execution.inputs.composites import find_composites
+from graphrewrite.execution.inputs.cut_lengths import cut_lengths
 from graphrewrite.execution.inputs.domains import Domain
 from graphrewrite.execution.inputs.infer_domains import DomainInference
 from graphrewrite.execution.inputs.recipes import InputGenerator, Inputs
-from graphrewrite.execution.planning import branches
+from graphrewrite.execution.planning import branches, tables
 from graphrewrite.execution.planning.branches import Arm, BranchPoint
 from graphrewrite.execution.planning.dropout import deterministic_rates
+from graphrewrite.execution.planning.edge_cases import EdgeCases, EdgeSearch
 from graphrewrite.execution.planning.input_search import InputSearch
 from graphrewrite.execution.planning.probes import (
+    UNDEFINED_ON_NAN,
+    assert_defined_on_operands,
     assert_input_covers_filter,
     finish,
     shrinking_convolutions,
 )
 from graphrewrite.execution.planning.trials import ProbedCopy, TrialRunner
 from graphrewrite.execution.staging.copies import counterpart, reopened
+from graphrewrite.execution.staging.interface import interface_of
 from graphrewrite.execution.staging.scope import Scope, optional_inputs, value_of
 from graphrewrite.execution.staging.stage import Stage
 from graphrewrite.ir.types.dtypes import DType
@@ -55,11 +62,20 @@ class Plan:
 
 
 class Planner:
-    """Finds calls for the entries of a stage. `feeds` holds the user's, by the entry's name."""
+    """Finds calls for the entries of a stage. `feeds` holds the user's, by the entry's name.
+
+    `other` is the model that it will be compared with, if that runs in TensorFlow too.
+    """
 
     def __init__(
-        self, stage: Stage, worker: Worker, feeds: Mapping[str, list[Inputs]], seed: int
+        self,
+        stage: Stage,
+        worker: Worker,
+        feeds: Mapping[str, list[Inputs]],
+        seed: int,
+        other: Stage | None = None,
     ) -> None:
+        self._other = other
         self._stage = stage
         self._worker = worker
         self._feeds = feeds
@@ -73,7 +89,10 @@ class Planner:
         branch_points = branches.find_branch_points(self._stage.serving)
         loads = [self._stage.load(loader, soft_placement=True) for loader in loaders]
         in_session = [load for load in loads if load.loader is not Loader.OBJECTS]
-        probes = self._probed_copy(branch_points, in_session[-1], folder) if in_session else None
+        read_tables = tables.find_tables(self._stage.serving)
+        probes = None
+        if in_session:
+            probes = self._probed_copy(branch_points, read_tables, in_session[-1], folder)
         calls: dict[int, list[Inputs]] = {}
         errors: dict[int, Rejected] = {}
         if probes:
@@ -86,12 +105,15 @@ class Planner:
             calls |= self._find_all_calls(load, None, left, errors)
         for error in dict.fromkeys(str(errors[i]) for i in errors if i not in calls):
             names = [entries[i].name for i in errors if i not in calls and str(errors[i]) == error]
-            plan.obstacles.append(f"A cannot run {_listed(names)}: {error}")
+            plan.obstacles.append(f"A cannot run {listed(names)}: {error}")
         plan.steps = list(self._sequence(dict(sorted(calls.items())), has_state))
-        if probes and branch_points and is_observed:
-            plan.unreached = self._unreached(probes, reload=has_state)
-        elif branch_points and not plan.obstacles:
-            plan.notes.append("It could not be observed which branches the inputs reached")
+        unobserved = ["branches"] * bool(branch_points) + ["rows of tables"] * bool(read_tables)
+        if probes and unobserved and is_observed:
+            self._observe_coverage(probes, reload=has_state)
+        elif unobserved and not plan.obstacles:
+            self._note(
+                f"It could not be observed which {' and '.join(unobserved)} the inputs reached"
+            )
         return plan
 
     def first_call(self, load: Load, *, batch: int) -> Inputs:
@@ -103,7 +125,7 @@ class Planner:
         self._worker.ask(Host.load, load)
         entry = self._stage.entries[0]
         trials, generator = (
-            TrialRunner(self._worker, entry, self._scopes[0], None),
+            TrialRunner(self._worker, load, entry, self._scopes[0], None),
             self._input_generator(0),
         )
         given = (self._feeds.get(entry.name) or [{}])[0]
@@ -115,24 +137,77 @@ class Planner:
         return InputSearch(trials, generator, given, batch=batch).first_call()
 
     def _probed_copy(
-        self, branch_points: list[BranchPoint], load: Load, folder: Path
+        self,
+        branch_points: list[BranchPoint],
+        read_tables: list[tables.Table],
+        load: Load,
+        folder: Path,
     ) -> ProbedCopy | None:
         shapes = [port.shape for entry in self._stage.entries for port in entry.inputs.values()]
         has_open_extent = any(shape is None or None in shape[1:] for shape in shapes)
         convolutions = shrinking_convolutions(self._stage.serving) if has_open_extent else []
-        if not (branch_points or convolutions):
+        guarded = self._stage.serving.find(*UNDEFINED_ON_NAN) if self._expects_nan() else []
+        if not (branch_points or read_tables or convolutions or guarded):
             return None
         try:
             copy = reopened(self._stage.model)
             branches.insert_probes(copy, branch_points)
+            tables.insert_probes(copy, read_tables)
+            for node in guarded:
+                assert_defined_on_operands(counterpart(node, copy))
             for node in convolutions:
                 assert_input_covers_filter(counterpart(node, copy))
             reading = finish(copy, DType.INT64)
             path = folder / "probed"
-            save(copy, path, overwrite=True)
+            with warnings.catch_warnings():  # They would speak of an output, and there is none.
+                warnings.simplefilter("ignore", ModelWarning)
+                save(copy, path, overwrite=True)
         except (EditError, ModelError):  # A model too broken to edit may still run.
             return None
-        return ProbedCopy(replace(load, path=str(path), optimize=False), reading, branch_points)
+        return ProbedCopy(
+            replace(load, path=str(path), optimize=False), reading, branch_points, read_tables
+        )
+
+    def _expects_nan(self) -> bool:
+        return any(
+            part.is_tested_for_finiteness
+            for entry, domains in zip(self._stage.entries, self._domains, strict=True)
+            for name, port in entry.inputs.items()
+            for _, part in domains[name].parts(port.numpy_dtype)
+        )
+
+    @functools.cached_property
+    def _domains(self) -> list[dict[str, Domain]]:
+        """Those of each entry's inputs."""
+        found = []
+        for entry, scope in zip(self._stage.entries, self._scopes, strict=True):
+            values = {k: value_of(scope.model, p.address.tensor) for k, p in entry.inputs.items()}
+            usage = DomainInference(scope, self._stage.whole, self._stage.files)
+            found.append({k: usage.domain(v) if v else Domain() for k, v in values.items()})
+        return found
+
+    def _edge_cases(self, index: int) -> EdgeCases:
+        stage, other, entry = self._stage, self._other, self._stage.entries[index]
+        cuts = cut_lengths(self._scopes[index])
+        # A NaN, such as the mean of an empty batch, would stay in a variable for all later calls.
+        keeps_values = bool(stage.serving.updated_variables)
+        if other is None:
+            return EdgeCases(cuts=cuts, empty_batch=False, non_finite=not keeps_values)
+        single_rows: list[str] = []
+        is_served = (
+            entry.signature is not None and stage.model.kind == other.model.kind == "saved_model"
+        )
+        # Only one loader takes such a call, after which the two would hold different state.
+        if is_served and not (stage.serving.has_state or other.serving.has_state):
+            declared = interface_of(stage.model).entries[entry.signature].single_rows
+            # A batch that was pinned on purpose is 1 only in B.
+            single_rows = declared if declared == entry.single_rows else []
+        return EdgeCases(
+            cuts=cuts | cut_lengths(Scope.of(other.model, [other.entries[index]])),
+            single_rows=single_rows,
+            empty_batch=not keeps_values,
+            non_finite=not keeps_values,
+        )
 
     def _find_all_calls(
         self,
@@ -151,7 +226,7 @@ class Planner:
             return {}
         for index in left:
             try:
-                calls[index] = self._find_calls(index, probes)
+                calls[index] = self._find_calls(index, load, probes)
             except Rejected as error:
                 # An error from running says more than one from a loader that rejects the file.
                 if index not in errors or load.loader is not Loader.OBJECTS:
@@ -160,19 +235,18 @@ class Planner:
 
     def _input_generator(self, index: int) -> InputGenerator:
         entry, scope = self._stage.entries[index], self._scopes[index]
-        values = {k: value_of(scope.model, port.address.tensor) for k, port in entry.inputs.items()}
-        usage = DomainInference(scope, self._stage.whole, self._stage.files)
         return InputGenerator(
             entry,
-            {name: usage.domain(value) if value else Domain() for name, value in values.items()},
+            self._domains[index],
             find_composites(entry, scope),
             np.random.default_rng([self._seed, zlib.crc32(entry.name.encode())]),
             lambda pixels, codec: self._worker.ask(Host.encode_image, pixels, codec),
         )
 
-    def _find_calls(self, index: int, probes: ProbedCopy | None) -> list[Inputs]:
+    def _find_calls(self, index: int, load: Load, probes: ProbedCopy | None) -> list[Inputs]:
         entry = self._stage.entries[index]
-        trials = TrialRunner(self._worker, entry, self._scopes[index], probes)
+        trials = TrialRunner(self._worker, load, entry, self._scopes[index], probes)
+        cases = self._edge_cases(index)
         generator, optional = (
             self._input_generator(index),
             optional_inputs(self._stage.model, entry),
@@ -180,35 +254,52 @@ class Planner:
         calls = [
             call
             for given in self._feeds.get(entry.name) or [{}]
-            for call in self._with_and_without(optional - given.keys(), trials, generator, given)
+            for call in self._with_and_without(
+                optional - given.keys(), trials, generator, given, cases
+            )
         ]
         if trials.hangs:
             self._note(f"Some inputs of {entry.name} were dropped, since A took too long on them")
+        if trials.crashes:
+            self._note(f"Some inputs of {entry.name} were dropped, since A crashed on them")
         return calls
 
     def _with_and_without(
-        self, optional: set[str], trials: TrialRunner, generator: InputGenerator, given: Inputs
+        self,
+        optional: set[str],
+        trials: TrialRunner,
+        generator: InputGenerator,
+        given: Inputs,
+        cases: EdgeCases,
     ) -> list[Inputs]:
         """Calls that leave these inputs at their defaults, and calls that feed them."""
         calls = []
         if optional:
             with contextlib.suppress(Rejected):
-                calls = self._search(trials, generator.without(optional), given)
+                calls = self._search(trials, generator.without(optional), given, cases)
         # An input with a default is mostly a switch for training, and so for dropout.
         if calls and (given or trials.is_random):
-            self._note(f"{_listed([repr(name) for name in sorted(optional)])} kept the default")
+            self._note(f"{listed([repr(name) for name in sorted(optional)])} kept the default")
             return calls
         try:
-            return calls + self._search(trials, generator, given)
+            return calls + self._search(trials, generator, given, cases)
         except Rejected:
             if calls:
                 return calls
             raise
 
     def _search(
-        self, trials: TrialRunner, generator: InputGenerator, given: Inputs
+        self, trials: TrialRunner, generator: InputGenerator, given: Inputs, cases: EdgeCases
     ) -> list[Inputs]:
-        calls = InputSearch(trials, generator, given).find_calls()
+        search = InputSearch(trials, generator, given)
+        calls = search.find_calls()
+        edges = EdgeSearch(search, replace(cases, single_rows=()) if given else cases)
+        calls += edges.find_calls()
+        if edges.untried_cut:
+            self._note(
+                f"A constant may cut an input of {generator.entry.name} at {edges.untried_cut:,}, "
+                "but a longer one was too costly to try; give one with --feeds"
+            )
         held = deterministic_rates(trials, calls, given) if trials.is_random else {}
         for name, value in held.items():
             self._note(f"The input {name!r} was held at {value:g}, where no output is random")
@@ -231,20 +322,23 @@ class Planner:
                 if round_ < max(len(own), _MIN_CALLS if has_state else 0):
                     yield PlannedCall(index, own[round_ % len(own)])
 
-    def _unreached(self, probes: ProbedCopy, *, reload: bool) -> list[str]:
+    def _observe_coverage(self, probes: ProbedCopy, *, reload: bool) -> None:
         """Replays the planned calls, since the trials left other state and reached more."""
         if reload:
             self._worker.ask(Host.load, probes.load)
         trials = [
-            TrialRunner(self._worker, entry, scope, probes)
+            TrialRunner(self._worker, probes.load, entry, scope, probes)
             for entry, scope in zip(self._stage.entries, self._scopes, strict=True)
         ]
         reached: set[Arm] = set()
+        keys = [trials[0].last_keys]
         for index, inputs in self._plan.steps:
             with contextlib.suppress(Rejected):
                 trials[index].run(inputs)
                 reached |= trials[index].last_arms
-        return [
+                keys.append(trials[index].last_keys)
+        self._plan.notes += tables.notes_on_coverage(np.concatenate(keys), probes.tables)
+        self._plan.unreached = [
             point.describe(arm) + (", which no input can select" if point.is_fixed else "")
             for point in probes.branch_points
             for arm in point.arms
@@ -252,5 +346,6 @@ class Planner:
         ]
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
+    """The first few names, and the number of the others."""
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

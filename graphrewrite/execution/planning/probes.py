@@ -17,6 +17,9 @@ from graphrewrite.ir.types.attr_names import MUST_COMPILE
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.runtime.worker.messages import Run, TensorKey
 
+_PRODUCTS = op_families.MATMULS | op_families.CONVOLUTIONS | {"Einsum"}
+UNDEFINED_ON_NAN = _PRODUCTS | {"Max", "Min", "ArgMax", "ArgMin", "TopKV2", "MaxPool", "Softmax"}
+
 
 def record(b: Builder, key: Value) -> Node:
     """The node that records a scalar. Something has to wait for it."""
@@ -66,3 +69,16 @@ def assert_input_covers_filter(convolution: Node) -> None:
     fits = b.All(b.Greater(extents, spans), 0)
     reason = b.constant(b"the input of a convolution is smaller than its filter")
     convolution.add_control_inputs([b.Assert(fits, [reason, extents])])
+
+
+def assert_defined_on_operands(node: Node) -> None:
+    """Makes one of `UNDEFINED_ON_NAN` fail where its result would depend on the kernel.
+
+    A fused product may turn NaN into 0, and the order of a sum decides between NaN and infinity.
+    """
+    b = Builder(node)
+    for value in node.inputs:
+        if value.dtype and value.dtype.is_floating and not value.constant:
+            is_defined = b.IsFinite(value) if node.op in _PRODUCTS else b.LogicalNot(b.IsNan(value))
+            reason = b.constant(b"NaN or infinity reaches an op that does not define the result")
+            node.add_control_inputs([b.Assert(b.All(b.Reshape(is_defined, [-1]), 0), [reason])])

@@ -103,12 +103,12 @@ class Variations:
             if by_size:
                 yield [replace(self.base, choice=each) for each in by_size.values()]
 
-    def sweep(self, max_growth: float) -> Alternatives:
-        """A batch with room for every index and word, within reason."""
+    def sweep(self, max_growth: float, *, limit: int = _MAX_SWEPT) -> Alternatives:
+        """A batch with room for every index and word, up to `limit` of them."""
         choice, batch = self.base.choice, 0
         for port in self.ports:
             domain = self.generator.domains[port.name]
-            count = min(domain.variety, _MAX_SWEPT)
+            count = min(domain.variety, limit)
             row = math.prod(self._shape(port)[1:])
             if isinstance(domain.encoding, Words):
                 row *= choice.extent

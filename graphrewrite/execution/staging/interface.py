@@ -70,7 +70,17 @@ class Entry:
             feeds={port.address: inputs[k] for k, port in self.inputs.items() if k in inputs},
             fetches=tuple(port.address for port in self.outputs.values()),
             targets=self.targets,
+            checks_shapes=not self.is_batch_of_requests(inputs),
         )
+
+    @property
+    def single_rows(self) -> list[str]:
+        """The inputs that declare a batch of 1."""
+        return [name for name, port in self.inputs.items() if port.shape and port.shape[0] == 1]
+
+    def is_batch_of_requests(self, inputs: Mapping[str, Array]) -> bool:
+        """Whether there are several rows where one is declared, as TF Serving's batches have."""
+        return any(np.shape(inputs[name])[:1] > (1,) for name in self.single_rows if name in inputs)
 
 
 @dataclass(frozen=True)

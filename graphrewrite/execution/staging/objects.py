@@ -6,6 +6,7 @@ from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.module import meta_graph_of
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
+from graphrewrite.ir.object_graph.objects import callables, object_graph_of
 from graphrewrite.runtime.schema import Proto
 
 _RESOURCE_METHODS = ("_create_resource", "_initialize", "_destroy_resource")
@@ -14,6 +15,11 @@ _RESOURCE_METHODS = ("_create_resource", "_initialize", "_destroy_resource")
 def is_loaded_as_objects(model: Model) -> bool:
     """Whether `tf.saved_model.load` uses the object graph, rather than wrap the top graph."""
     return bool(_objects(model))
+
+
+def methods(model: Model) -> list[str]:
+    """What can be called on the loaded object besides its signatures, as paths of attributes."""
+    return [path for path, _ in callables(object_graph_of(model))] if _objects(model) else []
 
 
 def loaded_functions(model: Model) -> list[Function]:

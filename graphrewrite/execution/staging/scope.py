@@ -230,6 +230,13 @@ class Scope:
         position = axis.item() % (len(dims) + 1)
         return *dims[:position], 1, *dims[position:]
 
+    def gathered_size(self, gather: Node) -> int | None:
+        """The size of the axis that a Gather, GatherV2 or ResourceGather indexes."""
+        axis = gather.attrs.get("batch_dims", 0)
+        if gather.op == "GatherV2":
+            axis = self.constant(gather.inputs[2])
+        return self.static_dims(gather.inputs[0])[int(axis)]
+
     def constant(self, value: Value) -> Array | None:
         """The value, if it can only come from one Const."""
         match self.origins(value):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from graphrewrite.runtime import tf_import
+from graphrewrite.runtime.worker import onnx_fixes
 from graphrewrite.runtime.worker.sessions import Host
 
 _MAX_REASON_LENGTH = 400
@@ -77,6 +78,7 @@ def _onnx_model(entry: ConverterInput) -> Any:
             output_names=outputs,
             initialized_tables=tables,
             tensors_to_rename=keys,
+            custom_rewriter=onnx_fixes.REWRITERS,
         )
         return optimizer.optimize_graph(converted).make_model("converted by tf2onnx")
 

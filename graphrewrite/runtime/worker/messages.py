@@ -63,6 +63,8 @@ class Run:
     fetches: tuple[TensorKey, ...]
     targets: tuple[str, ...] = ()
     time_limit: float | None = None  # Seconds after which a session cancels the run.
+    checks_shapes: bool = True  # TF Serving does not compare a feed with its declared shape.
+    max_elements: int | None = None  # Of all results together. More are rejected.
 
 
 class Rejected(Error):
@@ -79,3 +81,7 @@ class Crashed(Error):
 
 class Stopped(Error):
     """The worker process was ended from outside: by the time limit or by the system."""
+
+
+class Killed(Stopped):
+    """The system ended the worker process, as it does when memory runs out."""

@@ -15,7 +15,7 @@ from typing import IO, Any, Concatenate, ParamSpec, TypeVar
 
 from graphrewrite.errors import UsageError
 from graphrewrite.runtime import tf_import
-from graphrewrite.runtime.worker.messages import Crashed, Rejected, Stopped
+from graphrewrite.runtime.worker.messages import Crashed, Killed, Rejected, Stopped
 from graphrewrite.runtime.worker.sessions import Host, as_rejection
 
 _P = ParamSpec("_P")
@@ -147,7 +147,7 @@ class _Child:
         if expired.is_set():
             raise Stopped(f"TensorFlow did not finish within the time limit of {seconds:g} s")
         if status == -9:
-            raise Stopped("TensorFlow was killed, as happens when memory runs out")
+            raise Killed("TensorFlow was killed, as happens when memory runs out")
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         raise Crashed(f"TensorFlow crashed ({cause}){self._fatal_message(logged)}")
 

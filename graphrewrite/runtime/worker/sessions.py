@@ -53,7 +53,10 @@ class Host:
     def run(self, run: Run) -> list[Array]:
         """The values of a request's fetches."""
         assert self._model is not None
-        return [_as_array(value) for value in self._model.run(run)]
+        results = [_as_array(value) for value in self._model.run(run)]
+        if run.max_elements and (count := sum(each.size for each in results)) > run.max_elements:
+            raise Rejected(f"its results have {count:,} elements")
+        return results
 
     def read_variable(self, name: str) -> Array:
         """The value of a variable of a model in a session."""
@@ -91,12 +94,16 @@ class SessionModel:
     def run(self, run: Run) -> list[Any]:
         """The values of a request's fetches."""
         tf = tf_import.tensorflow()
-        fetches = [self.session.graph.get_tensor_by_name(address.tensor) for address in run.fetches]
-        values, _ = self.session.run(
-            (fetches, [self._operation(name) for name in run.targets]),
-            {address.tensor: value for address, value in run.feeds.items()},
-            options=tf.compat.v1.RunOptions(timeout_in_ms=int((run.time_limit or 0) * 1000)),
-        )
+        tensor = self.session.graph.get_tensor_by_name
+        fetches = [tensor(address.tensor) for address in run.fetches]
+        targets = [self._operation(name) for name in run.targets]
+        feeds = {address.tensor: value for address, value in run.feeds.items()}
+        if not run.checks_shapes:
+            # Only Python checks them. A callable would not either, but is optimized anew.
+            by_tensor = {tensor(name).ref(): value for name, value in feeds.items()}
+            return list(self.session._do_run(None, targets, fetches, by_tensor, None, None))
+        options = tf.compat.v1.RunOptions(timeout_in_ms=int((run.time_limit or 0) * 1000))
+        values, _ = self.session.run((fetches, targets), feeds, options=options)
         return values
 
     def read_variable(self, name: str) -> Any:
