@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from graphrewrite.execution.staging.stage import Stage
 from graphrewrite.execution.tolerance import is_uniform
+from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.runtime.worker.messages import Crashed, Loader, Rejected
 from graphrewrite.verification import selections
 from graphrewrite.verification.results import Findings, Outcome
@@ -168,7 +169,8 @@ class Judge:
             verdicts = self._comparer.verdicts(baseline, plain)
             return {quantity for quantity, each in verdicts.items() if each.wrong_elements}
 
-        has_resources = any("shared_name" in node.attrs for node in self._a.serving.nodes)
+        values = (value for node in self._a.serving.nodes for value in node.outputs)
+        has_resources = any(value.dtype is DType.RESOURCE for value in values)
         return unlike(reference) & (unlike(own) if has_resources else quantities) & quantities
 
     def _look_before_selections(self, verdicts: Verdicts, b: Stage, theirs: Record) -> Verdicts:

@@ -91,12 +91,13 @@ def test_methods_that_b_lacks_are_named(tmp_path):
 
 
 def test_a_loader_that_only_optimizes_differently_keeps_its_answers(tmp_path):
-    """Grappler cancels the two constants in one loader, and in the other rounds `bias` by them."""
+    """Grappler cancels the two constants in one loader, and in the other rounds a term by them."""
     bias = np.float32([0.25, 0.5, 0.75])
 
     def model(name, large):
         def serve(x):
-            return (x * 2 + (bias - x) + large) - large
+            factor = tf.math.rsqrt(tf.reduce_mean(x * x, -1, keepdims=True) + 1) * bias
+            return (x * factor + (bias - tf.reduce_mean(x) * factor) + large) - large
 
         return export(tmp_path / name, {"serve": (serve, tf.TensorSpec([None, 3], name="x"))})
 

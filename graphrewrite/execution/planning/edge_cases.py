@@ -16,6 +16,7 @@ from graphrewrite.execution.inputs.recipes import InputRecipe, Inputs, ShapeChoi
 from graphrewrite.execution.inputs.sampling import Distribution, Planted
 from graphrewrite.execution.planning.input_search import InputSearch, Trial
 from graphrewrite.execution.tolerance import Tolerance, compare, is_finite
+from graphrewrite.runtime.worker.messages import Array
 
 _ROWS = 3
 _MIN_BATCH = 4  # For a planted value to stand beside ordinary ones.
@@ -192,10 +193,14 @@ class EdgeSearch:
         yield from filter(None, [batch])
 
     def _empty(self) -> Iterator[Trial]:
-        """A mean of nothing is NaN, and what becomes of that is up to the kernels."""
+        """A batch without rows, unless A's answer to it is an accident of the kernels.
+
+        A mean of nothing is NaN, and oneDNN's convolutions return the shape of an empty input.
+        """
         if self._cases.empty_batch and self._with_open_batch():
             trial = self._search.first_of([replace(self._base, choice=self._choice(batch=0))])
-            if trial and all(map(is_finite, trial.outputs)):
+            pairs = zip(trial.outputs if trial else (), self._first.outputs, strict=False)
+            if trial and all(is_finite(y) and _is_emptied(y, usual) for y, usual in pairs):
                 yield trial
 
     def _with_open_batch(self) -> list[str]:
@@ -214,3 +219,9 @@ class EdgeSearch:
             for each in dict.fromkeys(choices)
             for recipe in (InputRecipe(each, Distribution.MIXED), replace(self._base, choice=each))
         )
+
+
+def _is_emptied(output: Array, usual: Array) -> bool:
+    """Whether each size is the usual one, or else 0."""
+    sizes = zip(output.shape, usual.shape, strict=False)
+    return output.ndim == usual.ndim and all(size in (0, before) for size, before in sizes)
