@@ -9,8 +9,9 @@ With --keep_going the models run in child processes, so not even a crash ends th
 until that many distinct models have passed, and lists the failures by kind, as they were drawn.
 A model counts as neither passed nor failed only if a pass refuses it, or if TensorFlow fails,
 crashes, hangs or contradicts itself on the model as it was generated.
-The run ends with how often each pass ran, and how often it changed a model.
-oneDNN is off, since its choice of kernels moves the last bit; TF_ENABLE_ONEDNN_OPTS=1 turns it on.
+The run ends with how many models each pass ran on, and how many it changed.
+TensorFlow reads its switches for oneDNN once, so --keep_going has a child for each setting in turn.
+Otherwise oneDNN is off, since its kernels move the last bit; TF_ENABLE_ONEDNN_OPTS=1 turns it on.
 """
 
 import argparse
@@ -19,6 +20,7 @@ import contextlib
 import dataclasses
 import faulthandler
 import gc
+import itertools
 import json
 import math
 import multiprocessing
@@ -43,19 +45,28 @@ import tensorflow as tf
 
 from graphrewrite.api import resolve_pipeline
 from graphrewrite.runtime.worker.process import shared_worker
-from tests.generated import models, properties
+from tests.generated import layered, models, properties
 from tests.generated.properties import Stage
 
 SECONDS_UNTIL_A_HANG = 60
 GUARANTEE_DRAWS = ("exact", "inference", "edit") * 2 + ("approximate",)
 MODELS_PER_CHILD = 1000  # TensorFlow never frees all that a model took.
 _PROCESS_LIFETIME = contextlib.ExitStack()
+# For each setting of oneDNN: its share of the models, and its switches.
+ONEDNN_SETTINGS = {
+    "off": (0.85, ("0", "0")),
+    "on": (0.12, ("1", "0")),
+    "on, assuming frozen weights": (0.03, ("1", "1")),
+}
+ONEDNN_SWITCHES = ("TF_ENABLE_ONEDNN_OPTS", "TF_ONEDNN_ASSUME_FROZEN_WEIGHTS")
 
 Case = tuple[models.Recipe, list[str]]
 
 
 def main() -> int:
     flags = parse_flags()
+    if flags.replay:
+        restart_with(json.loads(flags.replay.read_text()).get("environment", {}))
     set_up_tensorflow()
     if flags.replay:
         is_judged = properties.check(*read_case(flags.replay))
@@ -72,6 +83,11 @@ def main() -> int:
     return 0 if all_passed else 1
 
 
+def restart_with(environment: dict[str, str]) -> None:
+    if not environment.items() <= os.environ.items():
+        os.execve(sys.executable, sys.orig_argv, os.environ | environment)
+
+
 def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -81,10 +97,12 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument(
         "--passes", help="pipeline text with the passes to draw from (default: all)"
     )
-    parser.add_argument("--layout", choices=models.LAYOUTS, help="only this kind of model")
+    parser.add_argument(
+        "--layout", choices=models.LAYOUTS, action="append", help="only these kinds of model"
+    )
     parser.add_argument(
         "--trait",
-        choices=models.TRAITS | models.EXPORT_TRAITS,
+        choices=models.TRAITS | models.EXPORT_TRAITS | layered.TRAITS,
         action="append",
         default=[],
         help="every model has it",
@@ -99,6 +117,7 @@ def parse_flags() -> argparse.Namespace:
 
 def set_up_tensorflow() -> None:
     tf.get_logger().setLevel("ERROR")
+    tf.debugging.disable_traceback_filtering()
     cpus = [tf.config.LogicalDeviceConfiguration()] * 4
     tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], cpus)
     _PROCESS_LIFETIME.enter_context(shared_worker())  # For the passes that run a model.
@@ -106,11 +125,14 @@ def set_up_tensorflow() -> None:
 
 
 def draw_case(rng: random.Random, flags: argparse.Namespace) -> Case:
-    layouts = {flags.layout: 1} if flags.layout else models.LAYOUTS
+    layouts, traits = dict.fromkeys(flags.layout or (), 1) or models.LAYOUTS, flags.trait
+    if os.environ["TF_ENABLE_ONEDNN_OPTS"] == "1":  # Grappler makes its fusions, and of layers.
+        layouts = {k: share * (3 if k in layered.LAYOUTS else 1) for k, share in layouts.items()}
+        traits = [*traits, "grappler"]
     if not (flags.passes or flags.with_pass):
         guarantee = rng.choice(GUARANTEE_DRAWS)
-        return properties.draw_case(rng, guarantee, layouts, flags.trait)
-    recipe = models.draw_recipe(rng, layouts, always=flags.trait)
+        return properties.draw_case(rng, guarantee, layouts, traits)
+    recipe = models.draw_recipe(rng, layouts, always=traits)
     others = steps_in(flags.passes) or properties.steps_with(*properties.GUARANTEES)
     return recipe, properties.draw_pipeline(rng, steps_in(flags.with_pass) or others, others)
 
@@ -200,21 +222,50 @@ def repeat_original(case: Case, stage_file: Path) -> None:
 def kind_of(error: Exception) -> str:
     """The start of the message, without the names and numbers that differ from model to model."""
     message = re.sub(r"'.*?'|\{\{.*?\}\}|\S*[\d/]\S*", "_", " ".join(str(error).split()))
-    return f"{type(error).__name__}: {message[:70]}"
+    return f"{type(error).__name__}: {message[:90]}"
 
 
 def keep_going(flags: argparse.Namespace, tally: properties.Tally, folder: Path) -> bool:
     rng, deadline = random.Random(flags.seed), time.monotonic() + 60 * flags.minutes
-    idle, busy = [Child(folder / f"stage_{job}") for job in range(flags.jobs)], {}
-    passed, failures, drawn = tally.passed, collections.defaultdict(list), 0
-    while True:
-        # The limit on draws ends a run in which hardly any model passes.
-        is_over = time.monotonic() > deadline or drawn >= 10 * flags.models
-        while idle and len(passed) + len(busy) < flags.models and not is_over:
-            child, case, drawn = idle.pop(), draw_case(rng, flags), drawn + 1
-            busy[child.submit(judge, case)] = child, case, folder / f"{drawn}.json"
+    failures, numbers, share_so_far = collections.defaultdict(list), itertools.count(1), 0.0
+
+    def cases() -> Iterator[tuple[Case, Path]]:
+        for drawn in numbers:
+            # The limit on draws ends a run in which hardly any model passes.
+            if time.monotonic() > deadline or drawn > 10 * flags.models:
+                return
             if drawn % 250 == 0:
-                print(f"{len(passed)} of {drawn} have passed", flush=True)
+                print(f"{len(tally.passed)} of {drawn} have passed", flush=True)
+            yield draw_case(rng, flags), folder / f"{drawn}.json"
+
+    for setting, (share, switches) in ONEDNN_SETTINGS.items():
+        os.environ.update(zip(ONEDNN_SWITCHES, switches, strict=True))
+        before, share_so_far = len(tally.passed), share_so_far + share
+        children = [Child(folder / f"stage_{job}") for job in range(flags.jobs)]
+        goal = round(share_so_far * flags.models)
+        for case, path, verdict in failures_until(goal, cases(), children, tally):
+            write_case(*case, path)
+            path.with_suffix(".txt").write_text(verdict.trace)
+            failures[verdict.failure].append(f"--replay={path}  {','.join(case[1])}")
+            print(f"{path.name}: {verdict.failure}", flush=True)
+        print(f"{len(tally.passed) - before} have passed with oneDNN {setting}", flush=True)
+
+    for kind, replays in sorted(failures.items()):
+        print(f"\n{len(replays)} of {kind}", *replays, sep="\n    ")
+    failed = sum(map(len, failures.values()))
+    print(f"\n{len(tally.passed)} distinct models passed and {failed} failed.")
+    return not failures and len(tally.passed) == flags.models
+
+
+def failures_until(
+    goal: int, cases: Iterator[tuple[Case, Path]], idle: list[Child], tally: properties.Tally
+) -> Iterator[tuple[Case, Path, Verdict]]:
+    """Has the children judge cases until `goal` models have passed in all, and then stops them."""
+    busy = {}
+    while True:
+        while idle and len(tally.passed) + len(busy) < goal and (drawn := next(cases, None)):
+            child = idle.pop()
+            busy[child.submit(judge, drawn[0])] = child, *drawn
         if not busy:
             break
         for future in futures.wait(busy, return_when=futures.FIRST_COMPLETED).done:
@@ -223,18 +274,9 @@ def keep_going(flags: argparse.Namespace, tally: properties.Tally, folder: Path)
             idle.append(child)
             tally.add(verdict.tally)
             if verdict.failure:
-                write_case(*case, path)
-                path.with_suffix(".txt").write_text(verdict.trace)
-                failures[verdict.failure].append(f"--replay={path}  {','.join(case[1])}")
-                print(f"{path.name}: {verdict.failure}", flush=True)
+                yield case, path, verdict
     for child in idle:
         child.stop()
-
-    for kind, cases in sorted(failures.items()):
-        print(f"\n{len(cases)} of {kind}", *cases, sep="\n    ")
-    failed = sum(map(len, failures.values()))
-    print(f"\nOf {drawn} models drawn, {len(passed)} distinct ones passed and {failed} failed.")
-    return not failures and len(passed) == flags.models
 
 
 def stop_and_shrink(flags: argparse.Namespace, tally: properties.Tally, folder: Path) -> bool:
@@ -275,7 +317,8 @@ def save_failure(recipe: models.Recipe, pipeline: list[str], trace: str, folder:
 
 
 def write_case(recipe: models.Recipe, pipeline: list[str], path: Path) -> None:
-    case = {"recipe": dataclasses.asdict(recipe), "pipeline": pipeline}
+    environment = {name: os.environ.get(name, "0") for name in ONEDNN_SWITCHES}
+    case = {"recipe": dataclasses.asdict(recipe), "pipeline": pipeline, "environment": environment}
     path.write_text(json.dumps(case))
 
 
@@ -288,6 +331,8 @@ def print_tally(tally: properties.Tally, seconds: float) -> None:
     print(f"{'pass':28}{'runs':>7}{'changed':>9}")
     for name, runs in sorted(tally.runs.items()):
         print(f"{name:28}{runs:7}{tally.changes[name]:9}{tally.changes[name] / runs:6.0%}")
+    counts = sorted((tally.changes_in_serve[name], name) for name in properties.passes_of_serve())
+    print("Changed within serve:", ", ".join(f"{name} {count}" for count, name in counts))
     if idle := properties.idle_passes(tally):
         print(f"No model was changed by {', '.join(idle)}.")
     for outcome, count in sorted(tally.outcomes.items()):

@@ -14,6 +14,7 @@ from tests.generated import (
     dataflow,
     exports,
     functions,
+    layered,
     layers,
     saved_models,
     special_ops,
@@ -68,7 +69,8 @@ SPECIAL_STATEMENTS = {  # Only with the trait "special_ops".
     special_ops.assertion: 4,
     special_ops.implementations: 5,
 }
-LAYOUTS = {"graph_def": 10, "tf1_saved_model": 1, "tf2_saved_model": 1, "export": 1}
+LAYOUTS = {"graph_def": 56, "tf1_saved_model": 6, "tf2_saved_model": 6, "export": 2}
+LAYOUTS |= {"layers_graph_def": 16, "layers_tf1": 6, "layers_tf2": 8}
 TRAITS = {  # How many models in ten have each.
     "shuffled": 8,
     "devices": 6,
@@ -145,12 +147,18 @@ def recipes(layouts=LAYOUTS):
 def draw_recipe(rng, layouts=LAYOUTS, always=()):
     """`always` lists traits that the model must have."""
     layout = rng.choice(_weighted(layouts))
-    shares = EXPORT_TRAITS if layout == "export" else TRAITS
+    shares = layered.TRAITS if layout in layered.LAYOUTS else TRAITS
+    shares = EXPORT_TRAITS if layout == "export" else shares
     traits = [t for t, share in shares.items() if rng.randrange(10) >= 10 - share or t in always]
-    statements = _weighted(layers.STATEMENTS) if layout == "export" else _statements(traits)
+    if layout in layered.LAYOUTS:
+        statements, most = _weighted(layered.LAYERS), 5
+    elif layout == "export":
+        statements, most = _weighted(layers.STATEMENTS), 3
+    else:
+        statements, most = _statements(traits), 8
     names = [statement.__name__ for statement in statements]
     steps = []
-    while not steps or (len(steps) < (3 if layout == "export" else 8) and rng.randrange(6)):
+    while not steps or (len(steps) < most and rng.randrange(6)):
         steps.append((rng.choice(names), rng.randrange(2**16)))
     if "xla" in traits:  # It is rare, because compiling is slow, so make it count.
         steps.append(("xla_call", 0))
@@ -167,6 +175,8 @@ def draw_recipe(rng, layouts=LAYOUTS, always=()):
 def build(recipe):
     if recipe.layout == "export":
         return exports.build(recipe)
+    if recipe.layout in layered.LAYOUTS:
+        return layered.build(recipe)
     program = Program(recipe, _statements(recipe.traits))
     top = Scope(program, Body(is_function=False))
     inputs = {
@@ -218,19 +228,7 @@ def _optional_inputs(top, outputs, inner):
         inner = [value for value in inner if value.node not in lowered]
         values += top.rng.sample(inner, min(2, len(inner)))
     values = [value for value in dict.fromkeys(values) if value not in outputs.values()]
-    if "grappler" in top.program.recipe.traits:
-        # It drops a control edge that a path through a fed tensor implies, and the feed then cuts
-        # that path. Whether it sees the path depends on the least detail, so it is no judge here.
-        values = [value for value in values if not _follows_an_effect(top, value)]
     return {f"fed_{position}": value for position, value in enumerate(values)}
-
-
-def _follows_an_effect(top, value):
-    names = [value.node]
-    for name in names:
-        sources = (edge.lstrip("^").split(":")[0] for edge in top.body.nodes[name].input)
-        names += [source for source in sources if source not in names]
-    return not set(names).isdisjoint(top.chain)
 
 
 def _is_lowered(node):

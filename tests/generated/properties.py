@@ -1,7 +1,7 @@
 """What must hold when a pipeline rewrites a generated model, by its weakest guarantee.
 
     exact        the same values and side effects, and a second run of a pass changes nothing
-    inference    the same results up to rounding
+    inference    the same results up to rounding, and a second `serve` changes nothing
     approximate  the same results within `oracle.APPROXIMATION`
     edit         the same again with soft placement, to a caller who follows the new interface
 
@@ -19,12 +19,13 @@ from pathlib import Path
 from typing import get_args
 
 import hypothesis
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import graphrewrite as gr
 from graphrewrite.api import resolve_pipeline
 from graphrewrite.passes.registry import PassTable
 from graphrewrite.pipeline.base import Guarantee, Pass, default_of, options_of, passes_in
-from tests.generated import exports, interface_edits, models, oracle, saved_models
+from tests.generated import exports, interface_edits, layered, models, oracle, saved_models
 from tests.support import loaders
 
 GUARANTEES = get_args(Guarantee)  # Strongest first.
@@ -55,7 +56,9 @@ EXAMPLE_OPTIONS = {
 FREEZING = ["freeze_variables", "inline_functions", "remove_identities", "fold_constants"]
 FUSIONS = ["simplify_gelus", "simplify_layer_norms", "fuse_attention", "fuse_rnns(device='CPU')"]
 FUSIONS += ["merge_shapes"]
-_FOR_EXPORTS = ["serve", "serve(device='CPU')", "portable", ",".join(FREEZING + FUSIONS)]
+_SERVE_ON_CPU = "serve(device='CPU')"
+_SERVES = ("serve", _SERVE_ON_CPU)
+_FOR_EXPORTS = [*_SERVES, "portable", ",".join(FREEZING + FUSIONS)]
 _FOR_EXPORTS += [",".join([*FREEZING, "flatten_atrous_convs", "backport_concat"])]
 
 # `exports.first_steps` and `interface_edits` have these.
@@ -77,16 +80,18 @@ class Stage(enum.Enum):
 
 @dataclasses.dataclass
 class Tally:
-    """How often each pass ran and changed something, and what became of the models."""
+    """How many models each pass ran on and changed, and what became of the models."""
 
     runs: collections.Counter = dataclasses.field(default_factory=collections.Counter)
     changes: collections.Counter = dataclasses.field(default_factory=collections.Counter)
+    changes_in_serve: collections.Counter = dataclasses.field(default_factory=collections.Counter)
     outcomes: collections.Counter = dataclasses.field(default_factory=collections.Counter)
     passed: set = dataclasses.field(default_factory=set)  # A digest of each graph.
 
     def add(self, other):
         self.runs += other.runs
         self.changes += other.changes
+        self.changes_in_serve += other.changes_in_serve
         self.outcomes += other.outcomes
         self.passed |= other.passed
 
@@ -135,6 +140,10 @@ def draw_pipeline_with(rng, guarantee):
 def draw_case(rng, guarantee, layouts=models.LAYOUTS, always=()):
     """A recipe, and a pipeline with no weaker guarantee that suits its layout."""
     recipe, pipeline = models.draw_recipe(rng, layouts, always), draw_pipeline_with(rng, guarantee)
+    if recipe.layout in layered.LAYOUTS:
+        return recipe, _draw_pipeline_for_layers(rng, recipe)
+    if guarantee == "inference" and rng.random() < 0.3:
+        pipeline.insert(rng.randint(0, len(pipeline)), rng.choice(_SERVES))
     if recipe.layout == "export":
         allowed = GUARANTEES[: GUARANTEES.index(guarantee) + 1]
         for steps in (_FOR_EXPORTS, interface_edits.FOR_EXPORTS):
@@ -142,6 +151,24 @@ def draw_case(rng, guarantee, layouts=models.LAYOUTS, always=()):
             if fitting and rng.randrange(4):
                 pipeline.insert(rng.randint(0, len(pipeline)), rng.choice(fitting))
     return recipe, pipeline
+
+
+@functools.cache
+def passes_of_serve():
+    """As pipeline text, by name."""
+    return {step.name: str(step) for step in passes_in(resolve_pipeline(_SERVE_ON_CPU))}
+
+
+def _draw_pipeline_for_layers(rng, recipe):
+    """Mostly `serve`. Its passes must also hold in any other order."""
+    if layered.needs_gpu(recipe):
+        return [_SERVE_ON_CPU]
+    shuffled = [
+        *FREEZING,
+        *rng.choices([*passes_of_serve().values()], k=4),
+        *rng.sample(FUSIONS, 3),
+    ]
+    return rng.choices([[_SERVE_ON_CPU], ["serve"], shuffled, ["portable"]], [10, 6, 3, 1])[0]
 
 
 def check(recipe, pipeline, tally=None, folder=None, announce=lambda stage: None):
@@ -158,17 +185,24 @@ def check(recipe, pipeline, tally=None, folder=None, announce=lambda stage: None
         return False
     if recipe.layout == "export":
         pipeline = [*exports.first_steps(recipe, pipeline), *pipeline]
-    generated = interface_edits.narrowed(models.build(recipe), pipeline)
+    if recipe.layout in layered.LAYOUTS and layered.needs_gpu(recipe):
+        pipeline = pipeline if pipeline[0] == _SERVE_ON_CPU else ["lower_cudnn_rnns", *pipeline]
+    generated = _build(recipe, pipeline)
     with tempfile.TemporaryDirectory() as scratch:
         before, after = (Path(folder or scratch, name) for name in ("before", "after"))
         original, model = _store_and_load(generated, before)
         assert "no_saver" in recipe.traits or not _errors(model), f"as generated: {_errors(model)}"
-        if not all(_run_step(model, step, tally) for step in pipeline):
+        if not _run_pipeline(model, pipeline, tally):
             tally.outcomes["a pass refused"] += 1
             return False
-        if doubt := _compare(generated, pipeline, original, _store(model, after), announce):
+        rewritten = _store(model, after)
+        if _is_untouched(original, rewritten, pipeline):
+            tally.outcomes["of those that passed, the pipeline left as they were"] += 1
+        elif doubt := _compare(generated, pipeline, original, rewritten, announce):
             tally.outcomes[doubt] += 1
             return False
+        if pipeline[-1] in _SERVES:  # Last, so that it hides no wrong answer.
+            _assert_stable(model, pipeline[-1])
     tally.outcomes[f"{recipe.layout} passed"] += 1
     if recipe.layout == "export":
         graph = repr(recipe).encode()
@@ -181,12 +215,35 @@ def check(recipe, pipeline, tally=None, folder=None, announce=lambda stage: None
 def repeat_original(recipe, pipeline, announce):
     """Runs the original many times, for a caller who watches whether the process survives."""
     announce(Stage.REWRITING)
-    generated = interface_edits.narrowed(models.build(recipe), pipeline)
+    generated = _build(recipe, pipeline)
     generated = dataclasses.replace(generated, calls=generated.calls * 20)  # Loading costs more.
     with tempfile.TemporaryDirectory() as scratch:
         original, _ = _store_and_load(generated, Path(scratch, "before"))
         announce(Stage.ORIGINAL)
         oracle.is_steady(generated, original, oracle.expectations(generated, original))
+
+
+def _build(recipe, pipeline):
+    generated = interface_edits.narrowed(models.build(recipe), pipeline)
+    if recipe.layout in layered.LAYOUTS:
+        names = {step.name for step in resolve_pipeline(pipeline)}
+        if not names <= {"serve", *passes_of_serve()}:  # Others may go by the declared shapes.
+            return dataclasses.replace(generated, odd_calls=[])
+    return generated
+
+
+def _is_untouched(original, rewritten, pipeline):
+    """Then there is no need to run either, unless a caller expects another interface."""
+    if not set(pipeline).isdisjoint(interface_edits.STEPS):
+        return False
+    if not isinstance(original, Path):
+        return original == rewritten
+
+    def contents(folder):
+        files = {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+        return SavedModel.FromString(files.pop(Path("saved_model.pb"))), files
+
+    return contents(original) == contents(rewritten)
 
 
 def _compare(generated, pipeline, original, rewritten, announce):
@@ -201,11 +258,16 @@ def _compare(generated, pipeline, original, rewritten, announce):
         announce(Stage.REWRITTEN)
         try:
             _assert_same_answers(generated, pipeline, way, results, rewritten)
-        except (AssertionError, *oracle.FAILURES):
+        except (AssertionError, *oracle.FAILURES) as error:
             announce(Stage.ORIGINAL)
-            if oracle.is_steady(generated, original, {way: results}):
+            if not oracle.is_steady(generated, original, {way: results}):
+                doubt = "TensorFlow contradicts itself on the original"
+            elif isinstance(error, AssertionError) and oracle.is_sensitive(
+                generated, original, way, results
+            ):
+                doubt = "the original magnifies errors of rounding"
+            else:
                 raise
-            doubt = "TensorFlow contradicts itself on the original"
     return doubt
 
 
@@ -225,13 +287,24 @@ def _assert_same_answers(generated, pipeline, way, results, rewritten):
 
 
 def _store_and_load(generated, path):
-    if isinstance(generated, models.GeneratedGraph):
+    """What TensorFlow runs as the original, and the model to rewrite."""
+    recipe, given_path = generated.recipe, path.with_name("given")
+    if recipe.layout == "export":
+        return path, gr.load(generated.write(path, given_path))
+    original = given = _write(generated, path)
+    if recipe.layout in layered.LAYOUTS and layered.needs_gpu(recipe):
+        given = _write(layered.build(recipe, has_gpu=True), given_path)
+    if recipe.layout.endswith("graph_def"):
+        return original, gr.from_proto(given, **generated.interface)
+    return original, gr.load(given)
+
+
+def _write(generated, path):
+    if generated.recipe.layout.endswith("graph_def"):
         path.with_suffix(".pb").write_bytes(generated.graph_def.SerializeToString())
-        return generated.graph_def, gr.from_proto(generated.graph_def, **generated.interface)
-    if isinstance(generated, exports.GeneratedExport):
-        return path, gr.load(generated.write(path, path.with_name("given")))
+        return generated.graph_def
     saved_models.write(path, generated.proto, generated.checkpoint)
-    return path, gr.load(path)
+    return path
 
 
 def _store(model, path):
@@ -243,27 +316,41 @@ def _store(model, path):
     return graph_def
 
 
-def _run_step(model, step, tally):
-    """False if the step says that it is not for this kind of model, which no exact pass may."""
+def _run_pipeline(model, pipeline, tally):
+    entries = []
+    for step in pipeline:
+        if (report := _run_step(model, step)) is None:
+            return False
+        entries += [(step, entry) for entry in report.passes]
+    changes = [(step, entry.name) for step, entry in entries if entry.changed]
+    tally.runs.update({entry.name for _, entry in entries})
+    tally.changes.update({name for _, name in changes})
+    tally.changes_in_serve.update({name for step, name in changes if step in _SERVES})
+    return True
+
+
+def _run_step(model, step):
+    """None if the step says that it is not for this kind of model, which no exact pass may."""
     is_exact = guarantee_of(step) == "exact"
     try:
         report = gr.run(model, interface_edits.with_paths(step))
     except (gr.UsageError, gr.ModelError):
         if is_exact:
             raise
-        return False
+        return None
     except gr.PassError as error:
         if "Grappler failed" not in str(error):  # TensorFlow's own refusal, passed on.
             raise
-        return False
-    for entry in report.passes:
-        tally.runs[entry.name] += 1
-        tally.changes[entry.name] += entry.changed
+        return None
     assert not _errors(model), f"after {step}: {_errors(model)}"
     if is_exact:
-        again = [entry.name for entry in gr.run(model, step).passes if entry.changed]
-        assert not again, f"in a second run of {step}, {again} changed the model"
-    return True
+        _assert_stable(model, step)
+    return report
+
+
+def _assert_stable(model, step):
+    again = [entry.name for entry in gr.run(model, step).passes if entry.changed]
+    assert not again, f"in a second run, {' '.join(again)} changed the model; the step is {step}"
 
 
 def _errors(model):

@@ -8,7 +8,7 @@ from tensorflow.core.framework import variable_pb2
 from tensorflow.core.protobuf import saved_model_pb2, trackable_object_graph_pb2
 from tensorflow.python.saved_model import nested_structure_coder
 
-from tests.generated.scopes import MATRIX, TEXT, Value
+from tests.generated.scopes import TEXT, Value
 
 _OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 
@@ -50,8 +50,8 @@ def add_saver(scope, variables):
     scope.ops("SaveV2", path, keys, slices, snapshots, types=[], name="save/SaveV2", bare=True)
     saved = scope.op("Identity", path, type=TEXT, after=["save/SaveV2"], bare=True)
 
-    count = len(variables)
-    options = {"types": [MATRIX] * count, "dtypes": [tf.float32] * count, "bare": True}
+    types = [snapshot.type for snapshot in snapshots]
+    options = {"types": types, "dtypes": [type_.dtype for type_ in types], "bare": True}
     restored = scope.ops("RestoreV2", path, keys, slices, **options)
     assigns = [f"save/{variable.name}" for variable in variables]
     for variable, value, name in zip(variables, restored, assigns, strict=True):
@@ -126,7 +126,7 @@ def _add_objects(objects, signatures, variables):
     for variable in variables:
         saved = add_child(root, variable.name).variable
         saved.name, saved.dtype = variable.name, tf.float32.as_datatype_enum
-        saved.shape.CopyFrom(tf.TensorShape(MATRIX.shape).as_proto())
+        saved.shape.CopyFrom(tf.TensorShape(variable.weights.shape).as_proto())
     signature_map = make_user_object(add_child(root, "signatures"), "signature_map")
     for key, signature in signatures.items():
         bare = add_child(signature_map, key).bare_concrete_function

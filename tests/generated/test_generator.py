@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.generated import interface_edits, models, oracle, properties, saved_models
+from tests.generated import interface_edits, layered, models, oracle, properties, saved_models
 from tests.support import loaders
 from tests.support.versions import needs_keras_3
 
@@ -15,7 +15,7 @@ def every_node(graph_def):
     return [node for nodes in [graph_def.node, *bodies] for node in nodes]
 
 
-@pytest.mark.parametrize("layout", [each for each in models.LAYOUTS if each != "export"])
+@pytest.mark.parametrize("layout", ["graph_def", "tf1_saved_model", "tf2_saved_model"])
 def test_every_way_of_running_gives_the_same_results(layout, tmp_path):
     traits = ("shuffled", "devices", "control_edges", "annotations", "lowering", "grappler")
     model = models.build(models.Recipe(EVERY_STATEMENT, layout, traits, body_size=2))
@@ -59,6 +59,25 @@ def test_special_statements_give_their_passes_work():
     assert properties.check(recipe, [*passes, "select_implementations(device='CPU')"], tally)
 
     assert +tally.changes == tally.runs
+
+
+@pytest.mark.parametrize("layout", layered.LAYOUTS)
+def test_layers_give_the_fusions_work(layout):
+    share = [*layered.LAYERS][layered.LAYOUTS.index(layout) :: len(layered.LAYOUTS)]
+    recipe = models.Recipe(tuple((layer.__name__, 0) for layer in share), layout, ("any_length",))
+    tally = properties.Tally()
+
+    assert properties.check(recipe, [*properties.FREEZING, *properties.FUSIONS], tally)
+
+    assert tally.changes["fuse_attention"] + tally.changes["merge_shapes"]
+
+
+def test_a_declared_batch_of_one_is_fed_three_rows():
+    model = models.build(models.Recipe((("rms_norm", 0),), "layers_graph_def", ("batch_of_one",)))
+
+    (results,) = oracle.expectations(model, model.graph_def).values()
+
+    assert [len(y) for (y,) in results] == [1, 1, 1, 3]
 
 
 @pytest.mark.parametrize(

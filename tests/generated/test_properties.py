@@ -8,11 +8,12 @@ import pytest
 import tensorflow as tf
 
 import graphrewrite as gr
-from tests.generated import models, properties
+from tests.generated import models, oracle, properties
 from tests.generated.scopes import MATRIX
 
-MODELS = {"exact": 20, "inference": 20, "approximate": 6, "edit": 15}
-LAYOUTS = models.LAYOUTS | {"export": 0}  # They are slow, and test_generator.py has some.
+MODELS = {"exact": 18, "inference": 16, "approximate": 6, "edit": 15}
+# The others are slower, and test_generator.py has some.
+LAYOUTS = {"graph_def": 10, "tf1_saved_model": 1, "tf2_saved_model": 1}
 
 
 @pytest.mark.parametrize("guarantee", properties.GUARANTEES)
@@ -56,7 +57,9 @@ def add_a_node(graph):
         (add_a_node, "exact", "second run"),
     ],
 )
-def test_a_wrong_pass_is_caught(fault, guarantee, symptom):
+def test_a_wrong_pass_is_caught(fault, guarantee, symptom, monkeypatch):
+    monkeypatch.setattr(oracle, "_REPEATS", 2)  # These originals have no race.
+
     @dataclasses.dataclass(frozen=True, kw_only=True)
     class Wrong(gr.GraphPass):
         def run(self, graph, ctx):
