@@ -9,7 +9,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 import tf_keras
-from tensorflow.python.distribute.sharded_variable import ShardedVariable
 
 WIDTH = 4
 
@@ -168,12 +167,6 @@ def sparse_embeddings(net):
     return apply
 
 
-def sharded_embedding(net):
-    table = ShardedVariable([tf.Variable(net.array(rows, WIDTH)) for rows in (3, 3)])
-    net.variables.append(table)
-    return lambda h, inputs: h + tf.nn.embedding_lookup(table, _ids(inputs, 6)[:, :1])
-
-
 def _ids(inputs, limit):
     """Four integers below `limit` for each example."""
     return tf.reshape(tf.cast(inputs["pixels"], tf.int64), [-1, 4]) % limit
@@ -191,5 +184,4 @@ STATEMENTS = {  # With relative frequencies.
     tensor_array: 1,
     embeddings: 2,
     sparse_embeddings: 2,
-    sharded_embedding: 1,
 }

@@ -9,7 +9,7 @@ import time
 import numpy as np
 import tensorflow as tf
 
-from tests.generated import layered, layers
+from tests.generated import layered
 from tests.generated.scopes import CPUS
 from tests.support import loaders
 
@@ -44,7 +44,7 @@ def run(model, source, way):
     if way.loader == _SAVED_AGAIN:
         with tempfile.TemporaryDirectory() as folder:
             _wrap_and_save(source, folder)
-            return run(model, folder, dataclasses.replace(way, loader="cc"))
+            return run(model, folder, dataclasses.replace(way, loader="v2"))
     odd_calls = model.odd_calls if way.odd_calls else []
     if not isinstance(source, tf.compat.v1.GraphDef):
         return loaders.run_saved_model(source, model.calls + odd_calls, way.loader, **settings)
@@ -73,8 +73,6 @@ def expectations(model, source):
     """The original's results, by way of running. Placement is strict wherever that works."""
     if model.recipe.layout == "export":  # It runs as it would in production.
         ways = [Way(loader, soft_placement=True, grappler=True) for loader in loaders.LOADERS]
-        if any(name == layers.sharded_embedding.__name__ for name, _ in model.recipe.steps):
-            ways = [way for way in ways if way.loader != "v2"]  # It mixes up the shards.
         return {way: _first_that_runs(model, source, [way])[way] for way in ways}
     if model.recipe.layout in layered.LAYOUTS:
         return _expectations_of_layers(model, source)

@@ -12,7 +12,7 @@ def attention(net, h):
     heads, depth = net.choose(1, 2, 2, 3), net.choose(2, 3)
     q, k, v = _projections(net, h, heads, depth)
     k = net.near(k, q, v)  # Then one value has two roles.
-    if net.chance(0.2):
+    if net.chance(0.3):
         q = tf.reduce_sum(q, 2, keepdims=True) / 2
     factor, scaled = depth**-0.5, net.choose("q", "q", "k", "both", *["scores"] * 4, "masked", "")
     q = _scale(net, q, factor) if scaled in ("q", "both") else q
@@ -93,7 +93,7 @@ def _masked(net, scores, h):
     """With a mask that is smaller than the scores, or as large, or larger if there is one query."""
     is_kept, length = net.inputs["x"][:, :, 0] > -0.5, tf.shape(h)[1]
     kinds = ["", "padding", "causal", "select", "learned"]
-    match net.choose(*kinds, *["each query"] * (6 if scores.shape[2] == 1 else 1)):
+    match net.choose(*kinds, *["each query"] * (10 if scores.shape[2] == 1 else 1)):
         case "padding":
             # Not so large that a row without any kept step loses the digits of its scores.
             return net.add(scores, (1 - tf.cast(is_kept, tf.float32))[:, None, None] * -30)
