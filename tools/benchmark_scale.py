@@ -37,6 +37,7 @@ OPTIONS = {
     "remove_attribute": "attribute='_class'",
     "remove_nodes": "ops=['Identity']",
     "rename_attribute": "old='_a', new='_b'",
+    "rename_node": "old='y', new='output'",
     "rename_op": "old='AddV2', new='Add'",
     "rename_inputs": "mapping={'x': 'input'}",
     "rename_outputs": "mapping={'y': 'output'}",

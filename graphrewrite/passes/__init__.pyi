@@ -17,7 +17,13 @@ from .devices.fold_device_index import FoldDeviceIndex
 from .devices.move_to_cpu import MoveToCpu
 from .devices.remap_devices import RemapDevices
 from .devices.set_device import SetDevice
-from .external.edit_nodes import BackportConcat, RemoveAttribute, RenameAttribute, RenameOp
+from .external.edit_nodes import (
+    BackportConcat,
+    RemoveAttribute,
+    RenameAttribute,
+    RenameNode,
+    RenameOp,
+)
 from .external.flatten_atrous_convs import FlattenAtrousConvs
 from .external.grappler import Grappler
 from .external.order_and_names import ObfuscateNames, SortByExecutionOrder
@@ -112,6 +118,7 @@ __all__ = [
     "RemoveNodes",
     "RenameAttribute",
     "RenameInputs",
+    "RenameNode",
     "RenameOp",
     "RenameOutputs",
     "RenameSignatures",

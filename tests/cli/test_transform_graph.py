@@ -125,6 +125,18 @@ def is_sorted(message):
             "rename_attribute(old_attribute_name=use_cudnn_on_gpu, new_attribute_name=_cudnn)",
             lambda m: "_cudnn" in stored_attrs(m),
         ),
+        (
+            'remove_attribute(attribute_name=_output_shapes, op_name="*")',
+            lambda m: "_output_shapes" not in stored_attrs(m),
+        ),
+        (
+            'rename_attribute(old_attribute_name=_output_shapes new_attribute_name=_s op_name="*")',
+            lambda m: "_s" in stored_attrs(m),
+        ),
+        (
+            "rename_node(old_node_name=Neg, new_node_name=awaited)",
+            lambda m: "^awaited" in str([node.input for node in m.node]),
+        ),
         ("rename_op(old_op_name=AddV2, new_op_name=Sub)", lambda m: ops(m)["Sub"] == 2),
         (
             "remove_attribute(attribute_name=dilations) add_default_attributes",
@@ -144,6 +156,20 @@ def test_each_transform_agrees_with_the_old_tool(transform, recipe, holds):
     assert holds(ours)
     expected = run_graph(old_tool(NETWORK, recipe), "y:0", {"x:0": IMAGE})
     assert_same_values(expected, run_graph(ours, "y:0", {"x:0": IMAGE}), rtol=1e-4, atol=1e-3)
+
+
+def test_an_input_and_an_output_can_be_renamed(transform):
+    recipe = """rename_node(old_node_name=raw new_node_name=image)
+        rename_node(old_node_name=y new_node_name=scores) strip_unused_nodes"""
+    actual = run_graph(transform(NETWORK, recipe, "raw"), "scores:0", {"image:0": IMAGE})
+    assert_same_values(run_graph(NETWORK, "y:0", {"raw:0": IMAGE}), actual)
+
+
+def test_partitioned_calls_are_inlined(transform):
+    double = tf.function(lambda x: x * 2, autograph=False)
+    message = graph_def(lambda: tf.identity(double(placeholder("x")), "y"))
+    ours = transform(message, "inline_partitionedcall")
+    assert not ops(ours)["PartitionedCall"] and run_graph(ours, "y:0", {"x:0": 2}) == 4
 
 
 def test_an_atrous_convolution_of_any_size_is_flattened(transform):
@@ -174,6 +200,8 @@ def test_control_flow_survives_and_functions_are_reached(transform):
     [
         ("quantize_nodes", 2, "'quantize_nodes' is not supported. Quantize with TFLite"),
         ("fold_constant", 2, "Did you mean 'fold_constants'"),
+        ("rename_node(old_node_name=y, new_node_name=x)", 3, "would no longer work"),
+        ("rename_node(old_node_name=Negs, new_node_name=z)", 3, "Did you mean 'Neg'"),
         ("remove_nodes", 2, "needs the parameter 'op'"),
         ("round_weights(num_steps=many)", 2, "cannot take num_steps=many"),
         ("strip_unused_nodes(shape=1,9)", 2, "Expected a parameter of strip_unused_nodes at '9'"),

@@ -7,14 +7,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.errors import EditError, ModelError
+from graphrewrite.errors import EditError, ModelError, suggestion
 from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.edits.spelling import has_stored_attr, move_attr
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.saved_model.endpoints import DeclaredEndpoint, write_endpoints
 from graphrewrite.ir.types.attr_names import COLOCATION
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.pipeline.base import GraphPass, Guarantee
+from graphrewrite.pipeline.base import GraphPass, Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.rules import Rules, rule
 
@@ -25,7 +27,7 @@ class RemoveAttribute(GraphPass):
 
     Options:
         attribute: Such as '_class' or '_output_shapes'.
-        op: Only from the nodes of this op.
+        op: Only from the nodes of this op. '*' stands for all.
     """
 
     guarantee: ClassVar[Guarantee] = "edit"
@@ -49,7 +51,7 @@ class RenameAttribute(GraphPass):
     Options:
         old: The attribute's name.
         new: Its new name. The installed TensorFlow need not know it.
-        op: Only on the nodes of this op.
+        op: Only on the nodes of this op. '*' stands for all.
     """
 
     guarantee: ClassVar[Guarantee] = "edit"
@@ -87,6 +89,39 @@ class RenameOp(GraphPass):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RenameNode(ModelPass):
+    """Renames one node of the top graph, which may be an input or an output of a bare graph.
+
+    It refuses a name that is taken, and a node that a signature or the saver names.
+
+    Options:
+        old: The node's name.
+        new: Its new name.
+    """
+
+    guarantee: ClassVar[Guarantee] = "edit"
+
+    old: str
+    new: str
+
+    def run(self, model: Model, ctx: Context) -> None:
+        if self.old not in model.graph:
+            names = (node.name for node in model.graph)
+            raise ModelError(f"There is no node '{self.old}'.{suggestion(self.old, names)}")
+        node, declared = model.graph[self.old], DeclaredEndpoint(model)
+        ends = declared.top
+        is_declared = self.old in (*ends.inputs, *ends.outputs) and len(node.outputs) <= 1
+        if is_declared and self.new not in model.graph:
+            for side in (ends.inputs, ends.outputs):
+                renamed = {self.new if key == self.old else key: io for key, io in side.items()}
+                side.clear()
+                side.update(renamed)
+            write_endpoints(model, [declared])
+        with _blaming(node):
+            node.name = self.new
+
+
+@dataclass(frozen=True, kw_only=True)
 class BackportConcat(GraphPass):
     """Turns ConcatV2 into Concat, which takes its axis first, for TensorFlow before 1.0."""
 
@@ -103,7 +138,7 @@ def _backport_concat(node: Node, ctx: Context) -> None:
 
 
 def _having(graph: Graph, attribute: str, op: str | None) -> list[Node]:
-    nodes = graph if op is None else graph.find(op)
+    nodes = graph if op is None or op == "*" else graph.find(op)
     return [node for node in nodes if has_stored_attr(node, attribute)]
 
 

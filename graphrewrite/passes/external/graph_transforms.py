@@ -37,7 +37,6 @@ _REPLACED = {
     ),
     "insert_logging": "Make the tensors outputs with the pass expose.",
     "sparsify_gather": "Shrink embedding tables with the pass compress_weights.",
-    "inline_partitionedcall": "Use the pass inline_functions.",
     "backport_tensor_array_v3": "No supported TensorFlow needs it. For converters, use portable.",
     "remove_ema": "Use the pass freeze_variables, which drops what only training needs.",
 }
@@ -160,6 +159,7 @@ _PIPELINES: dict[str, Callable[[_Parameters], str]] = {
     "fold_batch_norms": lambda given: "fold_batch_norms",
     "fold_constants": _fold_constants,
     "fold_old_batch_norms": lambda given: "fold_batch_norms",
+    "inline_partitionedcall": lambda given: "inline_functions",
     "merge_duplicate_nodes": lambda given: "merge_duplicates",
     "obfuscate_names": lambda given: "obfuscate_names",
     "quantize_weights": lambda given: _call(
@@ -176,6 +176,9 @@ _PIPELINES: dict[str, Callable[[_Parameters], str]] = {
         old=given.required("old_attribute_name"),
         new=given.required("new_attribute_name"),
         op=given.one("op_name", str),
+    ),
+    "rename_node": lambda given: _call(
+        "rename_node", old=given.required("old_node_name"), new=given.required("new_node_name")
     ),
     "rename_op": lambda given: _call(
         "rename_op", old=given.required("old_op_name"), new=given.required("new_op_name")
