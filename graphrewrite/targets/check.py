@@ -14,6 +14,7 @@ from graphrewrite.escaping import printable
 from graphrewrite.ir.query.check import Problem
 from graphrewrite.loaders.loading import ModelOrPath, Names, OpLibraries, open_models
 from graphrewrite.targets.obstacles import Obstacle, obstacle_lines
+from graphrewrite.targets.outside_files import file_problems
 from graphrewrite.views.problems import format_problems, problems_to_dict
 from graphrewrite.views.words import counted
 
@@ -73,7 +74,7 @@ def check(
     if target not in (None, *TARGETS):
         raise UsageError(f"There is no target {target!r}. There are: {', '.join(TARGETS)}.")
     (model,) = open_models([model], tags, inputs, outputs, op_libraries)
-    problems = tuple(model.check())
+    problems = (*model.check(), *file_problems(model))
     obstacles: list[Obstacle] = []
     # These import every pass, which a plain check should not pay for.
     if target in _HOSTS:

@@ -7,12 +7,17 @@ import shlex
 from collections.abc import Iterator, Mapping
 
 from graphrewrite.display import Advice
+from graphrewrite.ir.core.module import checkpoint_of, source_of
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.object_graph.traces import traced_functions
 from graphrewrite.ir.saved_model.init_op import implied_initializers
-from graphrewrite.ir.serde.check_loading import check_loading
+from graphrewrite.ir.saved_model.warmup import DEFAULT_SIGNATURE
+from graphrewrite.ir.serde.check_loading import check_loading, checkpoint_problems
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.loaders.loading import command_for
 from graphrewrite.pipeline.dry_run import Forecast
+from graphrewrite.runtime.schema import MAX_MESSAGE_BYTES
 from graphrewrite.views.summary import Summary
 from graphrewrite.views.words import format_bytes
 
@@ -20,6 +25,14 @@ from graphrewrite.views.words import format_bytes
 _SIGNS_OF_TRAINING = ("prune", "fold_batch_norms", "fold_branches")
 _MIN_WEIGHT_BYTES = 10**6
 _MIN_WEIGHT_SHARE = 0.7
+# Parsing and text, tables, sparse and ragged tensors, audio, trees, input pipelines, compiled
+# programs, Python, files, state, random numbers (which cannot be compared), and linear algebra.
+_UNCONVERTIBLE = re.compile(
+    r"(Parse|Decode|Encode|String|Regex|Unicode|Substr|AsString|LookupTable|Sparse(?!ToDense)"
+    r"|Ragged|Audio|Mfcc|BoostedTrees|Iterator|Queue|XlaCallModule|ReadFile|WriteFile|Assign"
+    r"|(Resource)?Apply|ResourceScatter|Multinomial|TruncatedNormal|Svd|Qr|Cholesky|Eig"
+    r"|SelfAdjointEig|Matrix(Inverse|Solve|TriangularSolve)).*|.*(PyFunc|Dataset|Random).*"
+)
 
 
 def advise(model: Model, summary: Summary, forecasts: Mapping[str, Forecast]) -> Iterator[Advice]:
@@ -37,7 +50,7 @@ def advise(model: Model, summary: Summary, forecasts: Mapping[str, Forecast]) ->
             call = "add_signature" + f"(function={function!r})" * (function != "__call__")
             yield Advice("It has no signature, so TF Serving cannot call it.", rewrite(call))
         return
-    if not summary.entries:
+    if not summary.entries or _lacks_weights(model, summary):
         return
     if any(forecasts[name] is Forecast.CHANGE for name in _SIGNS_OF_TRAINING):
         yield Advice("To load and answer faster:", rewrite("serve"))
@@ -48,11 +61,31 @@ def advise(model: Model, summary: Summary, forecasts: Mapping[str, Forecast]) ->
             f"Most of it is weights ({format_bytes(size)}), which would fit in about a quarter.",
             rewrite("serve,compress_weights"),
         )
-    if not summary.unregistered_ops:
+    if _may_convert(summary):
+        keys = list(model.signatures)
+        is_chosen = len(keys) < 2 or DEFAULT_SIGNATURE in keys
+        flags = [] if is_chosen else [shlex.quote(f"--signature={keys[0]}")]
         yield Advice(
             "For ONNX Runtime, or with OUT.tflite for LiteRT:",
-            command_for("convert", model, "OUT.onnx"),
+            command_for("convert", model, "OUT.onnx", *flags),
         )
+
+
+def _lacks_weights(model: Model, summary: Summary) -> bool:
+    if model.kind == "saved_model" and source_of(model).file and checkpoint_problems(model):
+        return True
+    reads_variables = not op_families.VARIABLES.isdisjoint(summary.needed_ops)
+    return reads_variables and checkpoint_of(model).is_empty and not model.initializers
+
+
+def _may_convert(summary: Summary) -> bool:
+    """Judged by what the converters never take, since asking them takes as long as converting."""
+    ports = [port for entry in summary.entries for port in (*entry.inputs, *entry.outputs)]
+    are_numbers = all(p.kind == "dense" and p.dtype and p.dtype is not DType.STRING for p in ports)
+    fits = summary.variable_bytes + summary.constant_bytes < MAX_MESSAGE_BYTES
+    ops = summary.needed_ops
+    has_obstacle = any(op in summary.unregistered_ops or _UNCONVERTIBLE.fullmatch(op) for op in ops)
+    return are_numbers and fits and not has_obstacle
 
 
 def _needs_repair(model: Model) -> bool:

@@ -30,6 +30,7 @@ from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.runtime.checkpoint import bundle
 from graphrewrite.views.matching import Side, pair_up
+from graphrewrite.views.weight_names import weight_names
 from graphrewrite.views.words import counted, format_bytes
 
 _UNSET = "(none)"
@@ -103,7 +104,7 @@ def compare(before: Model, after: Model) -> Difference:
         graphs=graphs,
         metadata=metadata,
         files=list(_file_changes(before, after)),
-        weights=list(_weight_changes(checkpoint_of(before), checkpoint_of(after))),
+        weights=list(_weight_changes(before, after)),
         notes=[f"The MetaGraph with the tags '{tags}' was not compared." for tags in others],
     )
 
@@ -192,15 +193,23 @@ def _same_bytes(one: Path, other: Path) -> bool:
         raise ModelError(f"Cannot read {error.filename}: {error.strerror}.") from None
 
 
-def _weight_changes(old: Checkpoint, new: Checkpoint) -> Iterator[Change]:
+def _weight_changes(one: Model, other: Model) -> Iterator[Change]:
+    old, new = checkpoint_of(one), checkpoint_of(other)
     if old.prefix and new.prefix and not (old.is_changed or new.is_changed):
         ours, theirs = bundle.files(old.prefix), bundle.files(new.prefix)
         if len(ours) == len(theirs) and all(map(_same_bytes, ours, theirs)):
             return
+    names = weight_names(one), weight_names(other)
+    reported: dict[str, list[object]] = {}
     for key in dict.fromkeys([*old.keys(), *new.keys()]):
         before, after = (_describe_weight(c, key) if key in c else None for c in (old, new))
-        if before != after or _weight_form(old, key) != _weight_form(new, key):
-            yield Change(what=key, before=before, after=after)
+        forms = [_weight_form(c, key) if key in c else None for c in (old, new)]
+        name = " -> ".join(dict.fromkeys(each[key] for each in names if key in each)) or key
+        # Keras stores some weights twice, and two weights may have one name.
+        if (before != after or forms[0] != forms[1]) and reported.get(name) != forms:
+            what = f"{name} ({key})" if name in reported else name
+            reported.setdefault(name, forms)
+            yield Change(what=what, before=before, after=after)
 
 
 def _describe_weight(checkpoint: Checkpoint, key: str) -> str:

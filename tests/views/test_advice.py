@@ -1,6 +1,7 @@
 """Each piece of advice is followed as it is printed, and then is not given again."""
 
 import shlex
+import shutil
 
 import keras
 import numpy as np
@@ -8,8 +9,10 @@ import pytest
 import tensorflow as tf
 
 import graphrewrite as gr
+from tests.support.graphs import export
 from tests.support.loaders import run_saved_model
 from tests.support.versions import needs_keras_3
+from tests.support.views import DEMO
 
 ROWS = tf.TensorSpec((None, 600), name="x")
 X = np.ones((1, 600), np.float32)
@@ -62,3 +65,34 @@ def test_a_model_without_a_signature_gets_one(tmp_path, follow):
     tf.saved_model.save(module, str(tmp_path / "saved"), signatures={})
     assert len(commands(tmp_path / "saved")) == 1
     assert gr.load(follow(tmp_path / "saved", "add_signature(function='predict')")).signatures
+
+
+@pytest.mark.parametrize(
+    ("dtype", "function"),
+    [
+        (tf.string, lambda x, v: tf.strings.length(x)),
+        (tf.float32, lambda x, v: tf.strings.to_hash_bucket_fast(tf.as_string(x), 4)),
+        (tf.float32, lambda x, v: v.assign_add(x) + 0),
+        (tf.float32, lambda x, v: x + tf.random.normal([])),
+    ],
+)
+def test_no_conversion_is_offered_that_cannot_work(tmp_path, dtype, function):
+    v = tf.Variable(0.0)
+    path = export(tmp_path / "saved", lambda x: function(x, v), tf.TensorSpec([], dtype), v=v)
+    assert not any(" convert " in command for command in commands(path))
+
+
+def test_a_signature_is_named_where_convert_needs_one():
+    model = gr.load(DEMO)
+    (key,) = model.signatures
+    ends = model.signatures[key]
+    sides = {side: getattr(ends, side) for side in ("inputs", "outputs")}
+    values = {side: {k: t.values[0] for k, t in each.items()} for side, each in sides.items()}
+    model.set_signature("other", **values)
+    gr.run(model, f"rename_signatures(mapping={{{key!r}: 'first'}})")
+    assert " --signature=" in commands(model)[-1]
+
+
+def test_nothing_is_offered_for_a_model_without_its_weights(heavy, tmp_path):
+    shutil.copy(heavy / "saved_model.pb", tmp_path)
+    assert not commands(tmp_path)

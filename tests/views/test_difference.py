@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 from google.protobuf import text_format
 from google.protobuf.descriptor import FieldDescriptor
 
@@ -242,12 +243,23 @@ def test_weights_and_assets_are_compared(tmp_path, cli):
     a, b = export("a", [1.0, 2.0]), export("b", [1.0, 2.5])
     status, out, _ = cli("diff", a, b)
     assert status == 1
-    assert out.startswith("Weights\n  ~ v/.ATTRIBUTES/VARIABLE_VALUE: float32[2], with other")
+    assert out.startswith("Weights\n  ~ v: float32[2], with other")
 
     c = shutil.copytree(a, tmp_path / "c")
     (a / "assets" / "words").write_text("one")
     (c / "assets" / "words").write_text("two")
     assert [change.what for change in compare(gr.load(a), gr.load(c)).files] == ["assets/words"]
+
+
+@pytest.mark.parametrize("keras", [tf.keras, tf_keras])
+def test_a_changed_weight_has_the_name_that_its_user_gave_it(tmp_path, keras):
+    layers = [keras.layers.Dense(2, name=name) for name in ("body", "logits")]
+    model = keras.Sequential([keras.Input((2,)), *layers])
+    model.export(tmp_path / "a")
+    layers[0].bias.assign([1, 2])
+    model.export(tmp_path / "b")
+    (change,) = compare(gr.load(tmp_path / "a"), gr.load(tmp_path / "b")).weights
+    assert change.what.endswith("body/bias")
 
 
 def test_a_rewrite_is_shown_node_by_node(tmp_path, cli):
