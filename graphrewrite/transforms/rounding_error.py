@@ -18,6 +18,7 @@ _MAX_RELATIVE_ERROR = 2**-5
 _MIN_KEPT_SHARE, _MIN_KEPT_SHARE_OF_SLICE = 0.75, 0.5
 _MIN_SAMPLE = 32  # Fewer elements tell nothing of a share or a spread.
 _NOISE = 1e-10  # A variance under this share of the mean square is that of a constant.
+_CHUNK_SIZE = 2**17  # Bounds the memory of the copies in float64.
 
 
 class RoundingError:
@@ -32,6 +33,12 @@ class RoundingError:
         self._has_damaged_row = False
 
     def add(self, exact: Array, rounded: Array) -> None:
+        exact, rounded = np.atleast_1d(exact), np.atleast_1d(rounded)
+        rows = max(1, _CHUNK_SIZE * len(exact) // max(exact.size, 1))
+        for start in range(0, len(exact), rows):
+            self._add(exact[start : start + rows], rounded[start : start + rows])
+
+    def _add(self, exact: Array, rounded: Array) -> None:
         finite = np.isfinite(exact)
         if not finite.all():
             exact, rounded = np.where(finite, exact, 0), np.where(finite, rounded, 0)
@@ -47,8 +54,8 @@ class RoundingError:
             terms = (finite, nonzero, nonzero & (error >= size), exact, size**2, error**2)
             axes = set(range(exact.ndim))
             rows, *others = (
-                np.stack([term.sum(tuple(axes - {axis})) for term in terms]).reshape(6, -1)
-                for axis in range(max(exact.ndim, 1))
+                np.stack([term.sum(tuple(axes - {axis})) for term in terms])
+                for axis in range(exact.ndim)
             )
         self._total += rows.sum(axis=1)
         self._has_damaged_row |= bool(others) and self._is_damaged(rows)
