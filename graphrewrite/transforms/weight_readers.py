@@ -48,23 +48,32 @@ class Need(enum.Flag):
 
 
 def needs_of(weight: Value) -> Need:
-    """Those of all that reads a weight, through calls, loops, rearrangements and lookups."""
-    needs, pending = Need.NONE, [(weight, False)]
-    seen, is_vector = set(pending), weight.shape.rank == 1
+    """Those of all that reads a weight."""
+    needs = Need.NONE
+    for node, slot, is_looked_up in final_readers(weight):
+        need = _need(node, slot)
+        if is_looked_up:  # A row is judged as a slice, but that of a vector is one element.
+            need = need | Need.RELATIVE if weight.shape.rank == 1 else need & ~Need.RELATIVE
+        needs |= need
+    return needs
+
+
+def final_readers(start: Value) -> Iterator[tuple[Node, int, bool]]:
+    """The inputs that compute with a value, behind calls, loops, rearrangements and lookups.
+
+    Each comes with whether a lookup lies on the way to it.
+    """
+    pending = [(start, False)]
+    seen = set(pending)
     for value, is_looked_up in pending:
         for node, slot in value.uses:
             is_lookup = slot == 0 and bool(_LOOKUPS.fullmatch(node.op))
             following = list(node.outputs if is_lookup else _carried_to(node, slot))
-            need = Need.NONE if following else _need(node, slot)
-            if is_lookup and is_vector:
-                need = Need.RELATIVE
-            elif is_looked_up:  # A row is an activation from there on, and is judged as a slice.
-                need &= ~Need.RELATIVE
-            needs |= need
+            if is_lookup or not following:
+                yield node, slot, is_looked_up or is_lookup
             new = {(each, is_looked_up or is_lookup) for each in following} - seen
             pending += new
             seen |= new
-    return needs
 
 
 def _carried_to(node: Node, slot: int) -> Iterator[Value]:
@@ -97,7 +106,7 @@ def _need(node: Node, slot: int) -> Need:
     if op == "Cast" or op in op_families.COMPARISONS or _STEP_FUNCTIONS.fullmatch(op):
         return Need.EXACT
     is_unread = op in op_families.SHAPE_ONLY_READERS or op.startswith(("TensorList", "TensorArray"))
-    if is_unread or op == op_families.RESULT or _SUMS.fullmatch(op):
+    if is_unread or op == op_families.RESULT or _SUMS.fullmatch(op) or _LOOKUPS.fullmatch(op):
         return Need.NONE
     if op in op_families.FUSED_BATCH_NORMS:
         return Need.RELATIVE if slot in (1, 4) else Need.ABSOLUTE  # The scale and the variance.

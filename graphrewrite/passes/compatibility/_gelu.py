@@ -6,6 +6,7 @@ TFLite has Erf only inside `(x * 0.5) * (Erf(x * sqrt(1/2)) + 1)`, and only in f
 from __future__ import annotations
 
 import math
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +16,15 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.transforms.weight_readers import final_readers
 
 _SQRT_HALF = math.sqrt(0.5)
 # The relative rounding of a constant in each type. No converter fuses a GELU in float64.
 _PRECISIONS = {DType.FLOAT32: 2.0**-22, DType.FLOAT16: 2.0**-10, DType.BFLOAT16: 2.0**-7}
+_ABSORBS_THE_TAIL = re.compile(
+    r".*(MatMul|Conv|Pool|Resize|BatchNorm|Gather|Shape).*|Einsum|(Bias)?Add.*|Sub|Mul|Mean|Sum|Max"
+    rf"|Square(dDifference)?|Softmax|Sigmoid|Tanh|{op_families.RESULT}"
+)
 
 
 class _Multiple(NamedTuple):
@@ -55,12 +61,20 @@ def respell_gelu(node: Node) -> bool:
         return False
     # Both are `factor * x * (1 + Erf(stretch * x / sqrt(2)))`.
     stretch = _snapped((-scale if node.op == "Erfc" else scale) / _SQRT_HALF, dtype)
+    factor = _snapped(2 * product.factor / stretch, dtype)
+    if node.op == "Erfc" and (abs(factor) > 1 or _is_tail_read(product.base)):
+        return False
     b, is_narrow = Builder(product.base.node), dtype is not DType.FLOAT32
     u = _times(b, b.Cast(x, DstT=DType.FLOAT32) if is_narrow else x, stretch)
     gelu = b.Mul(b.Mul(u, 0.5), b.AddV2(b.Erf(b.Mul(u, _SQRT_HALF)), 1))
-    y = _times(b, gelu, _snapped(2 * product.factor / stretch, dtype))
+    y = _times(b, gelu, factor)
     node.graph.replace(product.base.node, b.Cast(y, DstT=dtype) if is_narrow else y)
     return True
+
+
+def _is_tail_read(gelu: Value) -> bool:
+    """Whether a reader could tell the tail, which is under 2e-7, from the 0 that 1 + Erf gives."""
+    return not all(_ABSORBS_THE_TAIL.fullmatch(node.op) for node, _, _ in final_readers(gelu))
 
 
 def _plus_one(erf: Node) -> Node | None:

@@ -28,9 +28,9 @@ class LowerUncommonOps(ModelPass):
     Xlog1py and Xlogy, on real numbers. Infinity and NaN come out as before, Expm1, Log1p and Sinh
     stay accurate near zero, and Erfc in its tail.
 
-    A GELU in any order of factors, scale or precision up to float32 gets the one spelling that
-    TFLite fuses, with 1 + Erf in float32. That is as accurate in absolute terms, but it is 0 below
-    about -5.5, where it was under 2e-7 in size.
+    A GELU in any order of factors or precision up to float32 gets the one spelling that TFLite
+    fuses, with 1 + Erf in float32. That moves it by less than 2e-7, and makes it 0 below about
+    -5.5. One that is scaled up, or read by an op such as Log that could tell, keeps its tail.
     """
 
     guarantee: ClassVar[Guarantee] = "inference"

@@ -5,6 +5,8 @@ from __future__ import annotations
 from graphrewrite.ir.core.calls import Call
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import CLUSTER_ATTRS, MUST_COMPILE
 from graphrewrite.ir.types.devices import parse_device
@@ -18,6 +20,7 @@ _SHAPED_BY_DATA = frozenset(
     | {"SegmentSum", "NonMaxSuppressionV3", "NonMaxSuppressionV4", "SparseToDense"}
     | {"EmptyTensorList", "TensorListPushBack", "TensorListPopBack"}
 )
+_INDEX_ARITHMETIC = op_families.ADDS | {"Const", "Identity", "Sub", "Pack", op_families.ARGUMENT}
 
 
 class Compilable:
@@ -28,13 +31,13 @@ class Compilable:
 
     def obstacle(self, node: Node) -> str | None:
         """Why a node has to stay outside, if it does."""
-        if reason := difference(node):
-            return reason
         if node.can_be_fed or node.named_by or node.colocated_nodes or node.colocated_with:
             return "it is named outside the graph, or colocated"
         return self._obstacle(node, may_read=False)
 
     def _obstacle(self, node: Node, *, may_read: bool) -> str | None:
+        if (reason := difference(node)) and not _is_indexed_by_step(node):
+            return reason
         if any(node.attrs.get(mark) for mark in (MUST_COMPILE, *CLUSTER_ATTRS)):
             return "it is marked for a compiler already"
         if any(value.dtype in (DType.STRING, None) for value in (*node.inputs, *node.outputs)):
@@ -61,6 +64,25 @@ class Compilable:
                     function
                 )
         return self._obstacles[function]
+
+
+def _is_indexed_by_step(node: Node) -> bool:
+    """Whether a loop's body indexes with its own counter, as an RNN does, and not with data."""
+    body = node.graph
+    if node.op not in ("GatherV2", "Slice") or not isinstance(body, Function):
+        return False
+    if not all(caller.op in op_families.WHILES for caller in body.callers):
+        return False
+    index = ancestors([node.inputs[1].node], lambda n: (value.node for value in n.inputs))
+    return all(n.op in _INDEX_ARITHMETIC for n in index) and any(
+        argument.node in index and _increments(result.source.node, argument)
+        for argument, result in zip(body.arguments, body.results, strict=False)
+    )
+
+
+def _increments(node: Node, counter: Value) -> bool:
+    is_sum = node.op in op_families.ADDS
+    return is_sum and node.inputs[0].source is counter and bool(node.inputs[1].constant)
 
 
 def _spans_devices(function: Function) -> str | None:

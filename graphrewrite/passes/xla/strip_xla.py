@@ -17,6 +17,7 @@ from graphrewrite.ir.query.node_facts import is_registered
 from graphrewrite.ir.saved_model import object_graph
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
 from graphrewrite.ir.types.op_families import GROUPABLE_CONVOLUTIONS
+from graphrewrite.passes.xla._clamping import clamp_like_xla
 from graphrewrite.passes.xla._differences import difference
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
@@ -45,9 +46,9 @@ class StripXla(ModelPass):
     CPU kernel or needs what that kernel refuses, such as channels first, a dilated Conv3D or a pool
     across channels. An XlaCallModule, as JAX exports them, is a compiled program and stays too.
 
-    It warns of each op whose meaning changes on unusual values. XLA clamps the indices of a gather
-    or slice, drops those of a scatter, saturates a cast to integers, allows an integer division by
-    zero and ignores assertions.
+    XLA clamps the indices of a gather or slice, and saturates a cast to integers; ops are added
+    that do the same. It also lets an integer division by zero, a scatter out of range and a false
+    assertion pass. Those now fail, and a warning names them.
     """
 
     guarantee: ClassVar[Guarantee] = "edit"
@@ -66,7 +67,7 @@ class StripXla(ModelPass):
             lower_convolutions(model, ctx)
             needs = _needs_for_xla(calls, compiled, ctx)
         released = (graph for graph in model.graphs if graph in compiled and graph not in needs)
-        _warn_of_differences([*clustered, *(node for graph in released for node in graph)], ctx)
+        _keep_meanings([*clustered, *(node for graph in released for node in graph)], ctx)
         fencer = Fencer(Effects.of(model))
         for function in list(model.functions.values()):
             marked = [node for node in function.callers if node.attrs.get(MUST_COMPILE)]
@@ -112,10 +113,10 @@ def _strip_hints(graph: Graph, kept_clusters: set[str], ctx: Context) -> None:
                 owner.attrs.pop(hint, None)
 
 
-def _warn_of_differences(nodes: list[Node], ctx: Context) -> None:
+def _keep_meanings(nodes: list[Node], ctx: Context) -> None:
     affected: dict[str, list[Node]] = {}
     for node in nodes:
-        if change := difference(node):
+        if (change := difference(node)) and not clamp_like_xla(node):
             affected.setdefault(change, []).append(node)
     for change, (first, *others) in affected.items():
         ctx.warn(f"{change}. See '{first.name}'{f' and {len(others)} more' if others else ''}.")

@@ -15,13 +15,15 @@ GELUS = {
     "keras_2": lambda x: 0.5 * x * (1 + erf(x / ROOT)),
     "reordered": lambda x: x * erfc(-x / ROOT) * 0.5,
     "cdf_first": lambda x: 0.5 * erfc(x * (-1 / ROOT)) * x,
-    "another_scale": lambda x: 3 * x * erfc(x * 0.3),
+    "another_scale": lambda x: 0.1 * x * erfc(x * 0.3),
     "scaled_input": lambda x: tf.nn.gelu(x * 2),
     "float16": lambda x: tf.cast(tf.nn.gelu(tf.cast(x, tf.float16)), tf.float32),
 }
 OTHERS = {
     "erf": erf,
     "erfc": erfc,
+    "scaled_up": lambda x: 1e6 * tf.nn.gelu(x - 6.5 - tf.nn.relu(x)),
+    "logarithm": lambda x: tf.math.log(-tf.nn.gelu(-tf.abs(x) - 1.1)),
     "squared": lambda x: x * x * erfc(-x) + 1,
     "other_factor": lambda x: tf.tanh(x) * erfc(-x / ROOT),
     "shared": lambda x: (lambda cdf: x * cdf + cdf)(erfc(-x * 0.9)),

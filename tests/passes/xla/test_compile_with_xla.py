@@ -124,3 +124,15 @@ def test_a_loop_whose_variable_changes_its_shape_gets_a_reason():
     report = gr.run(gr.from_proto(graph.as_graph_def(), outputs=["y"]), "compile_with_xla")
 
     assert reasons(report, "compile_with_xla") == {"a variable of its loop changes its shape"}
+
+
+def test_a_loop_with_a_lookup_stays_since_xla_would_clamp_its_ids():
+    with tf.Graph().as_default() as graph:
+        x = tf.compat.v1.placeholder(tf.int32, [], name="x")
+        step = lambda i, at: (i + 1, tf.gather([1, 2, 0], at))  # noqa: E731
+        tf.identity(tf.while_loop(lambda i, _: i < 2, step, (0, x))[1], name="y")
+
+    report = gr.run(gr.from_proto(graph.as_graph_def(), outputs=["y"]), "compile_with_xla")
+
+    (reason,) = reasons(report, "compile_with_xla")
+    assert not report.changed and "clamps" in reason

@@ -71,9 +71,6 @@ def test_an_xla_call_module_is_said_to_stay():
 @pytest.mark.parametrize(
     ("word", "function"),
     [
-        ("gather", lambda x: tf.gather([1.0, 2.0], x)),
-        ("cast", lambda x: tf.cast(tf.cast(x, tf.float32) * 255, tf.uint8)),
-        ("slice", lambda x: tf.slice([1.0, 2.0], x, [1])),
         ("scatter", lambda x: tf.scatter_nd(x[:, None], [1.0], [2])),
         ("division", lambda x: 7 // x),
         (None, lambda x: tf.gather(tf.cast(x // 2, tf.float32), 0)),
@@ -83,6 +80,33 @@ def test_it_warns_where_xla_means_something_else(word, function):
     model = model_of(lambda: compiled(function)(placeholder("x", tf.int32, [1])))
     (entry,) = gr.run(model, "strip_xla").passes
     assert [word in warning for warning in entry.warnings] == ([True] if word else [])
+
+
+def test_what_xla_clamps_is_still_clamped(tmp_path):
+    table = tf.Variable(np.arange(12, dtype="float32").reshape(3, 4))
+
+    def slide(i, total):
+        return i + 1, total + tf.slice(table, [i - 1, 3 - i], [2, 2])
+
+    def function(x):
+        ids = tf.cast(x, tf.int32)
+        pairs = tf.reshape(ids, [-1, 2])
+        casts = (tf.int8, tf.int32, tf.int64)
+        return {dtype.name: tf.cast(x, dtype) for dtype in casts} | {
+            "uint8": tf.cast(tf.abs(x), tf.uint8),
+            "half": tf.cast(tf.cast(x, tf.float16), tf.int16),
+            "rows": tf.gather(table, ids),
+            "columns": tf.gather(table + 0, ids, axis=-1),
+            "elements": tf.gather_nd(table + 0, pairs),
+            "window": tf.while_loop(lambda i, _: i < 5, slide, (0, tf.zeros([2, 2])))[1],
+        }
+
+    spec = tf.TensorSpec([10], name="x")
+    source = export(tmp_path / "in", lambda x: compiled(function)(x), spec, table=table)
+    result, report = rewritten(source, "strip_xla")
+    assert not mentions_xla(result) and not report.passes[0].warnings
+    x = [-1.5, 7, 2.9, 300, -300, np.nan, np.inf, -np.inf, 3e9, 1]
+    assert_same_results(source, result, [("serving_default", {"x": x})], loaders=PYTHON_LOADERS)
 
 
 def clustered(folder, body, shape):
