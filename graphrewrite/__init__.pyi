@@ -23,6 +23,7 @@ from .pipeline.base import GraphPass, ModelPass, Preset, UntilStable
 from .pipeline.context import Context
 from .pipeline.report import Report
 from .pipeline.rules import Rules, rule
+from .reduction.reduce import Reduction, reduce
 from .targets.check import Check, check
 from .targets.convert import Conversion, convert
 from .verification.results import Verification
@@ -53,6 +54,7 @@ __all__ = [
     "PassError",
     "Preset",
     "Problem",
+    "Reduction",
     "Report",
     "Rules",
     "Shape",
@@ -74,6 +76,7 @@ __all__ = [
     "observe",
     "passes",
     "profile",
+    "reduce",
     "rewrite",
     "rule",
     "run",

@@ -30,6 +30,7 @@ COMMANDS = {
     "passes": "list the passes, or describe one",
     "verify": "run two models and compare their results",
     "check": "find what is broken in a model, or what would stop it on a target",
+    "reduce": "shrink a failing model to the few nodes that still fail",
     "convert": "convert a model to ONNX, TFLite or OpenCV, and check the result",
     "transform_graph": "run a recipe of TensorFlow's old Graph Transform Tool",
     "bench": "measure load time, latency and memory",

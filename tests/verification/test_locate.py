@@ -77,6 +77,14 @@ def test_tensors_are_paired_without_their_names():
     assert (found.tensor, found.tensor_in_b) == ("scaled_by_2/mul:0", "scaled_by_3/mul:0")
 
 
+def test_a_bias_that_is_no_longer_zero():
+    def build(bias):
+        return tf.tanh(tf.nn.bias_add(tf.sin(placeholder()), [0.0, bias, 0.0], name="biased"))
+
+    found = located(build, 0.0, 0.5)
+    assert (found.tensor, found.different_weights) == ("biased:0", ("biased/bias:0",))
+
+
 def test_another_spelling_is_paired_by_its_values():
     def build(layer):
         return tf.sin(10 * layer(placeholder()))

@@ -17,13 +17,14 @@ from graphrewrite.analysis.addresses import Address
 from graphrewrite.execution.tolerance import Tolerance, compare, is_alike, is_inexact, widen
 from graphrewrite.runtime.worker.messages import Array
 from graphrewrite.verification.locating.dataflow import reachable
-from graphrewrite.verification.locating.trace import Trace
+from graphrewrite.verification.locating.trace import Trace, magnitude_of
 
 # What to ignore in a name, from least to most. Inlining adds the names of calls, and Keras numbers
 # the layers of a second model on from those of the first.
 _CALLS = r"(Stateful)?PartitionedCall(_\d+)?/"
 _IGNORED = tuple(map(re.compile, ("^", _CALLS, rf"{_CALLS}|(_\d+)+(?=/)")))
 _SAMPLE_SIZE = 1024
+_MAGNITUDE_RTOL = 0.02  # Only tensors this close in magnitude are worth sorting.
 _MAX_DISTANCE = 0.5  # Unrelated tensors are at about 1.4.
 
 
@@ -33,9 +34,6 @@ class Suspects:
     def __init__(self, ours: Trace, theirs: Trace, tolerance: Tolerance) -> None:
         self.trace, self._theirs, self._tolerance = ours, theirs, tolerance
         self._namesakes = _namesakes(ours, theirs)
-        self._by_size: dict[int, list[Address]] = defaultdict(list)
-        for address, series in theirs.values.items():
-            self._by_size[_size(series)].append(address)
         self.is_equal = functools.cache(self._is_equal)
         found = self.before(ours.output)
         self.in_order = [each for each in ours.values if each in found and not self.is_equal(each)]
@@ -70,21 +68,38 @@ class Suspects:
         return all(map(self.is_equal, self.trace.operands(address)))
 
     def _is_equal(self, address: Address) -> bool:
-        if address == self.trace.output:
+        ours, theirs, tolerance = self.trace, self._theirs, self._tolerance
+        if address == ours.output:
             return False
-        series, values = self.trace.values[address], self._theirs.values
-        namesake = self._namesakes.get(address)
-        if namesake and first_wrong_step(series, values[namesake], self._tolerance) is None:
+        series, namesake = ours.values[address], self._namesakes.get(address)
+        if namesake is None:
+            return _has_elements_of(theirs, series, tolerance)
+        named = theirs.values[namesake]
+        if first_wrong_step(series, named, tolerance) is None:
             return True
+        # Behind a bias of zeros, a tensor also equals the one before it in the other model.
+        if _are_alike(series, named) and not _has_elements_of(ours, named, tolerance):
+            return False
         elements = _flat(series)
-        if namesake and not (is_inexact(elements) and (elements != elements[:1]).any()):
+        if not is_inexact(elements) or (elements == elements[:1]).all():
             return False  # Masks, labels and zeros are equal to other tensors by chance.
-        for other in map(values.__getitem__, self._by_size[elements.size]):
-            # Without a namesake it may have been reshaped, or taken out of its loop.
-            is_comparable = not namesake or _are_alike(series, other)
-            if is_comparable and _agree(elements, _flat(other), self._tolerance):
+        others = map(theirs.values.__getitem__, theirs.by_size[elements.size])
+        return any(first_wrong_step(series, other, tolerance) is None for other in others)
+
+
+def _has_elements_of(trace: Trace, series: Sequence[Array], tolerance: Tolerance) -> bool:
+    """A rewrite may have reshaped or transposed a tensor, or taken it out of its loop."""
+    elements = _flat(series)
+    is_float = is_inexact(elements)
+    magnitude = magnitude_of(series)
+    for address in trace.by_size[elements.size]:
+        if math.isclose(magnitude, trace.magnitudes[address], rel_tol=_MAGNITUDE_RTOL):
+            others = _flat(trace.values[address])
+            if _agree(elements, others, tolerance):
                 return True
-        return False
+            if is_float and _agree(np.sort(elements), np.sort(others), tolerance):
+                return True
+    return False
 
 
 def first_wrong_step(
@@ -144,10 +159,6 @@ def _distance(x: Array, y: Array) -> float:
 def _sample(array: Array) -> Array:
     positions = np.linspace(0, array.size - 1, min(array.size, _SAMPLE_SIZE), dtype=int)
     return np.nan_to_num(widen(array.flat[positions]), posinf=0, neginf=0)
-
-
-def _size(series: Sequence[Array]) -> int:
-    return sum(array.size for array in series)
 
 
 def _flat(series: Sequence[Array]) -> Array:

@@ -1,11 +1,16 @@
 """What one model computes in one call."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
 
 from graphrewrite.analysis.addresses import Address
 from graphrewrite.execution.observing.observer import Observation, Observer
 from graphrewrite.execution.staging.stage import Stage
+from graphrewrite.execution.tolerance import is_inexact
 from graphrewrite.ir.types import op_families
+from graphrewrite.runtime.worker.messages import Array
 from graphrewrite.verification.locating.dataflow import Dataflow, reachable
 from graphrewrite.verification.verdicts import Comparer
 
@@ -21,6 +26,10 @@ class Trace:
         in_order = [*self.flow.activations, self.output]
         observed = self.observe(in_order)
         self.values = {address: observed[address] for address in in_order if observed[address]}
+        self.magnitudes = {address: magnitude_of(series) for address, series in self.values.items()}
+        self.by_size: dict[int, list[Address]] = defaultdict(list)
+        for address, series in self.values.items():
+            self.by_size[sum(array.size for array in series)].append(address)
 
     def observe(self, addresses: Iterable[Address]) -> Observation:
         """Makes the call once more, for other tensors."""
@@ -40,3 +49,9 @@ class Trace:
             return [] if each in self.values or is_shape else self.flow.sources(each)
 
         return [each for each in reachable(self.flow.sources(address), step) if each in self.values]
+
+
+def magnitude_of(series: Sequence[Array]) -> float:
+    """The sum of the sizes of the finite floats, which no change of layout moves."""
+    sizes = (np.abs(array[np.isfinite(array)]) for array in series if is_inexact(array))
+    return sum(float(each.astype(np.float64).sum()) for each in sizes)

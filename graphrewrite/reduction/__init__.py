@@ -1,0 +1,1 @@
+"""Shrinks a failing model to the few nodes that still fail."""

@@ -1,0 +1,1 @@
+from tests.support.verifying import worker  # noqa: F401
