@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from graphrewrite import urls
+from graphrewrite import input_files, urls
 from graphrewrite.api import Pipeline, resolve_pipeline
 from graphrewrite.display import Advice, AdviceList, Block, Result
 from graphrewrite.errors import ModelWarning, UsageError
@@ -75,6 +75,7 @@ class Reduction(Result):
         yield f"Wrote {' and '.join(filter(None, (self.output, self.feeds)))}"
 
 
+@input_files.protected
 def reduce(
     model: ModelOrPath,
     output: str | os.PathLike[str],
@@ -124,9 +125,8 @@ def reduce(
     trial = _trial(passes, target, command, plugins, output)
     [source] = open_models([model], tags, inputs, outputs, op_libraries)
     feeds_path = f"{os.fspath(output).rstrip('/')}.feeds.npz"
-    read = [*plugins, *op_libraries, *([feeds] if isinstance(feeds, str | os.PathLike) else [])]
     may_write_feeds = feeds is not None and command is None
-    _check_outputs(source, output, feeds_path if may_write_feeds else None, read, overwrite)
+    _check_outputs(source, output, feeds_path if may_write_feeds else None, overwrite)
     if signature is not None:
         source = source.copy()
         run_pipeline(source, [KeepSignatures(names=[signature])])
@@ -172,18 +172,10 @@ def _trial(
 
 
 def _check_outputs(
-    model: Model,
-    output: str | os.PathLike[str],
-    feeds_path: str | None,
-    read: Sequence[str | os.PathLike[str]],
-    overwrite: bool,
+    model: Model, output: str | os.PathLike[str], feeds_path: str | None, overwrite: bool
 ) -> None:
     if model.kind == "saved_model" and Path(output).suffix in _FILE_ENDINGS:
         raise UsageError(f"{output} is named like a file, but is a SavedModel like the input.")
-    for written in filter(None, (output, feeds_path)):
-        for given in filter(os.path.exists, read):
-            if Path(given).resolve().is_relative_to(Path(written).resolve()):
-                raise UsageError(f"Writing {written} would change the input, {given}.")
     check_destination(model, output, format=None, overwrite=overwrite)
     if feeds_path:
         check_outside_input(model, feeds_path)

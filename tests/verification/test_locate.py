@@ -124,6 +124,22 @@ def test_another_shape_is_a_difference():
     assert found.reason == "A gives float32[2, 2], B gives float32[1, 4]"
 
 
+def test_requests_that_are_mixed_in_a_declared_batch_of_one(tmp_path):
+    def mixing(name, rows):
+        def f(x):
+            return tf.math.cumsum(tf.reshape(tf.tanh(x), [rows(x), -1]), 1)
+
+        return export(tmp_path / name, {"f": (f, tf.TensorSpec([1, None, 2], name="x"))})
+
+    a, b = mixing("a", lambda x: tf.raw_ops.Shape(input=x)[0]), mixing("b", lambda x: 1)
+    assert gr.verify(a, b, shared=True, locate=True).first_difference.op == "Reshape"
+
+
+def test_a_small_error_behind_a_large_offset():
+    found = located(lambda scale: tf.sin(placeholder()) * scale + 1000, 1.0, 1.05)
+    assert found.op == "Mul"
+
+
 def test_an_op_that_only_b_has_at_its_end():
     found = located(lambda op: op(tf.tanh(placeholder())), tf.identity, tf.negative)
     assert (found.op, found.op_in_b) == ("Tanh", "Neg")

@@ -4,6 +4,8 @@ A tensor with one value in each run is fetched, as a further result of the calls
 a branch or a loop gets a probe, which records a value each time that it is computed.
 """
 
+import contextlib
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from graphrewrite.analysis.addresses import Address, Hop
+from graphrewrite.errors import ModelWarning
 from graphrewrite.execution.inputs.recipes import Inputs
 from graphrewrite.execution.planning import probes
 from graphrewrite.execution.staging.copies import reopened
@@ -29,7 +32,7 @@ from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import wrap_tensor
 from graphrewrite.runtime import schema
-from graphrewrite.runtime.worker.messages import Array, Run, TensorKey
+from graphrewrite.runtime.worker.messages import Array, Rejected, Run, TensorKey
 from graphrewrite.runtime.worker.process import Worker
 from graphrewrite.runtime.worker.sessions import Host
 from graphrewrite.writers.saving import save
@@ -64,9 +67,13 @@ class Observer:
         self._targets = _insert_probes(copy, self._probed)
         routes = [(tuple(hop.node.name for hop in a.path), a.value.name) for a in self._fetched]
         exposed = ValueExposer().expose(copy.graph, routes)
-        self._fetches = tuple(TensorKey(value.name, value.name) for value in exposed)
+        # A tensor that is fed cannot be fetched itself.
+        names = (copy.graph.add("Identity", [value]).outputs[0].name for value in exposed)
+        self._fetches = tuple(TensorKey(name, name) for name in names)
         self._reading = probes.finish(copy, DType.STRING)
-        save(copy, path, overwrite=True)
+        with warnings.catch_warnings():  # They would speak of an output, and there is none.
+            warnings.simplefilter("ignore", ModelWarning)
+            save(copy, path, overwrite=True)
         load = stage.load(PLAIN_LOADERS[copy.kind], soft_placement=True)
         self._load = replace(load, path=str(path), optimize=False)
 
@@ -74,7 +81,8 @@ class Observer:
         """Loads the copy, and brings its state to where some calls leave it."""
         worker.ask(Host.load, self._load)
         for request in earlier_calls:
-            worker.ask(Host.run, request)
+            with contextlib.suppress(Rejected):
+                worker.ask(Host.run, request)
             worker.ask(Host.run, self._reading)
 
     def run(self, worker: Worker, inputs: Inputs) -> Observation:

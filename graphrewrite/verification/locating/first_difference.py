@@ -43,5 +43,5 @@ def difference_lines(found: FirstDifference) -> Iterator[str]:
             f"rel. error {found.max_relative_error or 0:.3g}"
         )
     yield f"{found.reason}, in {found.call}"
-    yield from (f"it reads other weights: {name}" for name in found.different_weights)
+    yield from (f"other weights or sizes: {name}" for name in found.different_weights)
     yield from (f"still equal: {name}" for name in found.last_equal)

@@ -1,19 +1,16 @@
 """Finds the call that shows a difference best, and the first tensor that differs in it."""
 
-import contextlib
-from collections.abc import Iterator
+import math
 from dataclasses import replace
-
-import numpy as np
+from typing import NamedTuple
 
 from graphrewrite import progress
 from graphrewrite.analysis.addresses import Address
 from graphrewrite.errors import EditError, ModelError
 from graphrewrite.execution.observing.observer import why_unobservable
 from graphrewrite.execution.staging.stage import PLAIN_LOADERS, Stage
-from graphrewrite.execution.tolerance import Tolerance, compare, is_alike, is_inexact, widen
+from graphrewrite.execution.tolerance import Tolerance, compare, is_alike, is_finite
 from graphrewrite.runtime.worker.messages import Array, Crashed, Rejected, Stopped
-from graphrewrite.runtime.worker.sessions import Host
 from graphrewrite.verification.locating.first_difference import FirstDifference
 from graphrewrite.verification.locating.matching import Suspects, first_wrong_step
 from graphrewrite.verification.locating.trace import Trace
@@ -23,10 +20,19 @@ from graphrewrite.verification.verdicts import Comparer
 # Two models with the same ops round alike, so a far smaller error than usual is a difference.
 _RTOL_OF_SAME_OPS = 2e-6
 _MAX_LAST_EQUAL = 4
+_SHARE_THAT_MUST_STAY = 0.01  # Of an output's error, while tensors are recorded.
 
 
 class _NotLocated(Exception):
     pass
+
+
+class _Sample(NamedTuple):
+    """A planned call, one of its outputs, and by how much that differs."""
+
+    step: int
+    output: str
+    error: float
 
 
 def locate_difference(comparer: Comparer, b: Stage, findings: Findings) -> None:
@@ -35,43 +41,47 @@ def locate_difference(comparer: Comparer, b: Stage, findings: Findings) -> None:
     comparer.runner.worker.activity = "locating the first difference"
     labels = {each.name for each in findings.comparisons if each.outcome is Outcome.DIFFERENT}
     try:
-        step, output = _clearest_call(comparer, b, labels)
-        findings.first_difference = _first_difference(comparer, b, step, output)
+        sample = _clearest_call(comparer, b, labels)
+        findings.first_difference = _first_difference(comparer, b, sample)
     except (_NotLocated, EditError, ModelError, Rejected, Crashed, Stopped) as error:
         findings.notes.append(f"The difference could not be located: {error}")
 
 
-def _clearest_call(comparer: Comparer, b: Stage, labels: set[str]) -> tuple[int, str]:
+def _clearest_call(comparer: Comparer, b: Stage, labels: set[str]) -> _Sample:
     """The step and output with the largest share of wrong elements, on finite inputs if any."""
-    steps, ranked = comparer.runner.steps, []
-    ours, theirs = (dict(_answers(comparer, stage)) for stage in (comparer.a, b))
-    for step in sorted(ours.keys() & theirs.keys()):
-        entry, inputs = comparer.a.entries[steps[step].entry], steps[step].inputs
-        is_finite = all(np.isfinite(widen(x)).all() for x in inputs.values() if is_inexact(x))
-        for name, x, y in zip(entry.outputs, ours[step], theirs[step], strict=True):
-            wrong = compare([x], [y], comparer.tolerance).wrong_elements
-            if wrong and entry.label(name) in labels:
-                share = wrong / x.size if is_alike(x, y) else 1.0
-                ranked.append((is_finite, bool(x.size), round(share, 1), -step, name))
+    runner, ranked = comparer.runner, []
+    ours, theirs = (
+        runner.run(stage, stage.load(PLAIN_LOADERS[stage.model.kind], soft_placement=True))
+        for stage in (comparer.a, b)
+    )
+    for quantity, series in ours.values.items():
+        index, name = quantity
+        if index is None or comparer.a.entries[index].label(name) not in labels:
+            continue
+        for step in series.keys() & theirs.steps_of(quantity):
+            x, y = series[step], theirs.values[quantity][step]
+            if error := _error(x, y):
+                # One call may seem right by itself, where it took several to set the tolerance.
+                wrong = compare([x], [y], comparer.tolerance).wrong_elements
+                is_plain = bool(x.size) and all(map(is_finite, runner.steps[step].inputs.values()))
+                share = round(wrong / x.size, 1) if is_alike(x, y) else 1.0
+                rank = (bool(wrong), is_plain, share, -step if wrong else error)
+                ranked.append((rank, _Sample(step, name, error)))
     if not ranked:
         raise _NotLocated("in a Session, no call that both models answer has different outputs")
-    *_, step, name = max(ranked)
-    return -step, name
+    return max(ranked)[1]
 
 
-def _answers(comparer: Comparer, stage: Stage) -> Iterator[tuple[int, list[Array]]]:
-    worker = comparer.runner.worker
-    worker.ask(Host.load, stage.load(PLAIN_LOADERS[stage.model.kind], soft_placement=True))
-    for step, call in enumerate(comparer.runner.steps):
-        with contextlib.suppress(Rejected):
-            yield step, worker.ask(Host.run, stage.entries[call.entry].request(call.inputs))
+def _error(x: Array, y: Array) -> float:
+    """The largest absolute one; infinite if no number can say how the arrays differ."""
+    result = compare([x], [y], Tolerance())
+    return result.max_absolute_error or (math.inf if result.mismatch else 0.0)
 
 
-def _first_difference(
-    comparer: Comparer, stage_b: Stage, step: int, output: str
-) -> FirstDifference:
-    a, b = (Trace(comparer, stage, step, output) for stage in (comparer.a, stage_b))
-    if first_wrong_step(a.values[a.output], b.values[b.output], comparer.tolerance) is None:
+def _first_difference(comparer: Comparer, stage_b: Stage, sample: _Sample) -> FirstDifference:
+    a, b = (Trace(comparer, stage, sample.step, sample.output) for stage in (comparer.a, stage_b))
+    error = _error(a.values[a.output][-1], b.values[b.output][-1])
+    if error < min(sample.error, 1) * _SHARE_THAT_MUST_STAY:
         raise _NotLocated(
             "it is gone when each op runs on its own, so it comes from Grappler, XLA or a fused "
             "kernel of TensorFlow's"
@@ -85,8 +95,8 @@ def _first_difference(
     x, y = a.values[first], b.values[other]
     result, reason = None, f"A computes it {len(x)} times, and B {len(y)} times"
     if wrong_step < min(len(x), len(y)):
-        result = compare([x[wrong_step]], [y[wrong_step]], replace(tolerance, by_column=True))
-        reason = result.mismatch or "it is the output"
+        result = compare([x[wrong_step]], [y[wrong_step]], tolerance)
+        reason = result.mismatch or "the error is small for its size"
     last_equal = [each.name for each in ours.before(first) if ours.is_equal(each)]
     return FirstDifference(
         tensor=first.name,
@@ -98,7 +108,7 @@ def _first_difference(
         max_absolute_error=result.max_absolute_error if result else None,
         max_relative_error=result.max_relative_error if result else None,
         reason=reason,
-        call=comparer.describe_call(step),
+        call=comparer.describe_call(sample.step),
         last_equal=tuple(last_equal[:_MAX_LAST_EQUAL]),
         different_weights=tuple(_different_weights(a, b, first, other, tolerance)),
     )

@@ -36,7 +36,8 @@ class Trace:
         stage, runner = self._stage, self._comparer.runner
         path = self._comparer.scratch / f"observed_{stage.name}"
         observer = Observer(stage, self._entry, addresses, path)
-        earlier = runner.steps[: self._step] if stage.serving.has_state else ()
+        steps = range(self._step) if stage.serving.has_state else ()
+        earlier = (runner.steps[step] for step in steps if step not in runner.lost)
         requests = (stage.entries[call.entry].request(call.inputs) for call in earlier)
         observer.load(runner.worker, earlier_calls=requests)
         return observer.run(runner.worker, runner.steps[self._step].inputs)
