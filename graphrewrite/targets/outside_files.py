@@ -13,7 +13,7 @@ from graphrewrite.ir.core.module import meta_graph_of, source_of
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.metadata.name_table import assets
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.query.check import Problem
+from graphrewrite.ir.query.check import Problem, Severity
 from graphrewrite.ir.query.node_facts import inputs_by_port, is_well_formed
 from graphrewrite.ir.saved_model.files import find_side_file
 from graphrewrite.ir.types.dtypes import DType
@@ -28,8 +28,10 @@ _FILE_OPERAND = re.compile(r"filenames?|.*_file")
 
 def file_problems(model: Model) -> Iterator[Problem]:
     """A file that is gone is an error. One that a SavedModel does not carry along is a warning."""
-    yield from _missing_assets(model)
-    for node, path in _fixed_paths(model):
+    readers = [node for graph in model.graphs for node in graph if _READERS.fullmatch(node.op)]
+    # No loader minds the lack of an asset that nothing opens.
+    yield from _missing_assets(model, "error" if readers else "warning")
+    for node, path in _fixed_paths(model, readers) if readers else ():
         is_gone = not urls.is_url(path) and not os.path.exists(path)
         if is_gone or model.kind == "saved_model":
             fault = "does not exist" if is_gone else "is no asset, and so does not move with it"
@@ -42,18 +44,15 @@ def file_problems(model: Model) -> Iterator[Problem]:
             )
 
 
-def _missing_assets(model: Model) -> Iterator[Problem]:
+def _missing_assets(model: Model, severity: Severity) -> Iterator[Problem]:
     meta = meta_graph_of(model)
     for asset in assets(meta) if meta is not None and source_of(model).folder else ():
         name = Path("assets", asset.filename)
         if find_side_file(model, name) is None:
-            yield Problem(severity="error", kind="asset", message=f"the asset '{name}' is missing")
+            yield Problem(severity=severity, kind="asset", message=f"the asset '{name}' is missing")
 
 
-def _fixed_paths(model: Model) -> Iterator[tuple[Node, str]]:
-    readers = [node for graph in model.graphs for node in graph if _READERS.fullmatch(node.op)]
-    if not readers:
-        return
+def _fixed_paths(model: Model, readers: list[Node]) -> Iterator[tuple[Node, str]]:
     scope = Scope(model, [*model.initializers, *output_nodes(model)])
     for node in (node for node in readers if node in scope.nodes and is_well_formed(node)):
         ports = inputs_by_port(node)

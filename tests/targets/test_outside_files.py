@@ -29,3 +29,10 @@ def test_an_asset_is_looked_for_in_the_model_and_not_where_it_came_from(tmp_path
     assert not findings(path)
     (path / "assets" / "words.txt").unlink()
     assert findings(path) == [("error", "the asset 'assets/words.txt' is missing")]
+
+
+def test_a_missing_asset_that_nothing_opens_is_a_warning(tmp_path):
+    (file := tmp_path / "notes.txt").write_text("unread")
+    path = export(tmp_path / "model", lambda x: -x, NUMBER, notes=tf.saved_model.Asset(file))
+    (path / "assets" / "notes.txt").unlink()
+    assert [severity for severity, _ in findings(path)] == ["warning"]
