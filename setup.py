@@ -16,7 +16,7 @@ setup(
     package_data={"graphrewrite": ["py.typed", "**/*.pyi", "views/report.css"]},
     install_requires=[
         "absl-py>=1.0",
-        "google-crc32c>=1.5",
+        "google-crc32c>=1.6",  # Without pkg_resources, 1.5 falls back on slow Python code.
         "graphviz>=0.20",
         "lazy_loader>=0.4",
         "ml_dtypes>=0.2",

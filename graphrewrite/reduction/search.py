@@ -31,6 +31,7 @@ from graphrewrite.passes.interface.keep_signatures import KeepSignatures
 from graphrewrite.passes.weights.freeze_variables import FreezeVariables
 from graphrewrite.pipeline.base import Pass
 from graphrewrite.pipeline.runner import run_pipeline
+from graphrewrite.pipeline.syntax import format_pipeline
 from graphrewrite.reduction import edits
 from graphrewrite.reduction.failures import Failure, NoFailure, Trial
 from graphrewrite.runtime.worker.process import Worker
@@ -84,6 +85,7 @@ class Search:
         start = time.monotonic()
         self._deadline = start + seconds
         self.trials = 0
+        self._tried: set[str] = set()  # The edits that were tried on the current case.
         progress.report("Trying the input")
         try:
             self.best = self.original = self._current = self._first_case(model)
@@ -116,8 +118,9 @@ class Search:
         for key in list(self._current.model.signatures):
             if key in self._current.model.signatures:
                 self._try(KeepSignatures(names=[key]))
-        for step in _SIMPLIFICATIONS:
-            self._try(step)
+        if not self._try(*_SIMPLIFICATIONS):
+            for step in _SIMPLIFICATIONS:
+                self._try(step)
         for edit in _NODE_EDITS:
             self._bisect(edit)
 
@@ -134,13 +137,16 @@ class Search:
                     pending = sorted(set(pending) & set(places), key=places.index)
             size = min((size + 1) // 2, len(places)) if size > 1 else 0
 
-    def _try(self, step: Pass) -> bool:
+    def _try(self, *steps: Pass) -> bool:
         remaining = self._deadline - time.monotonic()
         if remaining <= 0:
             raise _OutOfTime
+        if (text := format_pipeline(steps)) in self._tried:
+            return False
+        self._tried.add(text)
         model = self._current.model.copy()
         try:
-            if not run_pipeline(model, [step]).changed:
+            if not run_pipeline(model, steps).changed:
                 return False
             run_pipeline(model, [Prune(), edits.DropUnusedOpDefs()])
             feeds = self._feeds_for(model)
@@ -153,6 +159,7 @@ class Search:
             return False
         if self._must_run and not self._runs(model, feeds, timeout):
             return False
+        self._tried.clear()
         self._current = Case(model, feeds, failure, len(edits.nodes_run(model)))
         if self._current.nodes < self.best.nodes:
             progress.report(f"Nodes: {self._current.nodes}, after {self.trials} trials")

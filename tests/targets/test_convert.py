@@ -10,6 +10,7 @@ from graphrewrite.runtime.worker import other_runtimes
 from tests.support.converters import traced_for_gpu
 from tests.support.graphs import export, graph_def, placeholder
 from tests.support.verifying import worker  # noqa: F401
+from tests.support.versions import needs_keras_3
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 
@@ -121,6 +122,7 @@ def test_a_keras_2_lstm_converts_to_tflite(tmp_path):
     assert result and result.pipeline == "portable"
 
 
+@needs_keras_3
 def test_a_model_that_needs_a_gpu_is_judged_after_lowering(cli, tmp_path):
     needs("onnx")
     with traced_for_gpu():
