@@ -149,7 +149,9 @@ def test_requests_are_batched_where_one_row_is_declared(tmp_path):
 
     apart = model("apart", lambda x: 2 * x)
     joined = model("joined", lambda x: tf.cumsum(2 * x))
-    [difference] = gr.verify(apart, joined).differences
+    result = gr.verify(apart, joined, locate=True)
+    [difference] = result.differences
+    assert result.first_difference, str(result)
     assert "Session" in difference
     assert "x = float32[3, 3]" in difference
     # Batching does not work on this A, so nothing depends on it.

@@ -101,7 +101,12 @@ class SessionModel:
         if not run.checks_shapes:
             # Only Python checks them. A callable would not either, but is optimized anew.
             by_tensor = {tensor(name).ref(): value for name, value in feeds.items()}
-            return list(self.session._do_run(None, targets, fetches, by_tensor, None, None))
+            computed = {each.name: each for each in fetches if each.name not in feeds}
+            values = self.session._do_run(
+                None, targets, [*computed.values()], by_tensor, None, None
+            )
+            known = feeds | dict(zip(computed, values, strict=True))
+            return [known[each.name] for each in fetches]
         options = tf.compat.v1.RunOptions(timeout_in_ms=int((run.time_limit or 0) * 1000))
         values, _ = self.session.run((fetches, targets), feeds, options=options)
         return values
