@@ -151,7 +151,7 @@ def draw_recipe(rng, layouts=LAYOUTS, always=()):
     shares = EXPORT_TRAITS if layout == "export" else shares
     traits = [t for t, share in shares.items() if rng.randrange(10) >= 10 - share or t in always]
     if layout in layered.LAYOUTS:
-        statements, most = _weighted(layered.LAYERS), 5
+        statements, most = _weighted(layered.LAYERS), 6
     elif layout == "export":
         statements, most = _weighted(layers.STATEMENTS), 3
     else:

@@ -168,7 +168,7 @@ def _draw_pipeline_for_layers(rng, recipe):
         *rng.choices([*passes_of_serve().values()], k=4),
         *rng.sample(FUSIONS, 3),
     ]
-    return rng.choices([[_SERVE_ON_CPU], ["serve"], shuffled, ["portable"]], [10, 6, 3, 1])[0]
+    return rng.choices([[_SERVE_ON_CPU], ["serve"], shuffled, ["portable"]], [13, 4, 2, 1])[0]
 
 
 def check(recipe, pipeline, tally=None, folder=None, announce=lambda stage: None):

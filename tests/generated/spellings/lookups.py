@@ -15,14 +15,14 @@ def gather(net, table, ids):
 
 
 def _table(net, width):
-    return net.weight(net.choose(ID_LIMIT, ID_LIMIT, 7, _LARGE // width + 1), width)
+    return net.weight(net.choose(*[ID_LIMIT, 7] * 4, _LARGE // width + 1), width)
 
 
 def embeddings(net, h):
     """Siblings, some of which may share their table or their ids."""
-    ids, count = net.inputs["ids"], net.rng.randint(3, 6)
+    ids, count = net.inputs["ids"], net.choose(3, 8, 10, 12)  # A few are not worth merging.
     columns = tf.unstack(ids, axis=1) if net.chance(0.6) else [ids[:, 0], ids[:, -1]]
-    way, table, found = net.choose("plain", "plain", "hashed", "modulo"), None, []
+    way, table, found = net.choose("plain", "hashed", "hashed", "modulo"), None, []
     for position in range(count):
         table = _table(net, net.width) if table is None or net.chance(0.8) else table
         column, rows = columns[position % len(columns)], table.shape[0]
