@@ -69,6 +69,8 @@ def contents(folder):
         GRAPH.format("labels") + " --passes=add_top_k(output='output_0',k=1,labels='labels')",
         GRAPH.format("plugin.py") + " --plugin=plugin.py",
         GRAPH.format("outer") + " --flagfile outer",
+        "reduce model head --passes=append(model='head') --overwrite",
+        "reduce model feeds.json --passes=serve --feeds=feeds.json --overwrite",
         "draw model flags.dot --flagfile=outer",
         "profile model --feeds=feeds.json --trace=feeds.json",
         "tune model out --feeds=feeds.json --save_config=feeds.json",
