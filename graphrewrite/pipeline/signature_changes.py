@@ -1,17 +1,19 @@
-"""What a change of signatures means for TensorFlow Serving, whichever pass made it."""
+"""What a change of signatures means for a model's callers, whichever pass made it."""
 
 from __future__ import annotations
 
 from graphrewrite.ir.saved_model.serving_apis import EXAMPLE_APIS, served_signatures
 from graphrewrite.ir.saved_model.warmup import DEFAULT_SIGNATURE, Signatures, update_warmup
 from graphrewrite.pipeline.context import Context
+from graphrewrite.pipeline.keras_endpoints import follow_endpoints
 
 
 def follow_signatures(ctx: Context, before: Signatures) -> None:
-    """Keeps the warm-up file in step, and warns of requests that the server would now refuse."""
-    now = served_signatures(ctx.model)
-    if now == before:
+    """Keeps Keras's endpoints and the warm-up file in step, and warns of requests that now fail."""
+    if served_signatures(ctx.model) == before:
         return
+    follow_endpoints(ctx, before)
+    now = served_signatures(ctx.model)
     if warning := update_warmup(ctx.model, before):
         ctx.warn(warning)
     if DEFAULT_SIGNATURE in before and DEFAULT_SIGNATURE not in now:

@@ -264,9 +264,23 @@ def test_a_constant_that_xla_compiles_is_not_quantized():
     np.testing.assert_allclose(run_graph(after, "y:0", {"x:0": -IMAGE}), IMAGE, atol=0.03)
 
 
-def test_an_input_that_loses_its_default_gets_a_warning():
-    model = gr.from_proto(graph_def(lambda: -v1.placeholder_with_default(1.0, [], "rate")))
+def test_an_input_keeps_its_default():
+    before = graph_def(lambda: tf.negative(v1.placeholder_with_default(3.0, [], "rate"), "y"))
 
-    (report,) = gr.run(model, "strip_unused_nodes").passes
+    assert run_graph(gr.rewrite(before, "strip_unused_nodes"), "y:0", {}) == -3
 
-    assert list(report.warnings) == ["'rate' loses its default, and must now be fed."]
+
+def test_a_stripped_input_of_another_size_is_not_answered_wrongly():
+    def build():
+        frames = tf.abs(v1.placeholder(tf.float32, [1, 6]), "frames")
+        tf.divide(tf.reduce_sum(frames), 6.0, "y")
+
+    ends = {"inputs": ["frames"], "outputs": ["y"]}
+    with pytest.raises(gr.UsageError, match="6 in the RealDiv 'y'"):
+        gr.rewrite(graph_def(build), "strip_unused_nodes(shape=[1, 4])", **ends)
+    with pytest.raises(gr.UsageError, match="cannot get the shape"):
+        gr.rewrite(graph_def(build), "strip_unused_nodes(shapes={'frames': [4]})", **ends)
+    after = gr.rewrite(
+        graph_def(build), "strip_unused_nodes(shape=[1, 4], constants='follow')", **ends
+    )
+    assert run_graph(after, "y:0", {"frames:0": [[1, 2, 3, 6]]}) == 3

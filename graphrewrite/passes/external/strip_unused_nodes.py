@@ -2,20 +2,24 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, Literal
 
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import ancestors
+from graphrewrite.errors import UsageError
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.edits.change_op import cut_to_placeholder
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model.endpoint_io import IOTensor
 from graphrewrite.ir.saved_model.endpoints import DeclaredEndpoint, write_endpoints
-from graphrewrite.ir.types.attr_names import OUTPUT_SHAPES
-from graphrewrite.ir.types.shapes import Shape, are_compatible
+from graphrewrite.ir.types import op_families
+from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.dead_code import remove_dead_code
+from graphrewrite.transforms.input_shapes.change_shapes import (
+    change_input_shapes,
+    derive_shapes_again,
+    may_set_sizes,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,32 +27,32 @@ class StripUnusedNodes(ModelPass):
     """Makes the declared inputs placeholders, and removes what the outputs do not need.
 
     A new placeholder has the name and the dtype of the tensor that it replaces. Placeholders that
-    are there stay as they are. To cut inside functions, or a model with signatures, use `extract`.
+    are there stay as they are, with any default. A shape that differs from the tensor's is set as
+    by `set_input_shapes`. To cut inside functions, or a model with signatures, use `extract`.
 
     Options:
         shapes: The shape of a new placeholder, by its name. None or -1 is a free dimension.
-        shape: The shape of the others. By default, and where the rank differs, it is inferred.
+        shape: The shape of the others. By default, and where the rank differs, it is left open.
+        constants: As for `set_input_shapes`.
     """
 
     guarantee: ClassVar[Guarantee] = "edit"
 
     shapes: Mapping[str, Sequence[int | None]] = field(default_factory=dict)
     shape: Sequence[int | None] | None = None
+    constants: Literal["follow", "keep"] | Mapping[str, Literal["follow", "keep"]] | None = None
 
     def run(self, model: Model, ctx: Context) -> None:
-        inner = [value for value in model.inputs if value.node.op != "Placeholder"]
-        shapes = {
-            value: (ctx.shape(value, trust_batch_size=True), self._shape_of(value, ctx))
-            for value in inner
-        }
+        inner = [value for value in model.inputs if value.node.op not in op_families.PLACEHOLDERS]
+        computed = {value: _computed_shape(value, ctx) for value in inner}
+        shapes = {value: self._shape_of(value, old, ctx) for value, old in computed.items()}
         names = {value: value.node.name for value in inner if value.index == 0}
-        cuts, endpoint = {}, DeclaredEndpoint(model)
-        for value, (old, new) in shapes.items():
-            for node in () if are_compatible(old, new) else ancestors([value.node], _consumers):
-                node.attrs.pop(OUTPUT_SHAPES, None)
-            if value.node.op == "PlaceholderWithDefault":
-                ctx.warn(f"'{value.node.name}' loses its default, and must now be fed.")
-            cuts[value] = cut_to_placeholder(value, new)
+        sizes = [value for value, old in computed.items() if may_set_sizes(value, old)]
+        endpoint = DeclaredEndpoint(model)
+        cuts = {
+            value: cut_to_placeholder(value, computed[value] if new.dims else new)
+            for value, new in shapes.items()
+        }
         if moved := {old: new for old, new in cuts.items() if old is not new}:
             for side in (endpoint.top.inputs, endpoint.top.outputs):
                 for key in [key for key, tensor in side.items() if tensor.values[0] in moved]:
@@ -56,20 +60,30 @@ class StripUnusedNodes(ModelPass):
                     side[placeholder.node.name] = IOTensor.of(placeholder)
             write_endpoints(model, [endpoint])
         remove_dead_code(model)
+        wanted = {cuts[value]: new for value, new in shapes.items()}
+        change_input_shapes(wanted, ctx, constants=self.constants)
+        derive_shapes_again((cuts[value] for value in sizes), ctx, only_pins=False)
         _restore_names(model, {moved[v].node.name: name for v, name in names.items() if v in moved})
 
-    def _shape_of(self, value: Value, ctx: Context) -> Shape:
-        name, inferred = value.name.removesuffix(":0"), ctx.shape(value, trust_batch_size=True)
+    def _shape_of(self, value: Value, computed: Shape, ctx: Context) -> Shape:
+        name = value.name.removesuffix(":0")
         named = self.shapes.get(name, self.shapes.get(value.name))
         given = Shape(self.shape if named is None else named)
-        if given.rank is not None and inferred.rank not in (None, given.rank):
-            ctx.warn(f"'{name}' is {inferred}, so it does not get the shape {given}.")
-            return inferred
-        return inferred if given.rank is None else given
+        if given.rank is None or computed.rank in (None, given.rank):
+            return given
+        if named is not None:
+            raise UsageError(f"'{name}' is {computed}, so it cannot get the shape {given}.")
+        ctx.warn(f"'{name}' is {computed}, so it does not get the shape {given}.")
+        return Shape()
 
 
-def _consumers(node: Node) -> Sequence[Node]:
-    return node.consumers
+def _computed_shape(value: Value, ctx: Context) -> Shape:
+    """Through a copy, since inference takes nothing for granted of a tensor that can be fed."""
+    graph = value.node.graph
+    copy = graph.copy([value.node])[value.node]
+    shape = ctx.shape(copy.outputs[value.index], trust_batch_size=True)
+    graph.remove(copy)
+    return shape
 
 
 def _restore_names(model: Model, names: Mapping[str, str]) -> None:

@@ -21,6 +21,7 @@ from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.pipeline.context import Context
+from graphrewrite.transforms.input_shapes.changed_axes import with_entry
 
 _PER_IMAGE = frozenset(
     """AvgPool AvgPool3D Conv2D Conv3D DepthToSpace DepthwiseConv2dNative Dilation2D
@@ -151,7 +152,7 @@ class _Step:
 
         def edit(b: Builder) -> None:
             self.node.set_input(
-                index, _with_entry(b, self.node.inputs[index], count, position, entry(b))
+                index, with_entry(b, self.node.inputs[index], count, position, entry(b))
             )
 
         self.edits.append(edit)
@@ -188,13 +189,6 @@ class _Step:
             ).dims:
                 return dims[axis] == 1
         return value.source.node.op == "Fill"
-
-
-def _with_entry(b: Builder, sizes: Value, count: int, position: int, entry: Value | int) -> Value:
-    """Through Unpack and Pack, across which shape inference still sees the other sizes."""
-    new = b.Cast(entry, DstT=sizes.dtype) if isinstance(entry, Value) else entry
-    parts = enumerate(b.Unpack(sizes, num=count))
-    return b.Pack([new if i == position else old for i, old in parts], T=sizes.dtype)
 
 
 def _elementwise(step: _Step) -> int:
@@ -417,7 +411,7 @@ def _shape(step: _Step) -> None:
     def edit(b: Builder) -> None:
         output = node.outputs[0]
         if None in dims:
-            output.redirect(_with_entry(b, output, len(dims), axis, dims[axis] or 0))
+            output.redirect(with_entry(b, output, len(dims), axis, dims[axis] or 0))
         else:
             old = dims if node.op == "Shape" else Shape(dims).size
             output.redirect(b.constant(old, output.dtype))

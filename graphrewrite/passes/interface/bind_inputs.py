@@ -13,6 +13,7 @@ from graphrewrite.ir.edits.specialize_calls import push_constants
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model.endpoint_io import EndpointIO
 from graphrewrite.ir.saved_model.endpoints import endpoints_of, write_endpoints
+from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape, are_compatible
 from graphrewrite.ir.types.tensors import Tensor
@@ -23,6 +24,8 @@ from graphrewrite.passes.interface._shared import (
 )
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
+from graphrewrite.transforms.input_shapes.change_shapes import derive_shapes_again
+from graphrewrite.transforms.warmup.retry import retries_warmup
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +34,8 @@ class BindInputs(ModelPass):
 
     An input is named by its key, in every signature that has it, or by its placeholder, which need
     not be in any signature. The constant is repeated inside the calls, branches and loops that it
-    is passed to, so that `fold_branches` can follow. The loaded object's methods keep the input.
+    is passed to, so that `fold_branches` can follow. Keras's endpoints lose the input too; the
+    loaded object's other methods keep it.
 
     Options:
         values: A value for each input, as in `{'training': False}`. It must have the input's
@@ -42,6 +46,7 @@ class BindInputs(ModelPass):
 
     values: Mapping[str, Any]
 
+    @retries_warmup
     def run(self, model: Model, ctx: Context) -> None:
         endpoints = endpoints_of(model)
         tensors: dict[Value, Tensor] = {}
@@ -61,9 +66,13 @@ class BindInputs(ModelPass):
             for key in keys:
                 del endpoint.top.inputs[key]
         tops = [endpoint.top for endpoint in bound]
-        constants = {_bind(value, tensor, tops): tensor for value, tensor in tensors.items()}
+        # An inner tensor may have been a constant, from which the recorded shapes followed.
+        inner = [value for value in tensors if value.node.op not in op_families.PLACEHOLDERS]
+        sizes = [v for v, t in tensors.items() if t.dtype.is_integer or Shape(t.shape) != v.shape]
+        constants = {value: _bind(value, tensor, tops) for value, tensor in tensors.items()}
         write_endpoints(model, bound)
-        push_constants(constants)
+        derive_shapes_again((constants[v] for v in (*inner, *sizes)), ctx, only_pins=not inner)
+        push_constants({constants[value]: tensor for value, tensor in tensors.items()})
 
 
 def _bind(value: Value, tensor: Tensor, faces: Iterable[EndpointIO]) -> Value:

@@ -21,11 +21,14 @@ from graphrewrite.ir.saved_model.endpoints import (
 from graphrewrite.ir.saved_model.resources import nodes_needed
 from graphrewrite.ir.saved_model.warmup import DEFAULT_SIGNATURE
 from graphrewrite.ir.types.names import NODE_NAME, legal_name
+from graphrewrite.ir.types.shapes import completed
 from graphrewrite.loaders.loading import load
 from graphrewrite.passes.interface._shared import no_such
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
+from graphrewrite.pipeline.keras_endpoints import twins_of
 from graphrewrite.transforms.freezing import freeze_variables
+from graphrewrite.transforms.warmup.retry import retries_warmup
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +53,8 @@ class _Chain(ModelPass):
         has_key = [self.signature in each.signatures for each in (model, other)]
         keys = [self.signature if has or not any(has_key) else DEFAULT_SIGNATURE for has in has_key]
         ours, theirs = find_endpoint(model, keys[0]), find_endpoint(other, keys[1])
-        if others := [key for key in model.signatures if key != ours.key]:
+        joined = [ours.key, *twins_of(model, ours.key)]
+        if others := [key for key in model.signatures if key not in joined]:
             ctx.warn(f"Only {ours} is joined. These stay as they were: {', '.join(others)}.")
         return ours, other, theirs
 
@@ -92,14 +96,17 @@ class Prepend(_Chain):
 
     The other model's functions, weights, tables and assets are copied in under names of their own,
     so the result stands alone. Inputs and outputs that are not connected stay in the signature.
+    A size that only the second model fixes is checked as the model runs.
 
     Options:
         model: The path of the other model.
         connect: The input key for each output key, as in `{'features': 'x'}`. Without it, one
             output meets one input, or equal keys meet.
-        signature: The signature to join. A model that lacks it gives its default one.
+        signature: The signature to join. A model that lacks it gives its default one. The two
+            signatures of a Keras endpoint count as one.
     """
 
+    @retries_warmup
     def run(self, model: Model, ctx: Context) -> None:
         ours, other, theirs = self._open(model, ctx)
         pairs = self._connections(theirs, ours)
@@ -107,7 +114,8 @@ class Prepend(_Chain):
         outputs = import_model(model, other, inputs, theirs.key or DEFAULT_SIGNATURE)
         fed: dict[Value, Value] = {}
         for output, input_ in pairs.items():
-            fed |= zip(ours.top.inputs.pop(input_).values, outputs.pop(output).values, strict=True)
+            taken = ours.top.inputs.pop(input_)
+            fed |= zip(taken.values, _checked(outputs.pop(output), taken).values, strict=True)
         _feed(ours, fed)
         _publish(
             model, ours, {**inputs, **ours.top.inputs}, {**outputs, **ours.top.outputs}, list(fed)
@@ -120,18 +128,24 @@ class Append(_Chain):
 
     The other model's functions, weights, tables and assets are copied in under names of their own,
     so the result stands alone. Inputs and outputs that are not connected stay in the signature.
+    A size that only the second model fixes is checked as the model runs.
 
     Options:
         model: The path of the other model.
         connect: The input key for each output key, as in `{'logits': 'x'}`. Without it, one output
             meets one input, or equal keys meet.
-        signature: The signature to join. A model that lacks it gives its default one.
+        signature: The signature to join. A model that lacks it gives its default one. The two
+            signatures of a Keras endpoint count as one.
     """
 
+    @retries_warmup
     def run(self, model: Model, ctx: Context) -> None:
         ours, other, theirs = self._open(model, ctx)
         pairs = self._connections(ours, theirs)
-        fed = {input_: ours.top.outputs.pop(output) for output, input_ in pairs.items()}
+        fed = {
+            input_: _checked(ours.top.outputs.pop(output), theirs.top.inputs[input_])
+            for output, input_ in pairs.items()
+        }
         inputs = {k: _placeholder(ours, k, t) for k, t in theirs.top.inputs.items() if k not in fed}
         outputs = import_model(model, other, {**fed, **inputs}, theirs.key or DEFAULT_SIGNATURE)
         _publish(model, ours, {**ours.top.inputs, **inputs}, {**ours.top.outputs, **outputs}, [])
@@ -142,6 +156,16 @@ def _require_distinct(what: str, staying: Mapping[str, IOTensor], unconnected: l
         raise UsageError(
             f"Both models would leave an {what} '{key}'. Rename one first, with rename_{what}s."
         )
+
+
+def _checked(output: IOTensor, input_: IOTensor) -> IOTensor:
+    """The second model may have baked in a size that the first does not guarantee."""
+    shape = completed(output.shape, by=input_.shape)
+    if not output.is_dense or shape == output.shape:
+        return output
+    graph = output.values[0].node.graph
+    check = graph.add("EnsureShape", output.values, name="connected", attrs={"shape": shape})
+    return IOTensor.of(check.outputs[0], shape)
 
 
 def _placeholder(endpoint: Endpoint, key: str, like: IOTensor) -> IOTensor:

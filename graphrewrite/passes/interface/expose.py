@@ -23,6 +23,7 @@ from graphrewrite.passes.interface._shared import (
 )
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
+from graphrewrite.transforms.warmup.retry import retries_warmup
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +46,7 @@ class Expose(ModelPass):
 
     outputs: Mapping[str, str]
 
+    @retries_warmup
     def run(self, model: Model, ctx: Context) -> None:
         plan = self._plan(model)
         finder = ShapeFinder(model)

@@ -36,6 +36,8 @@ from graphrewrite.passes.interface._shared import nodes_run_by
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.dead_code import remove_dead_code
+from graphrewrite.transforms.input_shapes.change_shapes import derive_shapes_again, may_set_sizes
+from graphrewrite.transforms.warmup.retry import retries_warmup
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,8 +50,9 @@ class Extract(ModelPass):
     around the tensors are inlined.
 
     A model with signatures is left with one, `serving_default`. Its keys are the names as given,
-    with underscores for what cannot be in a Python name. The loaded object loses its other methods.
-    The checkpoint stays whole; `serve` sheds the weights that are no longer needed.
+    with underscores for what cannot be in a Python name. Keras's endpoint follows it, and the
+    loaded object loses its other methods. The checkpoint stays whole; `serve` sheds the weights
+    that are no longer needed.
 
     Options:
         outputs: The tensors that the part computes.
@@ -61,6 +64,7 @@ class Extract(ModelPass):
     outputs: Sequence[str]
     inputs: Sequence[str] = ()
 
+    @retries_warmup
     def run(self, model: Model, ctx: Context) -> None:
         if not self.outputs:
             raise UsageError("Name at least one output.")
@@ -86,11 +90,13 @@ class Extract(ModelPass):
         if not self.inputs:
             run = nodes_run_by(EndpointIO(model.graph, old.top.inputs, face.outputs))
             face.inputs = {k: t for k, t in old.top.inputs.items() if _is_among(t, run)}
+        sizes = [t for t in face.inputs.values() if may_set_sizes(t.values[0], t.shape)]
         _cut_at_inputs(face)
         _stop_waiting_for_the_rest(face, ctx)
         _check_complete(face, old, ctx)
         set_interface(model, face, signature=DEFAULT_SIGNATURE if has_signature else None)
         remove_dead_code(model)
+        derive_shapes_again((tensor.values[0] for tensor in sizes), ctx, only_pins=False)
 
     def _locate(self, model: Model) -> tuple[Endpoint, _Located, _Located]:
         """The first endpoint that has all the tensors, or else the first of all, and those."""

@@ -15,38 +15,44 @@ from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.edits.change_op import cut_to_placeholder
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model.endpoints import Endpoint, endpoints_of
+from graphrewrite.ir.saved_model.resources import nodes_needed, resource_uses
 from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape, completed
 from graphrewrite.passes.interface._batch_axes import BatchAxes
 from graphrewrite.passes.interface._shared import find_inputs
-from graphrewrite.passes.interface.set_input_shapes import change_input_shapes
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.dead_code import remove_dead_code
 from graphrewrite.transforms.inline_call import Inliner, plain_call, protection
+from graphrewrite.transforms.input_shapes.change_shapes import change_input_shapes
 
 
 @dataclass(frozen=True, kw_only=True)
 class FreeBatch(ModelPass):
     """Makes a model that was exported for one batch size take any.
 
-    Each row of the result is what the original gives for that row alone, or for a batch of copies
-    of it. Where every op provably keeps the rows apart, the sizes that the exporter wrote into
-    Reshape, Slice and the like are rewritten. Otherwise the original runs once for each row, in a
-    loop, and a warning names the op that may mix rows. All rows must then give the same shape.
+    Each row of the result is what the original gives for that row. Where every op provably keeps
+    the rows apart, the sizes that the exporter wrote into Reshape, Slice and the like are
+    rewritten. Otherwise a model that was exported for one row runs once for each, in a loop, and
+    all rows must give the same shape. One that was exported for more is refused, with the op that
+    may mix them.
 
-    An output whose first axis is not the old batch gets the batch as a new first axis. One that
-    depends on no batched input stays as it is. The signatures lose any custom gradients.
+    No output changes its rank, so one that is computed from the batch but has no axis for it is
+    refused. So is a model that stores its rows in a variable or a table. An output that depends on
+    no batched input stays as it is. The signatures lose any custom gradients.
 
     Options:
         inputs: The inputs whose first axis is the batch, named as for `bind_inputs`. By default,
             all but scalars, of each signature that has no free batch yet.
+        independent_rows: Says that no row depends on another, where that cannot be proved, as in a
+            recurrent layer. Each row then runs as a batch of copies of itself.
     """
 
     guarantee: ClassVar[Guarantee] = "edit"
 
     inputs: Sequence[str] = ()
+    independent_rows: bool = False
 
     def run(self, model: Model, ctx: Context) -> None:
         shapes = self._batched_inputs(model)
@@ -61,9 +67,10 @@ class FreeBatch(ModelPass):
             )
         shapes = {_as_placeholder(value, Shape(dims)): dims for value, dims in shapes.items()}
         _inline_readers(shapes, ctx)
-        _free_outputs(list(shapes), old_size, ctx)
+        _check_keeps_no_rows(list(shapes), ctx)
+        _free_outputs(list(shapes), old_size, ctx, may_map=old_size == 1 or self.independent_rows)
         freed = {value: Shape([None, *dims[1:]]) for value, dims in shapes.items()}
-        return change_input_shapes(freed, ctx, finds_old_sizes=False)
+        return change_input_shapes(freed, ctx, has_baked_in_sizes=False)
 
     def _batched_inputs(self, model: Model) -> dict[Value, tuple[int | None, ...]]:
         endpoints = endpoints_of(model)
@@ -83,6 +90,7 @@ class FreeBatch(ModelPass):
 class _Output:
     """One input of an Identity or IdentityN that has the name of an output."""
 
+    key: str
     carrier: Node
     index: int
     shape: Shape
@@ -113,33 +121,50 @@ def _inline_readers(inputs: Iterable[Value], ctx: Context) -> None:
                 pending += inliner.inline(call).values()
 
 
-def _free_outputs(inputs: Sequence[Value], old_size: int, ctx: Context) -> None:
+def _check_keeps_no_rows(inputs: Sequence[Value], ctx: Context) -> None:
+    """State has room for the old batch only, and would pass from one row to the next."""
+    outputs = [value for e in endpoints_of(ctx.model) for value in e.top.output_values]
+    needed = nodes_needed(outputs, [n for n in ctx.model.graph if n.is_pinned and not n.outputs])
+    dependent = ancestors((value.node for value in inputs), lambda node: node.consumers)
+    effects = Effects.of(ctx.model)
+    for use in resource_uses(node for node in dependent if node in needed):
+        is_state = use.resource.op in op_families.VARIABLES | op_families.TABLES
+        if is_state and may_write(use.node, effects):
+            raise UsageError(
+                f"The {use.node.op} '{use.node.name}' updates '{use.resource.name}' from the "
+                "batch, so the model has state for the old batch size."
+            )
+
+
+def _free_outputs(inputs: Sequence[Value], old_size: int, ctx: Context, *, may_map: bool) -> None:
     groups = _carry_outputs(inputs, ctx)
     needed = ancestors(output.carrier for group in groups for output in group)
     axes = BatchAxes((n for n in ctx.model.graph.sorted() if n in needed), inputs, old_size, ctx)
-    rewritten: list[_Output] = []
     for group in groups:
-        if culprit := next(filter(None, (_culprit(each, axes, old_size) for each in group)), None):
-            _map_over_rows(group, inputs, old_size, ctx)
-            ctx.count("outputs mapped over the batch", len(group))
-            ctx.warn(
-                f"The {culprit.op} '{culprit.name}' may mix the rows of a batch, so the model now "
-                "runs once for each row. A larger batch will not be faster."
-            )
-        else:
-            rewritten += group
+        culprit = next(filter(None, (_culprit(each, axes, old_size) for each in group)), None)
+        if not culprit:
             ctx.count("outputs rewritten", len(group))
+            continue
+        cause = f"The {culprit.op} '{culprit.name}' may mix the rows of a batch"
         for output in (each for each in group if not each.has_rows(old_size)):
-            name = output.carrier.outputs[output.index].name
-            ctx.warn(f"The output {name} {output.shape} gets the batch as a new first axis.")
+            own = _culprit(output, axes, old_size) or culprit
+            raise UsageError(
+                f"The output '{output.key}' is {output.shape}: after the {own.op} '{own.name}', "
+                "its first axis is not known to be the batch, and it would need a new one. Leave "
+                "it out with extract, or return it with a batch axis."
+            )
+        if not may_map:
+            raise UsageError(
+                f"{cause}, so each row alone may give other answers. If no row depends on another, "
+                "say so with `independent_rows=True`."
+            )
+        _map_over_rows(group, inputs, old_size, ctx)
+        ctx.count("outputs mapped over the batch", len(group))
+        ctx.warn(
+            f"{cause}, so the model now runs once for each row. A larger batch will not be faster."
+        )
     remove_dead_code(ctx.model)
     axes.apply()
-    for output in rewritten:
-        if not output.has_rows(old_size) and (batched := axes.batched.get(output.value)):
-            b, dims = Builder(output.carrier), output.shape.dims or ()
-            sizes = b.Unpack(b.Shape(output.value), num=len(dims))
-            rows = [batched.size(b), dims[0] or -1, *sizes[1:]]
-            output.carrier.set_input(output.index, b.Reshape(output.value, rows))
     remove_dead_code(ctx.model)
 
 
@@ -150,6 +175,7 @@ def _carry_outputs(inputs: Sequence[Value], ctx: Context) -> list[list[_Output]]
     waiting = set(_readers(sources)) - sources
     returned_by: dict[Value, dict[Endpoint, None]] = {}
     shapes: dict[Value, Shape] = {}
+    keys: dict[Value, str] = {}
     carriers: dict[Node, None] = {}
     for endpoint in endpoints_of(ctx.model):
         for key, tensor in endpoint.top.outputs.items():
@@ -158,6 +184,7 @@ def _carry_outputs(inputs: Sequence[Value], ctx: Context) -> list[list[_Output]]
                     if not tensor.is_dense:
                         raise UsageError(f"The output '{key}' of {endpoint} is not a dense tensor.")
                     returned_by.setdefault(value, {})[endpoint] = None
+                    keys[value] = key
                     shapes[value] = completed(
                         ctx.shape(value, trust_batch_size=True), by=tensor.shape
                     )
@@ -173,7 +200,7 @@ def _carry_outputs(inputs: Sequence[Value], ctx: Context) -> list[list[_Output]]
         _become_carrier(node, others)
     groups: dict[tuple[Endpoint, ...], list[_Output]] = {}
     for value, endpoints in returned_by.items():
-        output = _Output(value.node, value.index, shapes[value])
+        output = _Output(keys[value], value.node, value.index, shapes[value])
         groups.setdefault(tuple(endpoints), []).append(output)
     return list(groups.values())
 
@@ -205,10 +232,11 @@ def _culprit(output: _Output, axes: BatchAxes, old_size: int) -> Node | None:
     node, batched = output.value.node, axes.batched.get(output.value)
     if node in axes.mixed_by:
         return axes.mixed_by[node]
-    can_add_axis = old_size == 1 and output.shape.dims
-    if batched and batched.axis == 0 and (output.has_rows(old_size) or can_add_axis):
+    dims = output.shape.dims
+    # Where the one row has lost its axis, more rows would run together in another.
+    if batched and dims and (old_size > 1 or dims[batched.axis] == 1):
         return None
-    return node
+    return _origin(output.value).node
 
 
 def _map_over_rows(
@@ -220,16 +248,13 @@ def _map_over_rows(
 
     def element_shape(output: _Output) -> Value:
         dims = output.shape.dims
-        sizes = -1 if dims is None else [size or -1 for size in dims[output.has_rows(old_size) :]]
+        sizes = -1 if dims is None else [size or -1 for size in dims[1:]]
         return b.constant(sizes, DType.INT32)
 
     def step(b: Builder, count: Value, limit: Value, row: Value, *lists: Value) -> list[Value]:
         copies = b.Fill([old_size], row)
         fed = [b.GatherV2(value, copies, 0) if value in inputs else value for value in operands]
-        results = [
-            b.GatherV2(result, 0, 0) if output.has_rows(old_size) else result
-            for output, result in zip(outputs, b.call(function, *fed), strict=True)
-        ]
+        results = [b.GatherV2(result, 0, 0) for result in b.call(function, *fed)]
         written = [
             b.TensorListSetItem(each, row, y) for each, y in zip(lists, results, strict=True)
         ]

@@ -12,13 +12,11 @@ from graphrewrite.execution.inputs.feeds import assign, read_feeds
 from graphrewrite.execution.inputs.recipes import Inputs
 from graphrewrite.execution.options import DEFAULT_TIMEOUT, Feeds
 from graphrewrite.execution.planning.planner import Planner
-from graphrewrite.execution.staging import safety
 from graphrewrite.execution.staging.copies import on_disk
 from graphrewrite.execution.staging.interface import Entry, interface_of
 from graphrewrite.execution.staging.scope import Scope
 from graphrewrite.execution.staging.stage import Stage
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.query.node_facts import is_registered
 from graphrewrite.ir.saved_model import warmup
 from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.pipeline.context import Context
@@ -26,6 +24,7 @@ from graphrewrite.runtime.schema import Proto
 from graphrewrite.runtime.worker.messages import Crashed, Loader, Rejected, Stopped
 from graphrewrite.runtime.worker.process import Worker, shared_worker
 from graphrewrite.runtime.worker.sessions import Host
+from graphrewrite.transforms.warmup.run_requests import why_not_run
 
 _TABLE_WRITES = ("LookupTableInsert", "LookupTableInsertV2", "LookupTableRemoveV2")
 
@@ -95,7 +94,7 @@ def completed_calls(model: Model, calls: list[WarmupCall], ctx: Context) -> list
     with tempfile.TemporaryDirectory(prefix="graphrewrite-") as folder:
         entries = list({call.entry.name: call.entry for call in calls}.values())
         stage = Stage("the model", on_disk(model, Path(folder, "model")), entries)
-        if reason := _why_not_run(stage):
+        if reason := why_not_run(stage):
             if missing := next(filter(None, (call.missing for call in calls)), None):
                 raise UsageError(f"Give feeds for '{missing[0]}'. None can be generated: {reason}.")
             ctx.warn(f"The warm-up requests are untested: {reason}.")
@@ -114,15 +113,6 @@ def completed_calls(model: Model, calls: list[WarmupCall], ctx: Context) -> list
             finally:
                 worker.release()
     return calls
-
-
-def _why_not_run(stage: Stage) -> str | None:
-    for node in stage.whole.nodes:
-        if not is_registered(node):
-            return f"the op {node.op} is not part of the installed TensorFlow"
-    if any(safety.refusals([stage])):
-        return "the model reaches outside its folder or process, so it is not run"
-    return None
 
 
 def _with_generated_inputs(

@@ -18,6 +18,7 @@ from graphrewrite.loaders.text import read_text
 from graphrewrite.passes.serving._endpoints import find_key, update_endpoint
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
+from graphrewrite.transforms.warmup.retry import retries_warmup
 
 _KEYS = ("top_scores", "top_indices", "top_labels")
 
@@ -44,6 +45,7 @@ class AddTopK(ModelPass):
     k: int
     labels: str | os.PathLike[str] | Sequence[str] | None = None
 
+    @retries_warmup
     def run(self, model: Model, ctx: Context) -> None:
         if self.k < 1:
             raise UsageError(f"k must be at least 1, not {self.k}.")

@@ -108,6 +108,28 @@ def test_what_cannot_follow_is_dropped(source):
     assert "is dropped" in str(report) and "takes float32[5,4], not float32[2,4]" in str(report)
 
 
+@pytest.mark.parametrize(
+    "passes",
+    ["append(model='{head}')", "bind_inputs(values={{'size': 3}})", "add_top_k(output='y', k=4)"],
+)
+def test_a_request_that_fits_but_now_fails_is_dropped(passes, tmp_path):
+    def first(x, size):
+        return {"y": x + tf.reduce_sum(tf.ones([5 - size]) * tf.ones([5 - tf.size(x)]))}
+
+    def head(x):
+        return {"y": tf.gather(x, 3)}
+
+    vector = tf.TensorSpec([None], name="x")
+    source = export(tmp_path / "in", first, vector, tf.TensorSpec([], tf.int32, "size"))
+    short, long = (predict("", {"x": np.ones(n, "f"), "size": n}) for n in (1, 4))
+    write_warmup(source, [short, long])
+    result, report = rewritten(source, passes.format(head=export(tmp_path / "head", head, vector)))
+    assert [len(tf.make_ndarray(log.predict_log.request.inputs["x"])) for log in logs(result)] == [
+        4
+    ]
+    assert "loses 1 of its 2 requests, since a request now fails" in str(report)
+
+
 def test_classify_requests(tmp_path):
     def classify(inputs):
         features = {"a": tf.io.FixedLenFeature([2], tf.float32)}

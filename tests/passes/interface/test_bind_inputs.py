@@ -74,3 +74,11 @@ def test_a_tensor_that_another_signature_computes_is_refused(tf1):
         gr.run(gr.from_proto(meta), "set_input_shapes(shapes={'squared': [None, 4]})")
     with pytest.raises(UsageError, match="no input to the signature 'other'"):
         gr.run(gr.from_proto(meta), f"bind_inputs(values={{'squared': {A.tolist()}}})")
+
+
+def test_a_value_that_an_op_rejects_is_refused():
+    with tf.Graph().as_default() as graph:
+        k = tf.compat.v1.placeholder(tf.int32, [], "k")
+        tf.math.top_k(tf.compat.v1.placeholder(tf.float32, [4], "x"), k)
+    with pytest.raises(UsageError, match=r"TopKV2.*does not fit"):
+        gr.run(gr.from_proto(graph.as_graph_def()), "bind_inputs(values={'k': 5})")

@@ -145,3 +145,15 @@ def test_a_table_from_an_asset_works_in_the_part(tmp_path, out):
     source = export(tmp_path / "in", f, tf.TensorSpec([], tf.string, "x"), table=table)
     edit(source, "expose(outputs={'w': 'word'}),extract(inputs=['word'], outputs=['y'])", out)
     assert_answers(out, {"word": b"two"}, {"y": np.int64(1)})
+
+
+@pytest.mark.parametrize("binding", ["", ",bind_inputs(values={'times': 3.0})"])
+def test_the_shapes_that_followed_from_a_constant_go_with_it(binding, tmp_path, out):
+    def f(x):
+        times = tf.cast(tf.constant(2.0, name="times"), tf.int32)
+        return {"y": tf.reshape(tf.tile(x, [times]), [-1, 2])}
+
+    source = export(tmp_path / "in", f, tf.TensorSpec([2], name="x"))
+    edit(source, f"extract(inputs=['x', 'times'], outputs=['y']){binding}", out)
+    feeds = {"x": [1, 2]} if binding else {"x": [1, 2], "times": 3}
+    assert_answers(out, feeds, {"y": np.float32([[1, 2]] * 3)})

@@ -61,16 +61,16 @@ MIXED = {
 }
 
 
-def freed(function, n, shape=(4, 6), x=None):
+def freed(function, n, shape=(4, 6), x=None, passes="free_batch"):
     """Frees a graph, and asserts that each row is what a batch of copies of it gave."""
     source = graph_def(lambda: tf.identity(function(placeholder("x", shape=[n, *shape]), n), "y"))
-    model = assert_pass_contract(source, "free_batch", outputs="y")
+    model = assert_pass_contract(source, passes, outputs="y")
     x = normal(5, 4, 6) if x is None else x
     with graph_session(source) as session:
         alone = [session.run("y:0", {"x:0": [row] * n}) for row in x]
     with graph_session(model.to_proto()) as session:
         actual = session.run("y:0", {"x:0": x})
-    expected = np.stack([y[0] if y.shape[:1] == (n,) else y for y in alone])
+    expected = np.stack([y[0] for y in alone])
     assert_same_values(expected, actual, **CLOSE)
     return model
 
@@ -85,22 +85,47 @@ def test_sizes_are_rewritten_where_rows_stay_apart(name, n):
     assert not is_mapped(freed(APART[name], n))
 
 
-@pytest.mark.parametrize("n", [1, 2])
 @pytest.mark.parametrize("name", MIXED)
-def test_a_model_that_may_mix_rows_is_mapped(name, n):
-    assert is_mapped(freed(MIXED[name], n))
+def test_a_model_for_one_row_that_may_mix_rows_is_mapped(name):
+    assert is_mapped(freed(MIXED[name], 1))
 
 
-def test_a_constant_that_differs_by_row_is_not_repeated():
-    assert is_mapped(freed(lambda x, n: x + normal(n, 1, 6), 2))
+@pytest.mark.parametrize("function", [*MIXED.values(), lambda x, n: x + normal(n, 1, 6)])
+def test_a_model_for_more_rows_is_mapped_only_if_the_user_vouches_for_it(function):
+    with pytest.raises(gr.UsageError, match=r"'.+' may mix the rows.*`independent_rows=True`"):
+        freed(function, 2)
+    assert is_mapped(freed(function, 2, passes="free_batch(independent_rows=True)"))
 
 
 @pytest.mark.parametrize(
-    ("function", "needs_loop"),
-    [(lambda x, n: tf.squeeze(x, 0) @ normal(6, 2), False), (lambda x, n: tf.reduce_sum(x), True)],
+    "function",
+    [
+        lambda x, n: tf.squeeze(x, 0) @ normal(6, 2),
+        lambda x, n: tf.reduce_sum(x),
+        lambda x, n: tf.raw_ops.Shape(input=x),
+    ],
 )
-def test_an_output_without_the_batch_gains_an_axis(function, needs_loop):
-    assert is_mapped(freed(function, 1)) == needs_loop
+def test_an_output_without_the_batch_is_refused(function):
+    with pytest.raises(gr.UsageError, match=r"The output 'y' is .* would need a new one"):
+        freed(function, 1)
+
+
+@pytest.mark.parametrize("n", [1, 4])
+def test_a_batch_on_another_axis_stays_there(n):
+    source = graph_def(lambda: tf.transpose(placeholder("x", shape=[n, 4, 6]), [1, 0, 2], name="y"))
+    with graph_session(gr.rewrite(source, "free_batch", outputs="y")) as session:
+        x = normal(3, 4, 6)
+        np.testing.assert_array_equal(session.run("y:0", {"x:0": x}), x.transpose(1, 0, 2))
+
+
+def test_a_stateful_recurrent_layer_is_refused(tmp_path):
+    keras = pytest.importorskip("keras", minversion="3")
+    x = keras.Input([4, 6], batch_size=1, name="x")
+    keras.Model(x, keras.layers.SimpleRNN(3, stateful=True)(x)).export(
+        str(tmp_path / "in"), verbose=False, input_signature=[tf.TensorSpec([1, 4, 6], name="x")]
+    )
+    with pytest.raises(gr.UsageError, match=r"AssignVariableOp '.+' updates '.+' from the batch"):
+        gr.run(gr.load(tmp_path / "in"), "free_batch")
 
 
 def test_other_free_sizes_stay_free():

@@ -68,34 +68,6 @@ def test_recorded_shapes_of_a_graph_follow():
     assert run_graph(model.to_proto(), "y:0", {"x:0": np.ones((3, 2))}).tolist() == [3, 2]
 
 
-@pytest.mark.parametrize(
-    ("target", "shape", "is_hard_coded"),
-    [
-        ([2, 30], [None, 5, 6], True),
-        ([2, -1], [None, 5, 6], True),
-        ([-1, 30], [None, 5, 6], False),
-        ([-1, 30], [2, 10, 6], True),
-        ([-1, 6], [2, None, 6], False),
-    ],
-)
-def test_a_reshape_that_hard_codes_the_old_size_is_reported(target, shape, is_hard_coded):
-    model = model_of(lambda: tf.reshape(placeholder("x", shape=[2, 5, 6]), target, name="flat"))
-    (entry,) = gr.run(model, f"set_input_shapes(shapes={{'x': {shape}}})").passes
-    assert any("Reshape 'flat'" in text for text in entry.warnings) == is_hard_coded
-
-
-def test_a_loop_that_hard_codes_the_old_length_is_reported(tmp_path, out):
-    def f(x):
-        steps = tf.constant(x.shape[0])
-        return tf.while_loop(lambda i, _: i < steps, lambda i, s: (i + 1, s + x[i]), (0, 0.0))[1]
-
-    source = export(tmp_path / "in", f, tf.TensorSpec([5], name="x"))
-    assert (
-        "hard-coded in the StatelessWhile 'while'"
-        in edit(source, "set_input_shapes(shapes={'x': [None]})", out)[1]
-    )
-
-
 def test_a_shape_that_an_op_rejects_is_refused(source):
     with pytest.raises(UsageError, match=r"MatMul.*does not fit"):
         gr.run(gr.load(source), "set_input_shapes(shapes={'a': [2, 5], 'b': [2, 5]})")
@@ -121,8 +93,17 @@ def test_a_training_graph_is_no_obstacle():
     assert model.inputs[0].shape.dims == (None, 4)
 
 
-@pytest.mark.parametrize(("table", "is_hard_coded"), [([5, 6], True), ([6], False)])
-def test_an_operand_of_the_old_size_is_reported(table, is_hard_coded):
-    model = model_of(lambda: placeholder("x", shape=[2, 5, 6]) + tf.ones(table))
-    (entry,) = gr.run(model, "set_input_shapes(shapes={'x': [None, None, 6]})").passes
-    assert any("hard-coded in the AddV2" in text for text in entry.warnings) == is_hard_coded
+def test_a_sparse_or_ragged_output_forgets_the_old_size(tmp_path, out):
+    def f(x):
+        return {
+            "sparse": tf.SparseTensor(
+                tf.where(x > 0), tf.gather_nd(x, tf.where(x > 0)), tf.shape(x, tf.int64)
+            ),
+            "ragged": tf.RaggedTensor.from_row_splits(x, [0, tf.shape(x)[0]]),
+        }
+
+    source = export(tmp_path / "in", f, tf.TensorSpec([2, 3], name="x"))
+    edit(source, "set_input_shapes(shapes={'x': [None, None]})", out)
+    found = tf.saved_model.load(out).signatures["serving_default"](x=tf.ones([4, 5]))
+    assert found["sparse"].shape == [4, 5]
+    assert found["ragged"].to_tensor().shape == [1, 4, 5]

@@ -1,0 +1,1 @@
+"""Keeps the warm-up requests of a model working."""
