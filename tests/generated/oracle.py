@@ -17,6 +17,7 @@ ROUNDING = {"rtol": 1e-4, "atol": 1e-4}
 APPROXIMATION = {"rtol": 0.1, "atol": 0.2}  # Errors of 8-bit weights add up over the statements.
 FAILURES = (tf.errors.OpError, FileNotFoundError)  # The latter is "v2"'s NotFound.
 _ASKS_FOR_ONEDNN = os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1"
+_CONVOLUTIONS = ("Conv2D", "DepthwiseConv2dNative")
 _INPUT_ERROR = 1e-6
 _SAVED_AGAIN = "v2, wrapped and saved again"
 _REPEATS = 100
@@ -100,7 +101,7 @@ def expectations(model, source):
 
 def _expectations_of_layers(model, source):
     loader = "session" if model.proto is None else "cc"
-    choices = (True, False) if model.odd_calls else (False,)
+    choices = (True, False) if model.odd_calls and not _mangles_empty_batches(model) else (False,)
     ways = [Way(loader, soft, odd_calls=odd) for soft in (False, True) for odd in choices]
     expected = _first_that_runs(model, source, ways)
     ((plain, results),) = expected.items()
@@ -119,6 +120,13 @@ def _expectations_of_layers(model, source):
             loaders.assert_same_values(results[: len(found[way])], found[way], **ROUNDING)
             expected |= found
     return expected
+
+
+def _mangles_empty_batches(model):
+    """A convolution of oneDNN returns an empty input as it is, whatever shape it should have."""
+    bodies = [model.graph_def.node, *(each.node_def for each in model.graph_def.library.function)]
+    convolves = any(node.op in _CONVOLUTIONS for body in bodies for node in body)
+    return _ASKS_FOR_ONEDNN and convolves and "batch_of_one" not in model.recipe.traits
 
 
 def is_sensitive(model, source, way, results):
