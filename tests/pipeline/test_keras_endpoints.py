@@ -87,6 +87,19 @@ def test_the_method_answers_with_the_edit(name, folder, tmp_path):
     tf.nest.map_structure(np.testing.assert_allclose, actual, expected)
 
 
+def test_a_signature_that_is_not_a_twin_stays_as_it_was(folder, tmp_path):
+    archive, spec = keras.export.ExportArchive(), [tf.TensorSpec([None, 2], name="a")]
+    archive.add_endpoint("first", lambda a: a + 1, spec)
+    archive.add_endpoint("second", lambda a: a - 1, spec)
+    archive.write_out(str(folder / "archive"))
+
+    loaded = tf.saved_model.load(
+        edited(folder / "archive", "prepend(model='@half')", tmp_path / "out")
+    )
+
+    np.testing.assert_allclose([loaded.first(A), loaded.second(A)], [A / 2 + 1, A - 1])
+
+
 def test_both_signatures_and_a_second_command_get_the_join(folder, tmp_path):
     first = edited(folder / "pair", "prepend(model='@half')", folder / "first")
     result = edited(first, "append(model='@half')", tmp_path / "out")

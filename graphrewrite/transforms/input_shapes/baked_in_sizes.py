@@ -93,6 +93,6 @@ def _refusal(sizes: Sequence[BakedInSize]) -> str:
         "Say with `constants` whether each is to 'follow' the new size or to 'keep' its value, as "
         f"in constants={example}, or give one of those words for all."
     )
-    if any(size.axis.position == 0 and not size.follow for size in sizes):
-        advice += " For a batch size, use free_batch."
+    if not all(size.follow for size in sizes):
+        advice += " If it is the batch size that changes, use free_batch."
     return "\n".join(["These constants may have been computed from an old size:", *lines, advice])

@@ -198,3 +198,14 @@ def test_a_meta_graph_is_edited_like_a_saved_model(tf1):
     assert {k: list(s.inputs) for k, s in model.to_proto().signature_def.items()} == {
         "other": ["d"]
     }
+
+
+def test_a_join_checks_a_size_that_only_the_second_model_fixes(tmp_path, out):
+    flatten = lambda x: {"y": tf.reshape(x, [1, -1])}  # noqa: E731
+    second = export(tmp_path / "second", flatten, tf.TensorSpec([1, 4], name="x"))
+    first = export(tmp_path / "first", lambda x: {"y": -x}, tf.TensorSpec([None, 4], name="x"))
+    edit(first, f"append(model='{second}')", out)
+
+    assert_answers(out, {"x": A[:1]}, {"y": -A[:1]})
+    with pytest.raises(tf.errors.InvalidArgumentError, match="not compatible"):
+        assert_answers(out, {"x": A}, {})
