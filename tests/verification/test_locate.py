@@ -106,6 +106,15 @@ def test_in_a_loop_the_earliest_step_counts(is_tf1):
     assert found.max_absolute_error == pytest.approx(0.5)
 
 
+@pytest.mark.parametrize("is_tf1", [False, True])
+def test_the_steps_of_a_loop_are_collected_in_a_list(is_tf1):
+    def build(op):
+        return v1.map_fn(lambda row: op(row) + 1, placeholder())
+
+    found = located(build, tf.sin, tf.cos, tf1_control_flow=is_tf1)
+    assert (found.op, found.op_in_b) == ("Sin", "Cos")
+
+
 def test_a_branch_that_only_some_inputs_take():
     def build(op):
         x = placeholder()

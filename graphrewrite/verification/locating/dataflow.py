@@ -17,6 +17,11 @@ from graphrewrite.ir.types import op_families
 _FORWARDERS = (
     op_families.PASS_THROUGH | op_families.V1_ROUTERS | {"IdentityN", op_families.ARGUMENT}
 )
+# They give what comes in by one of several ways, or the zero that orders the ops on a TensorArray.
+_COMPUTING_NOTHING = op_families.V1_CONTROL_FLOW | {
+    op_families.ARGUMENT,
+    *(f"TensorArray{op}{v}" for op in ("", "Write", "Scatter", "Split") for v in ("V2", "V3")),
+}
 
 
 class Dataflow:
@@ -41,7 +46,9 @@ class Dataflow:
             if address.value.node.op not in op_families.SHAPE_ONLY_READERS:
                 for source in self.sources(address):
                     readers[source].append(address)
-        varying = reachable(self._fed, readers.__getitem__)
+        # Without inputs, it is the variables that vary.
+        variables = (each for each in self.addresses if each.value.node.op in op_families.VARIABLES)
+        varying = reachable(self._fed or variables, readers.__getitem__)
         computed = (each for each in self.addresses if each in varying and self._is_computed(each))
         return sorted(computed, key=self._order)
 
@@ -94,8 +101,8 @@ class Dataflow:
         return may_forward and len(self.sources(address)) == 1
 
     def _is_computed(self, address: Address) -> bool:
-        is_argument = address.value.node.op == op_families.ARGUMENT
-        return not (is_argument or self._is_forwarded(address) or why_unobservable(address))
+        is_idle = address.value.node.op in _COMPUTING_NOTHING
+        return not (is_idle or self._is_forwarded(address) or why_unobservable(address))
 
     def _order(self, address: Address) -> tuple[float, ...]:
         """Producers first. The outputs of a call come after all that is inside it."""

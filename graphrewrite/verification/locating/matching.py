@@ -37,6 +37,7 @@ class Suspects:
         self.is_equal = functools.cache(self._is_equal)
         found = self.before(ours.output)
         self.in_order = [each for each in ours.values if each in found and not self.is_equal(each)]
+        self._first = {e for e in self.in_order if all(map(self.is_equal, ours.operands(e)))}
 
     def before(self, address: Address) -> Collection[Address]:
         """A tensor and those that it is computed from, back to the nearest equal ones."""
@@ -50,22 +51,18 @@ class Suspects:
         if namesake and others.is_equal(namesake):
             namesake = None
         # A name such as `mul_3` may have moved on to another node, so it is not trusted alone.
-        if namesake and others._has_equal_operands(namesake):
+        if namesake in others._first:
             return namesake
         series, values = self.trace.values[address], self._theirs.values
         alike = (each for each in others.in_order if _are_alike(series, values[each]))
         distances = {each: _distance(series[-1], values[each][-1]) for each in alike}
-        is_first = self._has_equal_operands(address)
         for other in sorted(distances, key=lambda each: (distances[each], each != namesake)):
-            is_same_op = is_first and other.value.node.op == address.value.node.op
+            are_first = address in self._first and other in others._first
             if distances[other] < _MAX_DISTANCE or (
-                is_same_op and others._has_equal_operands(other)
+                are_first and _have_the_same_role(address, other)
             ):
                 return other
         return namesake
-
-    def _has_equal_operands(self, address: Address) -> bool:
-        return all(map(self.is_equal, self.trace.operands(address)))
 
     def _is_equal(self, address: Address) -> bool:
         ours, theirs, tolerance = self.trace, self._theirs, self._tolerance
@@ -141,6 +138,12 @@ def _agree(x: Array, y: Array, tolerance: Tolerance) -> bool:
         if np.abs(p - q).max() > np.abs(p).max() / 2 > 0:
             return False
     return compare([x], [y], tolerance).mismatch is None
+
+
+def _have_the_same_role(ours: Address, theirs: Address) -> bool:
+    """Whether the same op computes both, or the same ops read them."""
+    readers_a, readers_b = ({n.op for n in each.value.consumers} for each in (ours, theirs))
+    return ours.value.node.op == theirs.value.node.op or readers_a == readers_b
 
 
 def _are_alike(ours: Sequence[Array], theirs: Sequence[Array]) -> bool:
