@@ -1,13 +1,18 @@
-from . import passes
+from . import formulas, ops, passes
+from .analysis.algebra.formulas import Match
+from .analysis.aliases import Aliases
+from .analysis.shapes.axes import Axes
 from .api import rewrite, run
 from .commands.measuring import bench, profile, tune
 from .commands.viewing import diff, draw, inspect
-from .errors import EditError, Error, ModelError, ModelWarning, PassError, UsageError
+from .errors import Declined, EditError, Error, ModelError, ModelWarning, PassError, UsageError
 from .execution.observing.observe import observe
 from .ir.core.builder import Builder
 from .ir.core.calls import Call, CallKind
+from .ir.core.dims import Dim
 from .ir.core.function import Function
 from .ir.core.graph import Graph
+from .ir.core.linear import Linear
 from .ir.core.node import Node
 from .ir.core.traversal import ancestors
 from .ir.core.value import Value
@@ -19,10 +24,11 @@ from .ir.types.shapes import Shape
 from .ir.types.tensors import Tensor
 from .loaders.loading import from_proto, load
 from .loaders.objects import from_object
-from .pipeline.base import GraphPass, ModelPass, Preset, UntilStable
+from .pipeline.base import GraphPass, Guarantee, ModelPass, Preset, UntilStable
 from .pipeline.context import Context
 from .pipeline.report import Report
 from .pipeline.rules import Rules, rule
+from .pipeline.siblings import siblings
 from .reduction.reduce import Reduction, reduce
 from .targets.check import Check, check
 from .targets.convert import Conversion, convert
@@ -33,6 +39,8 @@ from .writers.saving import save
 __version__: str
 
 __all__ = [
+    "Aliases",
+    "Axes",
     "Builder",
     "Call",
     "CallKind",
@@ -40,12 +48,17 @@ __all__ = [
     "Context",
     "Conversion",
     "DType",
+    "Declined",
+    "Dim",
     "EditError",
     "Error",
     "Function",
     "FunctionRef",
     "Graph",
     "GraphPass",
+    "Guarantee",
+    "Linear",
+    "Match",
     "Model",
     "ModelError",
     "ModelPass",
@@ -69,11 +82,13 @@ __all__ = [
     "convert",
     "diff",
     "draw",
+    "formulas",
     "from_object",
     "from_proto",
     "inspect",
     "load",
     "observe",
+    "ops",
     "passes",
     "profile",
     "reduce",
@@ -81,6 +96,7 @@ __all__ = [
     "rule",
     "run",
     "save",
+    "siblings",
     "tune",
     "verify",
 ]

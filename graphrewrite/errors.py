@@ -46,6 +46,13 @@ class EditError(Error):
     kind = "edit"
 
 
+class Declined(EditError):
+    """A rewrite does not suit a candidate. The message is the reason, for the report.
+
+    `Context.require` raises it. Catch it only to try something else with the same candidate.
+    """
+
+
 class PassError(Error):
     """A pass failed, and may have left its model half rewritten."""
 

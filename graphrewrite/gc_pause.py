@@ -18,6 +18,7 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         if gc.get_count()[0] > _MANY_OBJECTS and not gc.get_freeze_count():
-            gc.freeze()  # There and back again moves them to the oldest generation unvisited.
+            # Freezing and unfreezing moves all objects to the oldest generation unscanned.
+            gc.freeze()
             gc.unfreeze()
         gc.enable()

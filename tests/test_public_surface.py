@@ -5,6 +5,7 @@ A line may be added to that file. One that changes or goes breaks somebody's pro
 
 import dataclasses
 import enum
+import functools
 import importlib
 import inspect
 import json
@@ -59,14 +60,14 @@ def members(cls):
     inherited = vars(Module) if cls is gr.Model else {}
     for name, member in sorted({**inherited, **vars(cls)}.items()):
         is_public = name in PROTOCOLS or not name.startswith("_")
-        if isinstance(member, property) and is_public:
-            yield f".{name}{' (settable)' if member.fset else ''}"
+        if isinstance(member, property | functools.cached_property) and is_public:
+            yield f".{name}{' (settable)' if getattr(member, 'fset', None) else ''}"
         elif inspect.isroutine(member) and is_public:
             yield f".{name}{parameters(getattr(cls, name))}"
 
 
 def python_lines():
-    exported = [(m, name) for m in (gr, testing) for name in sorted(m.__all__)]
+    exported = [(m, name) for m in (gr, gr.formulas, testing) for name in sorted(m.__all__)]
     for module, name in exported:
         item = getattr(module, name)
         yield f"{module.__name__}.{name}{parameters(item) if inspect.isfunction(item) else ''}"

@@ -16,7 +16,7 @@ import textwrap
 from pathlib import Path
 
 import graphrewrite as gr
-from graphrewrite import testing
+from graphrewrite import formulas, testing
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "api.md"
 INTRODUCTION = """\
@@ -24,9 +24,9 @@ INTRODUCTION = """\
 
 # API reference
 
-Every public name of `graphrewrite` and `graphrewrite.testing`. [The Python library](python.md) and
-[Writing passes](writing-passes.md) introduce them. The classes in `graphrewrite.passes` are in
-[Passes](passes.md).
+Every public name of `graphrewrite`, `graphrewrite.formulas` and `graphrewrite.testing`.
+[The Python library](python.md) and [Writing passes](writing-passes.md) introduce them.
+The classes in `graphrewrite.passes` are in [Passes](passes.md).
 """
 # Users make these themselves. The other classes are subclassed, or only handed to them.
 CONSTRUCTED = (gr.Builder, gr.FunctionRef, gr.Rules, gr.Shape, gr.Tensor, gr.UntilStable)
@@ -97,6 +97,7 @@ def public_members(cls, documented=()):
 def exported():
     items = {name: getattr(gr, name) for name in gr.__all__}
     items |= {f"testing.{name}": getattr(testing, name) for name in testing.__all__}
+    items |= {f"formulas.{name}": getattr(formulas, name) for name in formulas.__all__}
     return {name: item for name, item in sorted(items.items()) if callable(item) and is_ours(item)}
 
 

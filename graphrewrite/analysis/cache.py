@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from graphrewrite.analysis.effects import Effects
-from graphrewrite.analysis.shapes import Shapes
+from graphrewrite.analysis.shapes.dims import Dims
+from graphrewrite.analysis.shapes.inference import Shapes
 from graphrewrite.ir.core.module import watch
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.journal import Changes
@@ -15,15 +16,20 @@ class Analyses:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._shapes: dict[bool, tuple[Shapes, Changes[Node]]] = {}
+        self._dims: dict[bool, tuple[Dims, Changes[Node]]] = {}
 
     def shapes(self, *, trust_batch_size: bool = False) -> Shapes:
-        shapes, changes = self._shapes.get(trust_batch_size, (None, None))
-        if shapes is None or changes:
-            if shapes is None or changes is None or not shapes.follow(changes):
-                shapes = Shapes(self._model, trust_batch_size=trust_batch_size)
-            self._shapes[trust_batch_size] = shapes, watch(self._model)
-        return shapes
+        return self.dims(trust_batch_size=trust_batch_size).shapes
+
+    def dims(self, *, trust_batch_size: bool = False) -> Dims:
+        dims, changes = self._dims.get(trust_batch_size, (None, None))
+        if dims is None or changes:
+            if dims and changes and dims.shapes.follow(changes):
+                dims.follow(changes)
+            else:
+                dims = Dims(Shapes(self._model, trust_batch_size=trust_batch_size))
+            self._dims[trust_batch_size] = dims, watch(self._model)
+        return dims
 
     def effects(self) -> Effects:
         return Effects.of(self._model)

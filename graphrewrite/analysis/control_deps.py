@@ -5,15 +5,15 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterable
 
+from graphrewrite import ops
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.state import only_names_state
 from graphrewrite.ir.core.node import Node, producers
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.op_families import ARGUMENT
+from graphrewrite.ops import ARGUMENT
 
 # These may forward a resource handle without using it.
-_INERT = op_families.PLACEHOLDERS | {ARGUMENT, "Identity", "IdentityN"}
+_INERT = ops.PLACEHOLDERS | {ARGUMENT, "Identity", "IdentityN"}
 
 
 class Dependency(enum.IntEnum):
@@ -42,7 +42,7 @@ class ControlDeps:
                 known[current] = max([self._own(current), *before])
             elif current not in known:
                 known[current] = Dependency.CONTROL_FLOW  # Also the verdict on any cycle.
-                if current.op not in op_families.V1_CONTROL_FLOW:
+                if current.op not in ops.V1_CONTROL_FLOW:
                     pending.append((current, True))
                     pending += [(producer, False) for producer in producers(current)]
         return known[node]

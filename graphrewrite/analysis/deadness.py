@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from graphrewrite import ops
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node, producers
 from graphrewrite.ir.core.traversal import sort_nodes
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import Tensor
 
@@ -32,20 +32,20 @@ class Deadness:
         """A dead part of a loop that does run. TensorFlow builds no such loop."""
         in_dead_loop: set[Node] = set()
         for node in self.dead:
-            if node.op in op_families.ENTERS or not in_dead_loop.isdisjoint(producers(node)):
+            if node.op in ops.ENTERS or not in_dead_loop.isdisjoint(producers(node)):
                 in_dead_loop.add(node)
-            elif node.op in op_families.EXITS or node.op in op_families.NEXT_ITERATIONS:
+            elif node.op in ops.EXITS or node.op in ops.NEXT_ITERATIONS:
                 return node
-            if node.op in op_families.ENTERS | op_families.NEXT_ITERATIONS:
-                if any(c.op in op_families.MERGES and c not in self.dead for c in node.consumers):
+            if node.op in ops.ENTERS | ops.NEXT_ITERATIONS:
+                if any(c.op in ops.MERGES and c not in self.dead for c in node.consumers):
                     return node
-            elif node.op in op_families.MERGES and not all(map(self.is_dead, node.inputs)):
+            elif node.op in ops.MERGES and not all(map(self.is_dead, node.inputs)):
                 return node
         return None
 
     def _visit(self, node: Node) -> None:
         op, inputs = node.op, node.inputs
-        if op in op_families.MERGES:
+        if op in ops.MERGES:
             self._visit_merge(node)
         elif op == "ControlTrigger":
             return
@@ -53,17 +53,15 @@ class Deadness:
             self.dead[node] = None
         elif op == "Const" and node.outputs and (tensor := node.outputs[0].constant):
             self._constants[node.outputs[0]] = tensor
-        elif op in op_families.SWITCHES and len(inputs) == 2:
+        elif op in ops.SWITCHES and len(inputs) == 2:
             if (port := self._chosen_port(node)) is not None:
                 self.live_port[node] = port
             self._forward(inputs[0], *node.outputs)
-        elif op in op_families.ENTERS | op_families.IDENTITIES and inputs:
+        elif op in ops.ENTERS | ops.IDENTITIES and inputs:
             self._forward(inputs[0], *node.outputs)
 
     def _visit_merge(self, merge: Node) -> None:
-        entries = [
-            value for value in merge.inputs if value.node.op not in op_families.NEXT_ITERATIONS
-        ]
+        entries = [value for value in merge.inputs if value.node.op not in ops.NEXT_ITERATIONS]
         if entries and all(map(self.is_dead, entries)):
             self.dead[merge] = None
         elif len(live := [value for value in merge.inputs if not self.is_dead(value)]) == 1:

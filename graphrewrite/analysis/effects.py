@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from graphrewrite import ops
 from graphrewrite.ir.core.calls import Call
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.module import Module
@@ -9,11 +10,10 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import is_handle
 from graphrewrite.ir.query.node_facts import cached_analysis, is_pure_op, writes_in_place
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
 
-_READS = op_families.VARIABLE_READS | op_families.TABLE_READS | {"RestoreV2", "DeviceIndex"}
-_ROUTES_VALUES = op_families.PLACEHOLDERS | op_families.V1_CONTROL_FLOW | {"Identity", "FakeParam"}
+_READS = ops.VARIABLE_READS | ops.TABLE_READS | {"RestoreV2", "DeviceIndex"}
+_ROUTES_VALUES = ops.PLACEHOLDERS | ops.V1_CONTROL_FLOW | {"Identity", "FakeParam"}
 
 
 class Effects:
@@ -57,7 +57,7 @@ class Effects:
         if call := Call.of(node):
             return not _takes_state(node) and all(self._pure[f] for f in call.functions)
         # A function's own conditionals and loops begin and end inside it.
-        return node.is_pure or (node.op in op_families.V1_CONTROL_FLOW and not _takes_state(node))
+        return node.is_pure or (node.op in ops.V1_CONTROL_FLOW and not _takes_state(node))
 
     def _siblings_are_stateless(self, function: Function) -> bool:
         interface = function.attrs[API_IMPLEMENTS]
@@ -79,7 +79,7 @@ def loose_effects(function: Function, effects: Effects) -> list[Node]:
 
 def may_write(node: Node, effects: Effects) -> bool:
     """Whether `node` may have a side effect other than reading state."""
-    is_state = node.op in op_families.VARIABLES or node.op in op_families.IMMUTABLE_TABLES
+    is_state = node.op in ops.VARIABLES or node.op in ops.IMMUTABLE_TABLES
     only_reads = _only_reads(node) or node.op in ("RefIdentity", "ControlTrigger")
     only_reads |= is_pure_op(node) and not writes_in_place(node)
     return not (is_state or only_reads or effects.is_free_of_effects(node))
@@ -88,7 +88,7 @@ def may_write(node: Node, effects: Effects) -> bool:
 def accesses_state(node: Node) -> bool:
     """Whether `node` reads or writes through a handle, so that it matters when it runs."""
     is_alias = node.op == "Identity" and not any(value.is_ref for value in node.inputs)
-    return _takes_state(node) and not (is_alias or node.op in op_families.V1_CONTROL_FLOW)
+    return _takes_state(node) and not (is_alias or node.op in ops.V1_CONTROL_FLOW)
 
 
 def _takes_state(node: Node) -> bool:

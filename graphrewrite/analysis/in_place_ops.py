@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from graphrewrite import ops
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.node_facts import writes_in_place
-from graphrewrite.ir.types import op_families
 
 # An assignment to a resource variable leaves alone the memory that has been read from it.
-_REF_VARIABLES = op_families.REF_VARIABLES | {"TemporaryVariable"}
+_REF_VARIABLES = ops.REF_VARIABLES | {"TemporaryVariable"}
 
 
 def needs_its_copies(model: Model) -> bool:

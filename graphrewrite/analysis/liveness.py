@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from graphrewrite import ops
 from graphrewrite.analysis.effects import Effects, loose_effects
 from graphrewrite.analysis.state import identity_of, makes_handle, state_touched_by
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node, producers
 from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.types import op_families
 
-_INITIALIZERS = op_families.TABLE_INITIALIZERS | {"InitializeTableFromDataset", "MakeIterator"}
+_INITIALIZERS = ops.TABLE_INITIALIZERS | {"InitializeTableFromDataset", "MakeIterator"}
 
 
 def live_nodes(graph: Graph, effects: Effects) -> dict[Node, None]:
@@ -46,7 +46,7 @@ def needed_by(roots: Iterable[Node]) -> dict[Node, None]:
 def _with_initializers(graph: Graph, live: dict[Node, None]) -> dict[Node, None]:
     """A bare graph has nowhere to name its initializers, so they are recognized by their ops."""
     candidates = [*graph.find(*_INITIALIZERS)]
-    if assignments := [*graph.find(*op_families.ASSIGNMENTS)]:
+    if assignments := [*graph.find(*ops.ASSIGNMENTS)]:
         fed = ancestors(graph.find("Placeholder"), lambda node: node.consumers)
         candidates += [node for node in assignments if node not in fed]
     by_state: dict[object, list[Node]] = {}

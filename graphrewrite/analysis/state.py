@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 
+from graphrewrite import ops
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import is_handle
 from graphrewrite.ir.saved_model.resources import resource_id
-from graphrewrite.ir.types import op_families
 
 
 def identity_of(node: Node) -> Hashable:
@@ -22,7 +22,7 @@ def makes_handle(node: Node) -> bool:
 
 def only_names_state(node: Node) -> bool:
     """Whether `node` just gives a handle to a variable or a table, the same in every run."""
-    return not node.inputs and (node.op in op_families.VARIABLES or node.op in op_families.TABLES)
+    return not node.inputs and (node.op in ops.VARIABLES or node.op in ops.TABLES)
 
 
 def state_touched_by(node: Node) -> list[Node]:

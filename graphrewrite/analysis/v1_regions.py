@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TypeAlias
 
+from graphrewrite import ops
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types import op_families
 
 Region: TypeAlias = str | tuple[Value, int]
 """A loop's frame name, or a predicate with the side of the Switch that was taken."""
@@ -34,26 +34,26 @@ class V1Regions:
     def _of(self, value: Value) -> frozenset[Region]:
         node = value.node
         around = self._around.get(node, frozenset())
-        if node.op in op_families.SWITCHES and len(node.inputs) == 2:
+        if node.op in ops.SWITCHES and len(node.inputs) == 2:
             return around | {(node.inputs[1], value.index)}
         return around
 
     def _enclosing(self, node: Node) -> frozenset[Region]:
-        found = [self._of(v) for v in node.inputs if v.node.op not in op_families.NEXT_ITERATIONS]
-        if node.op in op_families.MERGES:
+        found = [self._of(v) for v in node.inputs if v.node.op not in ops.NEXT_ITERATIONS]
+        if node.op in ops.MERGES:
             return frozenset.intersection(*found) if found else frozenset()
-        if node.op in op_families.EXITS and node.inputs:
+        if node.op in ops.EXITS and node.inputs:
             return self._around_loop(node)
         found += [self._around.get(control, frozenset()) for control in node.control_inputs]
-        if node.op in op_families.ENTERS:
+        if node.op in ops.ENTERS:
             found.append(frozenset([str(node.attrs.get("frame_name"))]))
         return found[0] if len(found) == 1 else frozenset().union(*found)
 
     def _around_loop(self, exit_node: Node) -> frozenset[Region]:
         """A loop variable goes Enter, Merge, Switch, Exit, and leaves where it came in."""
         node, seen = exit_node, set()
-        while node.op not in op_families.ENTERS and node not in seen:
+        while node.op not in ops.ENTERS and node not in seen:
             seen.add(node)
-            sources = (v.node for v in node.inputs if v.node.op not in op_families.NEXT_ITERATIONS)
+            sources = (v.node for v in node.inputs if v.node.op not in ops.NEXT_ITERATIONS)
             node = next(sources, node)
         return self._around.get(node, frozenset()) - {str(node.attrs.get("frame_name"))}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Hashable, Iterator
 from dataclasses import dataclass, field
 
+from graphrewrite import ops
 from graphrewrite.analysis.state import identity_of
 from graphrewrite.ir.core.calls import Call, CallKind, type_mismatch
 from graphrewrite.ir.core.function import Function
@@ -12,12 +13,11 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.node_facts import is_fetched, needs_reference
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
-from graphrewrite.ir.types.op_families import ARGUMENT, RESULT
+from graphrewrite.ops import ARGUMENT, RESULT
 
-READERS = op_families.VARIABLE_READS | {"IsVariableInitialized", "DisableCopyOnRead"}
-_PASS_HANDLES_ON = op_families.V1_ROUTERS | op_families.MERGES | op_families.IDENTITIES
+READERS = ops.VARIABLE_READS | {"IsVariableInitialized", "DisableCopyOnRead"}
+_PASS_HANDLES_ON = ops.V1_ROUTERS | ops.MERGES | ops.IDENTITIES
 
 
 @dataclass
@@ -41,9 +41,7 @@ def find_webs(model: Model, ignored: Container[Node] = ()) -> list[Web]:
 
 class _Tracer:
     def __init__(self, model: Model, ignored: Container[Node]) -> None:
-        self.variables = [
-            node for graph in model.graphs for node in graph.find(*op_families.VARIABLES)
-        ]
+        self.variables = [node for graph in model.graphs for node in graph.find(*ops.VARIABLES)]
         self._ignored = ignored
         self._aliases: dict[Hashable, list[Node]] = {}
         for node in self.variables:
@@ -75,7 +73,7 @@ class _Tracer:
 
     def _upstream(self, value: Value) -> Iterator[Value]:
         node = value.node
-        if node.op in op_families.VARIABLES:
+        if node.op in ops.VARIABLES:
             self._web.variables.append(node)
             yield from (alias.outputs[0] for alias in self._aliases.pop(identity_of(node), ()))
             return
@@ -92,7 +90,7 @@ class _Tracer:
         elif node.op == "IdentityN":
             yield self._ends(node)[0][value.index]
         elif node.op in _PASS_HANDLES_ON:
-            yield from node.inputs if node.op in op_families.MERGES else node.inputs[:1]
+            yield from node.inputs if node.op in ops.MERGES else node.inputs[:1]
         else:
             self._block(f"it shares a path with a handle from the {node.op} '{node.name}'")
 
@@ -117,8 +115,8 @@ class _Tracer:
                     yield self._ends(node)[1][slot]
             elif node.op == "IdentityN":
                 yield self._ends(node)[1][slot]
-            elif node.op in _PASS_HANDLES_ON and (slot == 0 or node.op in op_families.MERGES):
-                yield from node.outputs[:1] if node.op in op_families.MERGES else node.outputs
+            elif node.op in _PASS_HANDLES_ON and (slot == 0 or node.op in ops.MERGES):
+                yield from node.outputs[:1] if node.op in ops.MERGES else node.outputs
             else:
                 is_write = any(word in node.op for word in ("Assign", "Apply", "Scatter"))
                 verb = "writes it" if is_write else "takes its handle"

@@ -11,7 +11,7 @@ from graphrewrite.cli import common, terminal
 from graphrewrite.cli.common import Exit
 from graphrewrite.errors import ModelError, PassBug, PassError
 from graphrewrite.ir.model import Model
-from graphrewrite.passes.external.graph_transforms import Transform, parse_transforms
+from graphrewrite.passes.graph_transforms.recipes import Transform, parse_transforms
 from graphrewrite.pipeline.base import Step
 from graphrewrite.pipeline.report import Report
 from graphrewrite.pipeline.runner import run_pipeline

@@ -8,8 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from graphrewrite import ops
 from graphrewrite.errors import EditError, ModelError, suggestion
-from graphrewrite.ir.core.copy_nodes import copy_nodes
+from graphrewrite.ir.core.edits.copy_nodes import copy_nodes
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.module import Module, flush
 from graphrewrite.ir.core.node import Node
@@ -41,7 +42,6 @@ from graphrewrite.ir.saved_model.restore_spec import (
 )
 from graphrewrite.ir.serde.check_loading import checkpoint_problems
 from graphrewrite.ir.serde.serialize import check_writable
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import API_IMPLEMENTS, OUTPUT_SHAPES
 from graphrewrite.ir.types.names import legal_name
 from graphrewrite.ir.types.shapes import Shape, are_compatible
@@ -151,7 +151,7 @@ def _stored_state(other: Module, nodes: list[Node]) -> dict[Value, list[Tensor]]
         resource_id(resource): value
         for node in reversed(nodes)
         for value in node.outputs
-        if (resource := node if node.op in op_families.REF_VARIABLES else new_resource(value))
+        if (resource := node if node.op in ops.REF_VARIABLES else new_resource(value))
     }
     state = {}
     for key in dict.fromkeys([*handles, *(resource_id(u.resource) for u in resource_uses(nodes))]):
@@ -223,8 +223,8 @@ def _import_functions(model: Module, other: Module, nodes: list[Node], scope: st
 def _separate_state(node: Node, scope: str) -> None:
     stored = node._proto.attr
     name = node.attrs.get("shared_name")
-    is_shared = name or node.op in op_families.VARIABLES or node.attrs.get("use_node_name_sharing")
-    if isinstance(name, str) and is_shared and name != op_families.ANONYMOUS_VARIABLE:
+    is_shared = name or node.op in ops.VARIABLES or node.attrs.get("use_node_name_sharing")
+    if isinstance(name, str) and is_shared and name != ops.ANONYMOUS_VARIABLE:
         shared_name = f"{scope}/{resource_id(node).name}"
         stored["shared_name"].s = shared_name.encode(errors="surrogateescape")
     for attr in (attr for attr in _CLUSTER_NAMES if attr in stored):

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Mapping, Sequence
-from types import MappingProxyType, ModuleType
+from types import MappingProxyType
 from typing import Any, cast
 
 from graphrewrite.errors import UsageError
@@ -146,19 +145,18 @@ class Model(Module):
 
     def to_callable(self, signature: str = "serving_default") -> Callable[..., Mapping[str, Any]]:
         """A signature as a function, with the model as it is now. Its keys are the keywords."""
-        return _built_on_top("execution.callables").SignatureFunction(self, signature)
+        from graphrewrite.execution.callables import SignatureFunction
+
+        return SignatureFunction(self, signature)
 
     def _repr_html_(self) -> str:
-        return _built_on_top("views.results").model_html(self)
+        from graphrewrite.views.results import model_html
+
+        return model_html(self)
 
     def _original(self) -> Model:
         index, reread = self._meta_graph_index, self._reread
         return Model(reread(), reread=reread, source=self._loaded_from, meta_graph_index=index)
-
-
-def _built_on_top(module: str) -> ModuleType:
-    """For a method that is only shorthand for a higher layer, which this one does without."""
-    return importlib.import_module(f"graphrewrite.{module}")
 
 
 def require_model(given: object) -> None:

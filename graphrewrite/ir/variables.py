@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from graphrewrite import ops
 from graphrewrite.errors import EditError, ModelError
 from graphrewrite.ir.core.literals import as_tensor
 from graphrewrite.ir.core.module import Module
@@ -20,7 +21,6 @@ from graphrewrite.ir.saved_model.resources import (
     restore_steps,
 )
 from graphrewrite.ir.saved_model.restore_spec import RestoreSpec
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.types.tensors import Array, Tensor
@@ -80,7 +80,7 @@ def find_variables(model: Module) -> dict[str, Variable]:
     owners: dict[RestoreSpec, Node] = {}
     for steps in restore_steps(model).values():
         for step in steps:
-            if step.resource.op in op_families.VARIABLES and step.restored:
+            if step.resource.op in ops.VARIABLES and step.restored:
                 owners.setdefault(step.restored[0], step.resource)
     keys = objects.checkpoint_keys(model) if objects.object_graph_of(model) else {}
     for handle, object_id in Captures(model).handles.items() if keys else ():
@@ -101,4 +101,4 @@ def find_variables(model: Module) -> dict[str, Variable]:
 
 def _name(variable: Node) -> str:
     name = resource_id(variable).name
-    return variable.name if name in ("", op_families.ANONYMOUS_VARIABLE) else name
+    return variable.name if name in ("", ops.ANONYMOUS_VARIABLE) else name

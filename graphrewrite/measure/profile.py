@@ -8,13 +8,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from graphrewrite import progress
+from graphrewrite import ops, progress
 from graphrewrite.execution.options import Options
 from graphrewrite.execution.staging.copies import counterpart, reopened
 from graphrewrite.execution.staging.stage import Stage
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.types import attr_names, op_families
+from graphrewrite.ir.types import attr_names
 from graphrewrite.measure.calls import (
     Harness,
     blaming,
@@ -31,14 +31,14 @@ from graphrewrite.runtime.worker.profiling import NodeRun
 
 _NAME = "The model"
 _TRACE_SECONDS = 2.0
-_CONTROL_FLOW = op_families.WHILES | op_families.IFS | op_families.CASES
+_CONTROL_FLOW = ops.WHILES | ops.IFS | ops.CASES
 _GRAPH_START = "_SOURCE"
 # The executor handles these itself, so their time counts as time between kernels.
 _BOOKKEEPING = (
-    op_families.V1_CONTROL_FLOW
-    | op_families.CONSTANTS
-    | op_families.IDENTITIES
-    | {op_families.ARGUMENT, op_families.RESULT, "IdentityN", "NoOp", "VarHandleOp"}
+    ops.V1_CONTROL_FLOW
+    | ops.CONSTANTS
+    | ops.IDENTITIES
+    | {ops.ARGUMENT, ops.RESULT, "IdentityN", "NoOp", "VarHandleOp"}
 )
 # What inlining and lowering put in front of the names that a model's author chose.
 _ADDED_SCOPES = re.compile(
@@ -103,7 +103,7 @@ def profile(
 def _hides_its_kernels(node: Node) -> bool:
     if node.op in _CONTROL_FLOW:
         return not node.attrs.get(attr_names.LOWERED)
-    return node.op in op_families.PARTITIONED_CALLS and bool(node.attrs.get("executor_type"))
+    return node.op in ops.PARTITIONED_CALLS and bool(node.attrs.get("executor_type"))
 
 
 def _traceable_copy(stage: Stage, opaque: Iterable[Node], harness: Harness) -> Load:
@@ -121,7 +121,7 @@ def _kernels(call: Sequence[NodeRun], model: Model) -> list[NodeRun]:
     graph_starts = [run.start for run in call if run.name == _GRAPH_START]
     kernels = []
     for run in call:
-        if run.op in op_families.PARTITIONED_CALLS or run.op in model.functions:
+        if run.op in ops.PARTITIONED_CALLS or run.op in model.functions:
             first, last = (bisect.bisect(graph_starts, time) for time in (run.start, run.end))
             if first == last:
                 kernels.append(run._replace(op="XlaLaunch"))

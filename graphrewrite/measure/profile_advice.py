@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from graphrewrite import ops
 from graphrewrite.display import Advice
 from graphrewrite.execution.staging.scope import Scope
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.types import attr_names, op_families
+from graphrewrite.ir.types import attr_names
 from graphrewrite.loaders.loading import command_for
 from graphrewrite.measure.profile_results import Cost
 
@@ -48,7 +49,7 @@ def advise(model: Model, scope: Scope, ops: Sequence[Cost]) -> Iterator[Advice]:
 
 
 def _gains_from_serve(scope: Scope, kernels: dict[str, int]) -> Iterator[str]:
-    calls = scope.find(*op_families.PARTITIONED_CALLS)
+    calls = scope.find(*ops.PARTITIONED_CALLS)
     # An export nests its calls. What serve writes has one for each signature.
     is_export = any(
         call.graph is not scope.model.graph
@@ -63,5 +64,5 @@ def _gains_from_serve(scope: Scope, kernels: dict[str, int]) -> Iterator[str]:
         yield "merges embedding lookups"
     if is_export and scope.find("Einsum"):
         yield "turns Einsum into matrix products"
-    if is_export or scope.find(*op_families.BATCH_NORMS):
+    if is_export or scope.find(*ops.BATCH_NORMS):
         yield "folds what depends only on the weights"

@@ -17,30 +17,31 @@ from .devices.fold_device_index import FoldDeviceIndex
 from .devices.move_to_cpu import MoveToCpu
 from .devices.remap_devices import RemapDevices
 from .devices.set_device import SetDevice
-from .external.edit_nodes import (
-    BackportConcat,
-    RemoveAttribute,
-    RenameAttribute,
-    RenameNode,
-    RenameOp,
-)
-from .external.flatten_atrous_convs import FlattenAtrousConvs
-from .external.grappler import Grappler
-from .external.order_and_names import ObfuscateNames, SortByExecutionOrder
-from .external.quantize import QuantizeWeights, RoundWeights
-from .external.remove_nodes import RemoveControlDependencies, RemoveNodes
-from .external.strip_unused_nodes import StripUnusedNodes
 from .folding.fold_batch_norms import FoldBatchNorms
 from .folding.fold_constants import FoldConstants
 from .folding.simplify_ops import SimplifyOps
 from .functions.inline_functions import InlineFunctions
 from .functions.select_implementations import SelectImplementations
+from .fusion.canonicalize import Canonicalize
 from .fusion.fuse_attention import FuseAttention
 from .fusion.fuse_embeddings import FuseEmbeddings
 from .fusion.fuse_rnns import FuseRnns
 from .fusion.merge_shapes import MergeShapes
 from .fusion.simplify_gelus import SimplifyGelus
 from .fusion.simplify_layer_norms import SimplifyLayerNorms
+from .graph_transforms.edit_nodes import (
+    BackportConcat,
+    RemoveAttribute,
+    RenameAttribute,
+    RenameNode,
+    RenameOp,
+)
+from .graph_transforms.flatten_atrous_convs import FlattenAtrousConvs
+from .graph_transforms.order_and_names import ObfuscateNames, SortByExecutionOrder
+from .graph_transforms.quantize import QuantizeWeights, RoundWeights
+from .graph_transforms.remove_nodes import RemoveControlDependencies, RemoveNodes
+from .graph_transforms.strip_unused_nodes import StripUnusedNodes
+from .grappler import Grappler
 from .interface.add_signature import AddSignature
 from .interface.bind_inputs import BindInputs
 from .interface.chain import Append, Prepend
@@ -76,6 +77,7 @@ __all__ = [
     "AssignConstDevices",
     "BackportConcat",
     "BindInputs",
+    "Canonicalize",
     "ClearDevices",
     "CompileWithXla",
     "CompressWeights",

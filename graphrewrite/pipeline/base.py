@@ -10,14 +10,24 @@ import abc
 import dataclasses
 import re
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias, get_args
 
+from graphrewrite.errors import UsageError
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.model import Model
 from graphrewrite.pipeline.context import Context
 
 Guarantee: TypeAlias = Literal["exact", "inference", "approximate", "edit"]
 """From the strongest to the weakest."""
+
+
+def check_rule_options(ops: Sequence[str], guarantee: Guarantee) -> None:
+    if guarantee not in get_args(Guarantee):
+        raise UsageError(
+            f"A guarantee is one of {', '.join(get_args(Guarantee))}, not {guarantee!r}."
+        )
+    if not all(isinstance(op, str) for op in ops):
+        raise UsageError("A rule names its ops, as in @rule('Neg'); for all ops, write @rule().")
 
 
 def snake_case(class_name: str) -> str:

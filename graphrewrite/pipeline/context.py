@@ -4,11 +4,25 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, Literal, TypeVar
 
+import numpy as np
+
+from graphrewrite import ops
+from graphrewrite.analysis import placement
+from graphrewrite.analysis.algebra.expressions import Expr
+from graphrewrite.analysis.algebra.formulas import Match, match_formula
+from graphrewrite.analysis.algebra.linear import linear_of
+from graphrewrite.analysis.aliases import Aliases, Direction, aliases_of
 from graphrewrite.analysis.cache import Analyses
-from graphrewrite.errors import EditError, PassError
+from graphrewrite.analysis.shapes.axes import Axes
+from graphrewrite.analysis.shapes.selections import data_input, selection_of
+from graphrewrite.analysis.siblings import group_siblings
+from graphrewrite.errors import Declined, EditError, PassError
+from graphrewrite.ir.core.dims import Dim
 from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.linear import Linear
 from graphrewrite.ir.core.module import recording
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value, check_values
@@ -16,6 +30,8 @@ from graphrewrite.ir.journal import Changes
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.pipeline.report import Skip
+
+_T = TypeVar("_T")
 
 
 class Context:
@@ -56,6 +72,80 @@ class Context:
         check_values([value])
         return self._analyses.shapes(trust_batch_size=trust_batch_size).elements(value)
 
+    def dims(self, value: Value, *, trust_batch_size: bool = False) -> tuple[int | Dim, ...] | None:
+        """Like `shape`, with a `Dim` for each unknown size; None if the rank is not known."""
+        check_values([value])
+        return self._analyses.dims(trust_batch_size=trust_batch_size).of(value)
+
+    def sizes(self, value: Value) -> tuple[int | Dim, ...] | None:
+        """Like `elements`, with a `Dim` for each unknown: those of `Shape(x)` are `dims(x)`."""
+        check_values([value])
+        return self._analyses.dims().elements(value)
+
+    def axes(self, node: Node, *, trust_batch_size: bool = False) -> Axes | None:
+        """What a node does to each axis. With None, any element may meet any other.
+
+        The ranks of its inputs must be known, and so must the axes that they name.
+        """
+        return self._analyses.dims(trust_batch_size=trust_batch_size).axes(node)
+
+    def selection(self, value: Value) -> tuple[Value, tuple[int | slice | None, ...]] | None:
+        """The tensor that a slice, Split or Unpack cuts a value from, and the NumPy index for that.
+
+        The index has an entry for each axis, and None for each new one.
+        """
+        node, shapes = value.node, self._analyses.shapes()
+        if node.op not in ops.SELECTIONS or node.can_be_fed or not node.is_well_formed:
+            return None
+        dims = shapes.of(whole := data_input(node)).dims
+        index = None if dims is None else selection_of(value, dims, shapes.elements)
+        return None if index is None else (whole, index)
+
+    def aliases(self, value: Value, *, direction: Direction = "both") -> Aliases:
+        """The values that may hold the same tensor, across calls, branches and loops.
+
+        `forward` gives only what the value becomes, and `backward` only where it comes from.
+        """
+        check_values([value])
+        return aliases_of(value, direction)
+
+    def linear(self, value: Value, *, axes: int = 1) -> Linear | None:
+        """A float value as a product with constant weights, whose columns fill its last `axes`.
+
+        It sees through matrix products, Einsum, 1x1 convolutions, Reshape, slices, sums and scales.
+        """
+        dims = self.shape(value).dims or ()
+        width = Shape(dims[len(dims) - axes :]).size if axes <= len(dims) else None
+        return linear_of(value, width, self._analyses.dims()) if width else None
+
+    def formula(
+        self, value: Value, pattern: Callable[..., Expr], *, rtol: float = 1e-5, **given: Any
+    ) -> Match | None:
+        """Finds whether a value is a formula of earlier ones, up to algebra.
+
+        `pattern` is a function such as `lambda x: x * (1 + erf(x / sqrt(2))) / 2`, written with
+        `graphrewrite.formulas`. Its parameters are bound to the nearest values that fit, and its
+        keyword-only ones to constants. `given` binds some beforehand. Coefficients may differ by
+        `rtol`. A sum with a constant of 4,096 or more never matches: it may be there to round.
+        """
+        check_values([value])
+        return match_formula(value, pattern, given, rtol, self._analyses.dims())
+
+    def siblings(self, nodes: Collection[Node]) -> list[list[Node]]:
+        """Groups nodes of one graph that always run together, and do not depend on each other.
+
+        A node in or behind TF1 control flow is in no group.
+        """
+        return group_siblings(nodes)
+
+    def is_local(self, node: Node) -> bool:
+        """Whether nothing ties a node to another task, an accelerator or a compiler's cluster."""
+        return placement.is_local(node)
+
+    def is_compiled(self, node: Node) -> bool:
+        """Whether XLA compiles a node, or any call that leads to it."""
+        return placement.is_compiled(node)
+
     def has_effects(self, node: Node) -> bool:
         """Whether a node may do more than compute its outputs from its inputs.
 
@@ -64,6 +154,15 @@ class Context:
         if not isinstance(node, Node):
             raise EditError(f"{node!r} is not a node; for a value, write `value.node`")
         return not self._analyses.effects().is_free_of_effects(node)
+
+    def require(self, found: _T | Literal[False] | None, reason: str) -> _T:
+        """Returns `found`. If that is None or False, it ends the rule, or the block of `attempt`.
+
+        The nodes that were added there go, and the report gives the reason for the candidate.
+        """
+        if found is None or found is False or found is np.False_:
+            raise Declined(reason)
+        return found
 
     def skip(self, node: Node | Graph, reason: str) -> None:
         """Says why a candidate, a node or a whole function, is left as it is."""

@@ -13,8 +13,9 @@ from graphrewrite.ir.core.module import recording
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.journal import Changes
 from graphrewrite.ir.query.node_facts import is_known_op
-from graphrewrite.pipeline.base import GraphPass, Guarantee
+from graphrewrite.pipeline.base import GraphPass, Guarantee, check_rule_options
 from graphrewrite.pipeline.context import Context
+from graphrewrite.pipeline.siblings import SiblingRule
 
 RuleFunction = Callable[[Node, Context], None]
 
@@ -49,12 +50,7 @@ def rule(*ops: str, guarantee: Guarantee = "exact") -> Callable[[RuleFunction], 
 
     `guarantee` says what the rewrite keeps, as for a pass.
     """
-    if guarantee not in get_args(Guarantee):
-        raise UsageError(
-            f"A guarantee is one of {', '.join(get_args(Guarantee))}, not {guarantee!r}."
-        )
-    if not all(isinstance(op, str) for op in ops):
-        raise UsageError("A rule names its ops, as in @rule('Neg'); for all ops, write @rule().")
+    check_rule_options(ops, guarantee)
     return lambda function: Rule(function, frozenset(ops), guarantee)
 
 
@@ -65,11 +61,11 @@ class Rules(GraphPass):
     Its guarantee is the weakest of its rules'.
     """
 
-    rules: Sequence[Rule]
+    rules: Sequence[Rule | SiblingRule]
 
     def __post_init__(self) -> None:
         for given in self.rules:
-            if not isinstance(given, Rule):
+            if not isinstance(given, Rule | SiblingRule):
                 raise UsageError(f"{given!r} is not a rule. Decorate it with @rule(...).")
         guarantees = [self.guarantee, *(rule.guarantee for rule in self.rules)]
         object.__setattr__(self, "guarantee", max(guarantees, key=get_args(Guarantee).index))
@@ -95,12 +91,13 @@ class Rules(GraphPass):
 
     def _sweep(self, graph: Graph, ctx: Context) -> Iterator[str]:
         """Tries every candidate, and yields the name of each rule that fires."""
-        for_all_ops = any(not rule.ops for rule in self.rules)
-        ops = [op for rule in self.rules for op in rule.ops]
+        local = [rule for rule in self.rules if isinstance(rule, Rule)]
+        for_all_ops = any(not rule.ops for rule in local)
+        ops = [op for rule in local for op in rule.ops]
         worklist = OrderedDict.fromkeys(graph.nodes if for_all_ops else graph.find(*ops))
         while worklist:
             node, _ = worklist.popitem(last=False)
-            for rule in self.rules:
+            for rule in local:
                 if node.is_removed or (rule.ops and node.op not in rule.ops):
                     continue
                 with recording(graph.model) as changes, ctx.attempt(node):
@@ -109,6 +106,9 @@ class Rules(GraphPass):
                     worklist.update({n: None for n in (node, *_neighbours(changes)) if n in graph})
                     yield rule.name
                     break
+        for merging in self.rules:
+            if isinstance(merging, SiblingRule):
+                yield from merging._sweep(graph, ctx)
 
     def _warn_of_unknown_ops(self, ctx: Context) -> None:
         for rule in self.rules:

@@ -17,12 +17,12 @@ from graphrewrite.gc_pause import collector_paused
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.library import remove_orphaned_functions
 from graphrewrite.ir.core.module import recording
-from graphrewrite.ir.edits.tf_workarounds import apply_workarounds
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.object_graph.refresh import graphs_agree, mark_agreement, settle_object_graph
 from graphrewrite.ir.query.check import describe_place
 from graphrewrite.ir.saved_model.serving_apis import served_signatures
 from graphrewrite.ir.serde.serialize import mark_failed, original_problems
+from graphrewrite.ir.tf_workarounds import apply_workarounds
 from graphrewrite.pipeline.base import (
     GraphPass,
     ModelPass,
@@ -33,6 +33,7 @@ from graphrewrite.pipeline.base import (
     options_of,
 )
 from graphrewrite.pipeline.context import Context, names_of
+from graphrewrite.pipeline.onednn import separate_broadcast_products
 from graphrewrite.pipeline.option_types import check_types
 from graphrewrite.pipeline.report import PassReport, Report, Size, merge_rounds
 from graphrewrite.pipeline.rules import Rules
@@ -97,6 +98,8 @@ def run_pass(model: Model, step: Pass, analyses: Analyses | None = None) -> Pass
             else:
                 step.run(model, ctx)
             remove_orphaned_functions(model)
+            if changes and step.guarantee != "exact":  # Grappler itself does what those do.
+                separate_broadcast_products(ctx)
             apply_workarounds(changes)
             if changes:
                 follow_signatures(ctx, signatures)

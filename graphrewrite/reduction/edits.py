@@ -8,24 +8,24 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from graphrewrite import ops
 from graphrewrite.analysis.v1_regions import V1Regions
 from graphrewrite.errors import EditError
 from graphrewrite.execution.staging.interface import interface_of
 from graphrewrite.execution.staging.scope import Scope
 from graphrewrite.ir.core.calls import Call, CallKind
+from graphrewrite.ir.core.edits.change_op import cut_to_placeholder
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import delete_all
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value, top_spelling
-from graphrewrite.ir.edits.change_op import cut_to_placeholder
 from graphrewrite.ir.metadata.name_table import editing_metadata
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.object_graph.carry_over import drop_object_graph
 from graphrewrite.ir.saved_model.endpoint_io import IOTensor
 from graphrewrite.ir.saved_model.endpoints import Endpoint, endpoints_of, write_endpoints
 from graphrewrite.ir.saved_model.training_state import drop_bookkeeping, init_entries
-from graphrewrite.ir.types import op_families
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.inline_call import Inliner, plain_call
@@ -223,7 +223,7 @@ class CallFirstBranch(CallLastFunction):
 def _computed_from(nodes: Iterable[Node]) -> Container[Node]:
     """The nodes that depend on the elements of others. A size that is fed would rarely fit."""
     return ancestors(
-        nodes, lambda node: (n for n in node.consumers if n.op not in op_families.SHAPE_READERS)
+        nodes, lambda node: (n for n in node.consumers if n.op not in ops.SHAPE_READERS)
     )
 
 
@@ -238,7 +238,7 @@ def _cuttable(model: Model) -> Iterator[Node]:
         values = [*node.outputs[:1], *_read_outputs(node)]
         if node.graph is model.graph and node.inputs and values and not node.can_be_fed:
             are_arrays = all(v.dtype and v.dtype.numpy is not None and not v.is_ref for v in values)
-            if are_arrays and not regions.encloses(node) and node.op not in op_families.SWITCHES:
+            if are_arrays and not regions.encloses(node) and node.op not in ops.SWITCHES:
                 yield node
 
 
@@ -274,11 +274,11 @@ def _add(endpoint: Endpoint, role: str, value: Value, free_keys: list[str], ctx:
 
 def _stand_ins(node: Node, ctx: Context) -> Iterator[tuple[Value, Value]]:
     """For each output, the nearest earlier tensor that its readers would accept."""
-    if node.op in op_families.V1_CONTROL_FLOW or node.can_be_fed:
+    if node.op in ops.V1_CONTROL_FLOW or node.can_be_fed:
         return
     earlier = list(node.inputs)
     for value in earlier:
-        if len(earlier) < _MAX_BYPASSED and value.node.op not in op_families.V1_CONTROL_FLOW:
+        if len(earlier) < _MAX_BYPASSED and value.node.op not in ops.V1_CONTROL_FLOW:
             earlier += [each for each in value.node.inputs if each not in earlier]
     earlier.sort(key=lambda value: value.node.op in ("Const", "ReadVariableOp"))
     for value in _read_outputs(node):

@@ -10,14 +10,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from graphrewrite import input_files, progress, urls
+from graphrewrite import input_files, ops, progress, urls
 from graphrewrite.api import Pipeline, resolve_pipeline
 from graphrewrite.display import Block, Preformatted, Result, Table
 from graphrewrite.errors import ModelError, UsageError, suggestion
 from graphrewrite.execution.options import DEFAULT_TIMEOUT, Feeds, Options
 from graphrewrite.execution.staging.interface import Entry, interface_of
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.types import op_families
 from graphrewrite.loaders.loading import ModelOrPath, Names, OpLibraries, open_models, split_names
 from graphrewrite.passes.interface.extract import Extract
 from graphrewrite.passes.interface.keep_signatures import KeepSignatures
@@ -151,7 +150,7 @@ def _converter_for(output: str | os.PathLike[str]) -> Converter:
 def _cut(model: Model, signature: str | None, inputs: list[str], outputs: list[str]) -> list[Step]:
     """The steps that make the tensors which were named, here or in `load`, the whole interface."""
     if not (inputs or outputs or signature or model.targets):
-        has_inner_inputs = any(v.node.op not in op_families.PLACEHOLDERS for v in model.inputs)
+        has_inner_inputs = any(v.node.op not in ops.PLACEHOLDERS for v in model.inputs)
         if has_inner_inputs or model.kind != "graph_def":
             inputs, outputs = ([v.name for v in side] for side in (model.inputs, model.outputs))
     if not (inputs or outputs):

@@ -12,7 +12,7 @@ from typing import ClassVar, TypeAlias
 
 import numpy as np
 
-from graphrewrite.analysis.shapes import Shapes
+from graphrewrite.analysis.shapes.inference import Shapes
 from graphrewrite.errors import ModelError, UsageError
 from graphrewrite.execution.staging.copies import on_disk, path_of
 from graphrewrite.execution.staging.interface import Entry, interface_of

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from graphrewrite import ops
 from graphrewrite.api import run
 from graphrewrite.execution.staging.interface import Entry, EntryTensor
 from graphrewrite.ir.core.builder import Builder
@@ -12,7 +13,6 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.serde.complete import for_files
 from graphrewrite.ir.serde.convert_kind import converted_message
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.names import legal_name, split_tensor_name
 from graphrewrite.loaders.loading import from_proto
@@ -80,7 +80,7 @@ def _keep_name_in_opencv(output: Node) -> None:
 
     So such an output becomes a product with 1, which is a layer of its own.
     """
-    is_dropped = output.op in {"Identity"} | op_families.BIAS_ADDS | op_families.ADDS
+    is_dropped = output.op in {"Identity"} | ops.BIAS_ADDS | ops.ADDS
     if is_dropped and output.outputs[0].dtype is DType.FLOAT32:
         is_identity = output.op == "Identity"
         value = output.inputs[0] if is_identity else output.graph.copy([output])[output].outputs[0]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.kernels import missing_kernel
-from graphrewrite.analysis.shapes import Shapes
+from graphrewrite.analysis.shapes.inference import Shapes
 from graphrewrite.errors import UsageError
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors

@@ -14,7 +14,7 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.metadata.name_table import assets
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.check import Problem, Severity
-from graphrewrite.ir.query.node_facts import inputs_by_port, is_well_formed
+from graphrewrite.ir.query.node_facts import inputs_by_port
 from graphrewrite.ir.saved_model.files import find_side_file
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.views.summary import output_nodes
@@ -54,7 +54,7 @@ def _missing_assets(model: Model, severity: Severity) -> Iterator[Problem]:
 
 def _fixed_paths(model: Model, readers: list[Node]) -> Iterator[tuple[Node, str]]:
     scope = Scope(model, [*model.initializers, *output_nodes(model)])
-    for node in (node for node in readers if node in scope.nodes and is_well_formed(node)):
+    for node in (node for node in readers if node in scope.nodes and node.is_well_formed):
         ports = inputs_by_port(node)
         operands = (v for port in ports if _FILE_OPERAND.fullmatch(port) for v in ports[port])
         # The name of an asset is fed by the loader, and so is no constant.

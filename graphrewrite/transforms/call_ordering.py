@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from graphrewrite.analysis.control_deps import ControlDeps
 from graphrewrite.analysis.effects import Effects
+from graphrewrite.ir.core.edits import change_op
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.edits import change_op
 from graphrewrite.ir.types.attr_names import MUST_COMPILE, NO_INLINE
 from graphrewrite.transforms.inline_call import plain_call
 

@@ -7,9 +7,8 @@ from collections.abc import Callable, Sequence
 from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.query.node_facts import is_well_formed
-from graphrewrite.ir.types.op_families import CONVOLUTION_RANKS
 from graphrewrite.ir.types.shapes import Shape
+from graphrewrite.ops import CONVOLUTION_RANKS
 
 ShapeOf = Callable[[Value], Shape]
 
@@ -21,7 +20,7 @@ def is_channels_first(node: Node) -> bool:
 
 def group_count(conv: Node, shape_of: ShapeOf) -> int | None:
     """The groups of a Conv2D or Conv3D, which only the shapes of its inputs tell."""
-    if not is_well_formed(conv):
+    if not conv.is_well_formed:
         return None
     image, weights = (shape_of(value).dims or () for value in conv.inputs)
     if not len(image) == len(weights) == CONVOLUTION_RANKS[conv.op]:

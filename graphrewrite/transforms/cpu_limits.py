@@ -9,9 +9,8 @@ import itertools
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from graphrewrite import ops
 from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.query.node_facts import is_well_formed
-from graphrewrite.ir.types import op_families
 from graphrewrite.transforms.convolutions import ShapeOf, group_count, is_channels_first
 
 
@@ -26,7 +25,7 @@ class Limit(NamedTuple):
 
 def exceeded_limit(node: Node, shape_of: ShapeOf) -> Limit | None:
     """The first limit that `node` is known to exceed."""
-    limits = (limit for limit in LIMITS if node.op in limit.ops and is_well_formed(node))
+    limits = (limit for limit in LIMITS if node.op in limit.ops and node.is_well_formed)
     return next((limit for limit in limits if limit.is_exceeded(node, shape_of)), None)
 
 
@@ -83,20 +82,19 @@ _POOL_GRADIENTS = (
     *("MaxPoolGrad", "MaxPoolGradV2", "MaxPoolGradGrad", "MaxPoolGradGradV2"),
 )
 _BROADCASTING = (
-    op_families.ADDS
-    | op_families.COMPARISONS
+    ops.ADDS
+    | ops.COMPARISONS
     | {"Sub", "Mul", "Div", "RealDiv", "FloorDiv", "FloorMod", "Pow", "Maximum", "Minimum"}
     | {"SquaredDifference", "LogicalAnd", "LogicalOr", "BroadcastTo"}
 )
 
 GROUPS = Limit(
-    op_families.GROUPABLE_CONVOLUTIONS,
+    ops.GROUPABLE_CONVOLUTIONS,
     "groups",  # Grappler fuses a convolution with its bias, and the fused kernel has none.
     lambda node, shape_of: (group_count(node, shape_of) or 1) > 1,
 )
 CHANNELS_FIRST = Limit(
-    {*op_families.CONVOLUTIONS, *_DEPTHWISE, *_FILTER_GRADIENTS, *_POOLS, *_POOL_GRADIENTS}
-    - {"Conv"},
+    {*ops.CONVOLUTIONS, *_DEPTHWISE, *_FILTER_GRADIENTS, *_POOLS, *_POOL_GRADIENTS} - {"Conv"},
     "its channels first",
     lambda node, _: is_channels_first(node),
 )
@@ -105,9 +103,9 @@ CHANNELS_FIRST = Limit(
 LIMITS = (
     GROUPS,
     Limit(["Conv"], "groups", lambda node, _: node.attrs["groups"] != 1),
-    Limit(op_families.TRANSPOSED_CONVOLUTIONS, "groups", _is_grouped_transpose),
+    Limit(ops.TRANSPOSED_CONVOLUTIONS, "groups", _is_grouped_transpose),
     Limit(
-        {"Conv", "Conv3D", *op_families.TRANSPOSED_CONVOLUTIONS, *_DEPTHWISE, *_FILTER_GRADIENTS},
+        {"Conv", "Conv3D", *ops.TRANSPOSED_CONVOLUTIONS, *_DEPTHWISE, *_FILTER_GRADIENTS},
         "dilations",
         _is_dilated,
     ),

@@ -8,7 +8,6 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.rules import rule
-from graphrewrite.transforms.constants import scalar_of
 from graphrewrite.transforms.convolutions import is_channels_first, pad, same_padding
 
 
@@ -19,7 +18,7 @@ def fuse_dilated_conv(node: Node, ctx: Context) -> None:
     match result.node:
         case Node("Squeeze", [Value(Node(_, [Value(Node("ExpandDims", [x, axis])), _]) as conv)]):
             squeezed = [each % 4 for each in result.node.attrs["squeeze_dims"]]
-            if scalar_of(axis) not in (1, -3) or squeezed != [1]:
+            if axis.literal not in (1, -3) or squeezed != [1]:
                 return None
             inner, rank = [result, *result.node.inputs, conv.inputs[0], x], 1
         case Node(_, [x, _]) as conv:

@@ -36,15 +36,15 @@ def freeze_variables(model: Model, ctx: Context) -> None:
     training_state.drop_gradients(model)
     has_saver = savers.saver_of(model) is not None
     is_restored = has_saver and not checkpoint_of(model).is_empty
-    upkeep = _needed_upkeep(model, is_restored=is_restored)
+    needed_entries = _needed_entries(model, is_restored=is_restored)
     listings = [entry for entry in training_state.init_entries(model) if entry.only_lists]
-    training_state.drop_bookkeeping(model, keeping={*upkeep, *listings})
+    training_state.drop_bookkeeping(model, keeping={*needed_entries, *listings})
     restorer = Restorer(model) if has_saver else None
     remove_dead_code(model)
     if restorer is None:
         _freeze(model, {}, _state_in(model, model.graph), ctx)
         return
-    live = ancestors(_roots(model, upkeep))
+    live = ancestors(_roots(model, needed_entries))
     if restorer.steps and all(step in live for step in restorer.steps):
         ctx.warn("The restore op counts as an output, so training stays. Declare the outputs.")
     restored = (v.node for step in restorer.steps for v in step.inputs if not is_handle(v))
@@ -56,8 +56,8 @@ def freeze_variables(model: Model, ctx: Context) -> None:
     restorer.finish()
     staying = [e for e in listings if e.state.op == "VarHandleOp" and restorer.steps]
     staying = [entry for entry in staying if identity_of(entry.state) in state]
-    training_state.drop_bookkeeping(model, keeping={*upkeep, *staying})
-    if not restorer.steps and not any(entry.collection == "variables" for entry in upkeep):
+    training_state.drop_bookkeeping(model, keeping={*needed_entries, *staying})
+    if not restorer.steps and not any(entry.collection == "variables" for entry in needed_entries):
         savers.drop_saver(model)
     remove_dead_code(model)
     if is_restored:
@@ -75,10 +75,10 @@ def _require_something_to_run(model: Model) -> None:
             raise ModelError(f"The weights cannot be read: {problem.message}.")
 
 
-def _roots(model: Model, upkeep: Iterable[InitEntry]) -> list[Node]:
+def _roots(model: Model, needed_entries: Iterable[InitEntry]) -> list[Node]:
     return [
         *training_state.interface_nodes(model),
-        *(node for entry in upkeep for node in entry.nodes),
+        *(node for entry in needed_entries for node in entry.nodes),
     ]
 
 
@@ -89,7 +89,7 @@ def _state_in(model: Model, nodes: Iterable[Node]) -> set[Hashable]:
     return {identity_of(node) for node in (*nodes, *named) if makes_handle(node)}
 
 
-def _needed_upkeep(model: Model, *, is_restored: bool) -> dict[InitEntry, None]:
+def _needed_entries(model: Model, *, is_restored: bool) -> dict[InitEntry, None]:
     """The entries for the queues in use, and for the variables in use that nothing restores."""
     unrestored = ("local_variables", "queue_runners")
     entries = [

@@ -10,7 +10,7 @@ from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.types.op_families import CONVOLUTION_RANKS, GROUPABLE_CONVOLUTIONS
+from graphrewrite.ops import CONVOLUTION_RANKS, GROUPABLE_CONVOLUTIONS
 from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.convolutions import (
     group_count,

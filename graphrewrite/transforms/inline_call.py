@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from graphrewrite import ops
 from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.control_deps import ControlDeps, Dependency
 from graphrewrite.analysis.effects import Effects, loose_effects
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.calls import Call, CallKind, has_custom_gradient, type_mismatch
+from graphrewrite.ir.core.edits import change_op
+from graphrewrite.ir.core.edits.replace import join_cluster
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.node import Node, producers
-from graphrewrite.ir.core.replace import join_cluster
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.edits import change_op
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import (
     API_IMPLEMENTS,
     GRADIENT_OP_TYPE,
@@ -186,7 +186,7 @@ def _in_control_flow(body: list[Node]) -> list[Node]:
 
 def _is_merged(argument: Value) -> bool:
     """A Merge runs whether or not its control inputs are dead, so it cannot be held back itself."""
-    return any(consumer.op in op_families.MERGES for consumer in argument.consumers)
+    return any(consumer.op in ops.MERGES for consumer in argument.consumers)
 
 
 def _is_entry(node: Node, *, with_constants: bool) -> bool:

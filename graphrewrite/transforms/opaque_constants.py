@@ -10,26 +10,26 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterable, Iterator
 
+from graphrewrite import ops
 from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.calls import Call, CallKind
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER
 
-_SUMS = op_families.ADDS | op_families.BIAS_ADDS | {"Sub", "AddN"}
+_SUMS = ops.ADDS | ops.BIAS_ADDS | {"Sub", "AddN"}
 _QUOTIENTS = frozenset({"Div", "RealDiv", "Xdivy"})
 _PRODUCTS = _QUOTIENTS | {"Mul"}
 _REWRITTEN_TOGETHER = {
     **dict.fromkeys(_SUMS, _SUMS),  # Reassociated.
     **dict.fromkeys(_PRODUCTS, _PRODUCTS),
     "Maximum": frozenset({"Mul"}),  # oneDNN makes a LeakyRelu, also of a slope above 1.
-    "Log": op_families.ADDS,  # Log1p.
+    "Log": ops.ADDS,  # Log1p.
 }
 """For a node's op, the ops of the producers with which Grappler may rewrite it."""
-_FORWARDERS = op_families.PASS_THROUGH | op_families.SWITCHES
+_FORWARDERS = ops.PASS_THROUGH | ops.SWITCHES
 _MAX_INSPECTED_BYTES = 2**16
 
 
@@ -45,11 +45,10 @@ def hide_weights(model: Model, weights: Iterable[Node]) -> None:
     """Hides the Consts `weights`, and what is derived from them, wherever Grappler would use them
     to change a result."""
     origins = _Origins(weights)
-    ops = (*_REWRITTEN_TOGETHER, "Pow", *op_families.MATMULS)
     operands = {
         (node, slot): None
         for graph in model.graphs
-        for root in graph.find(*ops)
+        for root in graph.find(*_REWRITTEN_TOGETHER, "Pow", *ops.MATMULS)
         for node, slot in _exposed_operands(root, origins)
         if origins.of(node.inputs[slot]) is _Origin.WEIGHTS
     }
@@ -66,7 +65,7 @@ def _exposed_operands(node: Node, origins: _Origins) -> Iterator[tuple[Node, int
     for slot, value in enumerate(node.inputs):
         if origins.of(value) is _Origin.WEIGHTS:
             is_divisor_or_exponent = slot == 1 and node.op in (*_QUOTIENTS, "Pow")
-            is_factor = node.op in _PRODUCTS | op_families.MATMULS
+            is_factor = node.op in _PRODUCTS | ops.MATMULS
             if is_divisor_or_exponent or node.op == "AddN" or (is_factor and _is_zero(value)):
                 yield node, slot
     varying = [value for value in node.inputs if origins.of(value) is _Origin.INPUTS]
@@ -119,13 +118,13 @@ def _forwarded(value: Value) -> list[Value]:
     node, graph = value.node, value.node.graph
     if node.can_be_fed:
         return []
-    if node.op in _FORWARDERS or (node.op in op_families.ENTERS and node.attrs["is_constant"]):
+    if node.op in _FORWARDERS or (node.op in ops.ENTERS and node.attrs["is_constant"]):
         return list(node.inputs[:1])
     if node.op == "IdentityN":
         return list(node.inputs[value.index :][:1])
     if (call := Call.of(node)) and call.kind is not CallKind.WHILE:
         return [result for f in call.functions for result in f.results[value.index :][:1]]
-    if node.op != op_families.ARGUMENT or not isinstance(graph, Function):
+    if node.op != ops.ARGUMENT or not isinstance(graph, Function):
         return []
     index = graph.arguments.index(value)
     calls = [call for call in map(Call.of, graph.callers) if call and index < len(call.operands)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable, Sequence
 
+from graphrewrite import ops
 from graphrewrite.analysis.effects import Effects, may_write
 from graphrewrite.analysis.state import makes_handle
 from graphrewrite.errors import EditError
@@ -15,7 +16,6 @@ from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model import savers
 from graphrewrite.ir.saved_model.restore_spec import RestoreSpec, add_reader, restore_specs
-from graphrewrite.ir.types import op_families
 from graphrewrite.transforms.inline_call import Inliner, plain_call
 
 
@@ -44,11 +44,11 @@ class Restorer:
 
     def source_of(self, step: Node) -> tuple[Node, RestoreSpec] | None:
         """The variable and the entry, if `step` plainly assigns one to the other."""
-        if step.op not in op_families.ASSIGNMENTS or len(step.inputs) != 2:
+        if step.op not in ops.ASSIGNMENTS or len(step.inputs) != 2:
             return None
         handle, value = (value.source for value in step.inputs)
         entry = self._entries.get(value)
-        return (handle.node, entry) if entry and handle.node.op in op_families.VARIABLES else None
+        return (handle.node, entry) if entry and handle.node.op in ops.VARIABLES else None
 
     def drop(self, steps: Iterable[Node]) -> None:
         """Stops running some steps, which nothing may read. Pruning then removes the rest."""

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from graphrewrite import ops
 from graphrewrite.analysis.variable_uses import Web
 from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.calls import Call
+from graphrewrite.ir.core.edits.change_op import variable_to_constant
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.edits import retype_values
-from graphrewrite.ir.edits.change_op import variable_to_constant
-from graphrewrite.ir.types import op_families
+from graphrewrite.ir.interprocedural import retype_values
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape
@@ -34,7 +34,7 @@ def why_not_constant(web: Web, values: Mapping[Node, Tensor]) -> str | None:
     if any(reader.attrs.get("batch_dims", 0) < 0 for reader in web.readers):
         return "a gather from it counts its batch dimensions from the end"
     for variable, tensor in values.items():
-        if variable.attrs.get("shared_name") == op_families.ANONYMOUS_VARIABLE:
+        if variable.attrs.get("shared_name") == ops.ANONYMOUS_VARIABLE:
             return "it is made anew in each run"
         if not _fits(tensor, variable):
             return f"the checkpoint gives '{variable.name}' another shape than it declares"

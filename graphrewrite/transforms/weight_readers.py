@@ -6,11 +6,11 @@ import enum
 import re
 from collections.abc import Iterator
 
+from graphrewrite import ops
 from graphrewrite.ir.core.calls import Call, CallKind
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types import op_families
 
 GATHERS = frozenset({"Gather", "GatherV2"})
 MOVES = frozenset(
@@ -19,11 +19,11 @@ MOVES = frozenset(
     | {"Select", "SelectV2", "GatherNd", "SpaceToBatchND", "BatchToSpaceND", "DepthToSpace"}
     | {"SpaceToDepth", "ResizeNearestNeighbor", "CheckNumerics", "EnsureShape"}
     | GATHERS
-    | op_families.RESHAPES
+    | ops.RESHAPES
 )
 """Each float of their results is one of their operands' elements."""
 
-_CARRIERS = MOVES | op_families.PASS_THROUGH | op_families.V1_CONTROL_FLOW | {"Cast", "Neg"}
+_CARRIERS = MOVES | ops.PASS_THROUGH | ops.V1_CONTROL_FLOW | {"Cast", "Neg"}
 _LOOKUPS = re.compile(r"Gather.*|SparseSegment.*")
 # The errors of many elements average out in these. An XlaCallModule is a whole network.
 _SUMS = re.compile(
@@ -34,7 +34,7 @@ _STEP_FUNCTIONS = re.compile(
     r".*(Quant|Bucketize|Bitcast|TopK|Unique).*|Floor.*|Ceil|Round|Rint|Sign|(Truncate)?Mod"
     r"|Arg(Min|Max)|(Lower|Upper)Bound|AsString|ApproximateEqual"
 )
-_TERMS = op_families.ADDS | op_families.BIAS_ADDS | {"Sub", "AddN", "SquaredDifference"}
+_TERMS = ops.ADDS | ops.BIAS_ADDS | {"Sub", "AddN", "SquaredDifference"}
 _FACTORS = frozenset({"Mul", "MulNoNan", "Div", "RealDiv", "DivNoNan"})
 
 
@@ -82,7 +82,7 @@ def _carried_to(node: Node, slot: int) -> Iterator[Value]:
         index = slot - call.first_operand
         for function in call.functions if index >= 0 else ():
             yield from function.arguments[index : index + 1]
-    elif node.op == op_families.RESULT and isinstance(node.graph, Function):
+    elif node.op == ops.RESULT and isinstance(node.graph, Function):
         index = node.attrs["index"]
         for caller in filter(None, map(Call.of, node.graph.callers)):
             yield from caller.node.outputs[index : index + 1]
@@ -103,12 +103,12 @@ def _is_scaling(node: Node, slot: int) -> bool:
 
 def _need(node: Node, slot: int) -> Need:
     op = node.op
-    if op == "Cast" or op in op_families.COMPARISONS or _STEP_FUNCTIONS.fullmatch(op):
+    if op == "Cast" or op in ops.COMPARISONS or _STEP_FUNCTIONS.fullmatch(op):
         return Need.EXACT
-    is_unread = op in op_families.SHAPE_ONLY_READERS or op.startswith(("TensorList", "TensorArray"))
-    if is_unread or op == op_families.RESULT or _SUMS.fullmatch(op) or _LOOKUPS.fullmatch(op):
+    is_unread = op in ops.SHAPE_ONLY_READERS or op.startswith(("TensorList", "TensorArray"))
+    if is_unread or op == ops.RESULT or _SUMS.fullmatch(op) or _LOOKUPS.fullmatch(op):
         return Need.NONE
-    if op in op_families.FUSED_BATCH_NORMS:
+    if op in ops.FUSED_BATCH_NORMS:
         return Need.RELATIVE if slot in (1, 4) else Need.ABSOLUTE  # The scale and the variance.
     if op in _TERMS:
         return Need.ABSOLUTE

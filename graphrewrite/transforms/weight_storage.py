@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+from graphrewrite import ops
 from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.control_deps import ControlDeps, Dependency
 from graphrewrite.analysis.effects import Effects
@@ -21,7 +22,6 @@ from graphrewrite.ir.model import Model
 from graphrewrite.ir.object_graph.carry_over import drop_object_graph
 from graphrewrite.ir.saved_model import savers, training_state
 from graphrewrite.ir.saved_model.restore_spec import VARIABLE_VALUE, RestoreSpec
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.dtypes import DType
@@ -99,7 +99,7 @@ def _weights(graph: Graph, min_bytes: int) -> Iterator[Node]:
     saver = savers.saver_of(graph.model) if large else None
     # The restore op cannot wait for what it is to restore, and TFLite's converter drops the
     # initializer of a table that reads variables.
-    fillers = graph.find(*op_families.TABLE_INITIALIZERS) if large else ()
+    fillers = graph.find(*ops.TABLE_INITIALIZERS) if large else ()
     early = ancestors([*([saver.restore] if saver else ()), *fillers])
     return (node for node in large if node not in early)
 
@@ -174,7 +174,7 @@ def _store(model: Model, weights: list[Node], ctx: Context) -> None:
     taken = {
         node.attrs.get("shared_name") or node.name
         for other in model.graphs
-        for node in other.find(*op_families.VARIABLES)
+        for node in other.find(*ops.VARIABLES)
     }
     variables: dict[Tensor, Node] = {}
     entries: list[tuple[Node, RestoreSpec]] = []

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
+from graphrewrite import ops
 from graphrewrite.errors import EditError, ModelError
 from graphrewrite.execution.planning import probes
 from graphrewrite.execution.similarity import measure
@@ -20,7 +21,6 @@ from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.query.node_facts import inputs_by_port
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import wrap_tensor
 from graphrewrite.runtime import schema
@@ -36,7 +36,7 @@ _SUPPRESSIONS = (
     *(f"NonMaxSuppressionV{version}" for version in range(2, 6)),
 )
 # What may stand between a comparison and its Where, or between a selection and its gathers.
-_REARRANGERS = op_families.RESHAPES | {"Cast", "Slice", "StridedSlice", "Transpose"}
+_REARRANGERS = ops.RESHAPES | {"Cast", "Slice", "StridedSlice", "Transpose"}
 _LOGIC = frozenset({"LogicalAnd", "LogicalOr", "LogicalNot", "Any", "All"})
 _GATHERS = ("Gather", "GatherV2", "GatherNd")
 
@@ -151,7 +151,7 @@ def _comparisons_before(where: Node, scope: Scope) -> Iterator[Node]:
         node = pending.pop()
         for value in node.inputs[: 2 if node.op in ("LogicalAnd", "LogicalOr") else 1]:
             for earlier in (origin.node for origin in scope.origins(value)):
-                if earlier.op in op_families.COMPARISONS and earlier not in seen:
+                if earlier.op in ops.COMPARISONS and earlier not in seen:
                     yield earlier
                 elif earlier.op in _REARRANGERS | _LOGIC and earlier not in seen:
                     pending.append(earlier)

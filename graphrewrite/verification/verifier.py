@@ -20,8 +20,8 @@ from graphrewrite.execution.staging.stage import PLAIN_LOADERS, Stage
 from graphrewrite.ir.core.module import Kind, meta_graph_of
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.node_facts import is_registered
-from graphrewrite.ir.types.op_families import ARGUMENT, MISSING
 from graphrewrite.loaders.loading import Names, load
+from graphrewrite.ops import ARGUMENT, MISSING
 from graphrewrite.runtime import tf_import
 from graphrewrite.runtime.worker.messages import Crashed, Loader, Stopped
 from graphrewrite.runtime.worker.process import Worker, shared_worker

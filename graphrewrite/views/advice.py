@@ -6,6 +6,7 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping
 
+from graphrewrite import ops
 from graphrewrite.display import Advice
 from graphrewrite.ir.core.module import checkpoint_of, source_of
 from graphrewrite.ir.model import Model
@@ -13,7 +14,6 @@ from graphrewrite.ir.object_graph.traces import traced_functions
 from graphrewrite.ir.saved_model.init_op import implied_initializers
 from graphrewrite.ir.saved_model.warmup import DEFAULT_SIGNATURE
 from graphrewrite.ir.serde.check_loading import check_loading, checkpoint_problems
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.loaders.loading import command_for
 from graphrewrite.pipeline.dry_run import Forecast
@@ -74,7 +74,7 @@ def advise(model: Model, summary: Summary, forecasts: Mapping[str, Forecast]) ->
 def _lacks_weights(model: Model, summary: Summary) -> bool:
     if model.kind == "saved_model" and source_of(model).file and checkpoint_problems(model):
         return True
-    reads_variables = not op_families.VARIABLES.isdisjoint(summary.needed_ops)
+    reads_variables = not ops.VARIABLES.isdisjoint(summary.needed_ops)
     return reads_variables and checkpoint_of(model).is_empty and not model.initializers
 
 

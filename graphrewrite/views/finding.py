@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphrewrite.analysis.addresses import Addresses
-from graphrewrite.analysis.shapes import Shapes
+from graphrewrite.analysis.shapes.inference import Shapes
 from graphrewrite.display import Block, Table
 from graphrewrite.errors import UsageError, suggestion
 from graphrewrite.escaping import printable

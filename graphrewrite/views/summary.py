@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from graphrewrite import ops
 from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.module import is_modified, meta_graph_of, source_of
@@ -18,7 +19,6 @@ from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.metadata.signatures import SignatureTensor
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.node_facts import is_registered, serialized_size
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.dtypes import DType
@@ -124,8 +124,7 @@ def summarize(model: Model) -> Summary:
     on_top = ancestors(output_nodes(model))
     needed_functions = calls.reached_from(f for n, f in calls.calls_in(model.graph) if n in on_top)
     handles = {
-        str(n.attrs.get("shared_name", "")) or n: n
-        for n in _find(model, *sorted(op_families.VARIABLES))
+        str(n.attrs.get("shared_name", "")) or n: n for n in _find(model, *sorted(ops.VARIABLES))
     }
     variables = list(map(_variable, handles.values()))
     constants = list(_find(model, "Const"))
@@ -247,13 +246,13 @@ def _control_flow(model: Model, op_counts: dict[str, int]) -> dict[str, int]:
     def count(op_names: Iterable[str]) -> int:
         return sum(op_counts.get(op, 0) for op in op_names)
 
-    frames = {(n.graph, str(n.attrs.get("frame_name"))) for n in _find(model, *op_families.ENTERS)}
-    switches = (node for node in _find(model, *op_families.SWITCHES) if len(node.inputs) > 1)
+    frames = {(n.graph, str(n.attrs.get("frame_name"))) for n in _find(model, *ops.ENTERS)}
+    switches = (node for node in _find(model, *ops.SWITCHES) if len(node.inputs) > 1)
     predicates = {_origin(node.inputs[1]) for node in switches}
     counts = {
-        "If": count(op_families.IFS),
-        "Case": count(op_families.CASES),
-        "While": count(op_families.WHILES),
+        "If": count(ops.IFS),
+        "Case": count(ops.CASES),
+        "While": count(ops.WHILES),
         "TF1 loop": len(frames),
         "TF1 branch condition": sum(value.node.op != "LoopCond" for value in predicates),
     }

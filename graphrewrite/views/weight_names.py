@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 
+from graphrewrite import ops
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.object_graph import objects
 from graphrewrite.ir.saved_model.resources import resource_id, restore_steps
 from graphrewrite.ir.saved_model.restore_spec import VARIABLE_VALUE
-from graphrewrite.ir.types import op_families
 
-_UNNAMED = re.compile(rf"(Variable(_\d+)?|{op_families.ANONYMOUS_VARIABLE})?")
+_UNNAMED = re.compile(rf"(Variable(_\d+)?|{ops.ANONYMOUS_VARIABLE})?")
 
 
 def weight_names(model: Model) -> dict[str, str]:
@@ -19,7 +19,7 @@ def weight_names(model: Model) -> dict[str, str]:
         spec.name: resource_id(step.resource).name
         for steps in restore_steps(model).values()
         for step in steps
-        if step.resource.op in op_families.VARIABLES
+        if step.resource.op in ops.VARIABLES
         for spec in step.restored
     }
     if graph := objects.object_graph_of(model):

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import graphrewrite as gr
-from graphrewrite.analysis.shapes import Shapes
+from graphrewrite.analysis.shapes.inference import Shapes
 from graphrewrite.ir.types.shapes import Shape
 from tests.support.graphs import export, graph_def, model_of, nodes_of, placeholder
 from tests.support.verifying import graph
@@ -175,5 +175,7 @@ def test_calls_may_nest_deeply_or_without_end():
 
 
 def test_tensorflow_is_not_imported_before_a_question():
-    code = "import sys, graphrewrite.analysis.shapes; sys.exit('tensorflow' in sys.modules)"
+    code = (
+        "import sys, graphrewrite.analysis.shapes.inference; sys.exit('tensorflow' in sys.modules)"
+    )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

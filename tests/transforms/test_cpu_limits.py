@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import graphrewrite as gr
-from graphrewrite.analysis.shapes import Shapes
+from graphrewrite.analysis.shapes.inference import Shapes
 from graphrewrite.targets.hosts import obstacles_on_host
 from graphrewrite.transforms.cpu_limits import GROUPS, LIMITS, exceeded_limit
 from tests.support.folding import random

@@ -7,7 +7,7 @@ from graphrewrite.execution.staging.scope import Scope
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.op_families import COMPARISONS
+from graphrewrite.ops import COMPARISONS
 
 # On integers, these bound a length, a position or a loop's counter, or pad up to a length.
 _BOUNDS = COMPARISONS | {"Minimum", "Maximum", "ClipByValue", "Sub", "FloorMod", "Range"}

@@ -15,7 +15,7 @@ from graphrewrite.ir.core.module import checkpoint_of
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.op_families import ADDS, COMPARISONS, ELEMENTWISE, SHAPE_READERS
+from graphrewrite.ops import ADDS, COMPARISONS, ELEMENTWISE, SHAPE_READERS
 from graphrewrite.runtime.worker.messages import Array
 
 _ALL = slice(None)

@@ -2,20 +2,20 @@
 
 import contextlib
 
+from graphrewrite import ops
 from graphrewrite.execution.staging.interface import RankedDims, narrowed
 from graphrewrite.execution.staging.scope import Scope
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types import op_families
 
 _MAX_DEPTH = 32
 _UNARY = frozenset(
     {"Cast", "Neg", "Abs", "Square", "Sqrt", "Rsqrt", "Exp", "Log", "Log1p", "Tanh", "Sigmoid"}
     | {"Relu", "Relu6", "LeakyRelu", "Elu", "Softmax", "ClipByValue", "ReverseV2"}
 )
-_BROADCASTING = op_families.ADDS | {"Sub", "Mul", "RealDiv", "Maximum", "Minimum", "Pow", "BiasAdd"}
+_BROADCASTING = ops.ADDS | {"Sub", "Mul", "RealDiv", "Maximum", "Minimum", "Pow", "BiasAdd"}
 _REDUCTIONS = frozenset({"Mean", "Sum", "Max", "Min", "Prod"})
-_IMAGE_OPS = op_families.FUSED_BATCH_NORMS | {
+_IMAGE_OPS = ops.FUSED_BATCH_NORMS | {
     *("MaxPool", "AvgPool", "ResizeBilinear", "ResizeBicubic", "ResizeNearestNeighbor"),
 }
 
@@ -98,7 +98,7 @@ class ShapeDemands:
     def _broadcast(self, result: RankedDims, other: Value) -> RankedDims | None:
         """Beside a weight, an operand has the result's shape. Beside data, it may be a scalar."""
         sources = {origin.node.op for origin in self._scope.origins(other)}
-        if not sources <= {"Const", "ReadVariableOp", *op_families.REF_VARIABLES}:
+        if not sources <= {"Const", "ReadVariableOp", *ops.REF_VARIABLES}:
             return None
         sizes = [None if size == 1 else size for size in self._scope.static_dims(other)]
         return narrowed(result, (*[None] * (len(result) - len(sizes)), *sizes))

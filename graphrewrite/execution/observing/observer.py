@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from graphrewrite import ops
 from graphrewrite.analysis.addresses import Address, Hop
 from graphrewrite.errors import ModelWarning
 from graphrewrite.execution.inputs.recipes import Inputs
@@ -25,10 +26,9 @@ from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.edits.expose_values import ValueExposer
+from graphrewrite.ir.interprocedural.expose_values import ValueExposer
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.object_graph.carry_over import restore_captured_state
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import wrap_tensor
 from graphrewrite.runtime import schema
@@ -118,7 +118,7 @@ def _insert_probes(copy: Model, addresses: Sequence[Address]) -> tuple[str, ...]
     for number, address in enumerate(addresses):
         graph = graphs[address.path]
         value = graph.value(address.value.name)
-        if value.node.op in op_families.ENTERS | op_families.NEXT_ITERATIONS:
+        if value.node.op in ops.ENTERS | ops.NEXT_ITERATIONS:
             value = value.node.inputs[0]  # Nothing may come between these and their Merge.
         uses = value.uses
         probe = _probe(value, number)
@@ -129,12 +129,12 @@ def _insert_probes(copy: Model, addresses: Sequence[Address]) -> tuple[str, ...]
         else:
             graph.control_outputs = (*graph.control_outputs, probe)
     for path, graph in graphs.items():
-        for loop in graph.find(*op_families.WHILES, *op_families.ENTERS) if addresses else ():
+        for loop in graph.find(*ops.WHILES, *ops.ENTERS) if addresses else ():
             loop.attrs["parallel_iterations"] = 1  # Steps that overlap would be out of order.
         if isinstance(graph, Function) and path[-1].part == "cond":
             # Nothing waits for the control outputs of a condition, so its result has to.
             [result] = graph.results
-            returns = [use for use in result.uses if use[0].op == op_families.RESULT]
+            returns = [use for use in result.uses if use[0].op == ops.RESULT]
             _wait_for(graph.control_outputs, result, returns)
     return tuple(targets)
 

@@ -18,7 +18,7 @@ from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.op_families import COMPARISONS, RESULT
+from graphrewrite.ops import COMPARISONS, RESULT
 from graphrewrite.runtime.worker.messages import Array
 
 _TRUTH = {1: "the true branch", 0: "the false branch"}

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from graphrewrite import ops
 from graphrewrite.execution.staging.scope import Scope
 from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.runtime.worker.messages import Run, TensorKey
 
-_PRODUCTS = op_families.MATMULS | op_families.CONVOLUTIONS | {"Einsum"}
+_PRODUCTS = ops.MATMULS | ops.CONVOLUTIONS | {"Einsum"}
 UNDEFINED_ON_NAN = _PRODUCTS | {"Max", "Min", "ArgMax", "ArgMin", "TopKV2", "MaxPool", "Softmax"}
 
 
@@ -50,7 +50,7 @@ def finish(copy: Model, key_dtype: DType) -> Run:
 
 def shrinking_convolutions(scope: Scope) -> list[Node]:
     """The convolutions without padding, whose result is empty if the input is a little small."""
-    nodes = scope.find(*op_families.GROUPABLE_CONVOLUTIONS, "DepthwiseConv2dNative")
+    nodes = scope.find(*ops.GROUPABLE_CONVOLUTIONS, "DepthwiseConv2dNative")
     return [node for node in nodes if node.attrs.get("padding") == "VALID"]
 
 
@@ -60,7 +60,7 @@ def assert_input_covers_filter(convolution: Node) -> None:
     oneDNN's kernels return uninitialized memory of the input's shape there (TensorFlow 2.22).
     """
     b, (data, weights) = Builder(convolution), convolution.inputs
-    rank = op_families.CONVOLUTION_RANKS[convolution.op]
+    rank = ops.CONVOLUTION_RANKS[convolution.op]
     first = 2 if convolution.attrs["data_format"].startswith("NC") else 1
     axes = np.arange(first, first + rank - 2, dtype=np.int32)
     dilations = np.array(convolution.attrs["dilations"], np.int32)[axes]

@@ -14,7 +14,7 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.op_families import CONSTANTS, IMMUTABLE_TABLES, VARIABLES
+from graphrewrite.ops import CONSTANTS, IMMUTABLE_TABLES, VARIABLES
 from graphrewrite.runtime.worker.messages import Array
 
 _FIND = "LookupTableFindV2"

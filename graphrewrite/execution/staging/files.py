@@ -8,7 +8,7 @@ from graphrewrite.execution.staging.scope import Scope, stored_value, value_of
 from graphrewrite.ir.core.module import meta_graph_of, source_of
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.metadata.name_table import assets
-from graphrewrite.ir.types.op_families import ASSIGNMENTS
+from graphrewrite.ops import ASSIGNMENTS
 
 _VARIABLE_QUERIES = ("ReadVariableOp", "VarIsInitializedOp", "SaveV2")
 

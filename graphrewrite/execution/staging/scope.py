@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
+from graphrewrite import ops
 from graphrewrite.analysis.deadness import Deadness
 from graphrewrite.errors import EditError, UsageError
 from graphrewrite.execution.staging.interface import Entry, RankedDims, narrowed
@@ -16,15 +17,14 @@ from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.node_facts import called_functions, is_pure_op
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.op_families import ARGUMENT, RESULT, VARIABLES
 from graphrewrite.ir.types.tensors import Tensor
+from graphrewrite.ops import ARGUMENT, RESULT, VARIABLES
 from graphrewrite.runtime.worker.messages import Array
 
-_FORWARDING_OPS = op_families.ENTERS | op_families.EXITS | op_families.NEXT_ITERATIONS | {
+_FORWARDING_OPS = ops.ENTERS | ops.EXITS | ops.NEXT_ITERATIONS | {
     "Identity", "RefIdentity", "Snapshot", "StopGradient", "PreventGradient", "EnsureShape",
-    "CheckNumerics", "PlaceholderWithDefault", *op_families.SWITCHES,
+    "CheckNumerics", "PlaceholderWithDefault", *ops.SWITCHES,
 }  # fmt: skip
 _RANDOM = re.compile(
     r"(?!Stateless).*(Random|Multinomial|TruncatedNormal|Sampler|Timestamp|Fractional|Shuffle).*"
@@ -101,7 +101,7 @@ class Scope:
     @functools.cached_property
     def has_loops(self) -> bool:
         """Whether a call could go on for ever."""
-        return bool(self.find("LoopCond", *op_families.WHILES))
+        return bool(self.find("LoopCond", *ops.WHILES))
 
     @functools.cached_property
     def has_state(self) -> bool:
@@ -152,8 +152,8 @@ class Scope:
                     seen.update(forwarded)
 
     def _forwarded_to(self, node: Node, index: int) -> list[Value] | None:
-        if (node.op in _FORWARDING_OPS and index == 0) or node.op in op_families.MERGES:
-            return list(node.outputs if node.op in op_families.SWITCHES else node.outputs[:1])
+        if (node.op in _FORWARDING_OPS and index == 0) or node.op in ops.MERGES:
+            return list(node.outputs if node.op in ops.SWITCHES else node.outputs[:1])
         if node.op == "IdentityN":
             return list(node.outputs[index : index + 1])
         if node.op == RESULT and isinstance(node.graph, Function):
@@ -188,7 +188,7 @@ class Scope:
             return []
         if node.op in _FORWARDING_OPS:
             return list(node.inputs[:1])
-        if node.op in op_families.MERGES:
+        if node.op in ops.MERGES:
             return list(node.inputs) if index == 0 else []
         if node.op == "IdentityN":
             return list(node.inputs[index : index + 1])
@@ -272,7 +272,7 @@ def without_saver(model: Model, entry: Entry) -> Entry:
     """A graph's entry without what saves or restores variables, unless that is all there is."""
     if entry.signature is not None:
         return entry
-    io = model.graph.find("Save", "SaveSlices", "SaveV2", *op_families.RESTORES)
+    io = model.graph.find("Save", "SaveSlices", "SaveV2", *ops.RESTORES)
     affected = ancestors(io, lambda node: (*node.consumers, *node.control_consumers))
     names = {node.name for node in affected}
     outputs = {
@@ -310,7 +310,7 @@ def _changes_state(node: Node) -> bool:
         is_pure_op(node)
         or node.op in VARIABLES
         or node.op in _FORWARDING_OPS
-        or node.op in op_families.V1_CONTROL_FLOW
+        or node.op in ops.V1_CONTROL_FLOW
         or node.op == ARGUMENT
         or _STATE_PRESERVING.fullmatch(node.op)
         or Call.of(node)

@@ -23,7 +23,7 @@ from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.attr_names import COLOCATION
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.op_families import ASSIGNMENTS, TABLE_INITIALIZERS, VARIABLES
+from graphrewrite.ops import ASSIGNMENTS, TABLE_INITIALIZERS, VARIABLES
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.checkpoint import bundle
 from graphrewrite.runtime.worker.messages import Array, Load, Loader

@@ -7,13 +7,17 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from graphrewrite.errors import EditError, suggestion
 from graphrewrite.ir.core import literals
 from graphrewrite.ir.core.calls import call_of
+from graphrewrite.ir.core.dims import Dim, Symbol, symbols_of
+from graphrewrite.ir.core.edits.replace import inherit_placement
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.linear import Linear
 from graphrewrite.ir.core.node import Node, producers
-from graphrewrite.ir.core.replace import inherit_placement
 from graphrewrite.ir.core.tf1_frames import is_pivot, loop_pivots
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.type_checks import listed_inputs
@@ -69,6 +73,38 @@ class Builder:
     def constant(self, value: Any, dtype: DType | None = None, *, name: str | None = None) -> Value:
         """A Const that holds a `Tensor`, an array or a Python value. A large one stays on disk."""
         return self._constant(value, literals.as_dtype(dtype), name, self._anchor)
+
+    def shape(self, dims: Sequence[int | Dim]) -> Value:
+        """An int32 vector of sizes, such as `Context.dims` gives."""
+        if all(isinstance(size, int) for size in dims):
+            return self.constant(np.array(dims, np.int32))
+        packed: Value = self.Pack([self.size(size) for size in dims])
+        return packed
+
+    def size(self, size: int | Dim) -> Value:
+        """One size as an int32 scalar."""
+        factor = size.factor if isinstance(size, Dim) else size
+        parts = [self._symbol(symbol) for symbol in symbols_of(size)]
+        parts += [self.constant(factor, DType.INT32)] if factor != 1 or not parts else []
+        return functools.reduce(self.Mul, parts)
+
+    def reshape(self, x: Value, dims: Sequence[int | Dim]) -> Value:
+        """A Reshape, whose target is a constant if just one size is unknown."""
+        is_open = sum(isinstance(size, Dim) for size in dims) == 1 and 0 not in dims
+        target = [-1 if is_open and isinstance(size, Dim) else size for size in dims]
+        reshaped: Value = self.Reshape(x, self.shape(target))
+        return reshaped
+
+    def linear(self, form: Linear) -> Value:
+        """The matrix that a form stands for, as MatMul and BiasAdd."""
+        products = (
+            self.MatMul(self.Reshape(x, [-1, len(matrix)]), self.constant(matrix, name="kernel"))
+            for x, matrix in form.terms.items()
+        )
+        total: Value = functools.reduce(self.AddV2, products)
+        return (
+            self.BiasAdd(total, self.constant(form.bias, name="bias")) if form.bias.any() else total
+        )
 
     def copy(self, values: Sequence[Value], *, inputs: Mapping[Value, Any]) -> tuple[Value, ...]:
         """Computes `values`, of any one graph, here: from `inputs` in place of that map's keys.
@@ -161,6 +197,16 @@ class Builder:
         shapes += [value.shape for value in captured]
         attrs |= {"cond": test.name, "body": step.name, "output_shapes": shapes}
         return self._add(op, [*values, *captured], name, attrs).outputs[: len(values)]
+
+    def _symbol(self, symbol: Symbol) -> Value:
+        vector = symbol.tensor
+        if not symbol.is_element:
+            vector = self.Shape(vector)
+        else:
+            vector = self.Cast(self.Reshape(vector, [-1]), DstT=DType.INT32)
+        at = symbol.index
+        element: Value = self.StridedSlice(vector, [at], [at + 1], [1], shrink_axis_mask=1)
+        return element
 
     def _apply(self, op: Op, /, *operands: Any, name: str | None = None, **attrs: Any) -> Any:
         # These describe the node that `**node.attrs` came from, and may not fit the new one.

@@ -6,13 +6,13 @@ import enum
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+from graphrewrite import ops
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.holds import Hold
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import (
     API_IMPLEMENTS,
     GRADIENT_OP_TYPE,
@@ -36,10 +36,10 @@ class CallKind(enum.Enum):
 
 
 _KINDS = {
-    **dict.fromkeys(op_families.PARTITIONED_CALLS, CallKind.PARTITIONED),
-    **dict.fromkeys(op_families.IFS, CallKind.IF),
-    **dict.fromkeys(op_families.CASES, CallKind.CASE),
-    **dict.fromkeys(op_families.WHILES, CallKind.WHILE),
+    **dict.fromkeys(ops.PARTITIONED_CALLS, CallKind.PARTITIONED),
+    **dict.fromkeys(ops.IFS, CallKind.IF),
+    **dict.fromkeys(ops.CASES, CallKind.CASE),
+    **dict.fromkeys(ops.WHILES, CallKind.WHILE),
 }
 _FUNCTION_ATTRS = {
     CallKind.PARTITIONED: ("f",),

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.types.attr_names import COLOCATION
 from graphrewrite.ir.types.attrs import encode
-from graphrewrite.ir.types.op_families import MISSING
+from graphrewrite.ops import MISSING
 
 if TYPE_CHECKING:
     from graphrewrite.ir.core.graph import Graph

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
+from graphrewrite import ops
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.holds import Hold, Holder
 from graphrewrite.ir.core.node import Node, Reference
 from graphrewrite.ir.core.value import Value, top_spelling
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import INPUT_SHAPES, OUTPUT_SHAPES
 from graphrewrite.ir.types.attrs import Attrs, decode, encode, functions_named_in
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.names import split_tensor_name
 from graphrewrite.ir.types.op_defs import Op
-from graphrewrite.ir.types.op_families import ARGUMENT, CONTROL_RESULT, MISSING, RESULT
 from graphrewrite.ir.types.shapes import Shape, read_shape, write_shape
+from graphrewrite.ops import ARGUMENT, CONTROL_RESULT, MISSING, RESULT
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
 
@@ -391,10 +391,10 @@ def propagate_effect(function: Function) -> None:
         callee = pending.pop()
         callee.is_stateful = True
         for caller in callee.callers:
-            if caller._op not in op_families.FUNCTIONAL_OPS and caller._op != callee.name:
+            if caller._op not in ops.FUNCTIONAL_OPS and caller._op != callee.name:
                 continue
             graph = caller._graph
-            graph._set_op(caller, op_families.STATEFUL_FORMS.get(caller._op, caller._op))
+            graph._set_op(caller, ops.STATEFUL_FORMS.get(caller._op, caller._op))
             if graph is graph._model._graph:
                 continue
             outer = cast("Function", graph)

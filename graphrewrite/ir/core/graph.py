@@ -5,24 +5,25 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
+from graphrewrite import ops
 from graphrewrite.errors import EditError, UsageError, suggestion
 from graphrewrite.gc_pause import collector_paused
-from graphrewrite.ir.core import copy_nodes, replace, type_checks
+from graphrewrite.ir.core import type_checks
 from graphrewrite.ir.core.colocation import Colocation
+from graphrewrite.ir.core.edits import bypass, copy_nodes, replace
+from graphrewrite.ir.core.edits.replace import Replacement
 from graphrewrite.ir.core.feeds import Feeds
 from graphrewrite.ir.core.holds import Hold
 from graphrewrite.ir.core.node import Node, Reference
-from graphrewrite.ir.core.replace import Replacement
 from graphrewrite.ir.core.tf1_frames import Frames
 from graphrewrite.ir.core.traversal import sort_nodes
-from graphrewrite.ir.core.value import Shortcuts, Value, top_spelling
-from graphrewrite.ir.types import op_families
+from graphrewrite.ir.core.value import Shortcuts, Value, check_values, top_spelling
 from graphrewrite.ir.types.attr_names import COLOCATION
 from graphrewrite.ir.types.attrs import encode
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.names import check_name, legal_name, split_tensor_name
-from graphrewrite.ir.types.op_families import MISSING
 from graphrewrite.ir.types.tensors import Tensor
+from graphrewrite.ops import MISSING
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
 
@@ -129,7 +130,7 @@ class Graph:
     @property
     def has_v1_control_flow(self) -> bool:
         """Whether it has Switch, Merge or Enter nodes, so that values can be dead or in a loop."""
-        return any(map(self._index()._by_op.get, op_families.V1_CONTROL_FLOW))
+        return any(map(self._index()._by_op.get, ops.V1_CONTROL_FLOW))
 
     def add(
         self,
@@ -215,6 +216,14 @@ class Graph:
         """
         replace.replace(self, node, replacement, list(ignoring))
 
+    def forward(self, values: Mapping[Node, Value]) -> None:
+        """`Node.forward` for many nodes with one output each, whose values share a computation."""
+        check_values(values.values())
+        bypass.forward(self, {node: [value] for node, value in values.items()})
+
+    def _forward(self, node: Node, values: Sequence[Value]) -> None:
+        bypass.forward(self, {node: values})
+
     def remove(self, *nodes: Node, drop_bookkeeping: bool = False) -> None:
         """Removes nodes. Refuses while anything else refers to one of them.
 
@@ -254,7 +263,7 @@ class Graph:
         for value in values:
             node = value._node
             self._check_members(node)
-            if node._op in op_families.SWITCHES or (node.can_be_fed and node._op != "Placeholder"):
+            if node._op in ops.SWITCHES or (node.can_be_fed and node._op != "Placeholder"):
                 bare = (n for n, _ in value._uses if n._op == "Identity" and not n._control_inputs)
                 node = next((n for n in bare if not n.can_be_fed), None) or self.add(
                     "Identity", [value], name=f"{node._name}/port_{value._index}"
@@ -355,7 +364,7 @@ class Graph:
         return list(nodes)
 
     def _has_v1_loops(self) -> bool:
-        return any(map(self._by_op.get, op_families.ENTERS))
+        return any(map(self._by_op.get, ops.ENTERS))
 
     def _unique_name(self, wanted: str) -> str:
         name = wanted

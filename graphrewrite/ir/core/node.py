@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from graphrewrite import ops
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core import type_checks
 from graphrewrite.ir.core.holds import Hold, Holder
 from graphrewrite.ir.core.value import Value, check_values, is_handle
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import (
     ANNOTATIONS,
     ASSIGNED_DEVICE,
@@ -22,8 +22,8 @@ from graphrewrite.ir.types.attr_names import (
 from graphrewrite.ir.types.attrs import Attrs, decode, encode, functions_named_in
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.op_defs import Op, Slot
-from graphrewrite.ir.types.op_families import ARGUMENT, CONTROL_RESULT, RESULT
 from graphrewrite.ir.types.tensors import Tensor, is_lazy, wrap_tensor
+from graphrewrite.ops import ARGUMENT, CONTROL_RESULT, RESULT
 from graphrewrite.runtime.schema import Proto
 
 if TYPE_CHECKING:
@@ -99,6 +99,14 @@ class Node:
         Control edges, placement and the attributes that the new op also has stay as they are.
         """
         type_checks.change_op(self, op, inputs, attrs or {})
+
+    def forward(self, *values: Value) -> None:
+        """Becomes an Identity of one value for each output, keeping the name and the readers.
+
+        It still waits for the effects that it waited for. What is left unused is removed.
+        """
+        check_values(values)
+        self._graph._forward(self, values)
 
     # Edges
 
@@ -275,7 +283,7 @@ class Node:
     @property
     def can_be_fed(self) -> bool:
         """Whether a caller may supply the outputs, so that nothing can be assumed about them."""
-        if self._op in op_families.PLACEHOLDERS:
+        if self._op in ops.PLACEHOLDERS:
             return True
         references = self._graph._references.get(self)
         return references is not None and any(reference.is_fed for reference in references)
@@ -285,6 +293,14 @@ class Node:
         """Whether the node only computes outputs from inputs. No call or unknown op does."""
         definition = self._definition()
         return definition is not None and definition.is_pure and not self._touches_state()
+
+    @property
+    def is_well_formed(self) -> bool:
+        """Whether the op is known, and the node has the inputs and attributes that it needs."""
+        op = self._definition()
+        return op is not None and not any(
+            type_checks.mismatches(op, self._inputs, self._proto.attr)
+        )
 
     # The rest is for the graph view itself.
 
@@ -514,10 +530,6 @@ def producers(node: Node) -> list[Node]:
 
 def forward_producers(node: Node) -> list[Node]:
     """`producers`, without the back edge of a loop."""
-    if node._op in op_families.MERGES:
-        return [
-            producer
-            for producer in producers(node)
-            if producer._op not in op_families.NEXT_ITERATIONS
-        ]
+    if node._op in ops.MERGES:
+        return [producer for producer in producers(node) if producer._op not in ops.NEXT_ITERATIONS]
     return producers(node)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
+from graphrewrite import ops
 from graphrewrite.ir.core.node import Node, forward_producers
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types import op_families
 
 Frame: TypeAlias = tuple[str, ...]
 """The names of the loops around a tensor, outermost first."""
@@ -27,9 +27,9 @@ class Frames:
             current = next(iter(forward_producers(current)), None)
         frame = self._known.get(current, ()) if current else ()
         for current in reversed(path):
-            if current._op in op_families.ENTERS:
+            if current._op in ops.ENTERS:
                 frame = (*frame, current._text_attr("frame_name"))
-            elif current._op in op_families.EXITS:
+            elif current._op in ops.EXITS:
                 frame = frame[:-1]
             self._known[current] = frame
         return frame
@@ -47,7 +47,7 @@ def loop_pivots(beside: Value | Node) -> list[Node]:
         return []
     value = beside if isinstance(beside, Value) else None
     seen = set()
-    while node not in seen and node._op not in op_families.V1_CONTROL_FLOW:
+    while node not in seen and node._op not in ops.V1_CONTROL_FLOW:
         seen.add(node)
         for source in (node, *(operand._node for operand in node._inputs)):
             if not source._inputs and source._control_inputs:
@@ -56,7 +56,7 @@ def loop_pivots(beside: Value | Node) -> list[Node]:
             return []
         value = node._inputs[0]
         node = value._node
-    if value is None and node._op in op_families.SWITCHES:
+    if value is None and node._op in ops.SWITCHES:
         value = node._inputs[-1]  # Either output may be dead, but the predicate is not.
     return graph.control_edges_for([value]) if value else [node]
 
@@ -64,8 +64,8 @@ def loop_pivots(beside: Value | Node) -> list[Node]:
 def is_pivot(node: Node) -> bool:
     """Whether a control edge from `node` only puts its consumer into a TF1 loop or branch."""
     if node._op == "Identity" and node._inputs and not node._control_inputs:
-        return node._inputs[0]._node._op in op_families.SWITCHES
-    return node._op in op_families.MERGES or node._op in op_families.ENTERS
+        return node._inputs[0]._node._op in ops.SWITCHES
+    return node._op in ops.MERGES or node._op in ops.ENTERS
 
 
 def straddling(nodes: Iterable[Node]) -> Iterator[tuple[Node, Node, Node]]:
@@ -84,7 +84,7 @@ def enter_loops(value: Value, *, like: Node) -> Value:
     graph = like._graph
     frame = graph._frames.of(like) if graph._has_v1_loops() else ()
     for name in frame:
-        other = next(n for n in graph.find(*op_families.ENTERS) if n.attrs["frame_name"] == name)
+        other = next(n for n in graph.find(*ops.ENTERS) if n.attrs["frame_name"] == name)
         attrs = {key: other.attrs[key] for key in ("frame_name", "parallel_iterations")}
         enter = graph.add(
             "Enter", [value], name=f"{like._name}/enter", attrs={**attrs, "is_constant": True}

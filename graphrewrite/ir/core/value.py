@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from graphrewrite.errors import EditError
 from graphrewrite.ir.types.attr_names import OUTPUT_SHAPES
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 # Before this GraphDef version, a Placeholder's scalar shape meant an unknown one.
 _FIRST_VERSION_WITH_SCALAR_PLACEHOLDERS = 22
+_MAX_LITERAL_SIZE = 64
 
 
 class Value:
@@ -85,10 +86,19 @@ class Value:
 
     @property
     def source(self) -> Value:
-        """The value at the start of the chain of Identity nodes that ends in this one.
+        """The value at the start of the chain of Identity and IdentityN nodes that ends here.
 
         The walk stops at a node that can be fed.
         """
+        value, seen = self._before_identities(), set()
+        while (node := value._node)._op == "IdentityN" and node not in seen:
+            if node.can_be_fed or value._index >= len(node._inputs):
+                break
+            seen.add(node)
+            value = node._inputs[value._index]._before_identities()
+        return value
+
+    def _before_identities(self) -> Value:
         if self._node._op != "Identity":
             return self
         # Each step is remembered, or the readers along one chain would take quadratic time.
@@ -105,16 +115,56 @@ class Value:
 
     @property
     def constant(self) -> Tensor | None:
-        """The tensor of the Const that is its `source`; None if it can vary or be fed.
+        """The tensor of the Const behind any Identity nodes; None if it can vary or be fed.
 
         Inside a TF1 loop, that Const may stand outside.
         """
-        node = self.source._node
+        node = self._before_identities()._node
         entered = set()
         while node._is_loop_invariant() and node not in entered:
             entered.add(node)
-            node = node._inputs[0].source._node
+            node = node._inputs[0]._before_identities()._node
         return node._constant() if node._op == "Const" and not node.can_be_fed else None
+
+    @property
+    def literal(self) -> Any:
+        """A constant of up to 64 elements, even behind a Cast: a scalar as a number, and any other
+        as a flat tuple. None for any other value."""
+        value = self.source
+        node = value._node
+        is_cast = node._op == "Cast" and len(node._inputs) == 1 and not node.can_be_fed
+        tensor = (node._inputs[0].source if is_cast else value).constant
+        if (
+            tensor is None
+            or tensor.size > _MAX_LITERAL_SIZE
+            or not (self.dtype and self.dtype.numpy)
+        ):
+            return None
+        try:
+            array = tensor.numpy().astype(self.dtype.numpy) if is_cast else tensor.numpy()
+        except (EditError, ValueError):
+            return None
+        return tuple(array.ravel().tolist()) if array.ndim else array.item()
+
+    def is_filled_with(self, number: float) -> bool:
+        """Whether a Const, Fill, ZerosLike or OnesLike has that number for each element."""
+        value = self.source
+        node = value._node
+        if node._op == "Fill" and len(node._inputs) == 2 and not node.can_be_fed:
+            return node._inputs[1].literal == number
+        if node._op in ("ZerosLike", "OnesLike") and not node.can_be_fed:
+            return number == (node._op == "OnesLike")
+        tensor = value.constant
+        return tensor is not None and bool((tensor.numpy() == number).all())
+
+    @property
+    def sole_reader(self) -> Node | None:
+        """The node that may absorb this value's node, if the value `is_exclusive` and read once."""
+        if self._node.use_count != 1 or not self.is_exclusive:
+            return None
+        (reader,) = self.consumers
+        is_sound = self._node.is_well_formed and reader.is_well_formed
+        return reader if is_sound and not reader.can_be_fed else None
 
     @property
     def uses(self) -> tuple[tuple[Node, int], ...]:

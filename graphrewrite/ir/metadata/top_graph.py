@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from graphrewrite import ops
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.module import DeclaredIO, Module
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.metadata.signatures import INTERNAL_PREFIX
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.names import NODE_NAME, split_tensor_name
 
 
@@ -45,7 +45,7 @@ class TopGraph(Graph):
 def _complete(graph: Graph, declared: DeclaredIO) -> DeclaredIO:
     fed = [graph.value(name).name for name in declared.inputs]
     fetched = [_fetch_name(graph, name) for name in declared.outputs]
-    placeholders = [node for node in graph.find(*op_families.PLACEHOLDERS) if _can_be_named(node)]
+    placeholders = [node for node in graph.find(*ops.PLACEHOLDERS) if _can_be_named(node)]
     meta_graph = graph._model._meta_graph
     keys = () if meta_graph is None else meta_graph.signature_def
     has_objects = meta_graph is not None and meta_graph.HasField("object_graph_def")

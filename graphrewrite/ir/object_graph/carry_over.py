@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from graphrewrite import ops
 from graphrewrite.errors import ModelError
 from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
@@ -33,7 +34,6 @@ from graphrewrite.ir.saved_model.restore_spec import (
     add_restore_steps,
 )
 from graphrewrite.ir.saved_model.training_state import init_entries, list_unlisted_variables
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape, are_compatible
 from graphrewrite.runtime.schema import Proto
@@ -156,7 +156,7 @@ def _entries(model: Module, state: Unrestored) -> Sequence[RestoreSpec]:
     names = [key + part for part in TABLE_PARTS] if is_table else [key]
     if is_table and names[0] not in checkpoint:  # Newer exports list the two parts themselves.
         names = sorted(state.keys.values())
-    is_known = resource.op in op_families.VARIABLES or is_table
+    is_known = resource.op in ops.VARIABLES or is_table
     if not is_known or len(names) != 1 + is_table or not all(n in checkpoint for n in names):
         raise ModelError(
             f"Only tf.saved_model.load can restore the {resource.op} '{state.handle.node.name}', "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from graphrewrite import ops
 from graphrewrite.ir.core.calls import add_call
 from graphrewrite.ir.core.holds import Holder
 from graphrewrite.ir.core.library import remove_orphaned_functions
@@ -17,7 +18,6 @@ from graphrewrite.ir.object_graph import objects
 from graphrewrite.ir.object_graph.object_writer import Network, ObjectWriter, bind
 from graphrewrite.ir.object_graph.state_objects import StateObjects
 from graphrewrite.ir.saved_model.init_op import implied_initializers, init_ops
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import OUTPUT_SHAPES
 from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.runtime import schema
@@ -87,7 +87,7 @@ def _feeds_inner_tensors(model: Module) -> bool:
     listed = [
         v for s in read_signatures(model).values() for t in s.inputs.values() for v in t.values
     ]
-    return bool(model.inputs) or any(v.node.op not in op_families.PLACEHOLDERS for v in listed)
+    return bool(model.inputs) or any(v.node.op not in ops.PLACEHOLDERS for v in listed)
 
 
 def _call_on_top(model: Module, key: str, network: Network) -> None:

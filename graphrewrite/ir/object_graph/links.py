@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from graphrewrite import ops
 from graphrewrite.ir.core.calls import Call, CallKind
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.module import Module
@@ -22,7 +23,6 @@ from graphrewrite.ir.object_graph import objects
 from graphrewrite.ir.saved_model.endpoint_io import parameter_name
 from graphrewrite.ir.saved_model.init_op import init_ops
 from graphrewrite.ir.saved_model.resources import ResourceId, resource_id, resource_of
-from graphrewrite.ir.types import op_families
 from graphrewrite.runtime.schema import Proto
 
 _KERAS_ENDPOINT = "serve"  # TFSMLayer calls it, so it outlasts the signature of its name.
@@ -71,7 +71,7 @@ def read_links(model: Module) -> Links | None:
         return None
     captures = {
         resource_id(resource): object_id
-        for node in model._graph.find(*op_families.PARTITIONED_CALLS)
+        for node in model._graph.find(*ops.PARTITIONED_CALLS)
         for value, object_id in bound_inputs(node, graph)
         if (resource := resource_of(value))
     }
@@ -175,7 +175,7 @@ def _unwrap(function: Function) -> _Callee:
         inner = call.functions[0]
         if inner in seen or len(operands) != len(inner.arguments):
             break
-        if any(n.op != op_families.ARGUMENT or not n._is_boundary for n in operands):
+        if any(n.op != ops.ARGUMENT or not n._is_boundary for n in operands):
             break
         if any(value.node is not call.node for value in results):
             break

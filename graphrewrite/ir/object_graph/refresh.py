@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 
+from graphrewrite import ops
 from graphrewrite.ir.core.library import remove_orphaned_functions
 from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.value import Value
@@ -22,11 +23,10 @@ from graphrewrite.ir.object_graph.object_writer import ObjectWriter, bind, input
 from graphrewrite.ir.object_graph.state_objects import is_large_constant
 from graphrewrite.ir.object_graph.subgraph import Subgraph
 from graphrewrite.ir.saved_model.signature_functions import release_function
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.shapes import read_shape
 from graphrewrite.runtime.schema import Proto
 
-_WRAPPER_OPS = op_families.PARTITIONED_CALLS | {"Const", "Identity", "IdentityN"}
+_WRAPPER_OPS = ops.PARTITIONED_CALLS | {"Const", "Identity", "IdentityN"}
 
 
 def graphs_agree(model: Module) -> bool:
@@ -139,7 +139,7 @@ def _why_obsolete(model: Module) -> str | None:
     captures = Captures(model)
     for key in stale_signatures(model):
         for node in _subgraph(model, key, captures).nodes:
-            if node.op in op_families.REF_VARIABLES or any(map(new_resource, node.outputs)):
+            if node.op in ops.REF_VARIABLES or any(map(new_resource, node.outputs)):
                 return f"It has no object for '{node.name}', which the signature '{key}' uses."
     return None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
+from graphrewrite import ops
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.function import Function
@@ -22,7 +23,6 @@ from graphrewrite.ir.saved_model.resources import (
     restore_steps,
 )
 from graphrewrite.ir.saved_model.restore_spec import TABLE_PARTS, VARIABLE_VALUE, RestoreSpec
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape, write_shape
 from graphrewrite.ir.types.tensors import stored_bytes
@@ -60,7 +60,7 @@ class StateObjects:
 
     def object_of(self, value: Value) -> int | None:
         node = value.node
-        if node.op in op_families.REF_VARIABLES:
+        if node.op in ops.REF_VARIABLES:
             self._track_ref_variable(node)
         resource = new_resource(value)
         key = resource_id(resource) if resource else value

@@ -7,13 +7,13 @@ import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from graphrewrite import ops
 from graphrewrite.ir.core.function import Function, any_is_stateful
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import COLOCATION, OUTPUT_SHAPES
 from graphrewrite.ir.types.attrs import functions_named_in
 from graphrewrite.ir.types.shapes import Shape
@@ -46,8 +46,7 @@ class Subgraph:
     @property
     def has_v1_semantics(self) -> bool:
         """Whether it has dead values or references, which a call would treat differently."""
-        ops = op_families.V1_CONTROL_FLOW | op_families.REF_VARIABLES
-        return any(node.op in ops for node in self.nodes)
+        return any(node.op in ops.V1_CONTROL_FLOW | ops.REF_VARIABLES for node in self.nodes)
 
     def to_function(self, model: Module, name: str) -> Function:
         """A new function, which takes the inputs and then the captures."""

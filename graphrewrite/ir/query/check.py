@@ -19,7 +19,7 @@ from graphrewrite.ir.metadata.signatures import read_signatures
 from graphrewrite.ir.types.attr_names import READ_ONLY_INPUTS
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.names import NODE_NAME
-from graphrewrite.ir.types.op_families import MISSING
+from graphrewrite.ops import MISSING
 
 Severity = Literal["error", "warning"]
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from graphrewrite import ops
 from graphrewrite.ir.core.function import _handle_data
 from graphrewrite.ir.core.holds import Hold
 from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.type_checks import mismatches
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.op_defs import Op, Slot
 from graphrewrite.ir.types.shapes import Shape, read_shape
@@ -64,7 +63,7 @@ def is_pure_op(node: Node) -> bool:
 
 def writes_in_place(node: Node) -> bool:
     """Whether `node` overwrites its first input, which is an ordinary tensor."""
-    return node._op in op_families.IN_PLACE_UPDATES or node._has_in_place_attr()
+    return node._op in ops.IN_PLACE_UPDATES or node._has_in_place_attr()
 
 
 def serialized_size(node: Node) -> int:
@@ -100,10 +99,9 @@ def registered_op(node: Node) -> Op | None:
     return definition if definition and definition.is_registered else None
 
 
-def is_well_formed(node: Node) -> bool:
-    """Whether a node has the inputs and attributes that its op needs."""
-    op = node._definition()
-    return op is not None and not any(mismatches(op, node._inputs, node._proto.attr))
+def is_private(node: Node) -> bool:
+    """Whether just one edge leaves the node, and nothing else knows of it."""
+    return node.use_count == 1 and not (node.named_by or node.can_be_fed)
 
 
 def input_slots(node: Node) -> list[Slot] | None:

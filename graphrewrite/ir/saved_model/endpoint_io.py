@@ -61,10 +61,10 @@ class EndpointIO:
         return [value.node for value in (*self.input_values, *self.output_values)]
 
     def follow(self, old: Value, new: Value) -> None:
-        """Has the dense terminals that are `old` be `new`."""
-        for terminal in (*self.inputs.values(), *self.outputs.values()):
-            if terminal.is_dense and terminal.values == (old,):
-                terminal.values = (new,)
+        """Replaces `old` with `new` in every dense input and output."""
+        for tensor in (*self.inputs.values(), *self.outputs.values()):
+            if tensor.is_dense and tensor.values == (old,):
+                tensor.values = (new,)
 
 
 def parameter_name(key: str) -> str:
@@ -90,8 +90,8 @@ def check_input_keys(keys: Collection[str], new: Collection[str]) -> None:
                 )
 
 
-def _values(terminals: Iterable[IOTensor]) -> list[Value]:
-    return [value for terminal in terminals for value in terminal.values]
+def _values(tensors: Iterable[IOTensor]) -> list[Value]:
+    return [value for tensor in tensors for value in tensor.values]
 
 
 def _rename(info: Proto, values: Iterator[Value]) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from google.protobuf.message import DecodeError
 
+from graphrewrite import ops
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
@@ -19,7 +20,6 @@ from graphrewrite.ir.metadata.name_table import (
     editing_metadata,
 )
 from graphrewrite.ir.saved_model.files import drop_side_file
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.names import split_tensor_name
 from graphrewrite.runtime import schema
 
@@ -47,7 +47,7 @@ def implied_initializers(model: Module) -> list[Node]:
         return []
     graph, meta = model._graph, model._meta_graph
     if meta is None:
-        fillers = list(graph.find(*op_families.TABLE_INITIALIZERS))
+        fillers = list(graph.find(*ops.TABLE_INITIALIZERS))
         fed = ancestors(graph.find("Placeholder") if fillers else (), lambda node: node.consumers)
         return [node for node in fillers if node not in fed]
     model._names.flush()

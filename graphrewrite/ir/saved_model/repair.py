@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from google.protobuf.message import DecodeError
 
+from graphrewrite import ops
 from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.saved_model import savers
 from graphrewrite.ir.saved_model.init_op import add_initializers, implied_initializers
 from graphrewrite.ir.saved_model.restore_spec import RestoreSpec, add_restore_steps
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.names import split_tensor_name
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
@@ -39,7 +39,7 @@ def default_saver_entries(model: Module) -> dict[Value, list[RestoreSpec]]:
         except DecodeError:
             return {}
         name, _ = split_tensor_name(listed.variable_name)
-        if name not in graph or graph[name].op not in op_families.VARIABLES:
+        if name not in graph or graph[name].op not in ops.VARIABLES:
             return {}
         key, part = _key_and_part(name, listed.save_slice_info_def)
         spec = RestoreSpec(key.encode(), part.encode(), graph[name].attrs["dtype"])

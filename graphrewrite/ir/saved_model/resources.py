@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Set
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from graphrewrite import ops
 from graphrewrite.ir.core.calls import Call, CallKind
 from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
@@ -13,9 +14,8 @@ from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value, is_handle
 from graphrewrite.ir.saved_model.restore_spec import RestoreSpec, restore_specs
 from graphrewrite.ir.saved_model.savers import saver_of
-from graphrewrite.ir.types import op_families
 
-_FORWARDERS = op_families.IDENTITIES | op_families.V1_ROUTERS | op_families.MERGES
+_FORWARDERS = ops.IDENTITIES | ops.V1_ROUTERS | ops.MERGES
 _TABLE_IMPORTS = ("LookupTableImport", "LookupTableImportV2")
 
 Arguments: TypeAlias = tuple[Value | None, ...]
@@ -88,7 +88,7 @@ def resource_uses(nodes: Iterable[Node]) -> Iterator[ResourceUse]:
                         pending.append((function.nodes, passed))
             elif any(map(is_handle, node._inputs)) and not _forwards_handle(node):
                 origins = [_origin(value, arguments) for value in node._inputs]
-                is_store = node.op in op_families.ASSIGNMENTS or node.op in _TABLE_IMPORTS
+                is_store = node.op in ops.ASSIGNMENTS or node.op in _TABLE_IMPORTS
                 stored = list(map(spec_of, origins[1:])) if is_store else []
                 restored = tuple(filter(None, stored)) if all(stored) else ()
                 handles = (origin for origin in origins if origin and is_handle(origin))
@@ -115,7 +115,7 @@ def _origin(value: Value, arguments: Arguments) -> Value | None:
     while value not in seen:
         seen.add(value)
         node = value.node
-        if node.op == op_families.ARGUMENT and node._is_boundary:
+        if node.op == ops.ARGUMENT and node._is_boundary:
             index = node.attrs["index"]
             if not callers:
                 return arguments[index] if index < len(arguments) else None
@@ -123,7 +123,7 @@ def _origin(value: Value, arguments: Arguments) -> Value | None:
         elif node.op in _FORWARDERS or node.op == "IdentityN":
             sources, position = node._inputs, value.index if node.op == "IdentityN" else 0
         elif not is_handle(value):
-            return value if node.op in op_families.RESTORES else None
+            return value if node.op in ops.RESTORES else None
         elif call := Call.of(node):
             if call.kind is CallKind.WHILE:
                 sources, position = call.operands, value.index

@@ -6,10 +6,10 @@ import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
+from graphrewrite import ops
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.storage.weights import Checkpoint
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import Tensor
 
@@ -72,7 +72,7 @@ class RestoreSpec(NamedTuple):
 
 def restore_specs(node: Node) -> dict[Value, RestoreSpec]:
     """What each output is, if `node` is a restore op with constant keys."""
-    if node.op not in op_families.RESTORES or len(node.inputs) < 2 or node.can_be_fed:
+    if node.op not in ops.RESTORES or len(node.inputs) < 2 or node.can_be_fed:
         return {}
     tensors, outputs = [value.constant for value in node.inputs[1:]], node.outputs
     if any(t is None or t.dtype is not DType.STRING or t.size != len(outputs) for t in tensors):

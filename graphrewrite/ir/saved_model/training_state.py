@@ -89,7 +89,7 @@ class InitEntry:
 
 def init_entries(model: Module) -> list[InitEntry]:
     model._names.flush()
-    return [upkeep for _, upkeep in _upkeep_entries(model)]
+    return [entry for _, entry in _entries(model)]
 
 
 def drop_bookkeeping(model: Module, *, keeping: Container[InitEntry] = ()) -> None:
@@ -107,9 +107,9 @@ def drop_bookkeeping(model: Module, *, keeping: Container[InitEntry] = ()) -> No
         if key not in _NEEDED_TO_LOAD
         and (key == "savers" or collection_defs.is_bookkeeping(key, collection))
     }
-    for payload, upkeep in _upkeep_entries(model):
-        if upkeep in keeping:
-            kept[upkeep.collection].append(payload)
+    for payload, entry in _entries(model):
+        if entry in keeping:
+            kept[entry.collection].append(payload)
     stale = [
         key
         for key, payloads in kept.items()
@@ -135,7 +135,7 @@ def interface_nodes(model: Module) -> list[Node]:
     ]
 
 
-def _upkeep_entries(model: Module) -> Iterator[tuple[bytes, InitEntry]]:
+def _entries(model: Module) -> Iterator[tuple[bytes, InitEntry]]:
     meta, graph = model._meta_graph, model._graph
     collections: Proto = {} if meta is None else meta.collection_def
     for key in sorted(

@@ -25,8 +25,8 @@ from graphrewrite.ir.serde.canonical_values import config_form, sort_keras_varia
 from graphrewrite.ir.types import tensors
 from graphrewrite.ir.types.attrs import decode
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.op_families import ARGUMENT
 from graphrewrite.ir.types.tensors import Tensor
+from graphrewrite.ops import ARGUMENT
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from graphrewrite import ops
 from graphrewrite.errors import ModelError
 from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
@@ -25,11 +26,10 @@ from graphrewrite.ir.saved_model.resources import (
     resource_uses,
     restore_steps,
 )
-from graphrewrite.ir.types import op_families
 
-_READS = op_families.VARIABLE_READS | op_families.TABLE_READS
-_SETTERS = op_families.ASSIGNMENTS | op_families.TABLE_INITIALIZERS
-_NEEDS_A_VALUE = op_families.VARIABLES | op_families.IMMUTABLE_TABLES
+_READS = ops.VARIABLE_READS | ops.TABLE_READS
+_SETTERS = ops.ASSIGNMENTS | ops.TABLE_INITIALIZERS
+_NEEDS_A_VALUE = ops.VARIABLES | ops.IMMUTABLE_TABLES
 _TESTS = ("VarIsInitializedOp", "IsVariableInitialized")
 _NAMES_SHOWN = 3
 

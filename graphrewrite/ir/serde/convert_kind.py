@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from graphrewrite import ops
 from graphrewrite.errors import ModelError
 from graphrewrite.ir.core.module import Kind, Module
 from graphrewrite.ir.core.value import Value
@@ -12,7 +13,6 @@ from graphrewrite.ir.metadata.signatures import read_signatures
 from graphrewrite.ir.saved_model.init_op import MAIN_OP, implied_initializers
 from graphrewrite.ir.serde.serialize import finished_message
 from graphrewrite.ir.storage.side_files import checkpoint_beside
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import CLUSTER
 from graphrewrite.ir.types.shapes import write_shape
 from graphrewrite.runtime import schema
@@ -76,7 +76,7 @@ def _check_needs_no_files(model: Module) -> None:
 
 def _check_nothing_is_lost(model: Module, kind: Kind) -> None:
     graphs, has_weights = model.graphs, not model._checkpoint.is_empty
-    has_variables = any(any(graph.find(*op_families.VARIABLES)) for graph in graphs)
+    has_variables = any(any(graph.find(*ops.VARIABLES)) for graph in graphs)
     restores = _restores(model)
     if kind == "saved_model" and model.kind == "meta_graph" and restores and not has_weights:
         file = model._source.file

@@ -8,9 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from graphrewrite.ir.types.dtypes import REF_OFFSET, DType
-from graphrewrite.ir.types.op_families import (
-    V1_CONTROL_FLOW,
-)
+from graphrewrite.ops import V1_CONTROL_FLOW
 from graphrewrite.runtime.schema import Proto
 
 MAX_LIST_LENGTH = 2**20

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from graphrewrite import Function, Graph, Node, ops
 from graphrewrite.analysis.control_deps import ControlDeps, Dependency
-from graphrewrite.ir.core.function import Function
-from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import sort_nodes
 from graphrewrite.ir.query.node_facts import is_kernel
-from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.op_families import ARGUMENT
+from graphrewrite.ops import ARGUMENT
 
 _WINDOW = 8192
 """How many nodes back a second path is looked for. A bound keeps the search linear."""
 _ALL_BITS = (1 << _WINDOW) - 1
 
-_NEED_ONLY_SOME_INPUTS = op_families.V1_CONTROL_FLOW | op_families.IGNORE_DEADNESS
+_NEED_ONLY_SOME_INPUTS = ops.V1_CONTROL_FLOW | ops.IGNORE_DEADNESS
 
 
 def redundant_control_edges(graph: Graph, deps: ControlDeps) -> Iterator[tuple[Node, list[Node]]]:
@@ -32,7 +29,7 @@ def redundant_control_edges(graph: Graph, deps: ControlDeps) -> Iterator[tuple[N
     paths = _Paths(order)
     for node in order:
         implied = paths.visit(node)
-        if node.op not in op_families.IGNORE_DEADNESS:
+        if node.op not in ops.IGNORE_DEADNESS:
             redundant = [c for c in node.control_inputs if c in implied or orders_nothing(c, deps)]
             if redundant:
                 yield node, redundant
@@ -67,7 +64,7 @@ class _Paths:
             self._masks.pop(self._order[here - _WINDOW], None)
         is_strict = is_plain(node) and node.op not in _NEED_ONLY_SOME_INPUTS
         # Constant folding may compute these without running their input.
-        reads = is_strict and node.op not in op_families.SHAPE_ONLY_READERS
+        reads = is_strict and node.op not in ops.SHAPE_ONLY_READERS
         sources = {value.node for value in node.inputs if reads and is_plain(value.node)}
         controls = node.control_inputs
 

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Set
 
+from graphrewrite import Call, CallKind, EditError, Function, Node, ancestors
 from graphrewrite.analysis.control_deps import ControlDeps
 from graphrewrite.analysis.effects import Effects, loose_effects, may_write
-from graphrewrite.errors import EditError
-from graphrewrite.ir.core.calls import Call, CallKind, check_editable, has_custom_gradient
-from graphrewrite.ir.core.function import Function
-from graphrewrite.ir.core.node import Node, producers
-from graphrewrite.ir.core.traversal import ancestors
+from graphrewrite.ir.core.calls import check_editable, has_custom_gradient
+from graphrewrite.ir.core.node import producers
 from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
-from graphrewrite.ir.types.op_families import RESULT
+from graphrewrite.ops import RESULT
 
 # The gradient of a While takes these for the loop's counter and its limit.
 _FIXED_LOOP_VARIABLES = 2

@@ -3,22 +3,15 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from graphrewrite import Context, DType, EditError, Graph, Model, ModelPass, Node, Tensor, ancestors
 from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.effects import Effects
-from graphrewrite.errors import EditError
-from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import ancestors, sort_nodes
-from graphrewrite.ir.edits.tf_workarounds import is_guard, needs_distinct_results
-from graphrewrite.ir.model import Model
+from graphrewrite.ir.core.traversal import sort_nodes
 from graphrewrite.ir.query.equivalence import attrs_key, elements_digest
 from graphrewrite.ir.query.node_facts import writes_in_place
+from graphrewrite.ir.tf_workarounds import is_guard, needs_distinct_results
 from graphrewrite.ir.types.devices import parse_device
-from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.op_families import RESULT
-from graphrewrite.ir.types.tensors import Tensor
-from graphrewrite.pipeline.base import ModelPass
-from graphrewrite.pipeline.context import Context
+from graphrewrite.ops import RESULT
 
 # A tensor list is updated in place while it has one owner, and copied otherwise.
 _HANDLES = (DType.RESOURCE, DType.VARIANT, None)

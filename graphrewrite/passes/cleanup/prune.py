@@ -2,16 +2,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from graphrewrite import Call, Context, Function, Graph, Model, ModelPass
 from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.control_deps import ControlDeps
 from graphrewrite.analysis.effects import Effects
-from graphrewrite.ir.core.calls import Call
-from graphrewrite.ir.core.function import Function
-from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.model import Model
 from graphrewrite.passes.cleanup import _unused_operands
-from graphrewrite.pipeline.base import ModelPass
-from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.dead_code import (
     _remove_dead_nodes,
     remove_dead_code,

@@ -2,27 +2,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from graphrewrite import Context, DType, Function, Graph, Model, ModelPass, Node, Shape, Value, ops
 from graphrewrite.analysis.control_deps import ControlDeps, Dependency
 from graphrewrite.analysis.effects import Effects
-from graphrewrite.ir.core.function import Function
-from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.node import Node, producers
+from graphrewrite.ir.core.node import producers
 from graphrewrite.ir.core.traversal import sort_nodes
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.equivalence import special_marks
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import GRADIENT_OP_TYPE, OUTPUT_SHAPES
 from graphrewrite.ir.types.devices import parse_device
-from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.op_families import ARGUMENT, CONTROL_RESULT, RESULT
-from graphrewrite.ir.types.shapes import Shape
+from graphrewrite.ops import ARGUMENT, CONTROL_RESULT, RESULT
 from graphrewrite.passes.cleanup._control_edges import (
     is_plain,
     redundant_control_edges,
 )
-from graphrewrite.pipeline.base import ModelPass
-from graphrewrite.pipeline.context import Context
 
 _REMOVABLE = frozenset({"Identity", "IdentityN", "NoOp"})
 _SHAPE_ARITHMETIC = frozenset(
@@ -92,8 +84,8 @@ def _is_unread_shape(node: Node) -> bool:
     return (
         node.outputs[0].dtype in (DType.INT32, DType.INT64)
         and 0 < len(before) * len(users) <= _MAX_MOVED_EDGES
-        and all(is_plain(other) and other.op not in op_families.V1_CONTROL_FLOW for other in before)
-        and all(user in node.graph and user.op not in op_families.IGNORE_DEADNESS for user in users)
+        and all(is_plain(other) and other.op not in ops.V1_CONTROL_FLOW for other in before)
+        and all(user in node.graph and user.op not in ops.IGNORE_DEADNESS for user in users)
     )
 
 
@@ -147,7 +139,7 @@ def _why_it_is_needed(node: Node, returned: set[Value]) -> str | None:
     for output, source in zip(node.outputs, node.inputs, strict=True):
         if source.is_ref:
             return "it reads a variable"
-        if source.node.op in op_families.SWITCHES and _is_in_a_loop(source.node):
+        if source.node.op in ops.SWITCHES and _is_in_a_loop(source.node):
             return "TensorFlow's gradient of a TF1 loop needs it"
         if _moves_between_devices(source, output):
             return "it moves a tensor to another device"
@@ -180,7 +172,7 @@ def _why_edges_cannot_move(node: Node, waits: dict[Node, Value | None]) -> str |
         return "removing it would add control edges"
     is_waited_for = len(node.inputs) > 1 or node.control_consumers
     for source in (value.node for value in node.inputs if is_waited_for and value.node in waits):
-        if source.op in op_families.SWITCHES:
+        if source.op in ops.SWITCHES:
             return "it stands for one side of a Switch, which a control edge cannot name"
         if source.op != ARGUMENT and not is_plain(source):
             return f"waiting for '{source.name}' is not the same as waiting for its output"
@@ -190,7 +182,7 @@ def _why_edges_cannot_move(node: Node, waits: dict[Node, Value | None]) -> str |
             return "a function's result waits for its control inputs"
         if user.op == CONTROL_RESULT and any(c.op == ARGUMENT for c in controls):
             return "it is a control output"
-        if user.op in op_families.IGNORE_DEADNESS:
+        if user.op in ops.IGNORE_DEADNESS:
             return f"'{user.name}' would run even if its control inputs were dead"
     before = len(producers(node)) + len(node.control_consumers)
     if sum(map(len, inherited.values())) > before + len(inherited):

@@ -4,19 +4,24 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
+from graphrewrite import (
+    Call,
+    Context,
+    Function,
+    Graph,
+    Guarantee,
+    Model,
+    ModelPass,
+    Node,
+    Value,
+    ancestors,
+    ops,
+)
 from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.effects import Effects, accesses_state, may_write
-from graphrewrite.ir.core.calls import Call
-from graphrewrite.ir.core.function import Function
-from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.node import Node, producers
-from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.edits import change_op, tf1_cond_contexts
-from graphrewrite.ir.model import Model
-from graphrewrite.ir.types import op_families
-from graphrewrite.pipeline.base import Guarantee, ModelPass
-from graphrewrite.pipeline.context import Context
+from graphrewrite.ir.core.edits import change_op
+from graphrewrite.ir.core.node import producers
+from graphrewrite.ir.metadata import tf1_cond_contexts
 
 _COMPUTE_NOTHING = frozenset({"Identity", "NoOp", "Const"})
 
@@ -36,7 +41,7 @@ class StripDebugOps(ModelPass):
     guarantee: ClassVar[Guarantee] = "edit"
 
     def run(self, model: Model, ctx: Context) -> None:
-        stripped = {graph: list(graph.find(*op_families.DEBUG_OPS)) for graph in model.graphs}
+        stripped = {graph: list(graph.find(*ops.DEBUG_OPS)) for graph in model.graphs}
         if not any(stripped.values()):
             return
         for node in (node for nodes in stripped.values() for node in nodes):
@@ -64,7 +69,7 @@ class _Cleanup:
         writers = [node for node in graph if may_write(node, effects)]
         # A read must stay ahead of a later write, which in a function may be the caller's.
         before_a_write = graph if isinstance(graph, Function) else ancestors(writers)
-        roots = [*graph.find(*op_families.V1_CONTROL_FLOW), *writers]
+        roots = [*graph.find(*ops.V1_CONTROL_FLOW), *writers]
         roots += filter(accesses_state, before_a_write)
         self._worth_waiting_for = dict.fromkeys(ancestors(roots, _users))
 
@@ -86,7 +91,7 @@ class _Cleanup:
 
     def _merges(self, stripped: list[Node]) -> Iterable[Node]:
         below = ancestors(stripped, lambda n: _users(n) if n.op in _COMPUTE_NOTHING else ())
-        return (node for node in below if node.op in op_families.MERGES and _unread(node) == [node])
+        return (node for node in below if node.op in ops.MERGES and _unread(node) == [node])
 
     def _replace_with_noop(self, nodes: list[Node], needs: Iterable[Value]) -> None:
         """Puts one NoOp in the place of nodes that are only waited for."""
@@ -118,7 +123,7 @@ class _Cleanup:
                 node.remove_control_inputs([control])
                 self._remove_unused([control])
             elif control.use_count == 1 and self._is_removable(control):
-                if control.op in op_families.V1_CONTROL_FLOW or _is_pivot(control):
+                if control.op in ops.V1_CONTROL_FLOW or _is_pivot(control):
                     continue
                 waits = [*control.control_inputs, *self._graph.control_edges_for(control.inputs)]
                 node.add_control_inputs(waits)
@@ -153,9 +158,7 @@ def _users(node: Node) -> list[Node]:
 
 def _is_pivot(node: Node) -> bool:
     sources = (value.node for value in node.inputs)
-    return node.op == "Identity" and any(
-        n.op in op_families.SWITCHES or n.can_be_fed for n in sources
-    )
+    return node.op == "Identity" and any(n.op in ops.SWITCHES or n.can_be_fed for n in sources)
 
 
 def _unread(node: Node) -> list[Node]:

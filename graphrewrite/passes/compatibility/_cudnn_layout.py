@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.value import Value
+from graphrewrite import Builder, Value
 from graphrewrite.passes.compatibility._rnn_loops import Weights
 
 

@@ -8,11 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from graphrewrite.errors import EditError
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types.dtypes import DType
+from graphrewrite import Builder, DType, EditError, Node, Value
 
 # The degree that reaches a type's precision, and about where Erfc underflows in it.
 _ERFC_FITS = {DType.FLOAT32: (9, 10.0), DType.FLOAT64: (22, 26.5)}

@@ -11,11 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.dtypes import DType
+from graphrewrite import Builder, DType, Node, Value, ops
 from graphrewrite.transforms.weight_readers import final_readers
 
 _SQRT_HALF = math.sqrt(0.5)
@@ -23,7 +19,7 @@ _SQRT_HALF = math.sqrt(0.5)
 _PRECISIONS = {DType.FLOAT32: 2.0**-22, DType.FLOAT16: 2.0**-10, DType.BFLOAT16: 2.0**-7}
 _ABSORBS_THE_TAIL = re.compile(
     r".*(MatMul|Conv|Pool|Resize|BatchNorm|Gather|Shape).*|Einsum|(Bias)?Add.*|Sub|Mul|Mean|Sum|Max"
-    rf"|Square(dDifference)?|Softmax|Sigmoid|Tanh|{op_families.RESULT}"
+    rf"|Square(dDifference)?|Softmax|Sigmoid|Tanh|{ops.RESULT}"
 )
 
 
@@ -79,7 +75,7 @@ def _is_tail_read(gelu: Value) -> bool:
 
 def _plus_one(erf: Node) -> Node | None:
     reader = _sole_reader(erf)
-    is_sum = reader and reader.op in op_families.ADDS and 1 in map(_scalar, reader.inputs)
+    is_sum = reader and reader.op in ops.ADDS and 1 in map(_scalar, reader.inputs)
     return reader if is_sum else None
 
 

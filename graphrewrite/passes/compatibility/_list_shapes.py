@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.calls import Call, CallKind
-from graphrewrite.ir.core.function import Function
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.model import Model
-from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.shapes import Shape, are_compatible
-from graphrewrite.pipeline.context import Context
+from graphrewrite import (
+    Builder,
+    Call,
+    CallKind,
+    Context,
+    DType,
+    Function,
+    Model,
+    Node,
+    Shape,
+    Value,
+    ops,
+)
+from graphrewrite.ir.types.shapes import are_compatible
 
 # Which input is `element_shape`.
 _SHAPE_INPUTS = {
@@ -29,7 +33,7 @@ _ROWS_INPUTS = {
 }
 _ITEM_READERS = ("TensorListGetItem", "TensorListPopBack")
 _LIST_OPS = {*_SHAPE_INPUTS, *_ITEM_INPUTS, *_ROWS_INPUTS, "TensorListLength", "TensorListResize"}
-_FORWARDERS = op_families.IDENTITIES | op_families.V1_ROUTERS | op_families.MERGES
+_FORWARDERS = ops.IDENTITIES | ops.V1_ROUTERS | ops.MERGES
 
 
 def pin_element_shapes(model: Model, ctx: Context) -> bool:
@@ -81,10 +85,10 @@ def _lists(model: Model) -> Iterator[list[Node]]:
                     handles[alias] = None
                     pending.append(alias)
         nodes = (node for handle in handles for node in (handle.node, *handle.consumers))
-        ops = list(dict.fromkeys(node for node in nodes if node.op in _LIST_OPS))
-        seen.update(ops)
+        on_list = list(dict.fromkeys(node for node in nodes if node.op in _LIST_OPS))
+        seen.update(on_list)
         if is_closed:
-            yield ops
+            yield on_list
 
 
 def _handles(node: Node) -> list[Value]:
@@ -103,7 +107,7 @@ def _aliases(handle: Value) -> Iterator[Value | None]:
             )
         elif node.op in _FORWARDERS:
             yield from _handles(node)
-        elif node.op in (op_families.ARGUMENT, op_families.RESULT):
+        elif node.op in (ops.ARGUMENT, ops.RESULT):
             assert isinstance(node.graph, Function)
             calls = [Call.of(caller) for caller in node.graph.callers]
             if node.graph.named_by or not calls or None in calls:

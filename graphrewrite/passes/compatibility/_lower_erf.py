@@ -3,11 +3,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.ir.core.graph import Graph
+from graphrewrite import Context, Graph, GraphPass, Guarantee
 from graphrewrite.passes.compatibility._formulas import spell_out
 from graphrewrite.passes.compatibility._gelu import is_fused_gelu, respell_gelu
-from graphrewrite.pipeline.base import GraphPass, Guarantee
-from graphrewrite.pipeline.context import Context
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,14 +2,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.pipeline.base import GraphPass
-from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.rules import Rules, rule
+from graphrewrite import Builder, Context, DType, Graph, GraphPass, Node, Rules, Value, rule
 
 
 @dataclass(frozen=True, kw_only=True)

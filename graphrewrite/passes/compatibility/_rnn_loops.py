@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.value import Value
+from graphrewrite import Builder, Value
 
 GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 _NO_LIMIT = -1

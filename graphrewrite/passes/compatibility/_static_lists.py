@@ -5,11 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
-from graphrewrite.pipeline.context import Context
+from graphrewrite import Builder, Context, Graph, Node, Value
 
 _SOURCES = (
     *("EmptyTensorList", "TensorListReserve", "TensorListFromTensor", "TensorListScatterV2"),

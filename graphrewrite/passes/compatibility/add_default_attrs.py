@@ -2,10 +2,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from graphrewrite.ir.edits.default_attrs import add_defaults
-from graphrewrite.ir.model import Model
-from graphrewrite.pipeline.base import ModelPass
-from graphrewrite.pipeline.context import Context
+from graphrewrite import Context, Model, ModelPass
+from graphrewrite.ir.serde.default_attrs import add_defaults
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,10 +3,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.ir.core.graph import Graph
-from graphrewrite.pipeline.base import GraphPass, Guarantee
-from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.rules import Rules
+from graphrewrite import Context, Graph, GraphPass, Guarantee, Rules
 from graphrewrite.transforms.dilated_convs import fuse_dilated_conv
 
 

@@ -3,16 +3,20 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.function import Function
-from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
+from graphrewrite import (
+    Builder,
+    Context,
+    Function,
+    Graph,
+    GraphPass,
+    Guarantee,
+    Node,
+    Rules,
+    Value,
+    rule,
+)
 from graphrewrite.passes.compatibility._cudnn_layout import Layout, read_weights
 from graphrewrite.passes.compatibility._rnn_loops import GATES, Sequences, run_layer
-from graphrewrite.pipeline.base import GraphPass, Guarantee
-from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.rules import Rules, rule
 
 _SWAP_TIME_AND_BATCH = [1, 0, 2]
 

@@ -3,13 +3,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.ir.core.function import Function
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.model import Model
-from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.op_families import GROUPABLE_CONVOLUTIONS
-from graphrewrite.pipeline.base import Guarantee, ModelPass
-from graphrewrite.pipeline.context import Context
+from graphrewrite import Context, DType, Function, Guarantee, Model, ModelPass, Node
+from graphrewrite.ops import GROUPABLE_CONVOLUTIONS
 from graphrewrite.transforms.grouped_convs import lower_convolutions
 from graphrewrite.transforms.xla_marks import must_compile, unmark_and_inline
 

@@ -3,11 +3,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.ir.model import Model
+from graphrewrite import Context, Guarantee, Model, ModelPass
 from graphrewrite.passes.compatibility._list_shapes import pin_element_shapes
 from graphrewrite.passes.compatibility._static_lists import replace_static_lists
-from graphrewrite.pipeline.base import Guarantee, ModelPass
-from graphrewrite.pipeline.context import Context
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,13 +3,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
+from graphrewrite import Context, Guarantee, Model, ModelPass
 from graphrewrite.analysis.in_place_ops import needs_its_copies
-from graphrewrite.ir.model import Model
-from graphrewrite.ir.types.op_families import COPIES
+from graphrewrite.ops import COPIES
 from graphrewrite.passes.compatibility._formulas import FORMULAS, spell_out
 from graphrewrite.passes.compatibility._gelu import respell_gelu
-from graphrewrite.pipeline.base import Guarantee, ModelPass
-from graphrewrite.pipeline.context import Context
 
 _RENAMED = {
     **dict.fromkeys((*COPIES, "GuaranteeConst", "PreventGradient"), "Identity"),

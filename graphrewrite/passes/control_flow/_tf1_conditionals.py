@@ -4,28 +4,25 @@ from __future__ import annotations
 
 from typing import TypeAlias
 
+from graphrewrite import Context, Graph, Node, Value, ancestors, ops
 from graphrewrite.analysis.deadness import Deadness
 from graphrewrite.analysis.effects import Effects, accesses_state, may_write
-from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.node import Node, producers
-from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.edits import change_op, tf1_cond_contexts
-from graphrewrite.ir.edits.change_op import become_identity
-from graphrewrite.ir.types import op_families
-from graphrewrite.pipeline.context import Context
+from graphrewrite.ir.core.edits import change_op
+from graphrewrite.ir.core.edits.change_op import become_identity
+from graphrewrite.ir.core.node import producers
+from graphrewrite.ir.metadata import tf1_cond_contexts
 
 EdgeSource: TypeAlias = Value | Node
 """The source of a data edge or of a control edge."""
 
-_ENTER_A_BRANCH = op_families.SWITCHES | op_families.ENTERS | op_families.IDENTITIES
+_ENTER_A_BRANCH = ops.SWITCHES | ops.ENTERS | ops.IDENTITIES
 # Bounds that keep the work for one Merge constant.
 _MAX_EFFECTS = 16
 _MAX_SEARCHED = 256
 
 
 def fold_switches(graph: Graph, effects: Effects, ctx: Context) -> None:
-    if not any(graph.find(*op_families.SWITCHES)):
+    if not any(graph.find(*ops.SWITCHES)):
         return
     deadness = Deadness(graph)
     if not deadness.live_port:
@@ -43,15 +40,15 @@ class _Folder:
         live = [node for node in graph.nodes if node not in self._dead]
         self._after_effects = self._downstream([n for n in live if may_write(n, effects)])
         self._after_reads = self._downstream([*filter(accesses_state, live)])
-        undecided = (n for n in live if n.op in op_families.SWITCHES and n not in self._live_port)
-        self._conditional = self._downstream([*undecided, *graph.find(*op_families.ENTERS)])
+        undecided = (n for n in live if n.op in ops.SWITCHES and n not in self._live_port)
+        self._conditional = self._downstream([*undecided, *graph.find(*ops.ENTERS)])
         self._effects_above = self._find_effects_above_dead_nodes()
 
     def fold(self) -> None:
         graph = self._graph
         pivots = [reader for switch in self._live_port for reader in switch.consumers]
         tf1_cond_contexts.dissolve_contexts(graph, [*pivots, *self._dead])
-        merges = [m for m in graph.find(*op_families.MERGES) if self._loses_an_edge(m)]
+        merges = [m for m in graph.find(*ops.MERGES) if self._loses_an_edge(m)]
         # Planned first, since folding one Merge changes what lies above the next.
         plans = [(merge, self._effects_to_keep(merge)) for merge in merges]
         for merge, effects in plans:

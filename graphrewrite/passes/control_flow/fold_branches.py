@@ -2,14 +2,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from graphrewrite import Context, Model, ModelPass, ops
 from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.ir.core.module import recording
-from graphrewrite.ir.model import Model
-from graphrewrite.ir.types import op_families
 from graphrewrite.passes.control_flow._tf1_conditionals import fold_switches
-from graphrewrite.pipeline.base import ModelPass
-from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.fold_conditionals import (
     fold_conditionals,
 )
@@ -34,10 +31,7 @@ class FoldBranches(ModelPass):
     """
 
     def run(self, model: Model, ctx: Context) -> None:
-        if not any(
-            any(graph.find(*op_families.IFS, *op_families.CASES, *op_families.SWITCHES))
-            for graph in model.graphs
-        ):
+        if not any(any(graph.find(*ops.IFS, *ops.CASES, *ops.SWITCHES)) for graph in model.graphs):
             return
         effects, calls = Effects.of(model), CallGraph.of(model)
         overriding_devices = calls.placing_xla_with_state()
@@ -46,7 +40,7 @@ class FoldBranches(ModelPass):
             fold_switches(graph, effects, ctx)
             with recording(model) as changes:
                 fold_conditionals(
-                    graph.find(*op_families.IFS, *op_families.CASES),
+                    graph.find(*ops.IFS, *ops.CASES),
                     overriding_devices,
                     effects,
                     ctx,

@@ -3,24 +3,29 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 
+from graphrewrite import (
+    Call,
+    Context,
+    DType,
+    EditError,
+    Function,
+    Graph,
+    Model,
+    ModelPass,
+    Node,
+    Value,
+    ops,
+)
 from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.effects import Effects
-from graphrewrite.errors import EditError
-from graphrewrite.ir.core.calls import Call, check_editable
-from graphrewrite.ir.core.function import Function
-from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.calls import check_editable
 from graphrewrite.ir.core.library import functions_with_gradients
-from graphrewrite.ir.core.node import Node, producers
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.model import Model
-from graphrewrite.ir.types import op_families
+from graphrewrite.ir.core.node import producers
 from graphrewrite.ir.types.attr_names import CLUSTER_ATTRS, GRADIENT_OP_TYPE
 from graphrewrite.ir.types.devices import parse_device
-from graphrewrite.ir.types.dtypes import HOST_ONLY_DTYPES, DType
-from graphrewrite.pipeline.base import ModelPass
-from graphrewrite.pipeline.context import Context
+from graphrewrite.ir.types.dtypes import HOST_ONLY_DTYPES
 
-_CONDITIONALS = op_families.IFS | op_families.CASES
+_CONDITIONALS = ops.IFS | ops.CASES
 _SEVERAL = -1  # In place of a branch's index: needed by more than one.
 
 
@@ -91,7 +96,7 @@ def _find_sinkable(
 
     sunk = {}
     for node in ready:  # It grows as the producers of sunk nodes become ready.
-        if node not in node.graph or node.op in op_families.PLACEHOLDERS:
+        if node not in node.graph or node.op in ops.PLACEHOLDERS:
             continue
         if reason := _why_it_stays(node, call.node, effects, immovable):
             ctx.skip(node, reason)
@@ -107,7 +112,7 @@ def _why_it_stays(
 ) -> str | None:
     if node.named_by:
         return f"{node.named_by[0]} names it"
-    if node.op in _CONDITIONALS | op_families.WHILES | op_families.V1_CONTROL_FLOW:
+    if node.op in _CONDITIONALS | ops.WHILES | ops.V1_CONTROL_FLOW:
         return "it is control flow"
     if not effects.is_free_of_effects(node):
         return "it has effects, reads state or is not known"

@@ -1,6 +1,6 @@
 """Devices as users write them in the options of a pass."""
 
-from graphrewrite.errors import UsageError
+from graphrewrite import UsageError
 from graphrewrite.ir.types.devices import Device, parse_device
 
 

@@ -2,17 +2,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from graphrewrite import Context, Graph, GraphPass, Node, Tensor, UsageError, Value
 from graphrewrite.analysis.placement import Placement
-from graphrewrite.errors import UsageError
-from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.query.check import first_error
 from graphrewrite.ir.types.devices import Device
 from graphrewrite.ir.types.dtypes import HOST_ONLY_DTYPES
-from graphrewrite.ir.types.tensors import Tensor
-from graphrewrite.pipeline.base import GraphPass
-from graphrewrite.pipeline.context import Context
 
 Uses = list[tuple[Node, int]]
 

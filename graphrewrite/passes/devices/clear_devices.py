@@ -3,10 +3,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.ir.edits.rewrite_devices import rewrite_devices
-from graphrewrite.ir.model import Model
-from graphrewrite.pipeline.base import Guarantee, ModelPass
-from graphrewrite.pipeline.context import Context
+from graphrewrite import Context, Guarantee, Model, ModelPass
+from graphrewrite.ir.interprocedural.rewrite_devices import rewrite_devices
 
 
 @dataclass(frozen=True, kw_only=True)

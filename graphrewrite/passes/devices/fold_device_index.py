@@ -2,15 +2,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from graphrewrite import Context, DType, Model, ModelPass, Node, Rules, rule
 from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.placement import Placement
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.devices import parse_device, parse_device_type
-from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.pipeline.base import ModelPass
-from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.rules import Rules, rule
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,11 +4,9 @@ import dataclasses
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.ir.edits.rewrite_devices import rewrite_devices
-from graphrewrite.ir.model import Model
+from graphrewrite import Context, Guarantee, Model, ModelPass
+from graphrewrite.ir.interprocedural.rewrite_devices import rewrite_devices
 from graphrewrite.ir.types.devices import parse_device
-from graphrewrite.pipeline.base import Guarantee, ModelPass
-from graphrewrite.pipeline.context import Context
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,13 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from graphrewrite.errors import UsageError
-from graphrewrite.ir.edits.rewrite_devices import rewrite_devices
-from graphrewrite.ir.model import Model
+from graphrewrite import Context, Guarantee, Model, ModelPass, UsageError
+from graphrewrite.ir.interprocedural.rewrite_devices import rewrite_devices
 from graphrewrite.ir.types.devices import Device
 from graphrewrite.passes.devices._device_option import given_device, parse_loosely
-from graphrewrite.pipeline.base import Guarantee, ModelPass
-from graphrewrite.pipeline.context import Context
 
 _DEVICES_SHOWN = 8
 

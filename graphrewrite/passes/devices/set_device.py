@@ -4,24 +4,28 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
+from graphrewrite import (
+    Call,
+    CallKind,
+    Context,
+    DType,
+    Graph,
+    Guarantee,
+    Model,
+    ModelPass,
+    Node,
+    UsageError,
+    Value,
+    ancestors,
+)
 from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.kernels import missing_kernel
-from graphrewrite.errors import UsageError
-from graphrewrite.ir.core.calls import Call, CallKind
-from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.edits.rewrite_devices import place_variable_objects
-from graphrewrite.ir.model import Model
+from graphrewrite.ir.interprocedural.rewrite_devices import place_variable_objects
 from graphrewrite.ir.query.node_facts import called_functions
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
 from graphrewrite.ir.types.devices import Device, parse_device
-from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.op_families import ARGUMENT
+from graphrewrite.ops import ARGUMENT
 from graphrewrite.passes.devices._device_option import given_device
-from graphrewrite.pipeline.base import Guarantee, ModelPass
-from graphrewrite.pipeline.context import Context
 from graphrewrite.runtime import kernels
 
 

@@ -6,11 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphrewrite.errors import EditError
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types.op_families import ADDS, BATCH_NORMS, BIAS_ADDS, FUSED_BATCH_NORMS
+from graphrewrite import EditError, Node, Value
 from graphrewrite.ir.types.tensors import Array
+from graphrewrite.ops import ADDS, BATCH_NORMS, BIAS_ADDS, FUSED_BATCH_NORMS
 from graphrewrite.transforms.convolutions import is_channels_first
 
 SCALES = BATCH_NORMS | {"Mul", "RealDiv", "Div"}

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
-from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.rules import rule
-from graphrewrite.transforms.constants import is_private, scalar_of
+from graphrewrite import Builder, Context, Node, Value, rule
+from graphrewrite.ir.query.node_facts import is_private
 
 
 @rule("Floor", "GreaterEqual", guarantee="inference")
@@ -15,8 +11,8 @@ def fold_dropout_mask(node: Node, ctx: Context) -> None:
     """For `u` in [0, 1), `floor(1 + u)` is 1 and `u >= 0` is true."""
     match node:
         case Node("Floor", [Value(Node("Add" | "AddV2", [x, y]), is_exclusive=True)]):
-            noise = y if scalar_of(x) == 1 else x if scalar_of(y) == 1 else None
-        case Node("GreaterEqual", [x, rate]) if scalar_of(rate) == 0:
+            noise = y if x.literal == 1 else x if y.literal == 1 else None
+        case Node("GreaterEqual", [x, rate]) if rate.literal == 0:
             noise = x
         case _:
             return
@@ -35,9 +31,9 @@ def _unit_uniform(value: Value) -> Node | None:
         match value.node:
             case Node("RandomUniform", [_]):
                 return value.node
-            case Node("Add" | "AddV2", [x, low]) if scalar_of(low) == 0:
+            case Node("Add" | "AddV2", [x, low]) if low.literal == 0:
                 value = x
-            case Node("Mul", [x, width]) if scalar_of(width) == 1:
+            case Node("Mul", [x, width]) if width.literal == 1:
                 value = x
             case Node("Identity", [x]):
                 value = x

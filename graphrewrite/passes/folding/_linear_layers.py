@@ -8,15 +8,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from graphrewrite.errors import EditError
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types.op_families import CONVOLUTION_RANKS, TRANSPOSED_CONVOLUTIONS
-from graphrewrite.ir.types.tensors import Array, Tensor
+from graphrewrite import Builder, Context, EditError, Node, Tensor, Value
+from graphrewrite.ir.types.tensors import Array
+from graphrewrite.ops import CONVOLUTION_RANKS, TRANSPOSED_CONVOLUTIONS
 from graphrewrite.passes.folding._channel_steps import Channels
-from graphrewrite.pipeline.context import Context
-from graphrewrite.transforms.constants import scalar_of
 from graphrewrite.transforms.convolutions import is_channels_first
 
 # The rank of each op's weights, which is also the least rank of its result.
@@ -69,7 +64,7 @@ class Layer:
     @staticmethod
     def joined(concat: Node, parts: list[Layer]) -> Layer | None:
         """The layers that a ConcatV2 reads as one, if it joins their channels."""
-        first, axis = parts[0].channels, scalar_of(concat.inputs[-1])
+        first, axis = parts[0].channels, concat.inputs[-1].literal
         layouts = {(part.channels.rank, part.channels.are_last) for part in parts}
         if not isinstance(axis, int) or len(layouts) > 1 or first.rank < 4:
             return None

@@ -6,20 +6,26 @@ from typing import ClassVar
 
 import numpy as np
 
-from graphrewrite.errors import EditError
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.model import Model
-from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.op_families import (
+from graphrewrite import (
+    Builder,
+    Context,
+    DType,
+    EditError,
+    Graph,
+    Guarantee,
+    Model,
+    ModelPass,
+    Node,
+    ancestors,
+)
+from graphrewrite.ir.types.tensors import Array
+from graphrewrite.ops import (
     BIAS_ADDS,
     FUSED_BATCH_NORMS,
     GROUPABLE_CONVOLUTIONS,
+    MAX_ADDEND,
     TRANSPOSED_CONVOLUTIONS,
 )
-from graphrewrite.ir.types.tensors import Array
 from graphrewrite.passes.folding._channel_steps import (
     SCALES,
     STEPS,
@@ -32,10 +38,7 @@ from graphrewrite.passes.folding._linear_layers import (
     Layer,
     ScaledWeights,
 )
-from graphrewrite.pipeline.base import Guarantee, ModelPass
-from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.const_eval.evaluator import Evaluator
-from graphrewrite.transforms.constants import sole_reader
 from graphrewrite.transforms.convolutions import (
     group_count,
     has_unfusable_padding,
@@ -77,7 +80,7 @@ class FoldBatchNorms(ModelPass):
 def _readers_in_line(node: Node, ops: frozenset[str]) -> Iterator[Node]:
     """The nodes of `ops` after `node`, as long as each is the only reader of the last."""
     seen = set()
-    while (reader := sole_reader(node)) and reader.op in ops and reader not in seen:
+    while (reader := node.outputs[0].sole_reader) and reader.op in ops and reader not in seen:
         seen.add(node := reader)
         yield node
 
@@ -104,12 +107,12 @@ def _fold_parameters(graph: Graph, ctx: Context) -> None:
 def _layers(graph: Graph, ctx: Context) -> list[Layer]:
     layers: dict[Node, Layer] = {}  # By their last nodes.
     for node in graph.sorted():
-        if node.op in LINEAR_OPS and sole_reader(node):
+        if node.op in LINEAR_OPS and node.outputs[0].sole_reader:
             try:
                 layers[node] = Layer.of(node)
             except EditError as refusal:
                 _skip_scale_after(node, str(refusal), ctx)
-        elif node.op in REARRANGEMENTS and sole_reader(node):
+        elif node.op in REARRANGEMENTS and node.outputs[0].sole_reader:
             sources = node.inputs[:-1] if node.op == "ConcatV2" else node.inputs[:1]
             parts = [layers[value.node] for value in sources if value.node in layers]
             if parts and len(parts) == len(sources):
@@ -162,6 +165,8 @@ def _read(node: Node, before: Node, layer: Layer) -> AffineOp:
     terms = [term for term in (step.scale, step.shift) if term is not None]
     if not all(np.isfinite(term).all() for term in terms):
         raise EditError("its scale or shift is not finite")
+    if node.op not in SCALES and step.shift is not None and (abs(step.shift) >= MAX_ADDEND).any():
+        raise EditError("its constant is so large that it may be there to round")
     # With groups, the weights of a transposed convolution do not tell how many channels it has.
     if any(op.op in TRANSPOSED_CONVOLUTIONS for op in layer.ops) and not all(
         term.ndim for term in terms

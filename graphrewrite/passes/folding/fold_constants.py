@@ -3,15 +3,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.errors import UsageError
-from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.model import Model
-from graphrewrite.ir.types.dtypes import DType
+from graphrewrite import Context, DType, Graph, Guarantee, Model, ModelPass, Rules, UsageError
 from graphrewrite.passes.folding._dropout import fold_dropout_mask
 from graphrewrite.passes.folding._static_shapes import fold_static_shapes
-from graphrewrite.pipeline.base import Guarantee, ModelPass
-from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.rules import Rules
 from graphrewrite.transforms.const_eval.evaluator import DEFAULT_MAX_GROWTH, Evaluator
 
 

@@ -5,17 +5,10 @@ from typing import ClassVar
 
 import numpy as np
 
+from graphrewrite import Builder, Context, Guarantee, Model, ModelPass, Node, Shape, Value
 from graphrewrite.analysis.in_place_ops import needs_its_copies
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.attr_names import ANNOTATIONS, CLUSTER_ATTRS
-from graphrewrite.ir.types.op_families import ADDS
-from graphrewrite.pipeline.base import Guarantee, ModelPass
-from graphrewrite.pipeline.context import Context
-from graphrewrite.transforms.constants import scalar_of, sole_reader
+from graphrewrite.ops import ADDS
 from graphrewrite.transforms.convolutions import same_padding
 
 _MAY_BE_NO_OPS = ("StopGradient", "PreventGradient", "Cast", "Transpose", "Reshape")
@@ -23,6 +16,7 @@ _MAY_BE_COPIES = ("Mul", "RealDiv", "SelectV2")
 _CONVOLUTIONS = ("Conv2D", "DepthwiseConv2dNative")
 _ELEMENTWISE = ADDS | {"Sub", "Mul", "RealDiv"}
 _OPS = frozenset({*_MAY_BE_NO_OPS, *_MAY_BE_COPIES, *_CONVOLUTIONS, *_ELEMENTWISE, "BiasAdd"})
+_SUMS = ADDS | {"BiasAdd"}
 _MAX_NARROW_CHANNELS = 4
 _ROW_WIDTHS = range(32, 4097)
 
@@ -37,8 +31,8 @@ class SimplifyOps(ModelPass):
     in-place ops, where it may serve as a copy.
 
     A Pad of zeros before a VALID convolution goes if SAME padding is the same for the input's size.
-    A BiasAdd after a reshaped MatMul with constant weights moves up to the MatMul. A constant for
-    each colour of an image is repeated along the row, which broadcasts faster. No arithmetic
+    A constant bias after a reshaped MatMul with constant weights moves up to the MatMul. A constant
+    for each colour of an image is repeated along the row, which broadcasts faster. No arithmetic
     changes its order.
     """
 
@@ -51,14 +45,14 @@ class SimplifyOps(ModelPass):
                 continue
             is_copy = keeps_copies and node.op in _MAY_BE_COPIES
             if not is_copy and (value := _unchanged_input(node, ctx)):
-                _bypass(node, "Identity", [value])
+                node.forward(value)
                 ctx.count("idle ops")
             elif node.op in _CONVOLUTIONS and _pads_like_same(node, ctx):
-                unpadded = node.inputs[0].node.inputs[0]
-                _bypass(node, node.op, [unpadded, node.inputs[1]], padding="SAME")
+                pad = node.inputs[0].node
+                pad.forward(pad.inputs[0])
+                node.attrs["padding"] = "SAME"
                 ctx.count("pads absorbed")
-            elif _follows_reshaped_product(node, ctx):
-                _add_bias_first(node)
+            elif node.op in _SUMS and _move_bias_up(node, ctx):
                 ctx.count("biases moved")
             elif width := _narrow_broadcast_width(node, ctx):
                 _repeat_along_row(node, width)
@@ -67,7 +61,12 @@ class SimplifyOps(ModelPass):
 
 def _is_plain(node: Node) -> bool:
     marks = {name for name in node.attrs if name.startswith("_")} - ANNOTATIONS
-    return node.is_pure and not node.can_be_fed and marks.issubset(CLUSTER_ATTRS)
+    return (
+        node.is_pure
+        and node.is_well_formed
+        and not node.can_be_fed
+        and marks.issubset(CLUSTER_ATTRS)
+    )
 
 
 def _unchanged_input(node: Node, ctx: Context) -> Value | None:
@@ -76,11 +75,11 @@ def _unchanged_input(node: Node, ctx: Context) -> Value | None:
     match node:
         case Node("StopGradient" | "PreventGradient" | "Cast", [_]):
             is_no_op = x.dtype is node.outputs[0].dtype
-        case Node("Mul", [one, other]) if scalar_of(one) == 1:
+        case Node("Mul", [one, other]) if one.literal == 1:
             return other
         case Node("Mul" | "RealDiv", [_, other]):
-            is_no_op = scalar_of(other) == 1 or _is_ones_like(other, x)
-        case Node("SelectV2", [mask, kept, other]) if scalar_of(other) is not None:
+            is_no_op = other.literal == 1 or _is_ones_like(other, x)
+        case Node("SelectV2", [mask, kept, other]) if isinstance(other.literal, int | float):
             return kept if _is_ones_like(mask, kept) else None
         case Node("Transpose", [_, order]) if order.constant and len(order.constant.shape) == 1:
             is_no_op = ctx.elements(order) == tuple(range(order.constant.size))
@@ -101,23 +100,13 @@ def _is_ones_like(mask: Value, x: Value) -> bool:
         case Value(Node("Cast", [ones]), is_exclusive=True):
             return _is_ones_like(ones, x)
         case Value(Node("Fill", [Value(Node("Shape", [like]) as shape), one]), is_exclusive=True):
-            return like.source is x.source and scalar_of(one) == 1 and not shape.can_be_fed
+            return like.source is x.source and one.literal == 1 and not shape.can_be_fed
     return False
-
-
-def _bypass(node: Node, op: str, inputs: list[Value], **attrs: str) -> None:
-    """Changes `node` in place. It inherits the control inputs of the nodes that it bypasses."""
-    dropped = [value.node for value in node.inputs if value not in inputs]
-    kept = {*inputs, *(value.source for value in inputs)}
-    bypassed = ancestors(dropped, lambda n: (v.node for v in n.inputs if v not in kept))
-    node.become(op, inputs, attrs=attrs)
-    node.add_control_inputs(control for other in bypassed for control in other.control_inputs)
-    node.graph.remove_unused(dropped)
 
 
 def _pads_like_same(conv: Node, ctx: Context) -> bool:
     pad, attrs = conv.inputs[0].node, conv.attrs
-    if pad.op != "Pad" or sole_reader(pad) is not conv or not _is_plain(pad):
+    if pad.op != "Pad" or pad.outputs[0].sole_reader is not conv or not _is_plain(pad):
         return False
     if attrs["padding"] != "VALID" or set(attrs["dilations"]) != {1} or not pad.inputs[1].constant:
         return False
@@ -133,29 +122,23 @@ def _pads_like_same(conv: Node, ctx: Context) -> bool:
     return ctx.elements(pad.inputs[1]) == tuple(same)
 
 
-def _follows_reshaped_product(node: Node, ctx: Context) -> bool:
-    reshaped = node.inputs[0]
-    if node.op != "BiasAdd" or node.attrs["data_format"] != "NHWC" or reshaped.node.op != "Reshape":
+def _move_bias_up(node: Node, ctx: Context) -> bool:
+    """Adds a constant to the rows of a MatMul, in place of adding it to their reshaped form."""
+    x = product = node.inputs[bool(node.inputs[0].constant)]
+    while product.node.op == "Reshape" and product.sole_reader:
+        product = product.node.inputs[0]
+    if product is x or product.node.op != "MatMul" or not product.sole_reader:
         return False
-    if not (sole_reader(reshaped.node) and _is_plain(reshaped.node)):
+    if not any(value.constant for value in node.inputs):
         return False
-    product = reshaped.node.inputs[0]
-    if product.node.op != "MatMul" or not sole_reader(product.node):
+    # With a computed second operand there is no form. The fused kernel may cache that as weights.
+    dims, width = ctx.shape(x).dims or (), (ctx.shape(product).dims or [None])[-1]
+    axes = next((n for n in range(1, len(dims) + 1) if Shape(dims[-n:]).size == width), None)
+    if not axes or not (form := ctx.linear(node.outputs[0], axes=axes)):
         return False
-    if not product.node.inputs[1].constant:  # The fused kernel may cache it as if it were weights.
-        return False
-    before, after = ((ctx.shape(value).dims or [None])[-1] for value in (product, reshaped))
-    return bool(before) and before == after
-
-
-def _add_bias_first(node: Node) -> None:
-    """Turns `node` into the Reshape, so that its name, shape and readers stay."""
-    reshaped, bias = node.inputs
-    product, target = reshaped.node.inputs
-    biased = Builder(node).BiasAdd(product, bias)
-    biased.node.add_control_inputs(reshaped.node.control_inputs)
-    node.become("Reshape", [biased, target])
-    node.graph.remove_unused([reshaped.node])
+    product.redirect(Builder(product.node).BiasAdd(product, form.bias))
+    node.forward(x)
+    return True
 
 
 def _narrow_broadcast_width(node: Node, ctx: Context) -> int | None:
@@ -176,6 +159,9 @@ def _narrow_broadcast_width(node: Node, ctx: Context) -> int | None:
 
 
 def _repeat_along_row(node: Node, width: int) -> None:
-    image, colours = node.inputs
+    colours = node.inputs[1]
     row = np.tile(colours.node.attrs["value"].numpy(), [width, 1])
-    _bypass(node, node.op, [image, Builder(node).constant(row, name="row")])
+    repeated = Builder(node).constant(row, name="row")
+    repeated.node.add_control_inputs(colours.node.control_inputs)
+    node.set_input(1, repeated)
+    node.graph.remove_unused([colours.node])

@@ -3,16 +3,11 @@ from __future__ import annotations
 from collections import Counter, deque
 from dataclasses import dataclass
 
+from graphrewrite import Call, Context, Function, Graph, Model, ModelPass
 from graphrewrite.analysis.call_graph import CallGraph
-from graphrewrite.ir.core.calls import Call
-from graphrewrite.ir.core.function import Function
-from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.library import remove_orphaned_functions
 from graphrewrite.ir.core.module import recording
-from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
-from graphrewrite.pipeline.base import ModelPass
-from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.inline_call import Inliner, plain_call, protection
 
 

@@ -3,15 +3,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
+from graphrewrite import Call, Context, Function, Guarantee, Model, ModelPass
 from graphrewrite.analysis.effects import Effects
-from graphrewrite.ir.core.calls import Call
-from graphrewrite.ir.core.function import Function, signature_types
+from graphrewrite.ir.core.function import signature_types
 from graphrewrite.ir.core.library import is_gradient_half
-from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.attr_names import API_IMPLEMENTS, API_PREFERRED_DEVICE
 from graphrewrite.ir.types.devices import parse_device, parse_device_type
-from graphrewrite.pipeline.base import Guarantee, ModelPass
-from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.call_ordering import Fencer
 from graphrewrite.transforms.inline_call import plain_call
 

@@ -5,11 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.dtypes import DType
+from graphrewrite import DType, Node, Value, ancestors, ops
 
 INDEX_TYPES = (DType.INT32, DType.INT64)
 
@@ -76,7 +72,7 @@ def supersede(nodes: Sequence[Node], values: Sequence[Value]) -> None:
     graph = nodes[0].graph
 
     def sure_to_have_run(node: Node) -> Sequence[Node]:
-        return () if node.op in op_families.MERGES or node.can_be_fed else node.producers
+        return () if node.op in ops.MERGES or node.can_be_fed else node.producers
 
     done = ancestors((value.node for value in values), sure_to_have_run)
     for node, value in zip(nodes, values, strict=True):

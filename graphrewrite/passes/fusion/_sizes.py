@@ -9,11 +9,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types import op_families
+from graphrewrite import Context, Node, Value, ops
 from graphrewrite.passes.fusion._patterns import INDEX_TYPES, MAX_SMALL_SIZE, literal, source, view
-from graphrewrite.pipeline.context import Context
 
 _MAX_SIZE_DEPTH = 16
 _KEEP_THE_SHAPE = {"Identity", "BiasAdd", "Softmax", "LogSoftmax", "ReverseV2", "Cumsum"}
@@ -139,7 +136,7 @@ class SymbolicShapes:
                 return self.dims(x)
             case Node(op, [x, reduced], attrs={"keep_dims": True}) if op in _REDUCTIONS:
                 return self.dims(x) if reduced.constant else []  # Those axes are known to be 1.
-            case Node(op, operands) if op in op_families.ELEMENTWISE:
+            case Node(op, operands) if op in ops.ELEMENTWISE:
                 return _broadcast(map(self.dims, operands))
             case Node("Reshape", [_, shape]) | Node("Fill", [shape, _]):
                 # Any other element may be -1.
@@ -151,7 +148,7 @@ class SymbolicShapes:
                 return self.dims(x)[1:]
             case Node("GatherV2", [table, ids, _]) if view(node.outputs[0])[0] == "Gather":
                 return [*self.dims(ids), *self.dims(table)[1:]]
-            case Node(op, [x, y]) if op in op_families.BATCH_MATMULS:
+            case Node(op, [x, y]) if op in ops.BATCH_MATMULS:
                 left, right = self.dims(x), self.dims(y)
                 rows = left[-1:] if node.attrs["adj_x"] else left[-2:-1]
                 columns = right[-2:-1] if node.attrs["adj_y"] else right[-1:]

@@ -3,9 +3,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.errors import UsageError
-from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.query.node_facts import is_well_formed
+from graphrewrite import Context, Graph, GraphPass, Guarantee, Rules, UsageError
 from graphrewrite.passes.fusion._embeddings.columns import columns_of, concatenate_without_unpacking
 from graphrewrite.passes.fusion._embeddings.dense_lookups import GATHERS, DenseLookup
 from graphrewrite.passes.fusion._embeddings.ids import Terms
@@ -18,9 +16,6 @@ from graphrewrite.passes.fusion._embeddings.sparse_inputs import (
 from graphrewrite.passes.fusion._embeddings.sparse_lookups import REDUCTIONS, match_sparse_lookup
 from graphrewrite.passes.fusion._embeddings.tables import reduce_table_directly, table_rules
 from graphrewrite.passes.fusion._patterns import Mismatch
-from graphrewrite.pipeline.base import GraphPass, Guarantee
-from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.rules import Rules
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +49,7 @@ class FuseEmbeddings(GraphPass):
     def run(self, graph: Graph, ctx: Context) -> None:
         if not any(graph.find(*REDUCTIONS, *GATHERS, "OneHot")):
             return
-        if malformed := next((n for n in graph if n.is_pure and not is_well_formed(n)), None):
+        if malformed := next((n for n in graph if n.is_pure and not n.is_well_formed), None):
             ctx.skip(malformed, "it is malformed, so the lookups in its graph are left as they are")
             return
         rules = [index_buckets_like_dense_ids, drop_idle_reshape]

@@ -6,24 +6,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.errors import EditError
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.calls import Call
-from graphrewrite.ir.core.function import Function
-from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types import op_families
+from graphrewrite import (
+    Builder,
+    Call,
+    Context,
+    EditError,
+    Function,
+    Graph,
+    GraphPass,
+    Guarantee,
+    Node,
+    Rules,
+    Value,
+    ancestors,
+    ops,
+    rule,
+)
+from graphrewrite.analysis.placement import is_compiled
 from graphrewrite.ir.types.attr_names import LOWERED
-from graphrewrite.passes.fusion._placement import is_compiled, is_cpu, may_run_on_first_cpu
+from graphrewrite.passes.fusion._placement import is_cpu, may_run_on_first_cpu
 from graphrewrite.passes.fusion._rnns.affine import affine_forms
 from graphrewrite.passes.fusion._rnns.block_lstm import BlockLstm, resembles_lstm
 from graphrewrite.passes.fusion._rnns.scans import Scan
 from graphrewrite.passes.fusion._rnns.unrolled_loop import UnrolledLoop
-from graphrewrite.pipeline.base import GraphPass, Guarantee
-from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.rules import Rules, rule
 
 _OPS_OF_EVERY_CELL = ("TensorListGetItem", "MatMul")
 
@@ -58,7 +63,7 @@ class FuseRnns(GraphPass):
 
         near_misses: dict[Node, str] = {}
 
-        @rule(*op_families.WHILES, guarantee="inference")
+        @rule(*ops.WHILES, guarantee="inference")
         def fuse_rnn(loop: Node, ctx: Context) -> None:
             if scan := _as_scan(loop, ctx):
                 _fuse(scan, ctx, for_cpu, near_misses)
@@ -140,8 +145,8 @@ def _stack_of_unstacked(stack: Node, ctx: Context) -> None:
 @rule("LoopCond")
 def _report_tf1_loop(condition: Node, ctx: Context) -> None:
     def within_loop(node: Node) -> Sequence[Node]:
-        return () if node.op in op_families.EXITS else node.consumers
+        return () if node.op in ops.EXITS else node.consumers
 
-    ops = {node.op for node in ancestors([condition], within_loop)}
-    if {"TensorArrayReadV3", "MatMul"} <= ops:
+    found = {node.op for node in ancestors([condition], within_loop)}
+    if {"TensorArrayReadV3", "MatMul"} <= found:
         ctx.skip(condition, "it is a TF1 loop; only a While is rewritten")

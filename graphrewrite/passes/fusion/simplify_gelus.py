@@ -2,45 +2,40 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
-from graphrewrite.passes.fusion._polynomials import (
-    Expansion,
-    Polynomial,
-    is_self_contained,
-    nodes_between,
+from graphrewrite import (
+    Builder,
+    Context,
+    DType,
+    Graph,
+    GraphPass,
+    Guarantee,
+    Match,
+    Node,
+    Rules,
+    Value,
+    rule,
 )
-from graphrewrite.pipeline.base import GraphPass, Guarantee
-from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.rules import Rules, rule
+from graphrewrite.formulas import Expr, erf, tanh
+from graphrewrite.passes.fusion._formulas import ALREADY_FASTEST, followers, is_spelled
 
 _ERF_SCALE = math.sqrt(1 / 2)
 _TANH_SCALE = math.sqrt(2 / math.pi)
 _CUBIC = 0.044715
-_MAX_DISTANCE = 6  # From x to the Erf or Tanh.
-
-# In terms of x, and of s for erf(x / sqrt(2)) or the tanh that approximates it.
-_GELU = Polynomial.of(x=0.5, sx=0.5)
-_FORMS = {  # For each op: its argument, and its result.
-    "Erf": (Polynomial.of(x=_ERF_SCALE), Polynomial.of(s=1)),
-    "Erfc": (Polynomial.of(x=-_ERF_SCALE), Polynomial.of(1, s=1)),
-    "Tanh": (Polynomial.of(x=_TANH_SCALE, xxx=_TANH_SCALE * _CUBIC), Polynomial.of(s=1)),
-}
+_NEAR_MISS = 0.02
 
 
 @dataclass(frozen=True, kw_only=True)
 class SimplifyGelus(GraphPass):
     """Writes GELU in the form that TensorFlow fuses with the MatMul before it.
 
-    It finds a float32 GELU in any spelling, exact or approximated with tanh. One that uses Erfc is
-    written with Erf, and one that follows a reshaped MatMul and BiasAdd moves before the Reshape.
-    An exact GELU stays exact.
+    It finds a float32 GELU by its formula, exact or approximated with tanh, if its constants have
+    six digits. One that follows a reshaped MatMul and BiasAdd moves before the Reshape. An exact
+    GELU stays exact.
     """
 
     guarantee: ClassVar[Guarantee] = "inference"
@@ -49,39 +44,54 @@ class SimplifyGelus(GraphPass):
         Rules([_simplify_gelu]).run(graph, ctx)
 
 
-@rule(*_FORMS, guarantee="inference")
+def _exact(x: Expr, *, scale: Expr) -> Expr:
+    return scale * x * (1 + erf(x * _ERF_SCALE)) / 2
+
+
+def _approximate(x: Expr, *, scale: Expr) -> Expr:
+    return scale * x * (1 + tanh(_TANH_SCALE * (x + _CUBIC * x**3))) / 2
+
+
+def _cubic(x: Expr, *, scale: Expr) -> Expr:
+    return scale * (x + _CUBIC * x**3)
+
+
+@rule("Erf", "Erfc", "Tanh", "Sigmoid", guarantee="inference")
 def _simplify_gelu(node: Node, ctx: Context) -> None:
-    argument, result = _FORMS[node.op]
-    if (x := _solve(node.inputs[0], argument)) is None:
-        return None
-    expand = Expansion({x: Polynomial.of(x=1), node.outputs[0]: result})
-    gelus = (y for y, found in expand.following(node.outputs[0]) if found.is_close_to(_GELU))
-    if (y := next(gelus, None)) is None:
-        return None
-    nodes = nodes_between(x, y)
-    rows = _before_reshape(x) if set(x.consumers) <= set(nodes) else None
-    if rows is None and node.op != "Erfc":
-        return None
-    if not is_self_contained(nodes):
-        return ctx.skip(node, "other nodes read the intermediate results of this GELU")
+    is_exact = node.op in ("Erf", "Erfc")
+    if not node.is_well_formed or not (is_exact or _is_cubic(node.inputs[0], ctx)):
+        return
+    ctx.require(_find(node, ctx, _NEAR_MISS), "it is not part of a GELU")
+    gelu = ctx.require(_find(node, ctx, 1e-5), "the constants of this GELU have too few digits")
+    x, y, scale = gelu["x"], gelu.value, gelu["scale"]
+    ctx.require(y.dtype is DType.FLOAT32, "TensorFlow fuses only a float32 GELU")
+    ctx.require(gelu.is_exclusive, "other nodes read the intermediate results of this GELU")
+    rows = _before_reshape(x) if set(x.consumers) <= set(gelu.nodes) else None
+    write = functools.partial(_gelu, x=rows or x, is_exact=is_exact)
+    ctx.require(not is_spelled(y, write), ALREADY_FASTEST)
 
     b = Builder(y.node)
-    gelu = _gelu(b, rows or x, is_exact=node.op != "Tanh")
-    y.node.graph.replace(y.node, b.Reshape(gelu, x.node.inputs[1]) if rows else gelu)
-    return ctx.count("GELUs")
+    result = b.Reshape(write(b), x.node.inputs[1]) if rows else write(b)
+    y.node.graph.replace(y.node, result if _is_one(gelu) else b.Mul(result, scale))
+    ctx.count("GELUs")
 
 
-def _solve(argument: Value, wanted: Polynomial) -> Value | None:
-    """The value x for which `argument` is that polynomial."""
-    candidates = [argument]
-    for _ in range(_MAX_DISTANCE):
-        inputs = (x for value in candidates for x in value.node.inputs[:2] if not x.constant)
-        candidates = list(dict.fromkeys(inputs))
-        for x in candidates:
-            found = Expansion({x: Polynomial.of(x=1)})(argument)
-            if found and found.is_close_to(wanted):
-                return x
-    return None
+def _is_cubic(value: Value, ctx: Context) -> bool:
+    # Most are activations of a layer, which need no search.
+    is_arithmetic = value.source.node.op in ("Mul", "RealDiv", "Div", "Add", "AddV2", "AddN")
+    return is_arithmetic and ctx.formula(value, _cubic, rtol=_NEAR_MISS) is not None
+
+
+def _find(node: Node, ctx: Context, rtol: float) -> Match | None:
+    """The GELU around a node; or else the first multiple of one, which may lack its factor."""
+    pattern = _exact if node.op in ("Erf", "Erfc") else _approximate
+    matches = (ctx.formula(value, pattern, rtol=rtol) for value in followers(node))
+    found = [match for match in matches if match and node in match.nodes]
+    return next(filter(_is_one, found), found[0] if found else None)
+
+
+def _is_one(gelu: Match) -> bool:
+    return isinstance(gelu["scale"], float) and math.isclose(gelu["scale"], 1, rel_tol=1e-6)
 
 
 def _before_reshape(x: Value) -> Value | None:
@@ -100,6 +110,6 @@ def _gelu(b: Builder, x: Value, *, is_exact: bool) -> Value:
     if is_exact:
         s = b.Erf(b.Mul(x, _ERF_SCALE))
     else:
-        s = b.Tanh(b.Mul(_TANH_SCALE, b.AddV2(x, b.Mul(_CUBIC, b.Pow(x, 3.0)))))
-    gelu: Value = b.Mul(b.Mul(0.5, x), b.AddV2(s, 1.0))
+        s = b.Tanh(b.Mul(b.AddV2(x, b.Mul(b.Mul(x, _CUBIC), b.Square(x))), _TANH_SCALE))
+    gelu: Value = b.Mul(b.Mul(x, 0.5), b.AddV2(s, 1.0))
     return gelu

@@ -14,13 +14,8 @@ from typing import NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
+from graphrewrite import Builder, Context, Node, Shape, Value, ops
 from graphrewrite.analysis.effects import Effects, may_write
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.shapes import Shape
-from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.input_shapes.changed_axes import with_entry
 
 _PER_IMAGE = frozenset(
@@ -70,7 +65,7 @@ class BatchAxes:
                     self.mixed_by[node] = culprits[0]
                 elif any(value in self.batched for value in node.inputs):
                     self._visit(_Step(node, self.batched, old_size, ctx))
-                elif may_write(node, effects) and node.op not in op_families.DEBUG_OPS:
+                elif may_write(node, effects) and node.op not in ops.DEBUG_OPS:
                     raise _MayMix  # Rows would share, for one, their random numbers.
             except _MayMix:
                 self.mixed_by[node] = node
@@ -89,7 +84,7 @@ class BatchAxes:
             return
         axis = _RULES.get(node.op, _Step.refuse)(step)
         if axis is not None:
-            is_norm = node.op in op_families.FUSED_BATCH_NORMS  # The rest is statistics.
+            is_norm = node.op in ops.FUSED_BATCH_NORMS  # The rest is statistics.
             outputs = node.outputs[: 1 if is_norm else None]
             self.batched |= dict.fromkeys(outputs, Batched(axis, step.first.source))
         self._edits += [(node, edit) for edit in step.edits]
@@ -420,12 +415,12 @@ def _shape(step: _Step) -> None:
 
 
 _RULES: dict[str, Callable[[_Step], int | None]] = {
-    **dict.fromkeys(op_families.ELEMENTWISE, _elementwise),
-    **dict.fromkeys(op_families.PASS_THROUGH, _Step.sole_axis),
-    **dict.fromkeys(_PER_IMAGE | op_families.FUSED_BATCH_NORMS, _per_image),
-    **dict.fromkeys(op_families.TRANSPOSED_CONVOLUTIONS, _transposed_convolution),
-    **dict.fromkeys(op_families.BIAS_ADDS, _bias_add),
-    **dict.fromkeys(op_families.MATMULS, _matmul),
+    **dict.fromkeys(ops.ELEMENTWISE, _elementwise),
+    **dict.fromkeys(ops.PASS_THROUGH, _Step.sole_axis),
+    **dict.fromkeys(_PER_IMAGE | ops.FUSED_BATCH_NORMS, _per_image),
+    **dict.fromkeys(ops.TRANSPOSED_CONVOLUTIONS, _transposed_convolution),
+    **dict.fromkeys(ops.BIAS_ADDS, _bias_add),
+    **dict.fromkeys(ops.MATMULS, _matmul),
     **dict.fromkeys(_REDUCTIONS, _reduction),
     **dict.fromkeys(("LogSoftmax", "Softmax", "TopKV2"), _along_last_axis),
     **dict.fromkeys(("Cumprod", "Cumsum", "ReverseV2"), _along_named_axes),

@@ -4,14 +4,10 @@ from __future__ import annotations
 
 import functools
 
+from graphrewrite import DType, Model, Shape, UsageError, Value
 from graphrewrite.analysis.addresses import Address
-from graphrewrite.analysis.shapes import Shapes
-from graphrewrite.errors import UsageError
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.edits.expose_values import Route
-from graphrewrite.ir.model import Model
-from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.shapes import Shape
+from graphrewrite.analysis.shapes.inference import Shapes
+from graphrewrite.ir.interprocedural.expose_values import Route
 
 
 def route_to(address: Address) -> Route:

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+from graphrewrite import Context, EditError, Node, UsageError, Value
 from graphrewrite.analysis.addresses import Address
-from graphrewrite.errors import EditError, UsageError
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.edits.expose_values import ValueExposer
+from graphrewrite.ir.interprocedural.expose_values import ValueExposer
 from graphrewrite.passes.interface._find_tensor import route_to
-from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.inline_call import Inliner, plain_call, protection
 
 

@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Literal, TypeVar
 
-from graphrewrite.errors import UsageError
-from graphrewrite.ir.model import Model
+from graphrewrite import Context, Model, UsageError
 from graphrewrite.ir.object_graph.carry_over import call_signatures_without_outputs
 from graphrewrite.ir.object_graph.objects import object_graph_of
 from graphrewrite.ir.saved_model.endpoint_io import check_input_keys
 from graphrewrite.ir.saved_model.endpoints import Endpoint, endpoints_of, write_endpoints
 from graphrewrite.passes.interface._shared import no_such
-from graphrewrite.pipeline.context import Context
 
 T = TypeVar("T")
 

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence, Set
 
-from graphrewrite.errors import UsageError, suggestion
-from graphrewrite.ir.core.node import Node, producers
-from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.model import Model
+from graphrewrite import Model, Node, UsageError, Value, ancestors, ops
+from graphrewrite.errors import suggestion
+from graphrewrite.ir.core.node import producers
 from graphrewrite.ir.saved_model.endpoint_io import EndpointIO
 from graphrewrite.ir.saved_model.endpoints import Endpoint
-from graphrewrite.ir.types import op_families
 
 _NAMES_SHOWN = 10
 
@@ -29,9 +26,7 @@ def find_inputs(model: Model, endpoints: Sequence[Endpoint], name: str) -> list[
     found = [value for terminal in terminals for value in terminal.values]
     if not found:
         fed = [value for endpoint in endpoints for value in endpoint.top.input_values]
-        fed += [
-            n.outputs[0] for n in model.graph.find(*op_families.PLACEHOLDERS) if not n.is_pinned
-        ]
+        fed += [n.outputs[0] for n in model.graph.find(*ops.PLACEHOLDERS) if not n.is_pinned]
         found = [value for value in fed if value.name in (name, f"{name}:0")]
         if not found:
             keys = [key for endpoint in endpoints for key in endpoint.top.inputs]

@@ -4,13 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.errors import UsageError
-from graphrewrite.ir.model import Model
+from graphrewrite import Context, Guarantee, Model, ModelPass, Shape, UsageError
 from graphrewrite.ir.object_graph.traces import Trace, expose_trace, traced_functions
-from graphrewrite.ir.types.shapes import Shape, are_compatible
+from graphrewrite.ir.types.shapes import are_compatible
 from graphrewrite.passes.interface._shared import no_such
-from graphrewrite.pipeline.base import Guarantee, ModelPass
-from graphrewrite.pipeline.context import Context
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,24 +6,29 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from graphrewrite.errors import EditError, UsageError
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.edits.change_op import cut_to_constant
-from graphrewrite.ir.edits.specialize_calls import push_constants
-from graphrewrite.ir.model import Model
+from graphrewrite import (
+    Context,
+    DType,
+    EditError,
+    Guarantee,
+    Model,
+    ModelPass,
+    Shape,
+    Tensor,
+    UsageError,
+    Value,
+    ops,
+)
+from graphrewrite.ir.core.edits.change_op import cut_to_constant
+from graphrewrite.ir.interprocedural.specialize_calls import push_constants
 from graphrewrite.ir.saved_model.endpoint_io import EndpointIO
 from graphrewrite.ir.saved_model.endpoints import endpoints_of, write_endpoints
-from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.shapes import Shape, are_compatible
-from graphrewrite.ir.types.tensors import Tensor
+from graphrewrite.ir.types.shapes import are_compatible
 from graphrewrite.passes.interface._shared import (
     check_nobody_computes,
     find_inputs,
     keys_feeding,
 )
-from graphrewrite.pipeline.base import Guarantee, ModelPass
-from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.input_shapes.change_shapes import derive_shapes_again
 from graphrewrite.transforms.warmup.retry import retries_warmup
 
@@ -67,7 +72,7 @@ class BindInputs(ModelPass):
                 del endpoint.top.inputs[key]
         tops = [endpoint.top for endpoint in bound]
         # An inner tensor may have been a constant, from which the recorded shapes followed.
-        inner = [value for value in tensors if value.node.op not in op_families.PLACEHOLDERS]
+        inner = [value for value in tensors if value.node.op not in ops.PLACEHOLDERS]
         sizes = [v for v, t in tensors.items() if t.dtype.is_integer or Shape(t.shape) != v.shape]
         constants = {value: _bind(value, tensor, tops) for value, tensor in tensors.items()}
         write_endpoints(model, bound)

@@ -5,12 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.errors import UsageError
+from graphrewrite import Context, Guarantee, Model, ModelPass, UsageError, Value, ancestors
 from graphrewrite.ir.compose import describe_mismatch, import_model
-from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.core.value import Value, top_spelling
-from graphrewrite.ir.edits.tf1_cond_contexts import is_named
-from graphrewrite.ir.model import Model
+from graphrewrite.ir.core.value import top_spelling
+from graphrewrite.ir.metadata.tf1_cond_contexts import is_named
 from graphrewrite.ir.saved_model.endpoint_io import IOTensor
 from graphrewrite.ir.saved_model.endpoints import (
     DeclaredEndpoint,
@@ -24,8 +22,6 @@ from graphrewrite.ir.types.names import NODE_NAME, legal_name
 from graphrewrite.ir.types.shapes import completed
 from graphrewrite.loaders.loading import load
 from graphrewrite.passes.interface._shared import no_such
-from graphrewrite.pipeline.base import Guarantee, ModelPass
-from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.keras_endpoints import twins_of
 from graphrewrite.transforms.freezing import freeze_variables
 from graphrewrite.transforms.warmup.retry import retries_warmup

@@ -4,25 +4,29 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from graphrewrite import (
+    Context,
+    Guarantee,
+    Model,
+    ModelPass,
+    Node,
+    Shape,
+    UsageError,
+    Value,
+    ancestors,
+)
 from graphrewrite.analysis.addresses import Address, Addresses
-from graphrewrite.errors import UsageError
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.core.value import Value, top_spelling
-from graphrewrite.ir.edits.expose_values import ValueExposer
-from graphrewrite.ir.edits.specialize_calls import loses_gradient
-from graphrewrite.ir.model import Model
+from graphrewrite.ir.core.value import top_spelling
+from graphrewrite.ir.interprocedural.expose_values import ValueExposer
+from graphrewrite.ir.interprocedural.specialize_calls import loses_gradient
 from graphrewrite.ir.saved_model.endpoint_io import EndpointIO, IOTensor
 from graphrewrite.ir.saved_model.endpoints import Endpoint, endpoints_of, write_endpoints
 from graphrewrite.ir.saved_model.serving_apis import EXAMPLE_APIS
 from graphrewrite.ir.types.names import NODE_NAME, legal_name
-from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.passes.interface._find_tensor import ShapeFinder, check_usable, route_to
 from graphrewrite.passes.interface._shared import (
     nodes_run_by,
 )
-from graphrewrite.pipeline.base import Guarantee, ModelPass
-from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.warmup.retry import retries_warmup
 
 

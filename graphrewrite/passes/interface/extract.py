@@ -4,15 +4,22 @@ from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 from typing import ClassVar
 
+from graphrewrite import (
+    Context,
+    Guarantee,
+    Model,
+    ModelPass,
+    Node,
+    UsageError,
+    Value,
+    ancestors,
+    ops,
+)
 from graphrewrite.analysis.addresses import Address, Addresses
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.v1_regions import V1Regions
-from graphrewrite.errors import UsageError
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.core.value import Value, top_spelling
-from graphrewrite.ir.edits.change_op import cut_to_placeholder
-from graphrewrite.ir.model import Model
+from graphrewrite.ir.core.edits.change_op import cut_to_placeholder
+from graphrewrite.ir.core.value import top_spelling
 from graphrewrite.ir.object_graph.carry_over import drop_object_graph
 from graphrewrite.ir.saved_model.endpoint_io import (
     EndpointIO,
@@ -29,12 +36,9 @@ from graphrewrite.ir.saved_model.endpoints import (
 from graphrewrite.ir.saved_model.savers import saver_of
 from graphrewrite.ir.saved_model.training_state import drop_bookkeeping, init_entries
 from graphrewrite.ir.saved_model.warmup import DEFAULT_SIGNATURE
-from graphrewrite.ir.types import op_families
 from graphrewrite.passes.interface._find_tensor import ShapeFinder, check_usable
 from graphrewrite.passes.interface._inline_to_top import hoist
 from graphrewrite.passes.interface._shared import nodes_run_by
-from graphrewrite.pipeline.base import Guarantee, ModelPass
-from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.dead_code import remove_dead_code
 from graphrewrite.transforms.input_shapes.change_shapes import derive_shapes_again, may_set_sizes
 from graphrewrite.transforms.warmup.retry import retries_warmup
@@ -159,7 +163,7 @@ def _check_cuts(model: Model, inputs: Iterable[IOTensor | Address]) -> None:
 def _cut_at_inputs(face: EndpointIO) -> None:
     for terminal in face.inputs.values():
         value = terminal.values[0]
-        if terminal.is_dense and value.node.op not in op_families.PLACEHOLDERS:
+        if terminal.is_dense and value.node.op not in ops.PLACEHOLDERS:
             face.follow(value, cut_to_placeholder(value, terminal.shape))
 
 
@@ -182,7 +186,7 @@ def _stop_waiting_for_the_rest(face: EndpointIO, ctx: Context) -> None:
             "ReadVariableOp",
             "ResourceGather",
             "VarHandleOp",
-            *op_families.PLACEHOLDERS,
+            *ops.PLACEHOLDERS,
         )
         if node not in after and not is_idle and not effects.is_free_of_effects(node):
             ctx.skip(node, "it is outside the part, which no longer waits for its effects")

@@ -5,24 +5,28 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from graphrewrite import (
+    Builder,
+    Context,
+    DType,
+    Function,
+    Guarantee,
+    Model,
+    ModelPass,
+    Node,
+    Shape,
+    UsageError,
+    Value,
+    ancestors,
+    ops,
+)
 from graphrewrite.analysis.effects import Effects, may_write
-from graphrewrite.errors import UsageError
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.function import Function
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.edits.change_op import cut_to_placeholder
-from graphrewrite.ir.model import Model
+from graphrewrite.ir.core.edits.change_op import cut_to_placeholder
 from graphrewrite.ir.saved_model.endpoints import Endpoint, endpoints_of
 from graphrewrite.ir.saved_model.resources import nodes_needed, resource_uses
-from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.shapes import Shape, completed
+from graphrewrite.ir.types.shapes import completed
 from graphrewrite.passes.interface._batch_axes import BatchAxes
 from graphrewrite.passes.interface._shared import find_inputs
-from graphrewrite.pipeline.base import Guarantee, ModelPass
-from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.dead_code import remove_dead_code
 from graphrewrite.transforms.inline_call import Inliner, plain_call, protection
 from graphrewrite.transforms.input_shapes.change_shapes import change_input_shapes
@@ -128,7 +132,7 @@ def _check_keeps_no_rows(inputs: Sequence[Value], ctx: Context) -> None:
     dependent = ancestors((value.node for value in inputs), lambda node: node.consumers)
     effects = Effects.of(ctx.model)
     for use in resource_uses(node for node in dependent if node in needed):
-        is_state = use.resource.op in op_families.VARIABLES | op_families.TABLES
+        is_state = use.resource.op in ops.VARIABLES | ops.TABLES
         if is_state and may_write(use.node, effects):
             raise UsageError(
                 f"The {use.node.op} '{use.node.name}' updates '{use.resource.name}' from the "
@@ -287,7 +291,7 @@ def _outline(
     needed = ancestors(value.node for value in results)
     sources = [value.node for value in inputs]
     # TF1 control flow cannot be cut in two.
-    repeated = [n for n in needed if may_write(n, effects) or n.op in op_families.V1_CONTROL_FLOW]
+    repeated = [n for n in needed if may_write(n, effects) or n.op in ops.V1_CONTROL_FLOW]
     inside = set(_readers([*sources, *repeated])) & set(needed)
     nodes = [node for node in graph.sorted() if node in inside and not node.can_be_fed]
     inside = set(nodes)

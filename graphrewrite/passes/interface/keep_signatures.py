@@ -4,15 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.errors import UsageError
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.edits.tf1_cond_contexts import is_named
-from graphrewrite.ir.model import Model
+from graphrewrite import Context, Guarantee, Model, ModelPass, Node, UsageError, ancestors
+from graphrewrite.ir.metadata.tf1_cond_contexts import is_named
 from graphrewrite.ir.saved_model.endpoints import endpoints_of, rekey_signatures
 from graphrewrite.passes.interface._shared import no_such
-from graphrewrite.pipeline.base import Guarantee, ModelPass
-from graphrewrite.pipeline.context import Context
 
 
 @dataclass(frozen=True, kw_only=True)

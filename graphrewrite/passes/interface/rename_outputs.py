@@ -4,10 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.ir.model import Model
+from graphrewrite import Context, Guarantee, Model, ModelPass
 from graphrewrite.passes.interface._rename_keys import rename_keys
-from graphrewrite.pipeline.base import Guarantee, ModelPass
-from graphrewrite.pipeline.context import Context
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,14 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.errors import UsageError
+from graphrewrite import Context, Guarantee, Model, ModelPass, UsageError
 from graphrewrite.ir.metadata.signatures import INTERNAL_PREFIX
-from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model.endpoints import rekey_signatures
 from graphrewrite.passes.interface._rename_keys import renamed
 from graphrewrite.passes.interface._shared import no_such
-from graphrewrite.pipeline.base import Guarantee, ModelPass
-from graphrewrite.pipeline.context import Context
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,15 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from graphrewrite.errors import UsageError
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.model import Model
+from graphrewrite import Context, Guarantee, Model, ModelPass, Shape, UsageError, Value, ops
 from graphrewrite.ir.saved_model.endpoints import Endpoint, endpoints_of
-from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.shapes import Shape, are_compatible
+from graphrewrite.ir.types.shapes import are_compatible
 from graphrewrite.passes.interface._shared import check_nobody_computes, find_inputs
-from graphrewrite.pipeline.base import Guarantee, ModelPass
-from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.input_shapes.change_shapes import change_input_shapes
 
 
@@ -46,7 +41,7 @@ class SetInputShapes(ModelPass):
     def run(self, model: Model, ctx: Context) -> None:
         endpoints = endpoints_of(model)
         wanted = self._wanted(model, endpoints)
-        inner = (value for value in wanted if value.node.op not in op_families.PLACEHOLDERS)
+        inner = (value for value in wanted if value.node.op not in ops.PLACEHOLDERS)
         check_nobody_computes(inner, endpoints)
         change_input_shapes(wanted, ctx, constants=self.constants)
 

@@ -6,14 +6,10 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from graphrewrite.errors import EditError
-from graphrewrite.ir.core.calls import Call
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types import op_families
+from graphrewrite import Call, EditError, Node, Value, ops
 
 _MIN_ELEMENTS_PER_SCALE = 8
-_KEEP_THE_SHAPE = op_families.PASS_THROUGH | op_families.V1_ROUTERS | {"Cast"}
+_KEEP_THE_SHAPE = ops.PASS_THROUGH | ops.V1_ROUTERS | {"Cast"}
 
 
 class ChannelAxis(NamedTuple):
@@ -53,12 +49,12 @@ def uses_of(weight: Value) -> Iterator[tuple[Node, int]]:
 
 
 def output_channels(node: Node, slot: int) -> ChannelAxis | None:
-    if node.op in op_families.MATMULS:
+    if node.op in ops.MATMULS:
         flags = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
         is_transposed = bool(node.attrs.get(flags[slot == 1]))
         return ChannelAxis(-1 if is_transposed != (slot == 1) else -2, are_summed=True)
-    if node.op in op_families.CONVOLUTIONS and slot == 1:
-        is_second_last = node.op in {*op_families.TRANSPOSED_CONVOLUTIONS, "DepthwiseConv2dNative"}
+    if node.op in ops.CONVOLUTIONS and slot == 1:
+        is_second_last = node.op in {*ops.TRANSPOSED_CONVOLUTIONS, "DepthwiseConv2dNative"}
         return ChannelAxis(-2 if is_second_last else -1, are_summed=True)
     is_lookup = node.op in ("Gather", "GatherV2") or node.op.startswith("SparseSegment")
     return ChannelAxis(0) if is_lookup and slot == 0 else None

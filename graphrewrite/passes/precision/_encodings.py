@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphrewrite.errors import EditError
+from graphrewrite import DType, EditError, Tensor
 from graphrewrite.ir.storage.weights import Scratch
-from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.tensors import Array, Tensor
+from graphrewrite.ir.types.tensors import Array
 from graphrewrite.passes.precision._channels import ChannelAxis
 from graphrewrite.passes.precision._weights import blocks, normal_range
 from graphrewrite.transforms.rounding_error import RoundingError

@@ -5,14 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Set
 
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.model import Model
+from graphrewrite import Builder, Model, Node, Value, ancestors, ops
 from graphrewrite.ir.saved_model import savers, training_state
 from graphrewrite.ir.saved_model.init_op import add_initializers
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.tensors import Array
 from graphrewrite.passes.precision._encodings import Encoded
 from graphrewrite.passes.precision._lookups import find_lookups, remove_table
@@ -28,7 +23,7 @@ class Expander:
         self._shared_names = {
             node.attrs.get("shared_name") or node.name
             for graph in model.graphs
-            for node in graph.find(*op_families.VARIABLES)
+            for node in graph.find(*ops.VARIABLES)
         }
 
     def can_expand_at_load(self, weight: Node) -> bool:

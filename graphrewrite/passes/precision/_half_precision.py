@@ -12,26 +12,22 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from graphrewrite.ir.core.calls import Call
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.dtypes import DType
+from graphrewrite import Call, Context, DType, Node, ops
 from graphrewrite.passes.precision._channels import output_channels, uses_of
 from graphrewrite.passes.precision._encodings import slice_peaks
 from graphrewrite.passes.precision._magnitudes import SUMS_OF_PRODUCTS, find_overflows
 from graphrewrite.passes.precision._type_groups import TypeGroup, only_forwards
 from graphrewrite.passes.precision._weights import blocks, is_worth_decoding, normal_range
-from graphrewrite.pipeline.context import Context
 from graphrewrite.runtime import kernels
 from graphrewrite.transforms.rounding_error import RoundingError
 from graphrewrite.transforms.weight_readers import GATHERS, MOVES, needs_of
 
-_MOVES = MOVES | op_families.SHAPE_ONLY_READERS
+_MOVES = MOVES | ops.SHAPE_ONLY_READERS
 _SAFE_ARITHMETIC = frozenset(
     {"Sub", "Mul", "Neg", "Abs", "Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Sigmoid", "Tanh"}
     | {"Erf", "Erfc", "MaxPool"}
-    | op_families.ADDS
-    | op_families.BIAS_ADDS
+    | ops.ADDS
+    | ops.BIAS_ADDS
 )
 
 
@@ -139,7 +135,7 @@ def _fits(constant: Node, peak: float, to: DType) -> bool:
 def _weighs_huge_features(constant: Node, lowest: float) -> bool:
     """Weights under the normal range of a type suggest an input above it."""
     for node, slot in uses_of(constant.outputs[0]):
-        if node.op in op_families.MATMULS and len(constant.attrs["value"].shape) == 2:
+        if node.op in ops.MATMULS and len(constant.attrs["value"].shape) == 2:
             outputs = output_channels(node, slot)
             assert outputs
             peaks = slice_peaks(constant.attrs["value"], axis=1 - outputs.axis % 2)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from graphrewrite import Model, Node, UsageError
 from graphrewrite.analysis.call_graph import CallGraph
-from graphrewrite.errors import UsageError, suggestion
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.model import Model
+from graphrewrite.errors import suggestion
 from graphrewrite.ir.query.node_facts import is_known_op
 from graphrewrite.transforms.weight_storage import STORED_SUFFIX
 

@@ -5,10 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Set
 
-from graphrewrite.errors import EditError
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.model import Model
+from graphrewrite import EditError, Model, Node, ancestors
 from graphrewrite.passes.precision._channels import uses_of
 from graphrewrite.transforms.inline_call import Inliner, plain_call, protection
 

@@ -8,21 +8,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.dtypes import DType
+from graphrewrite import DType, Node, Value, ops
 from graphrewrite.passes.precision._type_groups import TypeGroup, only_forwards
 
-SUMS_OF_PRODUCTS = op_families.MATMULS | op_families.CONVOLUTIONS | {"Einsum"}
+SUMS_OF_PRODUCTS = ops.MATMULS | ops.CONVOLUTIONS | {"Einsum"}
 
 _BASE = 256
 _UNBOUNDED = 8.0  # A finite cap, so that the degrees in a loop come to rest.
 _SMALL_RESULTS = frozenset(
     {"Sigmoid", "Tanh", "Softmax", "Softsign", "Relu6", "Erf", "Erfc", "Sin", "Cos", "Sign"}
     | {"Log", "Log1p", "OneHot", "ZerosLike", "OnesLike", "RandomUniform", "RandomStandardNormal"}
-    | op_families.VARIABLE_READS
-    | op_families.VARIABLES
+    | ops.VARIABLE_READS
+    | ops.VARIABLES
 )
 _POWERS = {"Square": 2, "SquaredDifference": 2, "Sqrt": 0.5, "Rsqrt": -0.5, "Reciprocal": -1}
 

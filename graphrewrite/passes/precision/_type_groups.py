@@ -10,23 +10,17 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from graphrewrite.errors import EditError
-from graphrewrite.ir.core.calls import Call, CallKind, check_editable
-from graphrewrite.ir.core.function import Function
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.edits.retype_values import Use
-from graphrewrite.ir.model import Model
-from graphrewrite.ir.query.node_facts import is_fetched, is_well_formed, registered_op
-from graphrewrite.ir.types import op_families
+from graphrewrite import Call, CallKind, DType, EditError, Function, Model, Node, Value, ops
+from graphrewrite.ir.core.calls import check_editable
+from graphrewrite.ir.interprocedural.retype_values import Use
+from graphrewrite.ir.query.node_facts import is_fetched, registered_op
 from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
-from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.op_defs import Op, Port
 
 _HANDLES = (DType.RESOURCE, DType.VARIANT)
 _CONTAINER_PREFIXES = ("TensorList", "EmptyTensorList", "TensorArray")
 _STATEFUL_BUT_NUMERIC = ("CheckNumerics", "CudnnRNN")
-_FORWARDERS = op_families.PASS_THROUGH | op_families.V1_CONTROL_FLOW | {"IdentityN"}
+_FORWARDERS = ops.PASS_THROUGH | ops.V1_CONTROL_FLOW | {"IdentityN"}
 # Their results depend on the bits of a type, and not only on the numbers.
 _BITWISE_WORDS = ("Bitcast", "Decode", "Parse", "Serialize", "Fingerprint", "NextAfter", "Random")
 
@@ -130,7 +124,7 @@ def _tie_node(sets: _Sets, node: Node, is_fixed: bool) -> None:
     sets.add([*inputs, *uses, *outputs])
     for use, value in zip(uses, inputs, strict=True):
         # No Cast fits on a handle, nor between the nodes that make a TF1 loop.
-        if value.dtype in _HANDLES or {node.op, value.node.op} <= op_families.V1_CONTROL_FLOW:
+        if value.dtype in _HANDLES or {node.op, value.node.op} <= ops.V1_CONTROL_FLOW:
             sets.tie(use, value)
     call = Call.of(node)
     if call and _is_editable(call):
@@ -145,7 +139,7 @@ def _tie_node(sets: _Sets, node: Node, is_fixed: bool) -> None:
 
 
 def _can_change(node: Node, op: Op) -> bool:
-    if not is_well_formed(node) or any(value.is_ref for value in node.inputs):
+    if not node.is_well_formed or any(value.is_ref for value in node.inputs):
         return False
     if isinstance(node.graph, Function) and node.graph.is_generic:
         return False

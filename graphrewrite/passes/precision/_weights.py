@@ -6,13 +6,9 @@ from collections.abc import Iterator, Set
 
 import numpy as np
 
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.model import Model
+from graphrewrite import Context, DType, Model, Node, Tensor, ancestors
 from graphrewrite.ir.saved_model.endpoints import endpoints_of
-from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.tensors import Array, Tensor, row_blocks, stored_bytes
-from graphrewrite.pipeline.context import Context
+from graphrewrite.ir.types.tensors import Array, row_blocks, stored_bytes
 from graphrewrite.transforms.freezing import freeze_variables
 from graphrewrite.transforms.weight_storage import restore_names
 

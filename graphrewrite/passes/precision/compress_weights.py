@@ -6,21 +6,26 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from graphrewrite.errors import EditError, UsageError
+from graphrewrite import (
+    Context,
+    DType,
+    EditError,
+    Guarantee,
+    Model,
+    ModelPass,
+    Node,
+    Tensor,
+    UsageError,
+    ops,
+)
 from graphrewrite.ir.core.module import scratch_of
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.model import Model
-from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.tensors import Tensor, stored_bytes
+from graphrewrite.ir.types.tensors import stored_bytes
 from graphrewrite.passes.precision._channels import ChannelAxis, channels_of, uses_of
 from graphrewrite.passes.precision._encodings import Encoded, encode
 from graphrewrite.passes.precision._expansion import Expander
 from graphrewrite.passes.precision._keep import check_keep, kept_nodes
 from graphrewrite.passes.precision._lookups import inline_lookups
 from graphrewrite.passes.precision._weights import freeze, frozen_copy, served_nodes
-from graphrewrite.pipeline.base import Guarantee, ModelPass
-from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.dead_code import remove_dead_code
 from graphrewrite.transforms.weight_readers import Need, needs_of
 from graphrewrite.transforms.weight_storage import hoist_weights, store_weights
@@ -71,7 +76,7 @@ class CompressWeights(ModelPass):
         check_keep(model, self.keep)
         trial = frozen_copy(model)
         if not any(self._encoded_weights(trial, Expander(trial), ctx)):
-            for variable in trial.graph.find(*op_families.VARIABLES):
+            for variable in trial.graph.find(*ops.VARIABLES):
                 ctx.skip(variable, "it cannot be frozen: it is written, or no checkpoint holds it")
             return
         freeze(model, ctx)

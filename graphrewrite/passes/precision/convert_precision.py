@@ -7,15 +7,10 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from graphrewrite.errors import EditError
+from graphrewrite import Context, DType, EditError, Guarantee, Model, ModelPass, Node, Tensor, ops
 from graphrewrite.ir.core.module import scratch_of
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.edits.retype_values import convert_dtypes
-from graphrewrite.ir.model import Model
+from graphrewrite.ir.interprocedural.retype_values import convert_dtypes
 from graphrewrite.ir.query.node_facts import registered_op
-from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.passes.precision._half_precision import choose_half_precision
 from graphrewrite.passes.precision._keep import check_keep, kept_nodes
 from graphrewrite.passes.precision._type_groups import TypeGroup, find_type_groups
@@ -26,8 +21,6 @@ from graphrewrite.passes.precision._weights import (
     is_worth_decoding,
     served_nodes,
 )
-from graphrewrite.pipeline.base import Guarantee, ModelPass
-from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.weight_storage import store_weights
 
 _HALVES = (DType.FLOAT16, DType.BFLOAT16)
@@ -87,7 +80,7 @@ class ConvertPrecision(ModelPass):
 
 
 def _count_variables(model: Model) -> int:
-    return sum(1 for graph in model.graphs for _ in graph.find(*op_families.VARIABLES))
+    return sum(1 for graph in model.graphs for _ in graph.find(*ops.VARIABLES))
 
 
 def _choose_full_precision(halves: list[TypeGroup]) -> list[TypeGroup]:

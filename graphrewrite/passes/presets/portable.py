@@ -3,18 +3,26 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+from graphrewrite import (
+    Context,
+    Guarantee,
+    Model,
+    ModelError,
+    ModelPass,
+    Node,
+    Preset,
+    Tensor,
+    UntilStable,
+    ancestors,
+)
 from graphrewrite.analysis.effects import Effects
-from graphrewrite.errors import ModelError
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.model import Model
 from graphrewrite.ir.object_graph.refresh import keep_top_graph_flat
 from graphrewrite.ir.query.node_facts import serialized_size
 from graphrewrite.ir.saved_model.endpoints import endpoints_of
 from graphrewrite.ir.saved_model.init_op import drop_assets, drop_init_op
 from graphrewrite.ir.saved_model.resources import nodes_needed
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
-from graphrewrite.ir.types.tensors import Tensor, is_lazy
+from graphrewrite.ir.types.tensors import is_lazy
 from graphrewrite.passes.cleanup.merge_duplicates import MergeDuplicates
 from graphrewrite.passes.cleanup.prune import Prune
 from graphrewrite.passes.cleanup.remove_identities import RemoveIdentities
@@ -36,8 +44,7 @@ from graphrewrite.passes.functions.inline_functions import InlineFunctions
 from graphrewrite.passes.functions.select_implementations import SelectImplementations
 from graphrewrite.passes.weights.freeze_variables import FreezeVariables
 from graphrewrite.passes.xla.strip_xla import StripXla
-from graphrewrite.pipeline.base import Guarantee, ModelPass, Pass, Preset, Step, UntilStable
-from graphrewrite.pipeline.context import Context
+from graphrewrite.pipeline.base import Pass, Step
 from graphrewrite.runtime.schema import MAX_MESSAGE_BYTES
 from graphrewrite.transforms.call_ordering import Fencer
 

@@ -2,12 +2,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from graphrewrite import Preset, UntilStable
 from graphrewrite.passes.control_flow.fold_branches import FoldBranches
 from graphrewrite.passes.control_flow.sink_into_branches import SinkIntoBranches
 from graphrewrite.passes.devices.assign_const_devices import AssignConstDevices
 from graphrewrite.passes.devices.fold_device_index import FoldDeviceIndex
 from graphrewrite.passes.xla.form_xla_clusters import FormXlaClusters
-from graphrewrite.pipeline.base import Pass, Preset, Step, UntilStable
+from graphrewrite.pipeline.base import Pass, Step
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
+from graphrewrite import Guarantee, Preset, UntilStable
 from graphrewrite.ir.types.devices import parse_device_type
 from graphrewrite.passes.cleanup.merge_duplicates import MergeDuplicates
 from graphrewrite.passes.cleanup.prune import Prune
@@ -17,6 +18,7 @@ from graphrewrite.passes.folding.fold_constants import FoldConstants
 from graphrewrite.passes.folding.simplify_ops import SimplifyOps
 from graphrewrite.passes.functions.inline_functions import InlineFunctions
 from graphrewrite.passes.functions.select_implementations import SelectImplementations
+from graphrewrite.passes.fusion.canonicalize import Canonicalize
 from graphrewrite.passes.fusion.fuse_attention import FuseAttention
 from graphrewrite.passes.fusion.fuse_embeddings import FuseEmbeddings
 from graphrewrite.passes.fusion.fuse_rnns import FuseRnns
@@ -25,7 +27,7 @@ from graphrewrite.passes.fusion.simplify_gelus import SimplifyGelus
 from graphrewrite.passes.fusion.simplify_layer_norms import SimplifyLayerNorms
 from graphrewrite.passes.weights.freeze_variables import FreezeVariables
 from graphrewrite.passes.weights.store_weights import StoreWeights
-from graphrewrite.pipeline.base import Guarantee, Pass, Preset, Step, UntilStable
+from graphrewrite.pipeline.base import Pass, Step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,17 +81,17 @@ class Serve(Preset):
             FoldConstants(),
         ]
         fuse: list[Pass] = [
+            Canonicalize(),
             FuseRnns(device=self.device),
-            FuseAttention(),
-            SimplifyGelus(),
             SimplifyLayerNorms(device=self.device),
             MergeShapes(),
+            FuseAttention(),
+            SimplifyGelus(),
         ]
         return [
             *([MoveToCpu()] if is_for_cpu else []),
             UntilStable(simplify),
             UntilStable(tighten),
-            *fuse,
-            UntilStable([*tighten, Prune()]),
+            UntilStable([*fuse, *tighten, Prune()]),
             StoreWeights(),
         ]

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Literal
 
-from graphrewrite.errors import UsageError, suggestion
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.model import Model
+from graphrewrite import Model, UsageError, Value
+from graphrewrite.errors import suggestion
 from graphrewrite.ir.saved_model.endpoint_io import IOTensor
 from graphrewrite.ir.saved_model.endpoints import (
     DeclaredEndpoint,

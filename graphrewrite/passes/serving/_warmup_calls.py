@@ -7,7 +7,8 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from graphrewrite.errors import ModelError, UsageError, suggestion
+from graphrewrite import Context, Model, ModelError, Tensor, UsageError
+from graphrewrite.errors import suggestion
 from graphrewrite.execution.inputs.feeds import assign, read_feeds
 from graphrewrite.execution.inputs.recipes import Inputs
 from graphrewrite.execution.options import DEFAULT_TIMEOUT, Feeds
@@ -16,10 +17,7 @@ from graphrewrite.execution.staging.copies import on_disk
 from graphrewrite.execution.staging.interface import Entry, interface_of
 from graphrewrite.execution.staging.scope import Scope
 from graphrewrite.execution.staging.stage import Stage
-from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model import warmup
-from graphrewrite.ir.types.tensors import Tensor
-from graphrewrite.pipeline.context import Context
 from graphrewrite.runtime.schema import Proto
 from graphrewrite.runtime.worker.messages import Crashed, Loader, Rejected, Stopped
 from graphrewrite.runtime.worker.process import Worker, shared_worker

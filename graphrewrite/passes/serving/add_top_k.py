@@ -6,18 +6,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from graphrewrite.errors import UsageError
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.model import Model
+from graphrewrite import (
+    Builder,
+    Context,
+    DType,
+    Guarantee,
+    Model,
+    ModelPass,
+    Shape,
+    UsageError,
+    Value,
+)
 from graphrewrite.ir.saved_model.endpoint_io import IOTensor
 from graphrewrite.ir.types.attr_names import OUTPUT_SHAPES
-from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.shapes import Shape, completed
+from graphrewrite.ir.types.shapes import completed
 from graphrewrite.loaders.text import read_text
 from graphrewrite.passes.serving._endpoints import find_key, update_endpoint
-from graphrewrite.pipeline.base import Guarantee, ModelPass
-from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.warmup.retry import retries_warmup
 
 _KEYS = ("top_scores", "top_indices", "top_labels")

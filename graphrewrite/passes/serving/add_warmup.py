@@ -5,12 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from graphrewrite.errors import UsageError
-from graphrewrite.ir.model import Model
+from graphrewrite import Context, Guarantee, Model, ModelPass, UsageError
 from graphrewrite.ir.saved_model import warmup
 from graphrewrite.ir.saved_model.files import read_side_file, write_side_file
-from graphrewrite.pipeline.base import Guarantee, ModelPass
-from graphrewrite.pipeline.context import Context
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,19 +7,23 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from graphrewrite.errors import UsageError
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.model import Model
+from graphrewrite import (
+    Builder,
+    Context,
+    DType,
+    Guarantee,
+    Model,
+    ModelPass,
+    Shape,
+    UsageError,
+    Value,
+    ancestors,
+)
 from graphrewrite.ir.saved_model.endpoint_io import IOTensor
 from graphrewrite.ir.saved_model.endpoints import endpoints_of
 from graphrewrite.ir.types.attr_names import LOWERED
-from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.shapes import Shape, completed
+from graphrewrite.ir.types.shapes import completed
 from graphrewrite.passes.serving._endpoints import find_key, update_endpoint
-from graphrewrite.pipeline.base import Guarantee, ModelPass
-from graphrewrite.pipeline.context import Context
 
 _CHANNELS = (1, 3)
 _LUMA = (0.299, 0.587, 0.114)  # The weights with which the JPEG and PNG decoders make grey.

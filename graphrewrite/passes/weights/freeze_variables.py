@@ -3,9 +3,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.ir.model import Model
-from graphrewrite.pipeline.base import Guarantee, ModelPass
-from graphrewrite.pipeline.context import Context
+from graphrewrite import Context, Guarantee, Model, ModelPass
 from graphrewrite.transforms.freezing import freeze_variables
 
 

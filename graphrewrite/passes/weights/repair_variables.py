@@ -2,11 +2,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from graphrewrite.ir.model import Model
+from graphrewrite import Context, Model, ModelPass
 from graphrewrite.ir.object_graph.carry_over import restore_captured_state
 from graphrewrite.ir.saved_model.repair import add_implied_setup
-from graphrewrite.pipeline.base import ModelPass
-from graphrewrite.pipeline.context import Context
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,10 +3,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite.errors import UsageError
-from graphrewrite.ir.model import Model
-from graphrewrite.pipeline.base import Guarantee, ModelPass
-from graphrewrite.pipeline.context import Context
+from graphrewrite import Context, Guarantee, Model, ModelPass, UsageError
 from graphrewrite.transforms.weight_storage import MIN_BYTES, store_weights
 
 

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types.dtypes import DType
+from graphrewrite import Builder, DType, Node, Value
 
 
 def clamp_like_xla(node: Node) -> bool:

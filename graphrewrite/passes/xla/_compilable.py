@@ -2,15 +2,9 @@
 
 from __future__ import annotations
 
-from graphrewrite.ir.core.calls import Call
-from graphrewrite.ir.core.function import Function
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types import op_families
+from graphrewrite import Call, DType, Function, Node, Value, ancestors, ops
 from graphrewrite.ir.types.attr_names import CLUSTER_ATTRS, MUST_COMPILE
 from graphrewrite.ir.types.devices import parse_device
-from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.passes.xla._differences import difference
 from graphrewrite.runtime.xla_kernels import xla_kernels_for
 
@@ -20,7 +14,7 @@ _SHAPED_BY_DATA = frozenset(
     | {"SegmentSum", "NonMaxSuppressionV3", "NonMaxSuppressionV4", "SparseToDense"}
     | {"EmptyTensorList", "TensorListPushBack", "TensorListPopBack"}
 )
-_INDEX_ARITHMETIC = op_families.ADDS | {"Const", "Identity", "Sub", "Pack", op_families.ARGUMENT}
+_INDEX_ARITHMETIC = ops.ADDS | {"Const", "Identity", "Sub", "Pack", ops.ARGUMENT}
 
 
 class Compilable:
@@ -42,7 +36,7 @@ class Compilable:
             return "it is marked for a compiler already"
         if any(value.dtype in (DType.STRING, None) for value in (*node.inputs, *node.outputs)):
             return f"XLA takes no strings, nor the unknown types of a {node.op}"
-        if node.op in op_families.IFS and node.inputs[0].dtype is not DType.BOOL:
+        if node.op in ops.IFS and node.inputs[0].dtype is not DType.BOOL:
             return "XLA takes only a boolean as the condition of an If"
         if call := Call.of(node):
             return next(filter(None, map(self._in_function, call.functions)), None)
@@ -71,7 +65,7 @@ def _is_indexed_by_step(node: Node) -> bool:
     body = node.graph
     if node.op not in ("GatherV2", "Slice") or not isinstance(body, Function):
         return False
-    if not all(caller.op in op_families.WHILES for caller in body.callers):
+    if not all(caller.op in ops.WHILES for caller in body.callers):
         return False
     index = ancestors([node.inputs[1].node], lambda n: (value.node for value in n.inputs))
     return all(n.op in _INDEX_ARITHMETIC for n in index) and any(
@@ -81,7 +75,7 @@ def _is_indexed_by_step(node: Node) -> bool:
 
 
 def _increments(node: Node, counter: Value) -> bool:
-    is_sum = node.op in op_families.ADDS
+    is_sum = node.op in ops.ADDS
     return is_sum and node.inputs[0].source is counter and bool(node.inputs[1].constant)
 
 
@@ -96,5 +90,5 @@ def _has_kernel(node: Node) -> bool:
         attr = node.attrs.get(name)
         return [x for x in (attr if isinstance(attr, list) else [attr]) if isinstance(x, DType)]
 
-    kernels = xla_kernels_for(node.op) if node.op not in op_families.V1_CONTROL_FLOW else []
+    kernels = xla_kernels_for(node.op) if node.op not in ops.V1_CONTROL_FLOW else []
     return any(k.accepts({name: dtypes(name) for name in k.dtypes}) for k in kernels)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graphrewrite.ir.core.node import Node
+from graphrewrite import Node
 
 
 def difference(node: Node) -> str | None:

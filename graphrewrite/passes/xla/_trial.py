@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from graphrewrite.errors import ModelError, UsageError
+from graphrewrite import Context, Model, ModelError, UsageError
 from graphrewrite.execution.options import Options
 from graphrewrite.execution.staging.copies import on_disk
 from graphrewrite.execution.staging.interface import interface_of
-from graphrewrite.ir.model import Model
 from graphrewrite.measure.calls import open_harness
-from graphrewrite.pipeline.context import Context
 from graphrewrite.runtime.worker.messages import Crashed, Rejected, Stopped
 from graphrewrite.runtime.worker.sessions import Host
 

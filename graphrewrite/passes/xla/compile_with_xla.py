@@ -8,25 +8,30 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import ClassVar
 
-from graphrewrite.errors import EditError, UsageError, suggestion
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.calls import Call
-from graphrewrite.ir.core.function import Function
-from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.model import Model
-from graphrewrite.ir.types import op_families
+from graphrewrite import (
+    Builder,
+    Call,
+    Context,
+    DType,
+    EditError,
+    Function,
+    Graph,
+    Guarantee,
+    Model,
+    ModelPass,
+    Node,
+    UsageError,
+    Value,
+    ancestors,
+    ops,
+)
+from graphrewrite.errors import suggestion
 from graphrewrite.ir.types.attr_names import LOWERED, MUST_COMPILE
-from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import are_compatible
 from graphrewrite.passes.xla._compilable import Compilable
 from graphrewrite.passes.xla.form_xla_clusters import FormXlaClusters
-from graphrewrite.pipeline.base import Guarantee, ModelPass
-from graphrewrite.pipeline.context import Context
 
-_HEAVY_OPS = op_families.MATMULS | op_families.CONVOLUTIONS | op_families.WHILES | {"Einsum"}
+_HEAVY_OPS = ops.MATMULS | ops.CONVOLUTIONS | ops.WHILES | {"Einsum"}
 _WORTH_A_REASON = ("BlockLSTM", "BlockLSTMV2", "GatherV2", "ResourceGather")
 _MAX_COPIED_BYTES = 1024  # A larger constant is passed in, so that it can stay in the checkpoint.
 
@@ -142,14 +147,14 @@ class _Compiler:
         """A trial would show this too, but not every model can be tried."""
         shape = self._ctx.shape
         for inner in _with_callees([node]):
-            if inner.op in op_families.WHILES and (loop := Call.of(inner)):
+            if inner.op in ops.WHILES and (loop := Call.of(inner)):
                 pairs = zip(loop.operands, loop.functions[1].results, strict=False)
                 if not all(are_compatible(shape(first), shape(later)) for first, later in pairs):
                     return "a variable of its loop changes its shape"
         return None
 
     def _is_chosen_loop(self, node: Node) -> bool:
-        is_loop = any(inner.op in op_families.WHILES for inner in _with_callees([node]))
+        is_loop = any(inner.op in ops.WHILES for inner in _with_callees([node]))
         return is_loop and any(fnmatchcase(node.name, pattern) for pattern in self._loops)
 
     def _compile(self, cluster: list[Node]) -> None:
@@ -171,7 +176,7 @@ def _along_tensor_lists(node: Node) -> list[Node]:
 def _plain_callee(node: Node) -> Function | None:
     """The function of a call that TensorFlow inlines, and whose nodes are judged one by one."""
     call = Call.of(node)
-    if call is None or node.op not in op_families.PARTITIONED_CALLS or node.attrs.get(MUST_COMPILE):
+    if call is None or node.op not in ops.PARTITIONED_CALLS or node.attrs.get(MUST_COMPILE):
         return None
     (callee,) = call.functions
     return None if callee.attrs.get("_noinline") or callee.attrs.get(MUST_COMPILE) else callee

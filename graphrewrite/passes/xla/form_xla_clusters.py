@@ -2,15 +2,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from graphrewrite.ir.core.calls import Call
-from graphrewrite.ir.core.function import Function
-from graphrewrite.ir.core.graph import Graph
+from graphrewrite import Call, Context, Function, Graph, GraphPass, ops
 from graphrewrite.ir.core.value import is_handle
 from graphrewrite.ir.query.check import first_error
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import CLUSTER, MUST_COMPILE
-from graphrewrite.pipeline.base import GraphPass
-from graphrewrite.pipeline.context import Context
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +23,7 @@ class FormXlaClusters(GraphPass):
 
     def run(self, graph: Graph, ctx: Context) -> None:
         stays_whole = isinstance(graph, Function) and graph.attrs.get("_noinline")
-        for node in graph.find(*op_families.PARTITIONED_CALLS):
+        for node in graph.find(*ops.PARTITIONED_CALLS):
             if node.attrs.get(MUST_COMPILE) is not True or (stays_whole and CLUSTER in node.attrs):
                 continue
             call = Call.of(node)

@@ -4,23 +4,17 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import ClassVar
 
+from graphrewrite import Call, Context, Function, Graph, Guarantee, Model, ModelPass, Node
 from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.kernels import missing_kernel
-from graphrewrite.ir.core.calls import Call
-from graphrewrite.ir.core.function import Function
-from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.edits import change_op
-from graphrewrite.ir.model import Model
+from graphrewrite.ir.core.edits import change_op
 from graphrewrite.ir.query.node_facts import is_registered
 from graphrewrite.ir.saved_model import object_graph
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
-from graphrewrite.ir.types.op_families import GROUPABLE_CONVOLUTIONS
+from graphrewrite.ops import GROUPABLE_CONVOLUTIONS
 from graphrewrite.passes.xla._clamping import clamp_like_xla
 from graphrewrite.passes.xla._differences import difference
-from graphrewrite.pipeline.base import Guarantee, ModelPass
-from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.call_ordering import Fencer
 from graphrewrite.transforms.convolutions import group_count
 from graphrewrite.transforms.cpu_limits import exceeded_limit

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from graphrewrite.analysis.shape_rules import MAX_ELEMENTS
+from graphrewrite.analysis.shapes.rules import MAX_ELEMENTS
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.module import scratch_of
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.query.node_facts import is_private
 from graphrewrite.ir.serde.subgraph_def import bare_node, export_nodes
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape
@@ -20,7 +21,6 @@ from graphrewrite.runtime import evaluation, shape_functions
 from graphrewrite.runtime.shape_functions import Operand
 from graphrewrite.transforms.const_eval import result_size
 from graphrewrite.transforms.const_eval.foldable import VIEWS, FoldBlockers, is_computed
-from graphrewrite.transforms.constants import is_private, path_to_constant
 
 DEFAULT_MAX_GROWTH = 2**20
 
@@ -140,7 +140,7 @@ class Evaluator:
         freed = 0
         for value, edges in Counter(node.inputs).items():
             is_last = value.node.use_count == edges and not value.node.named_by
-            if is_last and all(map(is_private, path_to_constant(value)[1:])):
+            if is_last and all(map(is_private, _path_to_constant(value)[1:])):
                 if tensor := value.constant:
                     freed += stored_bytes(tensor)
                 else:
@@ -233,3 +233,11 @@ def _reshaped(tensor: Tensor, shape: Shape) -> Tensor:
     if tensor.size <= MAX_ELEMENTS or tensor.dtype is DType.STRING:
         return Tensor(tensor.numpy().reshape(dims))
     return Tensor.lazy(tensor.dtype, dims, lambda: tensor.numpy().reshape(dims))
+
+
+def _path_to_constant(value: Value) -> list[Node]:
+    """The Identity nodes behind a value that is constant, and last its Const."""
+    path = [value.node]
+    while path[-1].op == "Identity":
+        path.append(path[-1].inputs[0].node)
+    return path

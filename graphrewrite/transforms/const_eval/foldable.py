@@ -10,7 +10,7 @@ from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.query.equivalence import special_marks
 from graphrewrite.ir.query.node_facts import writes_in_place
 from graphrewrite.ir.types.attr_names import CLUSTER_ATTRS, GRADIENT_OP_TYPE
-from graphrewrite.ir.types.op_families import CONSTANTS, GRADIENT_STOPS, RESHAPES
+from graphrewrite.ops import CONSTANTS, GRADIENT_STOPS, RESHAPES
 
 VIEWS = RESHAPES | GRADIENT_STOPS
 """Ops whose output is their first input's memory under another shape, or the same."""

@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 from graphrewrite.errors import UsageError
 from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.edits.recorded_shapes import Downstream
+from graphrewrite.ir.interprocedural.recorded_shapes import Downstream
 from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.input_shapes.changed_axes import (
     BakedInSize,

@@ -5,19 +5,19 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 
-from graphrewrite.analysis.shape_rules import MAX_ELEMENTS
-from graphrewrite.analysis.shapes import Shapes
+from graphrewrite import ops
+from graphrewrite.analysis.shapes.inference import Shapes
+from graphrewrite.analysis.shapes.rules import MAX_ELEMENTS
 from graphrewrite.errors import UsageError
+from graphrewrite.ir.core.edits.change_op import cut_to_placeholder
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.edits.change_op import cut_to_placeholder
-from graphrewrite.ir.edits.recorded_shapes import Downstream, declare_shape
-from graphrewrite.ir.edits.specialize_calls import loses_gradient
+from graphrewrite.ir.interprocedural.recorded_shapes import Downstream, declare_shape
+from graphrewrite.ir.interprocedural.specialize_calls import loses_gradient
 from graphrewrite.ir.object_graph import structures
 from graphrewrite.ir.saved_model.endpoint_io import IOTensor
 from graphrewrite.ir.saved_model.endpoints import Endpoint, endpoints_of, write_endpoints
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.shapes import Shape, completed
 from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.input_shapes.baked_in_sizes import Meanings, update_baked_in_sizes
@@ -56,7 +56,7 @@ def change_input_shapes(
         return
     # Where sizes are only pinned, all that the model records is still true.
     only_pins = all(completed(old, by=new) == new for old, new in pairs)
-    only_pins &= all(value.node.op in op_families.PLACEHOLDERS for value in wanted)
+    only_pins &= all(value.node.op in ops.PLACEHOLDERS for value in wanted)
     old_shapes = {value: value.shape for value in wanted}
     for tensor in listed:
         (value,) = tensor.values
@@ -64,7 +64,7 @@ def change_input_shapes(
         tensor.shape = wanted[value]
     changes: dict[Value, tuple[Shape, Shape]] = {}
     for value, shape in wanted.items():
-        is_placeholder = value.node.op in op_families.PLACEHOLDERS
+        is_placeholder = value.node.op in ops.PLACEHOLDERS
         placeholder = value if is_placeholder else cut_to_placeholder(value, shape)
         declare_shape(placeholder, shape)
         changes[placeholder] = old_shapes[value], shape
@@ -84,11 +84,11 @@ def may_set_sizes(value: Value, shape: Shape) -> bool:
     """Whether an exporter may have known a tensor's elements, and inferred shapes from them."""
 
     def sources(node: Node) -> list[Node]:
-        return [] if node.op in op_families.SHAPE_READERS else [v.node for v in node.inputs]
+        return [] if node.op in ops.SHAPE_READERS else [v.node for v in node.inputs]
 
     is_small = shape.size is not None and shape.size <= MAX_ELEMENTS
     nodes = ancestors([value.node], sources) if is_small else ()
-    return is_small and not any(node.op in op_families.PLACEHOLDERS for node in nodes)
+    return is_small and not any(node.op in ops.PLACEHOLDERS for node in nodes)
 
 
 def derive_shapes_again(values: Iterable[Value], ctx: Context, *, only_pins: bool) -> None:

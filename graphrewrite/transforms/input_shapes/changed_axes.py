@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import NamedTuple, TypeAlias
 
-from graphrewrite.analysis.shapes import Shapes
+from graphrewrite.analysis.shapes.inference import Shapes
 from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.calls import Call
 from graphrewrite.ir.core.node import Node

@@ -8,22 +8,22 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from graphrewrite import ops
 from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.calls import Call
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.transforms.input_shapes.changed_axes import Axis, BakedInSize, ChangedAxes
 
 _SCALINGS = ("Div", "DivNoNan", "FloorDiv", "Mul", "MulNoNan", "RealDiv")
 _ALONG_NAMED_AXES = ("ArgMax", "ArgMin", "Cumsum", "EuclideanNorm", "Mean", "Sum")
-_CONTRACTIONS = op_families.MATMULS | op_families.WHILES | {"Einsum"}
+_CONTRACTIONS = ops.MATMULS | ops.WHILES | {"Einsum"}
 _KEEP_THE_SCALE = (
-    op_families.ELEMENTWISE
-    | op_families.PASS_THROUGH
-    | op_families.RESHAPES
+    ops.ELEMENTWISE
+    | ops.PASS_THROUGH
+    | ops.RESHAPES
     | {"BiasAdd", "ConcatV2", "Div", "Mean", "Pack", "StridedSlice", "Sum", "Transpose"}
 )
 _CONSTANT_POWERS = {"Cast": 1, "Identity": 1, "Reciprocal": -1, "Rsqrt": -0.5, "Sqrt": 0.5}
@@ -60,7 +60,7 @@ def sizes_in_arithmetic(nodes: Sequence[Node], changed: ChangedAxes) -> Iterator
                 moved = [tuple(a._replace(tensor=value) for a in count.axes) for count in reduced]
                 counts.setdefault(value, []).extend(map(_Count, moved, (c.factor for c in reduced)))
     for node in nodes:
-        if len(node.inputs) == 2 and node.op in op_families.ELEMENTWISE | {*_SCALINGS}:
+        if len(node.inputs) == 2 and node.op in ops.ELEMENTWISE | {*_SCALINGS}:
             for slot, other in enumerate(reversed(node.inputs)):
                 if found := _find(node, slot, counts.get(other, []), changed):
                     yield found
@@ -142,7 +142,7 @@ def _terms_of(node: Node, changed: ChangedAxes) -> Iterable[Value]:
     """The tensors that go into a sum element by element, and may be divided before it."""
 
     def sources(value: Value) -> Iterable[Value]:
-        inputs = value.node.inputs if value.node.op in op_families.ELEMENTWISE else ()
+        inputs = value.node.inputs if value.node.op in ops.ELEMENTWISE else ()
         return (each for each in inputs if changed.old_shape(each) == changed.old_shape(value))
 
     return _reach(sources(node.inputs[0]), sources) if node.op in ("Sum", "Cumsum") else ()

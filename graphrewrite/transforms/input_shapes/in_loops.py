@@ -6,12 +6,12 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from graphrewrite import ops
 from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.calls import Call, CallKind
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types import op_families
 from graphrewrite.transforms.input_shapes.changed_axes import Axis, BakedInSize, ChangedAxes
 
 
@@ -45,7 +45,7 @@ def _in_while(loop: Call, changed: ChangedAxes) -> Iterator[BakedInSize]:
             index: number
             for index, value in enumerate(loop.operands)
             if (number := changed.scalar(value)) is not None and number in numbers
-            if any(n.op in op_families.COMPARISONS for n in condition.arguments[index].consumers)
+            if any(n.op in ops.COMPARISONS for n in condition.arguments[index].consumers)
         }
         if found := [*(bound.number for bound in bounds), *starts.values()]:
             lists = _lists_of_steps(loop, size, changed)
@@ -61,11 +61,11 @@ def _in_while(loop: Call, changed: ChangedAxes) -> Iterator[BakedInSize]:
 def _bounds(loop: Call, numbers: Sequence[int], changed: ChangedAxes) -> Iterator[_Bound]:
     """Those that the condition compares with, and that the body counts down from."""
     condition, body = loop.functions
-    sites = [(0, n, slot) for n in condition.find(*op_families.COMPARISONS) for slot in (0, 1)]
+    sites = [(0, n, slot) for n in condition.find(*ops.COMPARISONS) for slot in (0, 1)]
     for position, node, slot in (*sites, *((1, node, 0) for node in body.find("Sub"))):
         value = node.inputs[slot]
         number = changed.scalar(value)
-        is_operand = position == 0 and value.node.op == op_families.ARGUMENT
+        is_operand = position == 0 and value.node.op == ops.ARGUMENT
         if number is not None and number in numbers and not is_operand:
             yield _Bound(position, node.name, slot, number)
 
@@ -120,12 +120,12 @@ def _follow(
 
 def _in_v1_loop(condition: Node, changed: ChangedAxes) -> Iterator[BakedInSize]:
     graph = condition.graph
-    frame_inputs = graph.find(*op_families.ENTERS, "TensorArrayScatterV3")
+    frame_inputs = graph.find(*ops.ENTERS, "TensorArrayScatterV3")
     axes = {a.old_size: a for n in frame_inputs for value in n.inputs for a in changed.of(value)}
     tests = ancestors(
         [condition], lambda n: n.producers if n.op in ("LoopCond", "LogicalAnd") else ()
     )
-    for node in (node for node in tests if node.op in op_families.COMPARISONS):
+    for node in (node for node in tests if node.op in ops.COMPARISONS):
         for number in map(changed.scalar, node.inputs):
             if number is not None and number in axes:
                 yield BakedInSize(node, number, axes[number], None)

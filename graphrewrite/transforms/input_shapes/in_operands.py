@@ -8,11 +8,11 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 
+from graphrewrite import ops
 from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.transforms.input_shapes.changed_axes import (
     Axis,
@@ -21,7 +21,7 @@ from graphrewrite.transforms.input_shapes.changed_axes import (
     with_entry,
 )
 
-_WEIGHTS = op_families.CONSTANTS | {"ReadVariableOp"}
+_WEIGHTS = ops.CONSTANTS | {"ReadVariableOp"}
 _RESIZES = ("ResizeArea", "ResizeBicubic", "ResizeBilinear", "ResizeNearestNeighbor")
 
 
@@ -331,7 +331,7 @@ _FINDERS: dict[str, Callable[[_Operands], Iterator[BakedInSize]]] = {
     **dict.fromkeys(("BroadcastTo", "Tile"), _repeat),
     **dict.fromkeys(("AvgPool", "AvgPool3D", "MaxPool", "MaxPool3D"), _pool),
     **dict.fromkeys(_RESIZES, _resize),
-    **dict.fromkeys(op_families.TRANSPOSED_CONVOLUTIONS, _transposed_convolution),
+    **dict.fromkeys(ops.TRANSPOSED_CONVOLUTIONS, _transposed_convolution),
     "Const": _folded_shape,
     "Reshape": _reshape,
     "Slice": _slice,

@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, KeysView
 
+from graphrewrite import ops
 from graphrewrite.analysis.addresses import Address, Addresses, Hop
 from graphrewrite.execution.observing.observer import why_unobservable
 from graphrewrite.execution.staging.interface import Entry
@@ -12,14 +13,11 @@ from graphrewrite.ir.core.calls import Call, CallKind
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.types import op_families
 
-_FORWARDERS = (
-    op_families.PASS_THROUGH | op_families.V1_ROUTERS | {"IdentityN", op_families.ARGUMENT}
-)
+_FORWARDERS = ops.PASS_THROUGH | ops.V1_ROUTERS | {"IdentityN", ops.ARGUMENT}
 # They give what comes in by one of several ways, or the zero that orders the ops on a TensorArray.
-_COMPUTING_NOTHING = op_families.V1_CONTROL_FLOW | {
-    op_families.ARGUMENT,
+_COMPUTING_NOTHING = ops.V1_CONTROL_FLOW | {
+    ops.ARGUMENT,
     *(f"TensorArray{op}{v}" for op in ("", "Write", "Scatter", "Split") for v in ("V2", "V3")),
 }
 
@@ -43,11 +41,11 @@ class Dataflow:
         """The observable tensors that are computed from the elements of the inputs, in order."""
         readers = defaultdict(list)
         for address in self.addresses:
-            if address.value.node.op not in op_families.SHAPE_ONLY_READERS:
+            if address.value.node.op not in ops.SHAPE_ONLY_READERS:
                 for source in self.sources(address):
                     readers[source].append(address)
         # Without inputs, it is the variables that vary.
-        variables = (each for each in self.addresses if each.value.node.op in op_families.VARIABLES)
+        variables = (each for each in self.addresses if each.value.node.op in ops.VARIABLES)
         varying = reachable(self._fed or variables, readers.__getitem__)
         computed = (each for each in self.addresses if each in varying and self._is_computed(each))
         return sorted(computed, key=self._order)
@@ -65,7 +63,7 @@ class Dataflow:
         path, node, index = address.path, address.value.node, address.value.index
         if address in self._fed:
             return []
-        if node.op == op_families.ARGUMENT:
+        if node.op == ops.ARGUMENT:
             call, index = Call.of(path[-1].node), node.attrs["index"]
             assert call is not None
             passed = [Address(path[:-1], call.operands[index])]

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from graphrewrite import ops
 from graphrewrite.analysis.addresses import Address
 from graphrewrite.execution.observing.observer import Observation, Observer
 from graphrewrite.execution.staging.stage import Stage
 from graphrewrite.execution.tolerance import is_inexact
-from graphrewrite.ir.types import op_families
 from graphrewrite.runtime.worker.messages import Array
 from graphrewrite.verification.locating.dataflow import Dataflow, reachable
 from graphrewrite.verification.verdicts import Comparer
@@ -46,7 +46,7 @@ class Trace:
         """The nearest activations that a tensor is computed from."""
 
         def step(each: Address) -> list[Address]:
-            is_shape = each.value.node.op in op_families.SHAPE_ONLY_READERS
+            is_shape = each.value.node.op in ops.SHAPE_ONLY_READERS
             return [] if each in self.values or is_shape else self.flow.sources(each)
 
         return [each for each in reachable(self.flow.sources(address), step) if each in self.values]

@@ -14,7 +14,7 @@ from graphrewrite.ir.core.module import recording
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.journal import Changes
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.types.op_families import CONTROL_RESULT, RESULT
+from graphrewrite.ops import CONTROL_RESULT, RESULT
 from graphrewrite.views.drawing.sketch import (
     Edge,
     EdgeKind,

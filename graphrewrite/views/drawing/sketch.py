@@ -6,16 +6,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from graphrewrite import ops
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.query.node_facts import called_functions
 from graphrewrite.ir.query.printer import format_attr
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.op_families import ARGUMENT
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.types.tensors import Tensor, is_lazy
+from graphrewrite.ops import ARGUMENT
 from graphrewrite.views.summary import device_name, type_of
 
 Role = Literal["op", "plumbing", "constant", "variable", "port", "control", "group"]
@@ -23,7 +23,7 @@ EdgeKind = Literal["data", "control", "back"]
 Mark = Literal["", "added", "removed", "changed", "focus"]
 
 _PLUMBING = ("Identity", "IdentityN", "NoOp", "ReadVariableOp")
-_CONTROL = op_families.V1_CONTROL_FLOW | op_families.IFS | op_families.CASES | op_families.WHILES
+_CONTROL = ops.V1_CONTROL_FLOW | ops.IFS | ops.CASES | ops.WHILES
 _ELEMENTS_SHOWN = 4
 
 
@@ -103,7 +103,7 @@ def edge_label(value: Value) -> str:
 
 
 def edge_kind(value: Value) -> EdgeKind:
-    return "back" if value.node.op in op_families.NEXT_ITERATIONS else "data"
+    return "back" if value.node.op in ops.NEXT_ITERATIONS else "data"
 
 
 def boxes_around(box: Box | None) -> Iterator[Box]:
@@ -116,9 +116,9 @@ def boxes_around(box: Box | None) -> Iterator[Box]:
 def _role_and_detail(node: Node) -> tuple[Role, str]:
     if node.op == "Const":
         return "constant", _describe_constant(node.attrs.get("value"))
-    if node.op in op_families.VARIABLES:
+    if node.op in ops.VARIABLES:
         return "variable", f"{node.attrs.get('dtype', '?')}{node.attrs.get('shape', Shape())}"
-    if node.op in (*op_families.PLACEHOLDERS, ARGUMENT):
+    if node.op in (*ops.PLACEHOLDERS, ARGUMENT):
         return "port", "".join(map(type_of, node.outputs[:1]))
     if node.op in _PLUMBING:
         return "plumbing", ""

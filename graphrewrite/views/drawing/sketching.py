@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
+from graphrewrite import ops
 from graphrewrite.analysis.addresses import Addresses
 from graphrewrite.errors import UsageError, suggestion
 from graphrewrite.ir.core.calls import Call, CallKind, type_mismatch
@@ -17,9 +18,8 @@ from graphrewrite.ir.core.node import Node, producers
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.types import op_families
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
-from graphrewrite.ir.types.op_families import ARGUMENT
+from graphrewrite.ops import ARGUMENT
 from graphrewrite.views.drawing.sketch import (
     Box,
     Edge,
@@ -268,10 +268,8 @@ def _v1_loops(nodes: list[Node], outside: Box | None) -> dict[Node, Box]:
     inside: dict[Node, Box] = {}
     for node in nodes if nodes and nodes[0].graph.has_v1_control_flow else ():
         sources = (p for p in producers(node) if p in inside)
-        box = next(
-            (inside[p].parent if p.op in op_families.EXITS else inside[p] for p in sources), outside
-        )
-        if node.op in op_families.ENTERS and len([*boxes_around(box)]) < 3 * _MAX_NESTING:
+        box = next((inside[p].parent if p.op in ops.EXITS else inside[p] for p in sources), outside)
+        if node.op in ops.ENTERS and len([*boxes_around(box)]) < 3 * _MAX_NESTING:
             frame = str(node.attrs.get("frame_name")).removesuffix("while_context").rstrip("/")
             new = Box(kind="control", title=f"loop {frame}", name=frame, parent=box)
             box = frames.setdefault((box, frame), new)

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import tensorflow as tf
 
-from graphrewrite.ir.types import op_families
+from graphrewrite import ops
 from graphrewrite.ir.types.op_defs import Op
 from graphrewrite.runtime import registry
 
@@ -30,5 +30,5 @@ def test_no_op_without_outputs_is_pure_but_noop():
 
 
 def test_every_member_of_a_family_is_an_op():
-    families = [family for family in vars(op_families).values() if isinstance(family, frozenset)]
+    families = [family for family in vars(ops).values() if isinstance(family, frozenset)]
     assert not set().union(*families) - set(registry.op_names())

@@ -7,12 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
+from graphrewrite import Builder, Context, Node, Value, rule
 from graphrewrite.passes.fusion._patterns import literal, readers, source
-from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.rules import rule
 
 _MAX_CHUNKS_PER_COLUMN = 4  # Gathering more, and smaller, chunks is slower than the concatenation.
 

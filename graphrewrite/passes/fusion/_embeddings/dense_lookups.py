@@ -7,14 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
+from graphrewrite import Builder, Context, Node, Value
 from graphrewrite.passes.fusion._embeddings.columns import Column
 from graphrewrite.passes.fusion._embeddings.ids import AlignedLanes, Lanes, Terms
 from graphrewrite.passes.fusion._embeddings.siblings import JoinedTable, Lookup
 from graphrewrite.passes.fusion._patterns import literal, readers, view
-from graphrewrite.pipeline.context import Context
 
 GATHERS = ("Gather", "GatherV2")
 

@@ -14,20 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.dtypes import DType
+from graphrewrite import Builder, Context, DType, Node, Value, ops
+from graphrewrite.analysis.placement import is_local
 from graphrewrite.passes.fusion._patterns import INDEX_TYPES, literal, source, view
-from graphrewrite.passes.fusion._placement import is_local
-from graphrewrite.pipeline.context import Context
 
 _FAST_HASH = "StringToHashBucketFast"
 _HASHES = {_FAST_HASH, "StringToHashBucketStrong", "StringToHashBucket"}
 _ELEMENTWISE = {
     *_HASHES,
-    *op_families.COMPARISONS,
+    *ops.COMPARISONS,
     *("AsString", "StringLower", "StringStrip", "StringToNumber", "Cast", "Bucketize"),
     *("AddV2", "Sub", "Mul", "FloorDiv", "FloorMod", "Minimum", "Maximum", "Abs"),
     *("LogicalAnd", "LogicalOr", "LogicalNot", "Select", "ZerosLike", "OnesLike"),

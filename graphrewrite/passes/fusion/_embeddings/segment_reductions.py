@@ -8,10 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types.dtypes import DType
+from graphrewrite import Builder, Context, DType, Node, Value
 from graphrewrite.passes.fusion._embeddings.ids import Lanes, Terms, first_sizes, lane_numbers
 from graphrewrite.passes.fusion._embeddings.siblings import JoinedTable, Lookup
 from graphrewrite.passes.fusion._embeddings.sparse_inputs import (
@@ -22,7 +19,6 @@ from graphrewrite.passes.fusion._embeddings.sparse_inputs import (
     row_numbers,
 )
 from graphrewrite.passes.fusion._patterns import literal, supersede, view
-from graphrewrite.pipeline.context import Context
 
 COMBINERS = ("Sum", "Mean", "SqrtN")
 

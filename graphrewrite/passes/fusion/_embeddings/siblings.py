@@ -12,16 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.tensors import Tensor
+from graphrewrite import Builder, Context, Graph, Node, Tensor, Value, ops
+from graphrewrite.analysis.placement import is_compiled, is_local
 from graphrewrite.passes.fusion._embeddings.ids import Lanes, Term
 from graphrewrite.passes.fusion._patterns import readers, supersede
-from graphrewrite.passes.fusion._placement import is_compiled, is_local
-from graphrewrite.pipeline.context import Context
 
 _MERGING_KERNELS = 20
 """About what it takes to join lookups and to split their results, so merging must save more."""
@@ -174,7 +168,7 @@ def _sinks(graph: Graph, order: Sequence[Node]) -> dict[Node, int]:
     for node in reversed(order):
         users = (*node.consumers, *node.control_consumers)
         # What lies before a fed node may not run, whatever lies behind it.
-        if node.can_be_fed or node.op in op_families.NEXT_ITERATIONS:
+        if node.can_be_fed or node.op in ops.NEXT_ITERATIONS:
             sinks[node] = next(bits) if node.inputs else 0
             continue
         sinks[node] = next(bits) if node.is_pinned or not users else 0
@@ -190,7 +184,7 @@ def _depths(order: Sequence[Node], results: set[Node]) -> dict[Node, int | None]
     depths: dict[Node, int | None] = {}
     for node in order:
         before = [depths.get(producer, 0) for producer in node.producers]
-        if node.op in op_families.V1_CONTROL_FLOW or None in before:
+        if node.op in ops.V1_CONTROL_FLOW or None in before:
             depths[node] = None
         else:
             depths[node] = max(filter(None, before), default=0) + (node in results)

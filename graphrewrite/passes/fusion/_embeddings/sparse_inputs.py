@@ -7,10 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types.dtypes import DType
+from graphrewrite import Builder, Context, DType, Node, Value, rule
 from graphrewrite.passes.fusion._embeddings.ids import Terms, first_sizes
 from graphrewrite.passes.fusion._patterns import (
     literal,
@@ -20,8 +17,6 @@ from graphrewrite.passes.fusion._patterns import (
     view,
 )
 from graphrewrite.passes.fusion._sizes import dimension, sizes
-from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.rules import rule
 
 _PARSERS = {"ParseExample": "Nsparse", "ParseExampleV2": "num_sparse"}
 """With the attribute that counts their sparse features."""

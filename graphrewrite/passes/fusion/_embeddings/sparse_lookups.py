@@ -8,11 +8,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types.dtypes import DType
+from graphrewrite import Builder, Context, DType, Node, Value, ancestors
+from graphrewrite.analysis.placement import is_local
 from graphrewrite.passes.fusion._embeddings.ids import Terms
 from graphrewrite.passes.fusion._embeddings.segment_reductions import COMBINERS, SparseLookup
 from graphrewrite.passes.fusion._embeddings.sparse_inputs import (
@@ -29,8 +26,6 @@ from graphrewrite.passes.fusion._patterns import (
     source,
     view,
 )
-from graphrewrite.passes.fusion._placement import is_local
-from graphrewrite.pipeline.context import Context
 
 REDUCTIONS = ("SegmentSum", *(f"SparseSegment{combiner}" for combiner in COMBINERS))
 

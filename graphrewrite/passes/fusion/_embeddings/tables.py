@@ -8,11 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.tensors import Tensor
+from graphrewrite import Builder, Context, DType, Node, Tensor, Value, rule
+from graphrewrite.analysis.placement import is_local
 from graphrewrite.passes.fusion._patterns import (
     literal,
     readers,
@@ -20,9 +17,7 @@ from graphrewrite.passes.fusion._patterns import (
     supersede,
     view,
 )
-from graphrewrite.passes.fusion._placement import is_local
-from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.rules import Rule, rule
+from graphrewrite.pipeline.rules import Rule
 
 
 def ids_behind(rows: Value, ctx: Context) -> Value | None:

@@ -11,10 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.dtypes import DType
+from graphrewrite import DType, Node, Value, ops
 from graphrewrite.ir.types.tensors import Array
 from graphrewrite.passes.fusion._rnns.scans import Scan
 
@@ -95,7 +92,7 @@ class _Analysis:
         node = value.node
         if node.op == "MatMul":
             return self._product(node)
-        if node.op in op_families.ADDS | op_families.BIAS_ADDS:
+        if node.op in ops.ADDS | ops.BIAS_ADDS:
             return self._sum(*node.inputs) or self._sum(*reversed(node.inputs))
         if node.op in _SELECTIONS and (form := self.forms.get(_data_input(node).source)):
             match _selection(value, (0, form.width)):

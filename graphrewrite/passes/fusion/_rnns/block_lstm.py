@@ -9,17 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphrewrite.errors import EditError
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.dtypes import DType
+from graphrewrite import Builder, Context, DType, EditError, Node, Value, ancestors, ops
 from graphrewrite.passes.fusion._rnns.affine import Affine, side_by_side
 from graphrewrite.passes.fusion._rnns.scans import Scan, State, Write
 from graphrewrite.passes.fusion._sizes import SymbolicShapes
-from graphrewrite.pipeline.context import Context
 
 # The kernel reads all its weights in each step. With more, it is faster to multiply the inputs by
 # theirs before a loop.
@@ -231,12 +224,12 @@ def _gates(c: Value, new_c: Value, new_h: Value) -> Iterator[list[Value]]:
     for o, activated in _operands(new_h, "Mul"):
         if _input_of(activated, "Tanh") is not new_c:
             continue
-        for kept, added in _operands(new_c, *op_families.ADDS):
+        for kept, added in _operands(new_c, *ops.ADDS):
             pairs = itertools.product(_operands(kept, "Mul"), _operands(added, "Mul"))
             for (f, old), (i, g) in pairs:
-                ops = [(i, "Sigmoid"), (f, "Sigmoid"), (g, "Tanh"), (o, "Sigmoid")]
-                gates = [x for gate, op in ops if (x := _input_of(gate, op))]
-                if old is c and len(gates) == len(ops):
+                wanted = [(i, "Sigmoid"), (f, "Sigmoid"), (g, "Tanh"), (o, "Sigmoid")]
+                gates = [x for gate, op in wanted if (x := _input_of(gate, op))]
+                if old is c and len(gates) == len(wanted):
                     yield gates
 
 

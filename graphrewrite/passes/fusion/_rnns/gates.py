@@ -4,12 +4,7 @@ from __future__ import annotations
 
 import itertools
 
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types import op_families
-from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.rules import rule
+from graphrewrite import Builder, Context, Node, Value, ops, rule
 
 
 @rule("Split", guarantee="inference")
@@ -21,7 +16,7 @@ def activate_before_split(split: Node, ctx: Context) -> None:
             split.graph.replace(gate, gate.inputs)
 
 
-@rule(*op_families.ADDS, guarantee="inference")
+@rule(*ops.ADDS, guarantee="inference")
 def interpolate_in_three_kernels(node: Node, ctx: Context) -> None:
     """`z * h + (1 - z) * n` is `n + z * (h - n)`. A bounded `n` keeps the rounding error small."""
     if not all(term.node.op == "Mul" and term.is_exclusive for term in node.inputs):

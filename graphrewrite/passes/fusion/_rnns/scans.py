@@ -6,14 +6,7 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from graphrewrite.errors import EditError
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.function import Function
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.types import op_families
-from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.pipeline.context import Context
+from graphrewrite import Builder, Context, DType, EditError, Function, Node, Value, ops
 
 
 @dataclass(frozen=True)
@@ -154,7 +147,7 @@ def _is_all_ones(value: Value) -> bool:
 
 
 def _adds_one(result: Value, argument: Value) -> bool:
-    if result.node.op not in op_families.ADDS:
+    if result.node.op not in ops.ADDS:
         return False
     x, y = result.node.inputs
     return (x.source is argument and _is_int(y, 1)) or (y.source is argument and _is_int(x, 1))

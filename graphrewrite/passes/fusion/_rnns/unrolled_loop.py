@@ -9,13 +9,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from graphrewrite.errors import EditError
-from graphrewrite.ir.core.builder import Builder
-from graphrewrite.ir.core.calls import Call
-from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.value import Value
+from graphrewrite import Builder, Call, Context, EditError, Node, Rules, Shape, Value
 from graphrewrite.ir.types.attr_names import LOWERED
-from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.types.tensors import Array
 from graphrewrite.passes.fusion._rnns.affine import Affine, side_by_side
 from graphrewrite.passes.fusion._rnns.gates import (
@@ -23,8 +18,6 @@ from graphrewrite.passes.fusion._rnns.gates import (
     interpolate_in_three_kernels,
 )
 from graphrewrite.passes.fusion._rnns.scans import Scan
-from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.rules import Rules
 
 _MAX_STEPS_PER_ROUND = 10
 _MAX_NODES_PER_ROUND = 300

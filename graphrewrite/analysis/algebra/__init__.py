@@ -1,0 +1,1 @@
+"""What a subgraph computes: linear forms and formulas."""

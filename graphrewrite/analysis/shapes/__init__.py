@@ -1,0 +1,1 @@
+"""Static shapes, symbolic sizes, and what ops do to axes."""

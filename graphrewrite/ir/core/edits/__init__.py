@@ -1,0 +1,1 @@
+"""The edits that change several nodes of one graph in one step."""

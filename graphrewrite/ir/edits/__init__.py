@@ -1,1 +1,0 @@
-"""Edits that need the graph view's private state."""

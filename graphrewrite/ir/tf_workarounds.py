@@ -1,0 +1,193 @@
+"""Workarounds for TensorFlow bugs that valid graphs trigger. They run after every pass.
+
+TensorFlow 2.22 needs them. For those about a Case's effects, a doubled Switch output and effects
+before a feed, a test fails once the bug is fixed.
+"""
+
+from __future__ import annotations
+
+from graphrewrite import ops
+from graphrewrite.ir.core.calls import Call
+from graphrewrite.ir.core.function import Function, any_is_stateful
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node, forward_producers
+from graphrewrite.ir.core.tf1_frames import Frame
+from graphrewrite.ir.core.traversal import ancestors
+from graphrewrite.ir.core.value import Value, is_handle
+from graphrewrite.ir.journal import Changes
+from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER, LOWERED
+from graphrewrite.ops import RESULT
+
+
+def apply_workarounds(changes: Changes[Node]) -> None:
+    _separate_results(changes)
+    edited = (*changes.added, *changes.changed, *changes.released)
+    for graph in dict.fromkeys(node._graph for node in edited):
+        apply_workarounds_to(graph)
+
+
+def apply_workarounds_to(graph: Graph) -> None:
+    """A pass that must see every node, those that these add too, calls this first."""
+    _separate_device_indices(graph)
+    _guard_effects_of_cases(graph)
+    _guard_doubled_switch_outputs(graph)
+    _guard_ordered_gathers(graph)
+    _tie_unread_enters_to_loop(graph)
+    if isinstance(graph, Function):
+        _store_producers_first(graph)
+    else:
+        _guard_effects_before_feeds(graph)
+
+
+def needs_distinct_results(graph: Graph) -> bool:
+    """`tf.saved_model.load` names results by tensor, and a call by op name reads them by name."""
+    return isinstance(graph, Function) and any(call.op == graph.name for call in graph.callers)
+
+
+def _separate_results(changes: Changes[Node]) -> None:
+    """Adds an Identity where edits have made a function return one tensor twice."""
+    for graph in dict.fromkeys(node._graph for node in changes.changed if node._op == RESULT):
+        if isinstance(graph, Function) and needs_distinct_results(graph):
+            _separate(graph)
+
+
+def _separate(function: Function) -> None:
+    latest: dict[Value, Value] = {}  # A chain, so that no Identity duplicates another.
+    for result, value in zip(function._results, function.results, strict=True):
+        if value in latest and value.dtype is not None:
+            result._rewire(0, function.add("Identity", [latest[value]]).outputs[0])
+        latest[value] = result.inputs[0]
+
+
+def _separate_device_indices(graph: Graph) -> None:
+    """Grappler folds a DeviceIndex for each Case that reads it, and crashes at the second."""
+    for index in graph.find("DeviceIndex"):
+        uses = [use for value in index.outputs for use in value.uses if use[0].op in ops.CASES]
+        for case, slot in [] if index.can_be_fed else uses[1:]:
+            case.set_input(slot, graph.copy([index])[index].outputs[0])
+
+
+def _guard_ordered_gathers(graph: Graph) -> None:
+    """Grappler has a sparse segment reduction read the variable itself, without control edges."""
+    for gather in graph.find("ResourceGather"):
+        if gather._control_inputs or gather._control_consumers:
+            for reader, slot in gather._output(0).uses:
+                if reader._op.startswith("SparseSegment") and slot == 0:
+                    reader.set_input(0, opaque(gather._output(0), f"{gather.name}/ordered"))
+
+
+def _guard_effects_of_cases(graph: Graph) -> None:
+    """Grappler folds a Case to a stateless call, which can lose its effects and its order."""
+    for call in filter(None, map(Call.of, graph.find("Case"))):
+        node, selector = call.node, call.selector.node
+        if node.attrs.get(LOWERED) or not any(f.control_outputs for f in call.functions):
+            continue
+        if selector.op == "DeviceIndex":  # This one is meant to be folded while loading.
+            node.attrs[KEPT_BY_GRAPPLER] = True
+        elif selector.op != "Placeholder" and not selector.attrs.get(KEPT_BY_GRAPPLER):
+            node.set_input(0, opaque(call.selector, f"{node.name}/selector"))
+
+
+def doubles_a_true_side(node: Node) -> bool:
+    """Whether `node` adds the true output of a Switch to itself.
+
+    Grappler turns the sum into a product, and puts the factor in the false branch.
+    """
+    terms = set(node._inputs) if node._op in ("Add", "AddV2", "AddN") else ()
+    return len(terms) == 1 and all(v._node._op == "Switch" and v._index == 1 for v in terms)
+
+
+def _guard_doubled_switch_outputs(graph: Graph) -> None:
+    for switch in graph.find("Switch"):
+        for total in filter(doubles_a_true_side, switch.consumers):
+            side = opaque(total.inputs[0], f"{total.name}/side")
+            for slot in range(len(total.inputs)):
+                total.set_input(slot, side)
+
+
+def is_guard(node: Node) -> bool:
+    return node._op == "Const" and bool(node._control_inputs and node.attrs.get(KEPT_BY_GRAPPLER))
+
+
+def _guard_effects_before_feeds(graph: Graph) -> None:
+    """Grappler drops a control edge that a longer path implies, even if a feed cuts that path.
+
+    No other path leads from a node to its only consumer, so each such edge gets a node of its own.
+    That is a Const, since Grappler bypasses even a NoOp that it must keep.
+    """
+    candidates = dict.fromkeys((*graph.find("PlaceholderWithDefault"), *graph._references))
+    fed = [node for node in candidates if node._inputs and node.can_be_fed]
+    cut_off = ancestors(producer for node in fed for producer in node.producers)
+    effects = [n for n in cut_off if any(map(is_handle, n._inputs)) or any_is_stateful([n])]
+
+    def followers(node: Node) -> list[Node]:
+        return [*node.consumers, *node._control_consumers]
+
+    after_feeds = ancestors(fed if effects else (), followers)
+    after_effects = ancestors(effects, lambda node: () if node in fed else followers(node))
+    for waiter in after_feeds:
+        for control in waiter.control_inputs:
+            is_exposed = control in after_effects and control not in after_feeds
+            if is_exposed and not is_guard(control):
+                guard = graph.add(
+                    "Const",
+                    name=f"{waiter.name}/after",
+                    attrs={"value": 0, KEPT_BY_GRAPPLER: True},
+                    control_inputs=[control],
+                )
+                waiter.control_inputs = tuple(
+                    guard if other is control else other for other in waiter.control_inputs
+                )
+
+
+def _tie_unread_enters_to_loop(graph: Graph) -> None:
+    """A TF1 loop hangs if a device's only part in it is a control edge from a constant Enter.
+
+    An Enter without data consumers stays on its own device, so it gets an Identity that waits for
+    the loop's counter in every iteration.
+    """
+    invariants = (node for node in graph.find(*ops.ENTERS) if node.attrs.get("is_constant"))
+    unread = [node for node in invariants if node._control_consumers and not node.consumers]
+    if unread and not any(node.device for node in graph):
+        unread = [node for node in unread if is_handle(node.outputs[0])]
+    counters = _loop_counters(graph) if unread else {}
+    for enter in unread:
+        waiters = [node for node in enter.control_consumers if node._op not in ops.MERGES]
+        if waiters and (counter := counters.get(graph._frames.of(enter))):
+            paced = opaque(enter.outputs[0], f"{enter.name}/paced").node
+            paced.add_control_inputs([counter])
+            for waiter in waiters:
+                waiter.add_control_inputs([paced])
+                waiter.remove_control_inputs([enter])
+
+
+def _loop_counters(graph: Graph) -> dict[Frame, Node]:
+    """For each TF1 loop, a Merge that its condition needs, and that therefore always runs."""
+
+    def inside(node: Node) -> list[Node]:
+        return [] if node._op in ops.ENTERS else forward_producers(node)
+
+    counters: dict[Frame, Node] = {}
+    for condition in graph.find("LoopCond"):
+        frame = graph._frames.of(condition)
+        for node in ancestors([condition], inside):
+            has_back_edge = any(value._node._op in ops.NEXT_ITERATIONS for value in node._inputs)
+            if node._op in ops.MERGES and has_back_edge and graph._frames.of(node) == frame:
+                counters.setdefault(frame, node)
+    return counters
+
+
+def opaque(value: Value, name: str) -> Value:
+    """The value behind an Identity that Grappler neither folds nor bypasses."""
+    bare = (n for n in value.consumers if n._op == "Identity" and not n._control_inputs)
+    node = next((n for n in bare if n.attrs.get(KEPT_BY_GRAPPLER) and not n.can_be_fed), None)
+    attrs = {KEPT_BY_GRAPPLER: True}
+    return (node or value._node._graph.add("Identity", [value], name=name, attrs=attrs)).outputs[0]
+
+
+def _store_producers_first(function: Function) -> None:
+    """Grappler crashes when it sinks a node that is stored after the conditional into a branch."""
+    if any(not node.attrs.get(LOWERED) for node in function.find(*ops.IFS, *ops.CASES)):
+        function._nodes = dict.fromkeys(function.sorted())
+        places = {id(node._proto): place for place, node in enumerate(function._nodes)}
+        function._protos.sort(key=lambda proto: places.get(id(proto), len(places)))

@@ -1,1 +1,0 @@
-"""Passes that run another tool's rewrites, or follow its recipes."""

@@ -1,0 +1,1 @@
+"""The transforms of the Graph Transform Tool, and its recipes."""
