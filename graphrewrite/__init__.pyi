@@ -2,9 +2,17 @@ from . import formulas, ops, passes
 from .analysis.algebra.formulas import Match
 from .analysis.aliases import Aliases
 from .analysis.shapes.axes import Axes
-from .api import rewrite, run
-from .commands.measuring import bench, profile, tune
-from .commands.viewing import diff, draw, inspect
+from .api.bench import bench
+from .api.check import Check, check
+from .api.convert import convert
+from .api.diff import diff
+from .api.draw import draw
+from .api.inspect import inspect
+from .api.profile import profile
+from .api.reduce import Reduction, reduce
+from .api.rewrite import rewrite, run
+from .api.tune import tune
+from .api.verify import verify
 from .errors import Declined, EditError, Error, ModelError, ModelWarning, PassError, UsageError
 from .execution.observing.observe import observe
 from .ir.core.builder import Builder
@@ -29,11 +37,8 @@ from .pipeline.context import Context
 from .pipeline.report import Report
 from .pipeline.rules import Rules, rule
 from .pipeline.siblings import siblings
-from .reduction.reduce import Reduction, reduce
-from .targets.check import Check, check
-from .targets.convert import Conversion, convert
+from .targets.conversion import Conversion
 from .verification.results import Verification
-from .verification.verifier import verify
 from .writers.saving import save
 
 __version__: str

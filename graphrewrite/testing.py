@@ -7,11 +7,12 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 
-from graphrewrite.api import Pipeline, resolve_pipeline, run
+from graphrewrite.api.rewrite import run
 from graphrewrite.errors import UsageError
 from graphrewrite.execution.options import Feeds, Options
 from graphrewrite.ir.model import Model
 from graphrewrite.loaders.loading import Names, from_proto, load
+from graphrewrite.passes.registry import Pipeline, resolve_pipeline
 from graphrewrite.pipeline.base import Step, passes_in
 from graphrewrite.runtime.schema import Proto
 from graphrewrite.runtime.worker.process import shared_worker

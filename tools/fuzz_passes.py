@@ -43,7 +43,7 @@ os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 import hypothesis
 import tensorflow as tf
 
-from graphrewrite.api import resolve_pipeline
+from graphrewrite.passes.registry import resolve_pipeline
 from graphrewrite.runtime.worker.process import shared_worker
 from tests.generated import layered, models, properties
 from tests.generated.properties import Stage

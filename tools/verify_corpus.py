@@ -15,8 +15,8 @@ import time
 from pathlib import Path
 
 import graphrewrite as gr
-from graphrewrite.api import resolve_pipeline
 from graphrewrite.execution.options import Options
+from graphrewrite.passes.registry import resolve_pipeline
 from graphrewrite.runtime.worker.process import shared_worker
 from graphrewrite.verification.bisect_passes import run_verified
 

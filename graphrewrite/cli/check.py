@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import argparse
 
+from graphrewrite.api.check import TARGETS, check
 from graphrewrite.cli import common
 from graphrewrite.cli.common import Exit
-from graphrewrite.targets.check import TARGETS, check
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

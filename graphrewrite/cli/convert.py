@@ -6,10 +6,10 @@ import argparse
 import contextlib
 import sys
 
-from graphrewrite.api import resolve_pipeline
+from graphrewrite.api.convert import convert
 from graphrewrite.cli import common, terminal, verify
 from graphrewrite.cli.common import Exit
-from graphrewrite.targets.convert import convert
+from graphrewrite.passes.registry import resolve_pipeline
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

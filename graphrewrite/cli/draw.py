@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 
 import graphrewrite as gr
+from graphrewrite.api.draw import DEFAULT_DEPTH
 from graphrewrite.cli import common, terminal
 from graphrewrite.cli.common import Exit
-from graphrewrite.commands.viewing import DEFAULT_DEPTH
 from graphrewrite.views.drawing.collapsing import DEFAULT_MAX_VERTICES
 
 

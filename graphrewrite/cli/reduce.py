@@ -6,9 +6,9 @@ import argparse
 import contextlib
 import sys
 
+from graphrewrite.api.reduce import DEFAULT_SECONDS, reduce
 from graphrewrite.cli import common, terminal, verify
 from graphrewrite.cli.common import Exit
-from graphrewrite.reduction.reduce import DEFAULT_SECONDS, reduce
 from graphrewrite.targets.converters import CONVERTERS
 
 

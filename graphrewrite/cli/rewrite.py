@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, get_args
 
 from graphrewrite import urls
-from graphrewrite.api import resolve_pipeline
 from graphrewrite.cli import common, recording, terminal, verify
 from graphrewrite.cli.common import Exit
 from graphrewrite.errors import UsageError
@@ -18,6 +17,7 @@ from graphrewrite.ir.core.module import Kind
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.serde.complete import for_files
 from graphrewrite.ir.serde.convert_kind import converted_message
+from graphrewrite.passes.registry import resolve_pipeline
 from graphrewrite.pipeline.base import Step
 from graphrewrite.pipeline.config import read_config
 from graphrewrite.pipeline.report import Report

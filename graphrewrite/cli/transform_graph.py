@@ -6,12 +6,12 @@ import argparse
 import shlex
 
 from graphrewrite import urls
-from graphrewrite.api import resolve_pipeline
 from graphrewrite.cli import common, terminal
 from graphrewrite.cli.common import Exit
 from graphrewrite.errors import ModelError, PassBug, PassError
 from graphrewrite.ir.model import Model
 from graphrewrite.passes.graph_transforms.recipes import Transform, parse_transforms
+from graphrewrite.passes.registry import resolve_pipeline
 from graphrewrite.pipeline.base import Step
 from graphrewrite.pipeline.report import Report
 from graphrewrite.pipeline.runner import run_pipeline

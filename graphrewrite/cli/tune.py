@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 
 import graphrewrite as gr
+from graphrewrite.api.tune import DEFAULT_BATCH_SIZES, DEFAULT_SECONDS
 from graphrewrite.cli import common, measuring, terminal
 from graphrewrite.cli.common import Exit
-from graphrewrite.commands.measuring import DEFAULT_BATCH_SIZES, DEFAULT_SECONDS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

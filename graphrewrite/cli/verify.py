@@ -84,7 +84,7 @@ def verify_options(args: argparse.Namespace) -> dict[str, Any]:
 def run(args: argparse.Namespace) -> Exit:
     """Verifies, and prints the result."""
     # `rewrite` imports this module for its flags, and should not pay for the rest.
-    from graphrewrite.verification.verifier import verify
+    from graphrewrite.api.verify import verify
 
     result = verify(
         args.a,

@@ -3,23 +3,46 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeAlias
 
-from graphrewrite import passes
+from graphrewrite import input_files, passes
 from graphrewrite.errors import UsageError
-from graphrewrite.pipeline.base import Step, snake_case
+from graphrewrite.pipeline.base import Step, options_of, passes_in, snake_case
 from graphrewrite.pipeline.plugins import (
     describe_entry_point,
     installed_entry_points,
     load_entry_point,
     load_plugin,
 )
+from graphrewrite.pipeline.syntax import parse_pipeline
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
+Pipeline: TypeAlias = str | Step | Sequence[str | Step]
+
 _BUILT_IN = "graphrewrite itself"
+
+
+def resolve_pipeline(passes: Pipeline, *, plugins: Sequence[str] = ()) -> list[Step]:
+    """The steps of a pipeline. The files that their options name become protected inputs."""
+    table = PassTable(plugins)
+    steps: list[Step] = []
+    items = passes if isinstance(passes, Iterable) and not isinstance(passes, str) else [passes]
+    for item in items:
+        steps += parse_pipeline(item, table) if isinstance(item, str) else [item]
+    input_files.add(*_path_options(steps))
+    return steps
+
+
+def _path_options(steps: Sequence[Step]) -> Iterator[object]:
+    """The values of the options whose annotation allows a `Path` or an `os.PathLike`."""
+    for step in passes_in(steps):
+        for option in options_of(type(step)):
+            if re.search(r"\bPath(Like)?\b", str(option.type)):
+                yield getattr(step, option.name)
 
 
 class PassTable(Mapping[str, type[Step]]):

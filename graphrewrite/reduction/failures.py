@@ -25,7 +25,7 @@ from graphrewrite.pipeline.runner import run_pipeline
 from graphrewrite.pipeline.syntax import format_pipeline
 from graphrewrite.runtime.worker.process import shared_worker
 from graphrewrite.targets.attempts import attempt
-from graphrewrite.targets.convert import convert
+from graphrewrite.targets.conversion import convert_model
 from graphrewrite.targets.converters import CONVERTERS
 from graphrewrite.targets.obstacles import Obstacle
 from graphrewrite.verification.results import Outcome, Verification
@@ -124,9 +124,8 @@ class ConversionTrial(Trial):
                 return Failure("refusal", list(map(_cause, obstacles)), message)
             if original:
                 raise NoFailure("it converts")
-        names = (*JUDGING_OPTIONS, "feeds", "timeout", "op_libraries")
         output = folder / f"converted{self._converter.suffix}"
-        result = convert(model, output, **{name: getattr(options, name) for name in names})
+        result = convert_model(self._converter, model.copy(), output, options)
         return _disagreement(result.verification)
 
     def _obstacles(self, model: Model, options: Options, folder: Path) -> list[Obstacle]:

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from graphrewrite import ops
-from graphrewrite.api import run
 from graphrewrite.execution.staging.interface import Entry, EntryTensor
 from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.node import Node
@@ -20,6 +19,7 @@ from graphrewrite.passes.cleanup.prune import Prune
 from graphrewrite.passes.compatibility.add_default_attrs import AddDefaultAttrs
 from graphrewrite.passes.interface.rename_inputs import RenameInputs
 from graphrewrite.passes.interface.rename_outputs import RenameOutputs
+from graphrewrite.pipeline.runner import run_pipeline
 
 
 class FrozenGraph(NamedTuple):
@@ -36,12 +36,12 @@ def frozen_graph(model: Model, entry: Entry) -> FrozenGraph:
     outputs |= {tensor: inputs[tensor] for tensor in outputs if tensor in inputs}
     message = converted_message(for_files(model, "graph_def"), "graph_def")
     frozen = from_proto(message, inputs=list(inputs), outputs=list(outputs))
-    run(frozen, [Prune(), AddDefaultAttrs()])
+    run_pipeline(frozen, [Prune(), AddDefaultAttrs()])
     for name in (*inputs.values(), *outputs.values()):
         if name in frozen.graph and not frozen.graph[name].is_pinned:
             _move_aside(frozen.graph[name])
     computed = {tensor: name for tensor, name in outputs.items() if tensor not in inputs}
-    run(frozen, [RenameInputs(mapping=inputs), RenameOutputs(mapping=computed)])
+    run_pipeline(frozen, [RenameInputs(mapping=inputs), RenameOutputs(mapping=computed)])
     for name in computed.values():
         _keep_name_in_opencv(frozen.graph[name])
     return _with_names(frozen, entry, inputs, outputs)

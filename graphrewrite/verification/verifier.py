@@ -1,7 +1,6 @@
 """Compares two models from end to end."""
 
 import contextlib
-import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,7 +9,7 @@ from pathlib import Path
 from graphrewrite.errors import UsageError
 from graphrewrite.execution.inputs.feeds import assign, read_feeds
 from graphrewrite.execution.inputs.recipes import Inputs
-from graphrewrite.execution.options import DEFAULT_TIMEOUT, Feeds, Options
+from graphrewrite.execution.options import Feeds, Options
 from graphrewrite.execution.planning.planner import Planner, listed
 from graphrewrite.execution.staging import devices, objects, safety
 from graphrewrite.execution.staging.copies import on_disk
@@ -20,9 +19,7 @@ from graphrewrite.execution.staging.stage import PLAIN_LOADERS, Stage
 from graphrewrite.ir.core.module import Kind, meta_graph_of
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.node_facts import is_registered
-from graphrewrite.loaders.loading import Names, load
 from graphrewrite.ops import ARGUMENT, MISSING
-from graphrewrite.runtime import tf_import
 from graphrewrite.runtime.worker.messages import Crashed, Loader, Stopped
 from graphrewrite.runtime.worker.process import Worker, shared_worker
 from graphrewrite.runtime.worker.sessions import Host
@@ -38,82 +35,6 @@ _LOADERS: dict[Kind, tuple[Loader, ...]] = {
     "meta_graph": (Loader.META_GRAPH, Loader.GRAPH_DEF),
     "graph_def": (Loader.GRAPH_DEF,),
 }
-
-
-def verify(
-    a: Model | str | os.PathLike[str],
-    b: Model | str | os.PathLike[str] | None = None,
-    *,
-    feeds: Feeds | None = None,
-    expected: Feeds | None = None,
-    shared: bool = False,
-    locate: bool = False,
-    rtol: float | None = None,
-    atol: float | None = None,
-    min_cosine: float | None = None,
-    min_top1: float | None = None,
-    seed: int = 0,
-    timeout: float = DEFAULT_TIMEOUT,
-    allow_unsafe: bool = False,
-    tags: Names | None = None,
-    inputs: Names = (),
-    outputs: Names = (),
-    op_libraries: Sequence[str | os.PathLike[str]] = (),
-) -> Verification:
-    """Compares the interfaces of two models, and then their results on the same inputs.
-
-    `feeds` is a dict from input names to arrays, a list of those for several calls, or the path
-    of a file; whatever it leaves out is generated from `seed`. `expected` takes the place of `b`:
-    the answers to `feeds`, in the same forms, by output key. `shared` compares only what both
-    models have. `min_cosine` and `min_top1` judge by cosine similarity and top-1 agreement in
-    place of `rtol` and `atol`. `timeout` is the limit in seconds for each load and each call.
-    `allow_unsafe` lets a model touch files, Python or the network. `tags`, `inputs` and `outputs`
-    are for opening paths, as in `load`.
-
-    If the results differ, `locate` finds the first inner tensor that does, as `first_difference`.
-    """
-    options = Options(
-        feeds=feeds,
-        rtol=rtol,
-        atol=atol,
-        min_cosine=min_cosine,
-        min_top1=min_top1,
-        seed=seed,
-        timeout=timeout,
-        allow_unsafe=allow_unsafe,
-        op_libraries=op_libraries,
-        locate=locate,
-    )
-    if (b is None) == (expected is None):
-        raise UsageError("Give either a second model or expected answers to compare A with.")
-    if expected is not None and locate:
-        raise UsageError("Locating a difference needs a second model, not expected answers.")
-    if expected is not None and (feeds is None or shared):
-        reason = "have no use for `shared`" if shared else "need the feeds that they answer"
-        raise UsageError(f"Expected answers {reason}.")
-    for model in (a,) if b is None else (a, b):
-        if not isinstance(model, Model | str | os.PathLike):
-            given = type(model).__name__
-            raise UsageError(f"Expected a Model or a path, not a {given}. Use from_proto first.")
-    for library in op_libraries:
-        tf_import.load_op_library(os.fspath(library))
-    if not isinstance(a, Model):
-        a = load(a, tags=tags, inputs=inputs, outputs=outputs)
-    elif tags is not None or inputs or outputs:
-        raise UsageError("tags, inputs and outputs are for a path; a Model has its own.")
-    if b is None:
-        assert feeds is not None and expected is not None
-        return _compare_with_answers(a, feeds, expected, options)
-    b = b if isinstance(b, Model) else _load_like(a, b)
-    return compare_models(a, b, options, may_change_interface=shared, follow_renames=not shared)
-
-
-def _load_like(a: Model, path: str | os.PathLike[str]) -> Model:
-    """B is opened without A's tensor names, since a missing one is a difference, not misuse."""
-    try:
-        return load(path)
-    except UsageError:  # It has several MetaGraphs.
-        return load(path, tags=a.tags)
 
 
 def compare_models(
@@ -156,9 +77,7 @@ def compare_models(
     return findings.result()
 
 
-def _compare_with_answers(
-    a: Model, feeds: Feeds, expected: Feeds, options: Options
-) -> Verification:
+def compare_with_answers(a: Model, feeds: Feeds, expected: Feeds, options: Options) -> Verification:
     offered = interface_of(a).entries
     entries, calls = read_answered_calls(a, list(offered.values()), feeds, expected)
     if not entries:

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from graphrewrite.commands import viewing
+from graphrewrite.api import inspect as inspect_api
 from tests.support.views import DEMO
 
 PLUGIN = """
@@ -66,6 +66,6 @@ def test_unforeseen_failures_are_json_too(cli, monkeypatch, raised, status, kind
     def fail(model):
         raise raised("x")
 
-    monkeypatch.setattr(viewing, "summarize", fail)
+    monkeypatch.setattr(inspect_api, "summarize", fail)
     code, error = failure(cli, "inspect", DEMO)
     assert (code, error["kind"]) == (status, kind)

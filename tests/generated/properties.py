@@ -22,8 +22,7 @@ import hypothesis
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import graphrewrite as gr
-from graphrewrite.api import resolve_pipeline
-from graphrewrite.passes.registry import PassTable
+from graphrewrite.passes.registry import PassTable, resolve_pipeline
 from graphrewrite.pipeline.base import Guarantee, Pass, default_of, options_of, passes_in
 from tests.generated import exports, interface_edits, layered, models, oracle, saved_models
 from tests.support import loaders

@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 import graphrewrite as gr
-from graphrewrite.commands import measuring
+from graphrewrite.api import tune as tune_api
 from graphrewrite.measure import tune as tuning
 from graphrewrite.measure.tune import is_faster
 from tests.support import tuning as steps
@@ -20,7 +20,7 @@ def short_turns(monkeypatch):
 @pytest.fixture
 def offer(monkeypatch):
     def offer(*pipelines):
-        monkeypatch.setattr(measuring, "_PIPELINES", pipelines)
+        monkeypatch.setattr(tune_api, "_PIPELINES", pipelines)
 
     return offer
 

@@ -5,9 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import graphrewrite as gr
-from graphrewrite.api import resolve_pipeline
 from graphrewrite.ir.types.devices import parse_device
-from graphrewrite.passes.registry import PassTable
+from graphrewrite.passes.registry import PassTable, resolve_pipeline
 from graphrewrite.pipeline.syntax import format_pipeline
 
 TABLE = PassTable()

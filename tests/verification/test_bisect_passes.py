@@ -4,8 +4,8 @@ import pytest
 import tensorflow as tf
 
 import graphrewrite as gr
-from graphrewrite.api import resolve_pipeline
 from graphrewrite.execution.options import Options
+from graphrewrite.passes.registry import resolve_pipeline
 from graphrewrite.verification.bisect_passes import run_verified
 from tests.support.verifying import graph, placeholder
 

@@ -1,23 +1,21 @@
-"""`convert`: prepares a model, has a converter translate it, and checks the result."""
+"""Prepares a model, has a converter translate it, and checks the result."""
 
 from __future__ import annotations
 
 import dataclasses
-import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from graphrewrite import input_files, ops, progress, urls
-from graphrewrite.api import Pipeline, resolve_pipeline
+from graphrewrite import ops, progress, urls
 from graphrewrite.display import Block, Preformatted, Result, Table
 from graphrewrite.errors import ModelError, UsageError, suggestion
-from graphrewrite.execution.options import DEFAULT_TIMEOUT, Feeds, Options
+from graphrewrite.execution.options import Options
 from graphrewrite.execution.staging.interface import Entry, interface_of
 from graphrewrite.ir.model import Model
-from graphrewrite.loaders.loading import ModelOrPath, Names, OpLibraries, open_models, split_names
+from graphrewrite.loaders.loading import PathLike
 from graphrewrite.passes.interface.extract import Extract
 from graphrewrite.passes.interface.keep_signatures import KeepSignatures
 from graphrewrite.passes.interface.set_input_shapes import SetInputShapes
@@ -26,7 +24,7 @@ from graphrewrite.pipeline.runner import run_pipeline
 from graphrewrite.pipeline.syntax import format_pipeline
 from graphrewrite.runtime.worker.process import Worker, shared_worker
 from graphrewrite.targets.attempts import Attempt, attempt
-from graphrewrite.targets.converters import CONVERTERS, Converter
+from graphrewrite.targets.converters import Converter
 from graphrewrite.targets.obstacles import obstacle_lines
 from graphrewrite.targets.reference import ReferenceModel
 from graphrewrite.verification.results import Outcome, Verification
@@ -68,61 +66,28 @@ class Conversion(Result):
         yield f"Wrote {self.path}" if self else "Nothing was written."
 
 
-@input_files.protected
-def convert(
-    model: ModelOrPath,
-    output: str | os.PathLike[str],
+def convert_model(
+    converter: Converter,
+    model: Model,
+    output: PathLike,
+    options: Options,
     *,
     signature: str | None = None,
-    passes: Pipeline = (),
+    steps: Sequence[Step] = (),
+    inputs: Sequence[str] = (),
+    outputs: Sequence[str] = (),
     overwrite: bool = False,
-    feeds: Feeds | None = None,
-    rtol: float | None = None,
-    atol: float | None = None,
-    min_cosine: float | None = None,
-    min_top1: float | None = None,
-    seed: int = 0,
-    timeout: float = DEFAULT_TIMEOUT,
-    allow_unsafe: bool = False,
-    tags: Names | None = None,
-    inputs: Names = (),
-    outputs: Names = (),
-    op_libraries: OpLibraries = (),
 ) -> Conversion:
-    """Converts one signature to `.onnx`, `.tflite`, or `.pb` for OpenCV, as `output` is named.
-
-    `inputs` and `outputs` cut the model, as `extract` does. Then `passes` run, and what they leave
-    is the reference. The result is run in the target's own runtime, and written only if it agrees;
-    otherwise the returned object is false. A model that the converter refuses raises `ModelError`.
-    The other options are those of `verify`, and a `Model` that is passed stays as it is.
-    """
-    options = Options(
-        feeds=feeds,
-        rtol=rtol,
-        atol=atol,
-        min_cosine=min_cosine,
-        min_top1=min_top1,
-        seed=seed,
-        timeout=timeout,
-        allow_unsafe=allow_unsafe,
-        op_libraries=op_libraries,
-    )
-    converter = _converter_for(output)
-    converter.check_installed(to_run=True)
-    steps = resolve_pipeline(passes)
-    (source,) = open_models([model], tags, (), (), op_libraries)
-    check_destination(source, output, format="graph_def", overwrite=overwrite)
-    atomic.check_writable(output)
-    source = source.copy() if source is model else source
-    if cut := _cut(source, signature, split_names(inputs), split_names(outputs)):
+    """Cuts `model` and runs `steps` on it in place. Writes `output` if the conversion agrees."""
+    if cut := _cut(model, signature, list(inputs), list(outputs)):
         steps, signature = [*cut, *steps], None
-    run_pipeline(source, steps)
-    entry = _choose_entry(source, signature)
+    run_pipeline(model, steps)
+    entry = _choose_entry(model, signature)
 
     with tempfile.TemporaryDirectory(prefix="graphrewrite-") as folder, shared_worker() as worker:
-        chosen, verification = _search(converter, source, entry, options, Path(folder), worker)
+        chosen, verification = _search(converter, model, entry, options, Path(folder), worker)
         if verification:
-            check_destination(source, output, format="graph_def", overwrite=overwrite)
+            check_destination(model, output, format="graph_def", overwrite=overwrite)
             atomic.write_file(output, chosen.converted.path.read_bytes())
     names_in, names_out = chosen.converted.inputs, chosen.converted.outputs
     notes = (*_notes(converter, chosen), *verification.notes)
@@ -134,16 +99,6 @@ def convert(
         inputs={names_in[key]: port.type for key, port in chosen.entry.inputs.items()},
         outputs={names_out[key]: port.type for key, port in chosen.entry.outputs.items()},
         verification=replace(verification, notes=notes),
-    )
-
-
-def _converter_for(output: str | os.PathLike[str]) -> Converter:
-    for converter in CONVERTERS.values():
-        if Path(output).suffix.lower() == converter.suffix:
-            return converter
-    raise UsageError(
-        f"The name of the output chooses the target, and {output} names none. End it in .onnx, "
-        ".tflite, or .pb for OpenCV."
     )
 
 

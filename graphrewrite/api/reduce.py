@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 
 from graphrewrite import input_files, urls
-from graphrewrite.api import Pipeline, resolve_pipeline
 from graphrewrite.display import Advice, AdviceList, Block, Result
 from graphrewrite.errors import ModelWarning, UsageError
 from graphrewrite.execution.inputs.recipes import Inputs
@@ -24,6 +23,7 @@ from graphrewrite.execution.options import DEFAULT_TIMEOUT, Feeds, Options
 from graphrewrite.ir.model import Model
 from graphrewrite.loaders.loading import ModelOrPath, Names, OpLibraries, open_models
 from graphrewrite.passes.interface.keep_signatures import KeepSignatures
+from graphrewrite.passes.registry import Pipeline, resolve_pipeline
 from graphrewrite.pipeline.runner import run_pipeline
 from graphrewrite.reduction.edits import nodes_run
 from graphrewrite.reduction.failures import (
