@@ -103,6 +103,12 @@ class Report:
         }
 
 
+def without_changes(entry: PassReport) -> PassReport:
+    """The entry of a pass whose changes later passes have undone."""
+    zeros: dict[str, Any] = {n: 0 for n in vars(entry) if n.startswith(("nodes_", "functions_"))}
+    return dataclasses.replace(entry, changed=False, counts={}, **zeros)
+
+
 def merge_rounds(first: PassReport, later: PassReport) -> PassReport:
     """One entry for two runs of a pass. Only the later run's skips still describe the model."""
     summed = [name for name in vars(first) if name.startswith(("seconds", "nodes_", "functions_"))]

@@ -35,7 +35,8 @@ from graphrewrite.pipeline.base import (
 from graphrewrite.pipeline.context import Context, names_of
 from graphrewrite.pipeline.onednn import separate_broadcast_products
 from graphrewrite.pipeline.option_types import check_types
-from graphrewrite.pipeline.report import PassReport, Report, Size, merge_rounds
+from graphrewrite.pipeline.report import PassReport, Report, Size, merge_rounds, without_changes
+from graphrewrite.pipeline.round_trips import served_state
 from graphrewrite.pipeline.rules import Rules
 from graphrewrite.pipeline.signature_changes import follow_signatures
 from graphrewrite.pipeline.syntax import format_pipeline
@@ -69,6 +70,8 @@ def run_pipeline(
     plan = _plan(steps)
     before = _size(model)
     reports = []
+    is_preset = all(isinstance(step, Preset) for step in steps)
+    state = served_state(model) if is_preset else None
     for step in plan:
         if isinstance(step, UntilStable):
             reports += _run_until_stable(step, run_observed)
@@ -77,6 +80,8 @@ def run_pipeline(
     for warning in settle_object_graph(model) if reports else ():
         reports[-1] = _with_warning(reports[-1], warning)
     remove_orphaned_functions(model)
+    if state is not None and state == served_state(model):
+        reports = list(map(without_changes, reports))
     return Report(
         pipeline=urls.redacted(format_pipeline(steps)),
         before=before,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Hashable, Iterable, Mapping
 
+from graphrewrite.transforms.weight_storage import stored_weights, undo_storing
 from graphrewrite.analysis.state import identity_of, makes_handle, state_touched_by
 from graphrewrite.analysis.variable_uses import Web, find_webs
 from graphrewrite.errors import ModelError
@@ -34,6 +35,7 @@ def freeze_variables(model: Model, ctx: Context) -> None:
         ctx.warn(warning)
     add_implied_setup(model)
     training_state.drop_gradients(model)
+    stored = stored_weights(model)
     has_saver = savers.saver_of(model) is not None
     is_restored = has_saver and not checkpoint_of(model).is_empty
     needed_entries = _needed_entries(model, is_restored=is_restored)
@@ -42,7 +44,7 @@ def freeze_variables(model: Model, ctx: Context) -> None:
     restorer = Restorer(model) if has_saver else None
     remove_dead_code(model)
     if restorer is None:
-        _freeze(model, {}, _state_in(model, model.graph), ctx)
+        _freeze(model, {}, _state_in(model, model.graph), stored, ctx)
         return
     live = ancestors(_roots(model, needed_entries))
     if restorer.steps and all(step in live for step in restorer.steps):
@@ -52,7 +54,7 @@ def freeze_variables(model: Model, ctx: Context) -> None:
     own_steps = [step for step in restorer.steps if step not in live and not step.consumers]
     restorer.drop(step for step in own_steps if _is_in_vain(step, state))
     sources = {s: restorer.source_of(s) for s in own_steps if not s.is_removed}
-    restorer.drop(_freeze(model, {s: found for s, found in sources.items() if found}, state, ctx))
+    restorer.drop(_freeze(model, {s: found for s, found in sources.items() if found}, state, stored, ctx))
     restorer.finish()
     staying = [e for e in listings if e.state.op == "VarHandleOp" and restorer.steps]
     staying = [entry for entry in staying if identity_of(entry.state) in state]
@@ -60,6 +62,7 @@ def freeze_variables(model: Model, ctx: Context) -> None:
     if not restorer.steps and not any(entry.collection == "variables" for entry in needed_entries):
         savers.drop_saver(model)
     remove_dead_code(model)
+    undo_storing(stored)
     if is_restored:
         training_state.list_unlisted_variables(model)
 
@@ -115,6 +118,7 @@ def _freeze(
     model: Model,
     sources: Mapping[Node, tuple[Node, RestoreSpec]],
     used: Container[Hashable],
+    stored: Container[Node],
     ctx: Context,
 ) -> list[Node]:
     """Freezes what it can, given each restoring step's source. Returns the steps left idle."""
@@ -136,8 +140,8 @@ def _freeze(
             ctx.count("variables frozen", len(values))
     idle = [step for variable in tensors for step in steps[identity_of(variable)]]
     make_constant(frozen, tensors)
-    if tensors:
-        hide_weights(model, tensors)
+    if new := [variable for variable in tensors if variable not in stored]:
+        hide_weights(model, new)
     return list(dict.fromkeys(idle))
 
 

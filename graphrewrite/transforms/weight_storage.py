@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+from graphrewrite.ir.core.value import Value
+from graphrewrite.analysis.aliases import aliases_of
+from graphrewrite.ir.query.equivalence import special_marks
 from graphrewrite import ops
 from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.control_deps import ControlDeps, Dependency
@@ -55,24 +58,41 @@ def store_weights(model: Model, ctx: Context, *, min_bytes: int = MIN_BYTES) -> 
     training_state.drop_gradients(model)
     remove_dead_code(model)
     hoist_weights(model, ctx, min_bytes=min_bytes)
-    restore_names(model)
     if weights := list(_weights(model.graph, min_bytes)):
         _store(model, weights, ctx)
         remove_dead_code(model)
 
 
-def restore_names(model: Model) -> None:
-    """Gives each weight that was stored, and has been frozen since, the name that it had."""
-    graph = model.graph
-    for weight in graph.find("Const"):
-        name = weight.name.removesuffix(STORED_SUFFIX)
-        if name == weight.name:
+def stored_weights(model: Model) -> dict[Node, str]:
+    """The variables that `store_weights` made, with the names that their constants had."""
+    variables = model.graph.find("VarHandleOp") if savers.only_restores(model) else ()
+    stored = (node for node in variables if node.name.endswith(STORED_SUFFIX))
+    return {node: node.name.removesuffix(STORED_SUFFIX) for node in stored}
+
+
+def undo_storing(stored: Mapping[Node, str]) -> None:
+    """Gives each stored weight that has been frozen since the name and the place that it had."""
+    for weight, name in stored.items():
+        graph = weight.graph
+        if weight.is_removed or weight.op != "Const":
             continue
-        with contextlib.suppress(EditError):  # One of the names is pinned, or taken.
-            for read in weight.consumers:
-                if (read.name, read.op) == (name, "Identity") and not read.is_pinned:
-                    graph.replace(read, weight.outputs)
+        reads = [v.node for v in aliases_of(weight.outputs[0], "forward").values]
+        reads = [node for node in reads if node.op == "Identity" and _reads(node, weight)]
+        if name in graph and graph[name] in reads:
+            sources = [read.inputs[0].node for read in reads]
+            for read in reads:
+                read.become("Const", [], attrs={"value": weight.attrs["value"]})
+            graph.remove_unused(sources)
+        elif name not in graph and not weight.is_pinned:
             weight.name = name
+
+
+def _reads(node: Node, weight: Node) -> bool:
+    source = node.inputs[0].node
+    while source.op == "Enter":
+        source = source.inputs[0].node
+    is_tied = node.inputs[0].node is weight or bool(node.control_inputs)
+    return source is weight and is_tied and not (node.can_be_fed or special_marks(node))
 
 
 def hoist_weights(model: Model, ctx: Context, *, min_bytes: int) -> None:
@@ -128,7 +148,7 @@ def _why_not(model: Model) -> str | None:
 
 
 def _pass_in(function: Function, weights: list[Node], ctx: Context) -> bool:
-    """Moves constants into every caller, leaving Identities of new arguments. Says if any moved."""
+    """Moves constants into every caller, which passes them in. Says if any moved."""
     calls = [Call.of(caller) for caller in function.callers]
     try:
         is_substituted = API_IMPLEMENTS in function.attrs or "_implements" in function.attrs
@@ -163,9 +183,17 @@ def _pass_in(function: Function, weights: list[Node], ctx: Context) -> bool:
         arguments = call.add_operands([constant.outputs[0] for constant in constants])
         for position in positions:
             for argument, each in zip(arguments[position], names.values(), strict=True):
-                for name in each:
-                    call.functions[position][name].become("Identity", [argument])
+                for node in (call.functions[position][name] for name in each):
+                    _read_argument(node, argument)
     return bool(names and calls)
+
+
+def _read_argument(constant: Node, argument: Value) -> None:
+    is_needed = constant.control_inputs or constant.control_consumers or constant.colocated_nodes
+    if is_needed or constant.named_by or any(n not in n.graph for n in constant.consumers):
+        constant.become("Identity", [argument])
+    else:
+        constant.graph.replace(constant, argument)
 
 
 def _store(model: Model, weights: list[Node], ctx: Context) -> None:

@@ -49,7 +49,8 @@ def test_blocks_with_random_options(seed, tmp_path):
 
     counts = {name: n for step in report.passes for name, n in step.counts.items()}
     assert not {"Einsum", "Erfc", "FusedBatchNormV3"} & set(ops(model))
-    assert counts["scales folded"] and counts["GELUs"] and counts["layer norms"], counts
+    assert counts["GELUs"] and counts["layer norms"], counts
+    assert "take its scale" not in str(reasons(report, "fuse_attention"))
     if not is_cross:
         assert counts["projections merged"]
 
