@@ -7,8 +7,10 @@ from collections.abc import Hashable
 from graphrewrite.ir.core.module import checkpoint_of
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.object_graph.subgraph import Subgraph
+from graphrewrite.ir.query.equivalence import elements_digest
 from graphrewrite.ir.saved_model import savers
 from graphrewrite.ir.saved_model.serving_apis import served_signatures
+from graphrewrite.ir.types.tensors import is_lazy
 
 
 def served_state(model: Model) -> Hashable | None:
@@ -18,6 +20,7 @@ def served_state(model: Model) -> Hashable | None:
         return None
     roots = sorted((node for node in model.graph if node.is_pinned), key=lambda node: node.name)
     digest = Subgraph({}, [], roots, lambda _: None).digest
-    weights = frozenset(checkpoint.added.items()), frozenset(checkpoint.keys())
+    added = {(k, t if is_lazy(t) else elements_digest(t)) for k, t in checkpoint.added.items()}
+    weights = frozenset(added), frozenset(checkpoint.keys())
     sizes = sorted(graph.node_count for graph in model.graphs)
     return digest, weights, tuple(sizes), repr(served_signatures(model))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Container, Hashable, Iterable, Mapping
 
-from graphrewrite.transforms.weight_storage import stored_weights, undo_storing
 from graphrewrite.analysis.state import identity_of, makes_handle, state_touched_by
 from graphrewrite.analysis.variable_uses import Web, find_webs
 from graphrewrite.errors import ModelError
@@ -27,6 +26,7 @@ from graphrewrite.transforms.dead_code import remove_dead_code
 from graphrewrite.transforms.opaque_constants import hide_weights
 from graphrewrite.transforms.restore_op import Restorer
 from graphrewrite.transforms.variable_to_const import make_constant, why_not_constant
+from graphrewrite.transforms.weight_storage import stored_weights, undo_storing
 
 
 def freeze_variables(model: Model, ctx: Context) -> None:
@@ -54,7 +54,9 @@ def freeze_variables(model: Model, ctx: Context) -> None:
     own_steps = [step for step in restorer.steps if step not in live and not step.consumers]
     restorer.drop(step for step in own_steps if _is_in_vain(step, state))
     sources = {s: restorer.source_of(s) for s in own_steps if not s.is_removed}
-    restorer.drop(_freeze(model, {s: found for s, found in sources.items() if found}, state, stored, ctx))
+    restorer.drop(
+        _freeze(model, {s: found for s, found in sources.items() if found}, state, stored, ctx)
+    )
     restorer.finish()
     staying = [e for e in listings if e.state.op == "VarHandleOp" and restorer.steps]
     staying = [entry for entry in staying if identity_of(entry.state) in state]

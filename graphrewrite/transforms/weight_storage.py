@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator, Mapping
 
-from graphrewrite.ir.core.value import Value
-from graphrewrite.analysis.aliases import aliases_of
-from graphrewrite.ir.query.equivalence import special_marks
 from graphrewrite import ops
+from graphrewrite.analysis.aliases import aliases_of
 from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.control_deps import ControlDeps, Dependency
 from graphrewrite.analysis.effects import Effects
@@ -21,8 +18,10 @@ from graphrewrite.ir.core.module import checkpoint_of
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.tf1_frames import enter_loops
 from graphrewrite.ir.core.traversal import ancestors
+from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.object_graph.carry_over import drop_object_graph
+from graphrewrite.ir.query.equivalence import special_marks
 from graphrewrite.ir.saved_model import savers, training_state
 from graphrewrite.ir.saved_model.restore_spec import VARIABLE_VALUE, RestoreSpec
 from graphrewrite.ir.types.attr_names import API_IMPLEMENTS

@@ -57,7 +57,7 @@ class Feeds:
 
 
 def _leads_to(node: Node, values: Sequence[Value]) -> bool:
-    sources = [value._node for value in values]
+    sources = [value.source._node for value in values]
     return node in sources or node in ancestors(sources, _data_producers)
 
 

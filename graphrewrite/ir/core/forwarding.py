@@ -16,12 +16,8 @@ _FORWARD_FIRST_INPUT = ops.PASS_THROUGH | ops.V1_ROUTERS
 def forwarded_from(value: Value) -> list[Value]:
     """The values that this one may be; none if its node computes it. It may be fed as well."""
     node, index = value._node, value._index
-    if node._op in _FORWARD_FIRST_INPUT:
-        return node._inputs[:1]
-    if node._op in ops.MERGES:
-        return node._inputs[:] if index == 0 else []
-    if node._op == "IdentityN":
-        return node._inputs[index : index + 1]
+    if inputs := forwarded_inputs(value):
+        return inputs
     if node._op == ops.ARGUMENT and node._is_boundary:
         return [v for call in calls_of(node.graph) for v in _passed(call, node.attrs["index"])]
     if call := Call.of(node):
@@ -29,6 +25,16 @@ def forwarded_from(value: Value) -> list[Value]:
             return _passed(call, index)
         return [v for function in call.functions for v in _result(function, index)]
     return []
+
+
+def forwarded_inputs(value: Value) -> list[Value]:
+    """Like `forwarded_from`, without entering or leaving a function."""
+    node, index = value._node, value._index
+    if node._op in _FORWARD_FIRST_INPUT:
+        return node._inputs[:1]
+    if node._op in ops.MERGES:
+        return node._inputs[:] if index == 0 else []
+    return node._inputs[index : index + 1] if node._op == "IdentityN" else []
 
 
 def forwarded_to(node: Node, slot: int) -> list[Value] | None:

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from graphrewrite import ops
 from graphrewrite.ir.core.calls import Call, CallKind
+from graphrewrite.ir.core.forwarding import forwarded_inputs
 from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
@@ -15,7 +16,6 @@ from graphrewrite.ir.core.value import Value, is_handle
 from graphrewrite.ir.saved_model.restore_spec import RestoreSpec, restore_specs
 from graphrewrite.ir.saved_model.savers import saver_of
 
-_FORWARDERS = ops.IDENTITIES | ops.V1_ROUTERS | ops.MERGES
 _TABLE_IMPORTS = ("LookupTableImport", "LookupTableImportV2")
 
 Arguments: TypeAlias = tuple[Value | None, ...]
@@ -86,7 +86,9 @@ def resource_uses(nodes: Iterable[Node]) -> Iterator[ResourceUse]:
                     if (function, passed) not in seen:
                         seen.add((function, passed))
                         pending.append((function.nodes, passed))
-            elif any(map(is_handle, node._inputs)) and not _forwards_handle(node):
+            elif any(map(is_handle, node._inputs)) and not any(
+                is_handle(v) and forwarded_inputs(v) for v in node.outputs
+            ):
                 origins = [_origin(value, arguments) for value in node._inputs]
                 is_store = node.op in ops.ASSIGNMENTS or node.op in _TABLE_IMPORTS
                 stored = list(map(spec_of, origins[1:])) if is_store else []
@@ -103,11 +105,6 @@ def restore_steps(model: Module) -> dict[ResourceId, list[ResourceUse]]:
     return steps
 
 
-def _forwards_handle(node: Node) -> bool:
-    is_forwarder = node.op in _FORWARDERS or node.op == "IdentityN"
-    return is_forwarder and any(map(is_handle, node.outputs))
-
-
 def _origin(value: Value, arguments: Arguments) -> Value | None:
     """The new handle or the restored tensor that a value is, if it is certain to be one."""
     callers: list[Call] = []
@@ -120,8 +117,8 @@ def _origin(value: Value, arguments: Arguments) -> Value | None:
             if not callers:
                 return arguments[index] if index < len(arguments) else None
             sources, position = callers.pop().operands, index
-        elif node.op in _FORWARDERS or node.op == "IdentityN":
-            sources, position = node._inputs, value.index if node.op == "IdentityN" else 0
+        elif inputs := forwarded_inputs(value):
+            sources, position = inputs, 0
         elif not is_handle(value):
             return value if node.op in ops.RESTORES else None
         elif call := Call.of(node):

@@ -10,22 +10,16 @@ from graphrewrite import Context, DType, Model, Node, Tensor, ancestors
 from graphrewrite.ir.saved_model.endpoints import endpoints_of
 from graphrewrite.ir.types.tensors import Array, row_blocks, stored_bytes
 from graphrewrite.transforms.freezing import freeze_variables
-from graphrewrite.transforms.weight_storage import restore_names
 
 _BLOCK_BYTES = 2**24
 _SMALL_BYTES = 2**16
 _MAX_RANK = 32
 
 
-def freeze(model: Model, ctx: Context) -> None:
-    freeze_variables(model, ctx)
-    restore_names(model)
-
-
 def frozen_copy(model: Model) -> Model:
     """A copy on which to look for work, so that a model without any is left as it is."""
     copy = model.copy()
-    freeze(copy, Context(copy))
+    freeze_variables(copy, Context(copy))
     return copy
 
 

@@ -25,8 +25,9 @@ from graphrewrite.passes.precision._encodings import Encoded, encode
 from graphrewrite.passes.precision._expansion import Expander
 from graphrewrite.passes.precision._keep import check_keep, kept_nodes
 from graphrewrite.passes.precision._lookups import inline_lookups
-from graphrewrite.passes.precision._weights import freeze, frozen_copy, served_nodes
+from graphrewrite.passes.precision._weights import frozen_copy, served_nodes
 from graphrewrite.transforms.dead_code import remove_dead_code
+from graphrewrite.transforms.freezing import freeze_variables
 from graphrewrite.transforms.weight_readers import Need, needs_of
 from graphrewrite.transforms.weight_storage import hoist_weights, store_weights
 
@@ -79,7 +80,7 @@ class CompressWeights(ModelPass):
             for variable in trial.graph.find(*ops.VARIABLES):
                 ctx.skip(variable, "it cannot be frozen: it is written, or no checkpoint holds it")
             return
-        freeze(model, ctx)
+        freeze_variables(model, ctx)
         if model.kind == "saved_model":
             hoist_weights(model, ctx, min_bytes=self.min_bytes)
         inline_lookups(model)

@@ -16,11 +16,11 @@ from graphrewrite.passes.precision._keep import check_keep, kept_nodes
 from graphrewrite.passes.precision._type_groups import TypeGroup, find_type_groups
 from graphrewrite.passes.precision._weights import (
     blocks,
-    freeze,
     frozen_copy,
     is_worth_decoding,
     served_nodes,
 )
+from graphrewrite.transforms.freezing import freeze_variables
 from graphrewrite.transforms.weight_storage import store_weights
 
 _HALVES = (DType.FLOAT16, DType.BFLOAT16)
@@ -64,7 +64,7 @@ class ConvertPrecision(ModelPass):
         if not any(self._choose(trial, target, ctx) for target in targets):
             return
         variables = _count_variables(model)
-        freeze(model, ctx)
+        freeze_variables(model, ctx)
         for target in targets:
             _convert(model, self._choose(model, target, ctx), target, ctx)
         if _count_variables(model) < variables:

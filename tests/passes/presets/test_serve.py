@@ -112,6 +112,17 @@ def test_shards_that_the_export_does_not_tell_apart_are_refused(tmp_path):
         rewritten(source, "serve")
 
 
+def test_a_second_serve_leaves_stored_weights_as_they_are(tmp_path):
+    weight = tf.Variable(np.random.default_rng(0).normal(size=(2, 2**14)).astype(np.float32))
+    spec = tf.TensorSpec([None, 2], name="x")
+    model = gr.load(export(tmp_path / "m", lambda x: x @ weight, spec, v=weight))
+    assert gr.run(model, "serve").changed
+    served = sorted(str(model).splitlines())
+
+    assert not gr.run(model, "serve").changed
+    assert sorted(str(model).splitlines()) == served
+
+
 @corpus.each(run="plain")
 def test_a_real_model_answers_as_before_in_every_loader(entry, tmp_path):
     target = served(entry, tmp_path)
