@@ -79,6 +79,12 @@ RESHAPES = frozenset({"Reshape", "Squeeze", "ExpandDims"})
 SELECTIONS = frozenset({"Slice", "StridedSlice", "Split", "SplitV", "Unpack"})
 """Each output is a part of input 0; of a Split, of input 1."""
 GATHERS = frozenset({"Gather", "GatherV2"})
+MOVES = (RESHAPES | SELECTIONS | GATHERS) | frozenset(
+    """BatchToSpaceND BroadcastTo CheckNumerics ConcatV2 DepthToSpace EnsureShape Fill GatherNd
+    MirrorPad Pack Pad PadV2 ResizeNearestNeighbor ReverseSequence ReverseV2 Select SelectV2
+    SpaceToBatchND SpaceToDepth Tile Transpose""".split()  # noqa: SIM905
+)
+"""Each element of their results is one of their operands' elements, or padding."""
 
 # Arithmetic
 
@@ -86,6 +92,8 @@ ADDS = frozenset({"Add", "AddV2"})
 MAX_ADDEND = 2**12
 """A larger constant may be added in order to round, so such a sum must stay as it is written."""
 BIAS_ADDS = frozenset({"BiasAdd", "BiasAddV1"})
+SUMS = ADDS | BIAS_ADDS | {"AddN", "Sub"}
+"""They add or subtract their operands."""
 COMMUTATIVE = ADDS | {"Mul", "Maximum", "Minimum"}
 REDUCTIONS = frozenset({"All", "Any", "Max", "Mean", "Min", "Prod", "Sum"})
 """Input 1 lists the axes."""
@@ -115,6 +123,10 @@ CONVOLUTION_RANKS = {
 }
 """The rank of the data, the filter and the result. The filter is always input 1."""
 CONVOLUTIONS = frozenset({*CONVOLUTION_RANKS, "Conv"})
+CONTRACTIONS = MATMULS | CONVOLUTIONS | {"Einsum"}
+"""Each element of the result is a sum of products."""
+POOLS = frozenset({"AvgPool", "AvgPool3D", "MaxPool", "MaxPool3D", "MaxPoolV2"})
+RESIZES = frozenset({"ResizeArea", "ResizeBicubic", "ResizeBilinear", "ResizeNearestNeighbor"})
 
 # The pseudo-ops at a function's boundary, and that of a name without a node. None is ever written.
 

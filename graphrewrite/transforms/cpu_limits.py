@@ -76,7 +76,6 @@ def _broadcasts_too_many_axes(node: Node, shape_of: ShapeOf) -> bool:
 
 _DEPTHWISE = tuple(f"DepthwiseConv2dNative{end}" for end in ("", "BackpropInput", "BackpropFilter"))
 _FILTER_GRADIENTS = ("Conv2DBackpropFilter", "Conv3DBackpropFilterV2")
-_POOLS = ("AvgPool", "AvgPool3D", "MaxPool", "MaxPoolV2", "MaxPool3D")
 _POOL_GRADIENTS = (
     *("AvgPoolGrad", "AvgPool3DGrad", "MaxPool3DGrad", "MaxPool3DGradGrad"),
     *("MaxPoolGrad", "MaxPoolGradV2", "MaxPoolGradGrad", "MaxPoolGradGradV2"),
@@ -94,7 +93,7 @@ GROUPS = Limit(
     lambda node, shape_of: (group_count(node, shape_of) or 1) > 1,
 )
 CHANNELS_FIRST = Limit(
-    {*ops.CONVOLUTIONS, *_DEPTHWISE, *_FILTER_GRADIENTS, *_POOLS, *_POOL_GRADIENTS} - {"Conv"},
+    {*ops.CONVOLUTIONS, *_DEPTHWISE, *_FILTER_GRADIENTS, *ops.POOLS, *_POOL_GRADIENTS} - {"Conv"},
     "its channels first",
     lambda node, _: is_channels_first(node),
 )
@@ -110,7 +109,7 @@ LIMITS = (
         _is_dilated,
     ),
     Limit(_DEPTHWISE, "unequal strides", _has_unequal_strides),
-    Limit(_POOLS, "a window across the batch or the channels", _pools_batch_or_channels),
+    Limit(ops.POOLS, "a window across the batch or the channels", _pools_batch_or_channels),
     Limit(["Conv", "DepthToSpace", "SpaceToDepth"], *CHANNELS_FIRST[1:]),
     CHANNELS_FIRST,
     Limit(_BROADCASTING, "more than 5 axes to broadcast", _broadcasts_too_many_axes),

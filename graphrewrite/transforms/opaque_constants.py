@@ -13,23 +13,22 @@ from collections.abc import Iterable, Iterator
 from graphrewrite import ops
 from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.calls import Call, CallKind
-from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.forwarding import calls_of, forwarded_from
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER
 
-_SUMS = ops.ADDS | ops.BIAS_ADDS | {"Sub", "AddN"}
 _QUOTIENTS = frozenset({"Div", "RealDiv", "Xdivy"})
 _PRODUCTS = _QUOTIENTS | {"Mul"}
 _REWRITTEN_TOGETHER = {
-    **dict.fromkeys(_SUMS, _SUMS),  # Reassociated.
+    **dict.fromkeys(ops.SUMS, ops.SUMS),  # Reassociated.
     **dict.fromkeys(_PRODUCTS, _PRODUCTS),
     "Maximum": frozenset({"Mul"}),  # oneDNN makes a LeakyRelu, also of a slope above 1.
     "Log": ops.ADDS,  # Log1p.
 }
 """For a node's op, the ops of the producers with which Grappler may rewrite it."""
-_FORWARDERS = ops.PASS_THROUGH | ops.SWITCHES
+_JOINS = ops.MERGES | ops.EXITS | ops.NEXT_ITERATIONS | ops.WHILES
 _MAX_INSPECTED_BYTES = 2**16
 
 
@@ -69,7 +68,7 @@ def _exposed_operands(node: Node, origins: _Origins) -> Iterator[tuple[Node, int
             if is_divisor_or_exponent or node.op == "AddN" or (is_factor and _is_zero(value)):
                 yield node, slot
     varying = [value for value in node.inputs if origins.of(value) is _Origin.INPUTS]
-    if len(varying) == len(node.inputs) and node.op in _SUMS | _PRODUCTS:
+    if len(varying) == len(node.inputs) and node.op in ops.SUMS | _PRODUCTS:
         return  # Reassociation starts from a constant operand.
     for child in (source.node for value in varying for source in _sources(value)):
         if child.op in _REWRITTEN_TOGETHER.get(node.op, ()):
@@ -114,20 +113,15 @@ def _sources(value: Value) -> list[Value]:
 
 
 def _forwarded(value: Value) -> list[Value]:
-    """The values that `value` hands on, one step back, into and out of functions too."""
-    node, graph = value.node, value.node.graph
-    if node.can_be_fed:
+    """As `forwarded_from`, but not through a Merge or a loop variable, which Grappler keeps."""
+    node = value.node
+    is_variable = node.op in ops.ENTERS and not node.attrs["is_constant"]
+    if node.can_be_fed or node.op in _JOINS or is_variable:
         return []
-    if node.op in _FORWARDERS or (node.op in ops.ENTERS and node.attrs["is_constant"]):
-        return list(node.inputs[:1])
-    if node.op == "IdentityN":
-        return list(node.inputs[value.index :][:1])
-    if (call := Call.of(node)) and call.kind is not CallKind.WHILE:
-        return [result for f in call.functions for result in f.results[value.index :][:1]]
-    if node.op != ops.ARGUMENT or not isinstance(graph, Function):
-        return []
-    index = graph.arguments.index(value)
-    calls = [call for call in map(Call.of, graph.callers) if call and index < len(call.operands)]
+    if node.op != ops.ARGUMENT or node in node.graph:
+        return forwarded_from(value)
+    index = node.attrs["index"]
+    calls = [call for call in calls_of(node.graph) if index < len(call.operands)]
     if all(call.kind is not CallKind.WHILE or _is_invariant(call, index) for call in calls):
         return [call.operands[index] for call in calls]
     return []

@@ -7,23 +7,11 @@ import re
 from collections.abc import Iterator
 
 from graphrewrite import ops
-from graphrewrite.ir.core.calls import Call, CallKind
-from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.forwarding import forwarded_to
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 
-GATHERS = frozenset({"Gather", "GatherV2"})
-MOVES = frozenset(
-    {"Transpose", "ConcatV2", "Pack", "Unpack", "Split", "SplitV", "Slice", "StridedSlice", "Tile"}
-    | {"Pad", "PadV2", "MirrorPad", "ReverseV2", "ReverseSequence", "BroadcastTo", "Fill"}
-    | {"Select", "SelectV2", "GatherNd", "SpaceToBatchND", "BatchToSpaceND", "DepthToSpace"}
-    | {"SpaceToDepth", "ResizeNearestNeighbor", "CheckNumerics", "EnsureShape"}
-    | GATHERS
-    | ops.RESHAPES
-)
-"""Each float of their results is one of their operands' elements."""
-
-_CARRIERS = MOVES | ops.PASS_THROUGH | ops.V1_CONTROL_FLOW | {"Cast", "Neg"}
+_CARRIERS = ops.MOVES | {"Cast", "Neg"}
 _LOOKUPS = re.compile(r"Gather.*|SparseSegment.*")
 # The errors of many elements average out in these. An XlaCallModule is a whole network.
 _SUMS = re.compile(
@@ -34,7 +22,7 @@ _STEP_FUNCTIONS = re.compile(
     r".*(Quant|Bucketize|Bitcast|TopK|Unique).*|Floor.*|Ceil|Round|Rint|Sign|(Truncate)?Mod"
     r"|Arg(Min|Max)|(Lower|Upper)Bound|AsString|ApproximateEqual"
 )
-_TERMS = ops.ADDS | ops.BIAS_ADDS | {"Sub", "AddN", "SquaredDifference"}
+_TERMS = ops.SUMS | {"SquaredDifference"}
 _FACTORS = frozenset({"Mul", "MulNoNan", "Div", "RealDiv", "DivNoNan"})
 
 
@@ -76,20 +64,20 @@ def final_readers(start: Value) -> Iterator[tuple[Node, int, bool]]:
             seen |= new
 
 
+def output_channel_axis(node: Node, slot: int) -> int | None:
+    """The axis of a matrix or filter, from the end, that the result's channels come from."""
+    if node.op in ops.MATMULS:
+        flags = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
+        return -1 if bool(node.attrs.get(flags[slot == 1])) != (slot == 1) else -2
+    if node.op in ops.CONVOLUTIONS and slot == 1:
+        return -2 if node.op in {*ops.TRANSPOSED_CONVOLUTIONS, "DepthwiseConv2dNative"} else -1
+    return None
+
+
 def _carried_to(node: Node, slot: int) -> Iterator[Value]:
     """The values that hold the elements of an input, perhaps scaled by a constant."""
-    if call := Call.of(node):
-        index = slot - call.first_operand
-        for function in call.functions if index >= 0 else ():
-            yield from function.arguments[index : index + 1]
-    elif node.op == ops.RESULT and isinstance(node.graph, Function):
-        index = node.attrs["index"]
-        for caller in filter(None, map(Call.of, node.graph.callers)):
-            yield from caller.node.outputs[index : index + 1]
-            for function in caller.functions if caller.kind is CallKind.WHILE else ():
-                yield from function.arguments[index : index + 1]
-    elif node.op == "IdentityN":
-        yield from node.outputs[slot : slot + 1]
+    if (forwarded := forwarded_to(node, slot)) is not None:
+        yield from forwarded
     elif node.op.startswith(("TensorList", "TensorArray")):
         yield from (v for v in node.outputs if v.dtype and not v.dtype.is_integer)
     elif node.op in _CARRIERS or _is_scaling(node, slot):

@@ -4,19 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from graphrewrite import (
-    Builder,
-    Call,
-    CallKind,
-    Context,
-    DType,
-    Function,
-    Model,
-    Node,
-    Shape,
-    Value,
-    ops,
-)
+from graphrewrite import Builder, Context, DType, Model, Node, Shape, Value
 from graphrewrite.ir.types.shapes import are_compatible
 
 # Which input is `element_shape`.
@@ -33,25 +21,15 @@ _ROWS_INPUTS = {
 }
 _ITEM_READERS = ("TensorListGetItem", "TensorListPopBack")
 _LIST_OPS = {*_SHAPE_INPUTS, *_ITEM_INPUTS, *_ROWS_INPUTS, "TensorListLength", "TensorListResize"}
-_FORWARDERS = ops.IDENTITIES | ops.V1_ROUTERS | ops.MERGES
 
 
 def pin_element_shapes(model: Model, ctx: Context) -> bool:
     """Says whether anything changed."""
     # All shapes are asked for before the first edit, after which they would be inferred again.
-    shapes = [(nodes, _element_shape(nodes, ctx)) for nodes in _lists(model)]
-    vague = [
-        (node, shape)
-        for nodes, shape in shapes
-        for node in (nodes if shape else ())
-        if shape and node.op in _SHAPE_INPUTS and _declared(node, ctx) != shape
-    ]
-    unshaped = [
-        (node, shape)
-        for nodes, shape in shapes
-        for node in (nodes if shape else ())
-        if shape and node.op in _ITEM_READERS and not _is_reshaped(node.outputs[-1])
-    ]
+    found = [(nodes, _element_shape(nodes, ctx)) for nodes in _lists(model, ctx)]
+    shapes = [(node, shape) for nodes, shape in found if shape for node in nodes]
+    vague = [(n, s) for n, s in shapes if n.op in _SHAPE_INPUTS and _declared(n, ctx) != s]
+    unshaped = [(n, s) for n, s in shapes if n.op in _ITEM_READERS and not _is_reshaped(n)]
     has_changed = False
     for node, shape in vague:
         with ctx.attempt(node):
@@ -70,68 +48,29 @@ def pin_element_shapes(model: Model, ctx: Context) -> bool:
     return has_changed
 
 
-def _lists(model: Model) -> Iterator[list[Node]]:
+def _lists(model: Model, ctx: Context) -> Iterator[list[Node]]:
     """The ops on each list, across calls and loops. A list that other ops touch is left out."""
-    seen: set[Node] = set()
+    seen: set[Value] = set()
     for start in (node for graph in model.graphs for node in graph.find(*_SHAPE_INPUTS)):
-        if start in seen:
-            continue
-        handles = dict.fromkeys(_handles(start)[:1])
-        pending, is_closed = list(handles), True
-        while pending:
-            for alias in _aliases(pending.pop()):
-                is_closed &= alias is not None
-                if alias is not None and alias not in handles:
-                    handles[alias] = None
-                    pending.append(alias)
-        nodes = (node for handle in handles for node in (handle.node, *handle.consumers))
-        on_list = list(dict.fromkeys(node for node in nodes if node.op in _LIST_OPS))
-        seen.update(on_list)
-        if is_closed:
-            yield on_list
+        handles, nodes, escapes = _handles(start)[:1], list[Node](), False
+        for handle in (handle for handle in handles if handle not in seen):
+            aliases = ctx.aliases(handle)
+            seen.update(aliases.values)
+            near = [*(value.node for value in aliases.sources), *(n for n, _ in aliases.uses)]
+            nodes += near
+            handles += [other for node in filter(_is_list_op, near) for other in _handles(node)]
+            escapes |= aliases.escapes
+        if nodes and not escapes and all(map(_is_list_op, nodes)):
+            yield list(dict.fromkeys(nodes))
+
+
+def _is_list_op(node: Node) -> bool:
+    # A list of lists would mix the handles of both levels.
+    return node.op in _LIST_OPS and node.attrs.get("element_dtype") is not DType.VARIANT
 
 
 def _handles(node: Node) -> list[Value]:
     return [value for value in (*node.inputs, *node.outputs) if value.dtype is DType.VARIANT]
-
-
-def _aliases(handle: Value) -> Iterator[Value | None]:
-    """The handles one step away that may share its elements; None for one that is out of sight."""
-    if handle.node.can_be_fed or handle.node.named_by:
-        yield None
-    for node in (handle.node, *handle.consumers):
-        if node.op in _LIST_OPS:
-            # A list of lists would mix the handles of both levels.
-            yield from (
-                [None] if node.attrs.get("element_dtype") is DType.VARIANT else _handles(node)
-            )
-        elif node.op in _FORWARDERS:
-            yield from _handles(node)
-        elif node.op in (ops.ARGUMENT, ops.RESULT):
-            assert isinstance(node.graph, Function)
-            calls = [Call.of(caller) for caller in node.graph.callers]
-            if node.graph.named_by or not calls or None in calls:
-                yield None
-            for call in filter(None, calls):
-                yield from _passed_with(handle, call)
-        elif own_call := Call.of(node):
-            yield from _passed_with(handle, own_call)
-        else:
-            yield None
-
-
-def _passed_with(handle: Value, call: Call) -> Iterator[Value]:
-    """The values on either side of a call that hold the same tensor as `handle`."""
-    functions = call.functions
-    incoming = [call.operands, *(function.arguments for function in functions)]
-    if call.kind is CallKind.WHILE:
-        sides = [[*incoming, functions[1].results, call.node.outputs]]
-    else:
-        sides = [incoming, [call.node.outputs, *(function.results for function in functions)]]
-    for side in sides:
-        for values in zip(*side, strict=False):
-            if handle in values:
-                yield from values
 
 
 def _element_shape(nodes: list[Node], ctx: Context) -> Shape | None:
@@ -158,5 +97,5 @@ def _declared(node: Node, ctx: Context) -> Shape | None:
     return None if sizes is None or None in sizes else Shape(sizes)
 
 
-def _is_reshaped(item: Value) -> bool:
-    return all(node.op == "Reshape" and index == 0 for node, index in item.uses)
+def _is_reshaped(reader: Node) -> bool:
+    return all(node.op == "Reshape" and index == 0 for node, index in reader.outputs[-1].uses)

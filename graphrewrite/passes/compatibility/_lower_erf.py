@@ -17,5 +17,5 @@ class LowerErf(GraphPass):
     def run(self, graph: Graph, ctx: Context) -> None:
         for node in graph.find("Erf"):
             with ctx.attempt(node):
-                if not is_fused_gelu(node) and not respell_gelu(node):
+                if not is_fused_gelu(node) and not respell_gelu(node, ctx):
                     graph.replace(node, spell_out(node))

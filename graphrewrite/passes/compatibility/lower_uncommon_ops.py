@@ -37,12 +37,11 @@ class LowerUncommonOps(ModelPass):
         keeps_copies = needs_its_copies(model)
         for node in (node for graph in model.graphs for node in graph.find(*LOWERED_OPS)):
             op = node.op
-            if op in COPIES and keeps_copies:
-                ctx.skip(node, "a TF1 variable or an in-place op may need this copy")
-                continue
             with ctx.attempt(node):
+                is_needed = op in COPIES and keeps_copies
+                ctx.require(not is_needed, "a TF1 variable or an in-place op may need this copy")
                 if op in _RENAMED:
                     node.op = _RENAMED[op]
-                elif not (op == "Erfc" and respell_gelu(node)):
+                elif not (op == "Erfc" and respell_gelu(node, ctx)):
                     node.graph.replace(node, spell_out(node))
                 ctx.count(op)

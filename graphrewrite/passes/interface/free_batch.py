@@ -145,13 +145,14 @@ def _free_outputs(inputs: Sequence[Value], old_size: int, ctx: Context, *, may_m
     needed = ancestors(output.carrier for group in groups for output in group)
     axes = BatchAxes((n for n in ctx.model.graph.sorted() if n in needed), inputs, old_size, ctx)
     for group in groups:
-        culprit = next(filter(None, (_culprit(each, axes, old_size) for each in group)), None)
-        if not culprit:
+        causes = (_first_unproven(output, axes, old_size) for output in group)
+        unproven = next(filter(None, causes), None)
+        if not unproven:
             ctx.count("outputs rewritten", len(group))
             continue
-        cause = f"The {culprit.op} '{culprit.name}' may mix the rows of a batch"
+        cause = f"The {unproven.op} '{unproven.name}' may mix the rows of a batch"
         for output in (each for each in group if not each.has_rows(old_size)):
-            own = _culprit(output, axes, old_size) or culprit
+            own = _first_unproven(output, axes, old_size) or unproven
             raise UsageError(
                 f"The output '{output.key}' is {output.shape}: after the {own.op} '{own.name}', "
                 "its first axis is not known to be the batch, and it would need a new one. Leave "
@@ -184,7 +185,7 @@ def _carry_outputs(inputs: Sequence[Value], ctx: Context) -> list[list[_Output]]
     for endpoint in endpoints_of(ctx.model):
         for key, tensor in endpoint.top.outputs.items():
             for value in (value for value in tensor.values if value.node in waiting):
-                if _origin(value).node in dependent:
+                if value.source.node in dependent:
                     if not tensor.is_dense:
                         raise UsageError(f"The output '{key}' of {endpoint} is not a dense tensor.")
                     returned_by.setdefault(value, {})[endpoint] = None
@@ -192,12 +193,12 @@ def _carry_outputs(inputs: Sequence[Value], ctx: Context) -> list[list[_Output]]
                     shapes[value] = completed(
                         ctx.shape(value, trust_batch_size=True), by=tensor.shape
                     )
-                if value in returned_by or _origin(value) is not value:
+                if value in returned_by or value.source is not value:
                     carriers[value.node] = None
     for node in carriers:
         # The other outputs must not keep alive what only runs on the old batch.
         others = {
-            value.index: _origin(value) if _origin(value).node not in dependent else None
+            value.index: value.source if value.source.node not in dependent else None
             for value in node.outputs
             if value not in returned_by
         }
@@ -209,29 +210,22 @@ def _carry_outputs(inputs: Sequence[Value], ctx: Context) -> list[list[_Output]]
     return list(groups.values())
 
 
-def _origin(value: Value) -> Value:
-    """The value behind the Identity and IdentityN nodes that inlining leaves."""
-    while value.node.op in ("Identity", "IdentityN") and not value.node.can_be_fed:
-        value = value.node.inputs[value.index]
-    return value
-
-
 def _become_carrier(node: Node, others: Mapping[int, Value | None]) -> None:
     """Hands the node's job to a copy, so that its own inputs can be changed freely.
 
     `others` has what to return in place of some outputs; None for one that nobody asks for.
     """
-    b, twin = Builder(node), node.graph.copy([node])[node]
-    for ours, theirs in zip(node.outputs, twin.outputs, strict=True):
+    b, copy = Builder(node), node.graph.copy([node])[node]
+    for ours, theirs in zip(node.outputs, copy.outputs, strict=True):
         ours.redirect(theirs)
     for waiting in node.control_consumers:
-        waiting.control_inputs = [twin if c is node else c for c in waiting.control_inputs]
-    values = [others.get(v.index, v) or b.constant([], v.dtype) for v in twin.outputs]
+        waiting.control_inputs = [copy if c is node else c for c in waiting.control_inputs]
+    values = [others.get(v.index, v) or b.constant([], v.dtype) for v in copy.outputs]
     node.become("IdentityN" if len(values) > 1 else "Identity", values)
     node.control_inputs = []
 
 
-def _culprit(output: _Output, axes: BatchAxes, old_size: int) -> Node | None:
+def _first_unproven(output: _Output, axes: BatchAxes, old_size: int) -> Node | None:
     """The node that keeps an output from being rewritten, if any."""
     node, batched = output.value.node, axes.batched.get(output.value)
     if node in axes.mixed_by:
@@ -240,7 +234,7 @@ def _culprit(output: _Output, axes: BatchAxes, old_size: int) -> Node | None:
     # Where the one row has lost its axis, more rows would run together in another.
     if batched and dims and (old_size > 1 or dims[batched.axis] == 1):
         return None
-    return _origin(output.value).node
+    return output.value.source.node
 
 
 def _map_over_rows(

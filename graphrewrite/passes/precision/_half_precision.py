@@ -13,16 +13,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import numpy as np
 
 from graphrewrite import Call, Context, DType, Node, ops
-from graphrewrite.passes.precision._channels import output_channels, uses_of
+from graphrewrite.passes.precision._channels import uses_of
 from graphrewrite.passes.precision._encodings import slice_peaks
-from graphrewrite.passes.precision._magnitudes import SUMS_OF_PRODUCTS, find_overflows
+from graphrewrite.passes.precision._magnitudes import find_overflows
 from graphrewrite.passes.precision._type_groups import TypeGroup, only_forwards
 from graphrewrite.passes.precision._weights import blocks, is_worth_decoding, normal_range
 from graphrewrite.runtime import kernels
 from graphrewrite.transforms.rounding_error import RoundingError
-from graphrewrite.transforms.weight_readers import GATHERS, MOVES, needs_of
+from graphrewrite.transforms.weight_readers import needs_of, output_channel_axis
 
-_MOVES = MOVES | ops.SHAPE_ONLY_READERS
+_MOVES = ops.MOVES | ops.SHAPE_ONLY_READERS
 _SAFE_ARITHMETIC = frozenset(
     {"Sub", "Mul", "Neg", "Abs", "Relu", "Relu6", "LeakyRelu", "Elu", "Selu", "Sigmoid", "Tanh"}
     | {"Erf", "Erfc", "MaxPool"}
@@ -40,7 +40,7 @@ def choose_half_precision(groups: Sequence[TypeGroup], to: DType, ctx: Context) 
     # Constants, and what merely rearranges them, can take the type that their readers want.
     constant = moving | {g for g in allowed if nodes[g][0].op == "Const"}
     constant -= _spread(set(groups) - constant, lambda g: g.readers, constant)
-    starting = {g for g in allowed if nodes[g][0].op in SUMS_OF_PRODUCTS}
+    starting = {g for g in allowed if nodes[g][0].op in ops.CONTRACTIONS}
     starting |= {g for g in constant if _is_embedding_lookup(nodes[g][0])}
     constant -= _spread(starting, lambda g: g.readers, constant)
 
@@ -79,7 +79,7 @@ def _allowed(nodes: Mapping[TypeGroup, list[Node]], to: DType, ctx: Context) -> 
         else:
             allowed.add(group)
             continue
-        if own[0].op in SUMS_OF_PRODUCTS:
+        if own[0].op in ops.CONTRACTIONS:
             ctx.skip(own[0], reason)
     return allowed
 
@@ -109,7 +109,7 @@ def _is_safe_arithmetic(node: Node) -> bool:
 
 def _is_embedding_lookup(node: Node) -> bool:
     # A vector may well hold ids or boundaries. A table behind an argument has a recorded shape.
-    if node.op not in GATHERS or node.inputs[1].constant:
+    if node.op not in ops.GATHERS or node.inputs[1].constant:
         return False
     return (node.inputs[0].source.shape.rank or 0) >= 2
 
@@ -135,10 +135,9 @@ def _fits(constant: Node, peak: float, to: DType) -> bool:
 def _weighs_huge_features(constant: Node, lowest: float) -> bool:
     """Weights under the normal range of a type suggest an input above it."""
     for node, slot in uses_of(constant.outputs[0]):
-        if node.op in ops.MATMULS and len(constant.attrs["value"].shape) == 2:
-            outputs = output_channels(node, slot)
-            assert outputs
-            peaks = slice_peaks(constant.attrs["value"], axis=1 - outputs.axis % 2)
+        axis = output_channel_axis(node, slot)
+        if axis and node.op in ops.MATMULS and len(constant.attrs["value"].shape) == 2:
+            peaks = slice_peaks(constant.attrs["value"], axis=1 - axis % 2)
             if ((peaks > 0) & (peaks < 4 * lowest)).any():
                 return True
     return False

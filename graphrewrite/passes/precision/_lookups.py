@@ -63,5 +63,4 @@ def _aliases(table: Node) -> Set[Node]:
 def _gathers_rows(node: Node) -> bool:
     if node.op != "GatherV2":
         return node.op == "Gather"
-    axis = node.inputs[2].constant
-    return axis is not None and not axis.numpy().any() and not node.attrs["batch_dims"]
+    return node.inputs[2].literal in (0, (0,)) and not node.attrs["batch_dims"]

@@ -11,8 +11,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from graphrewrite import DType, Node, Value, ops
 from graphrewrite.passes.precision._type_groups import TypeGroup, only_forwards
 
-SUMS_OF_PRODUCTS = ops.MATMULS | ops.CONVOLUTIONS | {"Einsum"}
-
 _BASE = 256
 _UNBOUNDED = 8.0  # A finite cap, so that the degrees in a loop come to rest.
 _SMALL_RESULTS = frozenset(
@@ -82,7 +80,7 @@ def _degree(node: Node, inputs: list[float]) -> float:
             return 0
         case op, _ if op in _POWERS:
             return largest * _POWERS[op]
-        case op, _ if op == "Mul" or op in SUMS_OF_PRODUCTS:
+        case op, _ if op == "Mul" or op in ops.CONTRACTIONS:
             return sum(inputs)
         case (("RealDiv" | "Div" | "DivNoNan"), [dividend, divisor]):
             return dividend - divisor

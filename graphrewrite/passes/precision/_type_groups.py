@@ -12,9 +12,10 @@ from dataclasses import dataclass, field
 
 from graphrewrite import Call, CallKind, DType, EditError, Function, Model, Node, Value, ops
 from graphrewrite.ir.core.calls import check_editable
+from graphrewrite.ir.core.forwarding import forwarded_to
 from graphrewrite.ir.interprocedural.retype_values import Use
 from graphrewrite.ir.query.node_facts import is_fetched, registered_op
-from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
+from graphrewrite.ir.types.attr_names import API_IMPLEMENTS, IMPLEMENTS
 from graphrewrite.ir.types.op_defs import Op, Port
 
 _HANDLES = (DType.RESOURCE, DType.VARIANT)
@@ -196,14 +197,10 @@ def _is_editable(call: Call) -> bool:
 
 def _tie_call(sets: _Sets, call: Call) -> None:
     node, functions = call.node, call.functions
-    operands = [(node, call.first_operand + index) for index in range(len(call.operands))]
-    for function in functions:
-        for operand, argument in zip(operands, function.arguments, strict=True):
-            sets.tie(operand, argument)
+    for slot in range(call.first_operand, len(node.inputs)):
+        sets.tie((node, slot), *forwarded_to(node, slot) or ())
     if call.kind is CallKind.WHILE:
         sets.fix(_returns(functions.pop(0)))
-        for operand, output in zip(operands, node.outputs, strict=True):
-            sets.tie(operand, output)
     for function in functions:
         for output, result in zip(node.outputs, _returns(function), strict=True):
             sets.tie(output, result)
@@ -216,7 +213,7 @@ def _tie_function(sets: _Sets, function: Function) -> None:
         if value.dtype in _HANDLES:
             sets.tie(use, value)
     calls = map(Call.of, function.callers)
-    is_held = function.named_by or function.is_generic or "_implements" in function.attrs
+    is_held = function.named_by or function.is_generic or IMPLEMENTS in function.attrs
     if is_held or not all(call and _is_editable(call) for call in calls):
         sets.fix([*arguments, *returns])
     # Grappler may swap in another implementation of the interface, if the types agree.

@@ -31,7 +31,7 @@ from graphrewrite.ir.types.shapes import are_compatible
 from graphrewrite.passes.xla._compilable import Compilable
 from graphrewrite.passes.xla.form_xla_clusters import FormXlaClusters
 
-_HEAVY_OPS = ops.MATMULS | ops.CONVOLUTIONS | ops.WHILES | {"Einsum"}
+_HEAVY_OPS = ops.CONTRACTIONS | ops.WHILES
 _WORTH_A_REASON = ("BlockLSTM", "BlockLSTMV2", "GatherV2", "ResourceGather")
 _MAX_COPIED_BYTES = 1024  # A larger constant is passed in, so that it can stay in the checkpoint.
 

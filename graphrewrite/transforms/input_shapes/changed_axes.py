@@ -120,3 +120,15 @@ def with_entry(b: Builder, sizes: Value, count: int, position: int, entry: Value
     new = b.Cast(entry, DstT=sizes.dtype) if isinstance(entry, Value) else entry
     parts = enumerate(b.Unpack(sizes, num=count))
     return b.Pack([new if i == position else old for i, old in parts], T=sizes.dtype)
+
+
+def slice_entries(node: Node, count: int, rank: int) -> dict[int, int]:
+    """For each axis that a StridedSlice indexes, which of its `count` entries does so."""
+    entries = [i for i in range(count) if not has_mask(node, "new_axis", i)]
+    ellipsis = next((i for i in entries if has_mask(node, "ellipsis", i)), count)
+    front, back = [i for i in entries if i < ellipsis], [i for i in entries if i > ellipsis]
+    return dict(enumerate(front)) | dict(enumerate(back, rank - len(back)))
+
+
+def has_mask(node: Node, mask: str, entry: int) -> bool:
+    return bool(node.attrs[f"{mask}_mask"] >> entry & 1)

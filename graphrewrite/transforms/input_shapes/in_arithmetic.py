@@ -11,7 +11,7 @@ from typing import NamedTuple
 from graphrewrite import ops
 from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.calls import Call
-from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.forwarding import forwarded_to
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.dtypes import DType
@@ -22,9 +22,8 @@ _ALONG_NAMED_AXES = ("ArgMax", "ArgMin", "Cumsum", "EuclideanNorm", "Mean", "Sum
 _CONTRACTIONS = ops.MATMULS | ops.WHILES | {"Einsum"}
 _KEEP_THE_SCALE = (
     ops.ELEMENTWISE
-    | ops.PASS_THROUGH
     | ops.RESHAPES
-    | {"BiasAdd", "ConcatV2", "Div", "Mean", "Pack", "StridedSlice", "Sum", "Transpose"}
+    | {"BiasAdd", "ConcatV2", "Mean", "Pack", "StridedSlice", "Sum", "Transpose"}
 )
 _CONSTANT_POWERS = {"Cast": 1, "Identity": 1, "Reciprocal": -1, "Rsqrt": -0.5, "Sqrt": 0.5}
 
@@ -60,7 +59,7 @@ def sizes_in_arithmetic(nodes: Sequence[Node], changed: ChangedAxes) -> Iterator
                 moved = [tuple(a._replace(tensor=value) for a in count.axes) for count in reduced]
                 counts.setdefault(value, []).extend(map(_Count, moved, (c.factor for c in reduced)))
     for node in nodes:
-        if len(node.inputs) == 2 and node.op in ops.ELEMENTWISE | {*_SCALINGS}:
+        if len(node.inputs) == 2 and node.op in ops.ELEMENTWISE:
             for slot, other in enumerate(reversed(node.inputs)):
                 if found := _find(node, slot, counts.get(other, []), changed):
                     yield found
@@ -150,18 +149,8 @@ def _terms_of(node: Node, changed: ChangedAxes) -> Iterable[Value]:
 
 def _results_of(value: Value) -> Iterator[Value]:
     """The tensors that are computed from `value` without weights, also across calls."""
-    graph = value.node.graph
     for node, slot in value.uses:
-        if (call := Call.of(node)) and slot >= call.first_operand:
-            for function in call.functions:
-                yield from function.arguments[slot - call.first_operand :][:1]
-        elif node.op == "IdentityN":
-            yield node.outputs[slot]
-        elif node.op in _KEEP_THE_SCALE:
-            yield from node.outputs
-    if isinstance(graph, Function):
-        for index in (i for i, result in enumerate(graph.results) if result is value):
-            yield from (each for caller in graph.callers for each in caller.outputs[index:][:1])
+        yield from node.outputs if node.op in _KEEP_THE_SCALE else forwarded_to(node, slot) or ()
 
 
 def _reach(values: Iterable[Value], step: Callable[[Value], Iterable[Value]]) -> list[Value]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from graphrewrite import ops
+from graphrewrite.analysis.aliases import aliases_of
 from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.calls import Call, CallKind
 from graphrewrite.ir.core.node import Node
@@ -109,11 +110,7 @@ def _follow(
     for index in lists:
         reserve = loop.operands[index].source.node
         loop.node.set_input(index, b.TensorListReserve(reserve.inputs[0], size, **reserve.attrs))
-        readers = ancestors(
-            loop.node.outputs[index].consumers,
-            lambda node: node.consumers if node.op in ("Identity", "IdentityN") else (),
-        )
-        for node in readers:
+        for node, _ in aliases_of(loop.node.outputs[index], "forward").uses:
             if node.op == "TensorListStack" and node.attrs["num_elements"] == axis.old_size:
                 node.attrs["num_elements"] = -1
 

@@ -14,15 +14,17 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.shapes import Shape
+from graphrewrite.transforms.convolutions import is_channels_first
 from graphrewrite.transforms.input_shapes.changed_axes import (
     Axis,
     BakedInSize,
     ChangedAxes,
+    has_mask,
+    slice_entries,
     with_entry,
 )
 
 _WEIGHTS = ops.CONSTANTS | {"ReadVariableOp"}
-_RESIZES = ("ResizeArea", "ResizeBicubic", "ResizeBilinear", "ResizeNearestNeighbor")
 
 
 def sizes_in_operands(node: Node, changed: ChangedAxes) -> Iterator[BakedInSize]:
@@ -161,22 +163,16 @@ def _restored_axes(op: _Operands, strides: Sequence[int]) -> Iterator[tuple[int,
 
 
 def _strided_slice(op: _Operands) -> Iterator[BakedInSize]:
-    def has(mask: str, position: int) -> bool:
-        return bool(op.node.attrs[f"{mask}_mask"] >> position & 1)
-
-    indexing = [i for i in range(len(op.constants(3))) if not has("new_axis", i)]
-    ellipsis = next((i for i in indexing if has("ellipsis", i)), math.inf)
-    front, back = [i for i in indexing if i < ellipsis], [i for i in indexing if i > ellipsis]
-    positions = dict(enumerate(front)) | dict(enumerate(back, op.rank() - len(back)))
+    positions = slice_entries(op.node, len(op.constants(3)), op.rank())
     for axis in op.axes():
         if (i := positions.get(axis.position)) is None:
             continue
-        if has("shrink_axis", i):
+        if has_mask(op.node, "shrink_axis", i):
             # The kernel takes no notice of the end of a single index.
             yield from _single_index(op, 1, i, axis)
             continue
         for slot, mask in ((1, "begin"), (2, "end")):
-            if not has(mask, i):
+            if not has_mask(op.node, mask, i):
                 yield from op.index(slot, i, axis)
 
 
@@ -242,7 +238,7 @@ def _repeat(op: _Operands) -> Iterator[BakedInSize]:
 
 def _transposed_convolution(op: _Operands) -> Iterator[BakedInSize]:
     strides = op.node.attrs["strides"]
-    channels = 1 if op.node.attrs["data_format"].startswith("NC") else len(strides) - 1
+    channels = 1 if is_channels_first(op.node) else len(strides) - 1
     positions = list(range(len(strides)))
     if len(op.constants(0)) < len(strides):  # Those are the height and width alone.
         positions = [i for i in positions if i not in (0, channels)]
@@ -327,10 +323,10 @@ def _xla_module(op: _Operands) -> Iterator[BakedInSize]:
 
 
 _FINDERS: dict[str, Callable[[_Operands], Iterator[BakedInSize]]] = {
-    **dict.fromkeys(("Gather", "GatherV2"), _gather),
+    **dict.fromkeys(ops.GATHERS, _gather),
     **dict.fromkeys(("BroadcastTo", "Tile"), _repeat),
-    **dict.fromkeys(("AvgPool", "AvgPool3D", "MaxPool", "MaxPool3D"), _pool),
-    **dict.fromkeys(_RESIZES, _resize),
+    **dict.fromkeys(ops.POOLS - {"MaxPoolV2"}, _pool),
+    **dict.fromkeys(ops.RESIZES, _resize),
     **dict.fromkeys(ops.TRANSPOSED_CONVOLUTIONS, _transposed_convolution),
     "Const": _folded_shape,
     "Reshape": _reshape,

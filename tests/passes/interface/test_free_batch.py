@@ -45,6 +45,10 @@ APART = {
     "padded": lambda x, n: tf.split(tf.pad(x, [[0, 0], [1, 1], [0, 0]]), 2, 1)[1],
     "broadcast": lambda x, n: tf.broadcast_to(tf.ensure_shape(x, [n, 4, 6])[:, :1], [n, 3, 6]),
     "by_shape": lambda x, n: x / tf.cast(tf.raw_ops.Shape(input=x)[0], tf.float32),
+    "batch_dims": lambda x, n: tf.gather(x, tf.argmax(x[:, :, :2], 1), batch_dims=1),
+    "reversed": lambda x, n: tf.reverse_sequence(x, [3] * n, 1, 0),
+    "one_part": lambda x, n: tf.split(x, [n], 0)[0],
+    "own_weights": lambda x, n: tf.einsum("btf,bf->bt", x, tf.ones([n, 6])),
     "upsampled": lambda x, n: tf.nn.conv2d_transpose(
         tf.nn.max_pool2d(image(x, n), 2, 2, "SAME"), normal(2, 2, 5, 3), [n, 2, 4, 5], 2
     ),
