@@ -1,6 +1,7 @@
 """Each testdata/passes/<pass>/<case>.pbtxt, through the pass contract and against <case>.txt.
 
-Header comments give `passes` (default: the folder's name), `inputs`, `outputs` and `runs: no`.
+Header comments give `passes` (default: the folder's name), `inputs`, `outputs`, `runs: no` and,
+for an approximate pass, `min_cosine`.
 """
 
 import re
@@ -23,5 +24,6 @@ def test_golden(case, golden):
         inputs=header.get("inputs", ""),
         outputs=header.get("outputs", ""),
         verify=header.get("runs") != "no",
+        min_cosine=float(header["min_cosine"]) if "min_cosine" in header else None,
     )
     golden(case.with_suffix(".txt"), str(model))
