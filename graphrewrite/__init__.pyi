@@ -27,6 +27,7 @@ from .ir.core.value import Value
 from .ir.model import Model
 from .ir.query.check import Problem
 from .ir.types.attrs import FunctionRef
+from .ir.types.devices import parse_device_type
 from .ir.types.dtypes import DType
 from .ir.types.shapes import Shape
 from .ir.types.tensors import Tensor
@@ -94,6 +95,7 @@ __all__ = [
     "load",
     "observe",
     "ops",
+    "parse_device_type",
     "passes",
     "profile",
     "reduce",

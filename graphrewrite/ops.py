@@ -45,6 +45,8 @@ STATEFUL_FORMS = {
     "StatelessWhile": "While",
 }
 """The op that a call must use once its function is stateful."""
+LOWERED = "_lower_using_switch_merge"
+"""With this attribute, TensorFlow runs an If, Case or While as TF1 control flow."""
 SWITCHES = frozenset({"Switch", "RefSwitch", "_SwitchN"})
 MERGES = frozenset({"Merge", "RefMerge", "_XlaMerge"})
 ENTERS = frozenset({"Enter", "RefEnter"})

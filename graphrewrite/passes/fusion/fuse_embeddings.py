@@ -1,11 +1,13 @@
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite import Context, Graph, GraphPass, Guarantee, Rules, UsageError
+from graphrewrite import Context, Graph, GraphPass, Guarantee, Node, Rules, UsageError, ops
 from graphrewrite.passes.fusion._embeddings.columns import columns_of, concatenate_without_unpacking
-from graphrewrite.passes.fusion._embeddings.dense_lookups import GATHERS, DenseLookup
+from graphrewrite.passes.fusion._embeddings.dense_lookups import DenseLookup
 from graphrewrite.passes.fusion._embeddings.ids import Terms
 from graphrewrite.passes.fusion._embeddings.segment_reductions import Indicator, SparseLookup
 from graphrewrite.passes.fusion._embeddings.siblings import Lookup, merge_siblings
@@ -15,7 +17,6 @@ from graphrewrite.passes.fusion._embeddings.sparse_inputs import (
 )
 from graphrewrite.passes.fusion._embeddings.sparse_lookups import REDUCTIONS, match_sparse_lookup
 from graphrewrite.passes.fusion._embeddings.tables import reduce_table_directly, table_rules
-from graphrewrite.passes.fusion._patterns import Mismatch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,36 +48,34 @@ class FuseEmbeddings(GraphPass):
             raise UsageError("max_table_bytes cannot be negative.")
 
     def run(self, graph: Graph, ctx: Context) -> None:
-        if not any(graph.find(*REDUCTIONS, *GATHERS, "OneHot")):
+        if not any(graph.find(*REDUCTIONS, *ops.GATHERS, "OneHot")):
             return
         if malformed := next((n for n in graph if n.is_pure and not n.is_well_formed), None):
             ctx.skip(malformed, "it is malformed, so the lookups in its graph are left as they are")
             return
-        rules = [index_buckets_like_dense_ids, drop_idle_reshape]
-        Rules([*rules, *table_rules(self.max_table_bytes)]).run(graph, ctx)
-        for lookup in merge_siblings(_sparse_lookups(graph, ctx), self.max_table_bytes, ctx):
+        Rules([index_buckets_like_dense_ids, drop_idle_reshape]).run(graph, ctx)
+        table_rules(self.max_table_bytes, ctx).run(graph, ctx)
+        terms = Terms(ctx)
+        sparse = _matches(graph.find(*REDUCTIONS), match_sparse_lookup, terms, ctx)
+        if sparse:
+            ctx.count("sparse lookups fused", len(sparse))
+        sparse += _matches(graph.find("Sum"), Indicator.match, terms, ctx)
+        for lookup in merge_siblings(sparse, self.max_table_bytes, ctx):
             if isinstance(lookup, SparseLookup):
                 lookup.rewrite_alone()
         Rules([reduce_table_directly]).run(graph, ctx)
-        merge_siblings(_dense_lookups(graph, ctx), self.max_table_bytes, ctx)
+        columns = {v: c for n in graph.find("ConcatV2") for v, c in columns_of(n, ctx).items()}
+        match_dense = functools.partial(DenseLookup.match, columns)
+        dense = _matches(graph.find(*ops.GATHERS), match_dense, Terms(ctx), ctx)
+        merge_siblings(dense, self.max_table_bytes, ctx)
         Rules([concatenate_without_unpacking]).run(graph, ctx)
 
 
-def _sparse_lookups(graph: Graph, ctx: Context) -> list[Lookup]:
-    terms = Terms(ctx)
-    lookups: list[Lookup] = []
-    for node in graph.find(*REDUCTIONS):
-        try:
-            if lookup := match_sparse_lookup(node, terms, ctx):
-                lookups.append(lookup)
-                ctx.count("sparse lookups fused")
-        except Mismatch as mismatch:
-            ctx.skip(node, str(mismatch))
-    return [*lookups, *filter(None, (Indicator.match(n, terms, ctx) for n in graph.find("Sum")))]
-
-
-def _dense_lookups(graph: Graph, ctx: Context) -> list[Lookup]:
-    terms = Terms(ctx)
-    columns = {v: c for node in graph.find("ConcatV2") for v, c in columns_of(node, ctx).items()}
-    matches = (DenseLookup.match(node, terms, columns, ctx) for node in graph.find(*GATHERS))
-    return [*filter(None, matches)]
+def _matches(
+    nodes: Iterable[Node], match: Callable[..., Lookup | None], terms: Terms, ctx: Context
+) -> list[Lookup]:
+    lookups = []
+    for node in nodes:
+        with ctx.attempt(node):
+            lookups.append(match(node, terms, ctx))
+    return [*filter(None, lookups)]

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from graphrewrite import (
-    Builder,
     Call,
+    CallKind,
     Context,
-    EditError,
-    Function,
+    Declined,
     Graph,
     GraphPass,
     Guarantee,
@@ -20,12 +19,9 @@ from graphrewrite import (
     Value,
     ancestors,
     ops,
+    parse_device_type,
     rule,
 )
-from graphrewrite.analysis.placement import is_compiled
-from graphrewrite.ir.types.attr_names import LOWERED
-from graphrewrite.passes.fusion._placement import is_cpu, may_run_on_first_cpu
-from graphrewrite.passes.fusion._rnns.affine import affine_forms
 from graphrewrite.passes.fusion._rnns.block_lstm import BlockLstm, resembles_lstm
 from graphrewrite.passes.fusion._rnns.scans import Scan
 from graphrewrite.passes.fusion._rnns.unrolled_loop import UnrolledLoop
@@ -56,81 +52,56 @@ class FuseRnns(GraphPass):
     device: str | None = None
 
     def __post_init__(self) -> None:
-        is_cpu(self.device)
+        if self.device is not None:
+            parse_device_type(self.device)
 
     def run(self, graph: Graph, ctx: Context) -> None:
-        for_cpu = is_cpu(self.device)
-
-        near_misses: dict[Node, str] = {}
-
-        @rule(*ops.WHILES, guarantee="inference")
-        def fuse_rnn(loop: Node, ctx: Context) -> None:
-            if scan := _as_scan(loop, ctx):
-                _fuse(scan, ctx, for_cpu, near_misses)
-
-        Rules([fuse_rnn, _stack_of_unstacked, _report_tf1_loop]).run(graph, ctx)
-        for loop, reason in near_misses.items():
-            ctx.skip(loop, f"it does not become a BlockLSTMV2, since {reason}")
+        for_cpu = self.device is not None and parse_device_type(self.device) == "CPU"
+        for loop in graph.find(*ops.WHILES):
+            call = Call.of(loop)
+            if call and all(any(call.functions[1].find(op)) for op in _OPS_OF_EVERY_CELL):
+                with ctx.attempt(loop):
+                    _fuse_loop(call, for_cpu, ctx)
+        Rules([_stack_of_unstacked, _report_tf1_loop]).run(graph, ctx)
 
 
-def _as_scan(loop: Node, ctx: Context) -> Scan | None:
-    call = Call.of(loop)
-    if call is None or not all(any(call.functions[1].find(op)) for op in _OPS_OF_EVERY_CELL):
-        return None
-    if is_compiled(loop):
-        raise EditError("XLA compiles it")
-    condition, body = call.functions
-    scan = Scan(loop, condition, body, ctx)
-    if scan.length == 0:
-        raise EditError("it takes no step")
-    return scan
-
-
-def _fuse(scan: Scan, ctx: Context, for_cpu: bool, near_misses: dict[Node, str]) -> None:
-    forms = affine_forms(scan)
-    on_cpu = for_cpu and all(map(may_run_on_first_cpu, (scan.loop, *scan.body)))
-    if on_cpu and resembles_lstm(scan, forms):
-        try:
-            kernel = BlockLstm(scan, forms, ctx)
-        except EditError as reason:
-            near_misses[scan.loop] = str(reason)
-        else:
-            _replace(scan, kernel.run())
-            return ctx.count("LSTMs fused")
-    _replace(scan, _run_unrolled(UnrolledLoop(scan, forms, ctx), on_cpu))
-    return ctx.count("loops rebuilt")
-
-
-def _run_unrolled(unrolled: UnrolledLoop, on_cpu: bool) -> Sequence[Value]:
-    loop, body = unrolled.scan.loop, unrolled.scan.body
-    # The single-threaded executor takes no Switch or Merge, which an inner If or While may become.
-    if not on_cpu or any(map(Call.of, body)) or body.has_v1_control_flow:
-        return unrolled.run(Builder(loop), lowered=bool(loop.attrs.get(LOWERED)))
-
-    def run(b: Builder) -> Sequence[Value]:
-        assert isinstance(b.graph, Function)
-        b.graph.attrs["_noinline"] = True
-        return unrolled.run(b, lowered=False)
-
-    return Builder(loop).call(run, name="rnn", executor_type="SINGLE_THREADED_EXECUTOR")
-
-
-def _replace(scan: Scan, finals: Sequence[Value]) -> None:
-    loop = scan.loop
-    old_finals = [*(state.final for state in scan.states), *(write.final for write in scan.writes)]
-    new = dict(zip(old_finals, finals, strict=True))
-    for operand, argument, output in zip(
-        loop.inputs, scan.body.arguments, loop.outputs, strict=True
-    ):
-        if output not in new:
-            is_counter = argument in scan.counters
-            new[output] = scan.step_count(Builder(loop)) if is_counter else operand
-    used = [new[v] if v.use_count or loop.named_by else None for v in loop.outputs]
+def _fuse_loop(call: Call, for_cpu: bool, ctx: Context) -> None:
+    loop, graph, functions = call.node, call.node.graph, call.functions
+    ctx.require(not ctx.is_compiled(loop), "XLA compiles it")
+    twin = loop
+    if len(functions[1].callers) > 1:  # The others may pass other weights.
+        twin = graph.copy([loop])[loop]
+        functions += Call(twin, CallKind.WHILE).make_private()
+    scan = Scan(twin, ctx)
+    outputs = _fused(scan, for_cpu, ctx)
+    if twin is not loop:
+        graph.remove(twin)
+    used = [
+        new if old.use_count or loop.named_by else None
+        for old, new in zip(loop.outputs, outputs, strict=True)
+    ]
     needed = {value.node for value in used if value}
-    loop.graph.remove_unused(value.node for value in new.values() if value.node not in needed)
-    loop.graph.replace(loop, used, ignoring=[state.initial for state in scan.states])
-    unused_functions = [f for f in (scan.condition, scan.body) if not (f.callers or f.named_by)]
-    loop.graph.model.functions.remove(*unused_functions)
+    graph.remove_unused(value.node for value in outputs if value.node not in needed)
+    graph.replace(loop, used, ignoring=[state.initial for state in scan.states])
+    unused = (f for f in dict.fromkeys(functions) if not (f.callers or f.named_by))
+    graph.model.functions.remove(*unused)
+
+
+def _fused(scan: Scan, for_cpu: bool, ctx: Context) -> list[Value]:
+    """A new value for each output of the loop."""
+    ctx.require(scan.length != 0, "it takes no step")
+    is_on_cpu = for_cpu and all(map(ctx.is_local, (scan.loop, *scan.body)))
+    if is_on_cpu and resembles_lstm(scan):
+        try:
+            kernel = BlockLstm(scan, ctx)
+        except Declined as reason:
+            ctx.skip(scan.loop, f"it does not become a BlockLSTMV2, since {reason}")
+        else:
+            ctx.count("LSTMs fused")
+            return scan.outputs(kernel.run())
+    finals = UnrolledLoop(scan, ctx, is_on_cpu=is_on_cpu).run()
+    ctx.count("loops rebuilt")
+    return scan.outputs(finals)
 
 
 @rule("TensorListStack")

@@ -23,11 +23,11 @@ from graphrewrite import (
     Rules,
     Value,
     ops,
+    parse_device_type,
     rule,
 )
 from graphrewrite.formulas import Expr, mean, rsqrt
 from graphrewrite.passes.fusion._formulas import ALREADY_FASTEST, followers, is_spelled
-from graphrewrite.passes.fusion._placement import is_cpu
 
 # From this many elements on, oneDNN's fused kernel makes up for the time that it needs to start.
 _LARGE = 2**16
@@ -54,10 +54,11 @@ class SimplifyLayerNorms(GraphPass):
     device: str | None = None
 
     def __post_init__(self) -> None:
-        is_cpu(self.device)
+        if self.device is not None:
+            parse_device_type(self.device)
 
     def run(self, graph: Graph, ctx: Context) -> None:
-        for_cpu = is_cpu(self.device)
+        for_cpu = self.device is not None and parse_device_type(self.device) == "CPU"
         Rules([_from_moments, _from_batch_norm] if for_cpu else [_from_moments]).run(graph, ctx)
 
 

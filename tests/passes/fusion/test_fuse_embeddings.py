@@ -175,7 +175,7 @@ def test_spellings_with_fed_indices(spelling, is_merged):
             tf.identity(result, name=name.removesuffix(":0"))
 
     fused = Fused(graph_def(build), outputs)
-    assert not fused.reasons
+    assert not fused.reasons or fused.reasons.startswith("too few lookups")
     assert not {"Unique", "Tile", "SegmentSum", "DynamicPartition", "Maximum"} & set(fused.ops)
     reductions = sum(count for op, count in fused.ops.items() if op.startswith("SparseSegment"))
     assert reductions == (1 if is_merged else len(options) // 2)

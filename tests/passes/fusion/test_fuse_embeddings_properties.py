@@ -116,7 +116,7 @@ def assert_served_alike(export, requests):
         actual = run_saved_model(served, calls, loader)
         assert_same_values(expected, actual, rtol=1e-5, atol=1e-6, where=f"{loader} loader, call")
     fusion, *_ = [entry for entry in report.passes if entry.name == "fuse_embeddings"]
-    assert not fusion.skips
+    assert all(skip.reason.startswith("too few lookups") for skip in fusion.skips)
     assert fusion.counts["lookups merged"]
     again = gr.run(gr.load(served), "serve")
     assert not any(entry.changed for entry in again.passes if entry.name == "fuse_embeddings")

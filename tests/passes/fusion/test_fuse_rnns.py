@@ -172,6 +172,26 @@ def test_a_loop_that_stops_before_the_sequence_ends():
     assert "BlockLSTMV2" in ops(fused(graph_def, [scan_feed(9), scan_feed(2)])[0])
 
 
+def test_loops_that_share_a_body_keep_their_own_weights():
+    @tf.function(autograph=False)
+    def layer(x, h, weights):
+        n = tf.shape(x)[0]
+        xs = tf.TensorArray(tf.float32, n).unstack(x)
+        body = lambda i, *state: (i + 1, *tf1_cell(xs.read(i), *state, weights))  # noqa: E731
+        return tf.while_loop(lambda i, *_: i < n, body, (0, h, h))[1]
+
+    with tf.Graph().as_default() as graph:
+        x = tf.compat.v1.placeholder(tf.float32, [None, None, FEATURES], name="x")
+        h = tf.compat.v1.placeholder(tf.float32, [None, UNITS], name="h")
+        weights = np.random.default_rng(0).normal(size=(2, FEATURES + UNITS, 4 * UNITS))
+        tf.concat([layer(x, h, tf.constant(w, tf.float32)) for w in weights], 1, name="y")
+    feed = {name: value for name, value in scan_feed().items() if name != "c:0"}
+
+    model, _ = fused(graph.as_graph_def(), [feed], "inline_functions,fuse_rnns(device='CPU')")
+
+    assert ops(model).count("BlockLSTMV2") == 2
+
+
 def test_contract():
     assert_pass_contract(scan_graph(tf1_cell), "fuse_rnns", outputs=["y"], feeds=[scan_feed()])
 

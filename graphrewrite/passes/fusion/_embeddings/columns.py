@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from graphrewrite import Builder, Context, Node, Value, rule
-from graphrewrite.passes.fusion._patterns import literal, readers, source
+from graphrewrite.passes.fusion._embeddings.matching import readers
 
 _MAX_CHUNKS_PER_COLUMN = 4  # Gathering more, and smaller, chunks is slower than the concatenation.
 
@@ -24,7 +24,7 @@ def columns_of(concat: Node, ctx: Context) -> dict[Value, Column]:
     """The matrices that only `concat` reads, if it sets them side by side."""
     if not _joins_columns(concat, ctx):
         return {}
-    parts = enumerate(map(source, concat.inputs[:-1]))
+    parts = enumerate(part.source for part in concat.inputs[:-1])
     return {part: Column(concat, i) for i, part in parts if set(readers(part)) == {concat}}
 
 
@@ -37,18 +37,18 @@ def concatenate_without_unpacking(node: Node, ctx: Context) -> None:
     b, joined = Builder(node), []
     for is_unpacked, group in itertools.groupby(parts, _is_unpacked):
         run = list(group)
-        whole = _rejoined(b, list(map(source, run)), ctx) if is_unpacked else None
+        whole = _rejoined(b, [part.source for part in run], ctx) if is_unpacked else None
         joined += [whole] if whole else run
     if len(joined) < len(parts):
         node.graph.replace(node, b.ConcatV2(joined, 1) if len(joined) > 1 else joined)
 
 
 def _joins_columns(concat: Node, ctx: Context) -> bool:
-    return literal(concat.inputs[-1]) in (1, -1) and ctx.shape(concat.outputs[0]).rank == 2
+    return concat.inputs[-1].literal in (1, -1) and ctx.shape(concat.outputs[0]).rank == 2
 
 
 def _is_unpacked(value: Value) -> bool:
-    node = source(value).node
+    node = value.source.node
     is_split = node.op == "Unpack" and len(node.outputs) > 1
     return is_split and node.attrs["axis"] == 1 and not node.can_be_fed
 

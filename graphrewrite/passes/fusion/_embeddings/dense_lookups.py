@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from graphrewrite import Builder, Context, Node, Value
 from graphrewrite.passes.fusion._embeddings.columns import Column
 from graphrewrite.passes.fusion._embeddings.ids import AlignedLanes, Lanes, Terms
+from graphrewrite.passes.fusion._embeddings.matching import readers, view
 from graphrewrite.passes.fusion._embeddings.siblings import JoinedTable, Lookup
-from graphrewrite.passes.fusion._patterns import literal, readers, view
-
-GATHERS = ("Gather", "GatherV2")
 
 
 class _Pooling(NamedTuple):
@@ -44,7 +44,7 @@ class DenseLookup(Lookup):
 
     @classmethod
     def match(
-        cls, node: Node, terms: Terms, columns: Mapping[Value, Column], ctx: Context
+        cls, columns: Mapping[Value, Column], node: Node, terms: Terms, ctx: Context
     ) -> DenseLookup | None:
         """Matches a gather of rows from a constant."""
         match view(node.outputs[0]):
@@ -54,20 +54,20 @@ class DenseLookup(Lookup):
                 return None
         if dims == () or ids.constant or view(ids)[0] == "Unique":
             return None
-        is_static = dims is not None and None not in dims[1:]
-        example = [size or 0 for size in (*(dims or ())[1:], *table.constant.shape[1:])]
-        result, pooling = _pooled(node, example, ctx) if is_static else (node, None)
+        dims = ctx.require(dims, "the rank of its ids is not known")
+        ctx.require(None not in dims[1:], "its ids have unknown sizes besides the first")
+        example = [size or 0 for size in (*dims[1:], *table.constant.shape[1:])]
+        result, pooling = _pooled(node, example, ctx)
         if any(reader.op in ("SplitV", "Unpack") for reader in readers(result.outputs[0])):
             return None  # It is merged already.
         return cls(
             result=result,
             ids=terms.of(ids),
-            kind=(dims and dims[1:], pooling),
+            kind=(dims[1:], pooling),
             kernel_count=2 if pooling else 1,
             table=table,
             table_reader=node,
-            obstacle=None if is_static else "its ids have unknown sizes besides the first",
-            rank=len(dims or ()),
+            rank=len(dims),
             pooling=pooling,
             column=columns.get(result.outputs[0]),
         )
@@ -119,9 +119,8 @@ def _pooled(gather: Node, example: list[int], ctx: Context) -> tuple[Node, _Pool
             new = [size or 0 for size in (ctx.shape(reader.outputs[0]).dims or ())[1:]]
             if math.prod(new) == math.prod(example) > 0:
                 return reader, _Pooling("Reshape", tuple(new))
-        case "Sum" | "Mean" | "Max" as op, [x, axis] if x is rows and literal(axis):
-            axes = literal(axis) if isinstance(literal(axis), list) else [literal(axis)]
-            axes = [axis % (1 + len(example)) for axis in axes]
+        case "Sum" | "Mean" | "Max" as op, [x, axis] if x is rows and axis.literal:
+            axes = (np.ravel(axis.literal) % (1 + len(example))).tolist()
             if all(axes):
                 return reader, _Pooling(op, tuple(axes), reader.attrs["keep_dims"])
     return gather, None

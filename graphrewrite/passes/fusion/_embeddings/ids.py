@@ -15,8 +15,7 @@ from typing import Any
 import numpy as np
 
 from graphrewrite import Builder, Context, DType, Node, Value, ops
-from graphrewrite.analysis.placement import is_local
-from graphrewrite.passes.fusion._patterns import INDEX_TYPES, literal, source, view
+from graphrewrite.passes.fusion._embeddings.matching import view
 
 _FAST_HASH = "StringToHashBucketFast"
 _HASHES = {_FAST_HASH, "StringToHashBucketStrong", "StringToHashBucket"}
@@ -27,6 +26,7 @@ _ELEMENTWISE = {
     *("AddV2", "Sub", "Mul", "FloorDiv", "FloorMod", "Minimum", "Maximum", "Abs"),
     *("LogicalAnd", "LogicalOr", "LogicalNot", "Select", "ZerosLike", "OnesLike"),
 }
+_INDEX_TYPES = (DType.INT32, DType.INT64)
 _MAX_DEPTH = 24
 _LANE_SHIFT = 32  # No lane has 2**32 rows.
 
@@ -68,14 +68,13 @@ class Terms:
         self._forms: dict[Hashable, int] = {}
 
     def of(self, value: Value, depth: int = 0) -> Term:
-        value = source(value)
         if value not in self._terms:
             self._terms[value] = self._parse(value, depth + 1)
         return self._terms[value]
 
     def _parse(self, value: Value, depth: int) -> Term:
         if self._ctx.shape(value).rank == 0:
-            number = literal(value) if value.dtype in INDEX_TYPES else None
+            number = value.literal if value.dtype in _INDEX_TYPES else None
             bounds = None if number is None else (number, number)
             return Term(value, self._form("scalar", value.dtype), None, bounds)
         leaf = functools.partial(Term, value, self._form("tensor", value.dtype))
@@ -94,7 +93,7 @@ class Terms:
                 return leaf(value)
         terms = tuple(self.of(operand, depth) for operand in operands)
         origins = {term.origin for term in terms} - {None}
-        if len(origins) != 1 or not is_local(value.node):
+        if len(origins) != 1 or not self._ctx.is_local(value.node):
             return leaf(value)
         if op == "Select" and _is_never_true(terms[0]) and terms[2].origin:
             return terms[2]  # Keras 3 wraps negative ids around, also behind a hash.
@@ -118,7 +117,7 @@ def _is_never_true(condition: Term) -> bool:
 
 
 def _bounds(value: Value, op: str, operands: Sequence[Term]) -> tuple[int, int] | None:
-    if value.dtype not in INDEX_TYPES:
+    if value.dtype not in _INDEX_TYPES:
         return None
     match op, [operand.bounds for operand in operands]:
         case _ if op in _HASHES:
@@ -239,7 +238,7 @@ class Lanes:
     def _vectorize(self, run: int, terms: tuple[Term, ...]) -> Value:
         b, first, values = self._b, terms[0], [term.value for term in terms]
         if first.origin is None:
-            literals = list(map(literal, values))
+            literals = [value.literal for value in values]
             if None in literals:
                 return self._spread_in_run(run, values, None)
             if len(set(map(repr, literals))) == 1:

@@ -10,6 +10,7 @@ import numpy as np
 
 from graphrewrite import Builder, Context, DType, Node, Value
 from graphrewrite.passes.fusion._embeddings.ids import Lanes, Terms, first_sizes, lane_numbers
+from graphrewrite.passes.fusion._embeddings.matching import view
 from graphrewrite.passes.fusion._embeddings.siblings import JoinedTable, Lookup
 from graphrewrite.passes.fusion._embeddings.sparse_inputs import (
     SparseRows,
@@ -18,7 +19,6 @@ from graphrewrite.passes.fusion._embeddings.sparse_inputs import (
     row_counts,
     row_numbers,
 )
-from graphrewrite.passes.fusion._patterns import literal, supersede, view
 
 COMBINERS = ("Sum", "Mean", "SqrtN")
 
@@ -63,7 +63,7 @@ class SparseLookup(Lookup):
         count = b.Cast(b.Squeeze(row_counts(b, [self.rows])), DstT=DType.INT32)
         assert table is not None
         reduction = _SegmentReducer(b, table, ids, segments, count, *kept_weights)
-        supersede([self.result], [reduction.combined(self.combiner, self.divides_by_zero)])
+        self.result.forward(reduction.combined(self.combiner, self.divides_by_zero))
 
     @classmethod
     def merged(
@@ -204,33 +204,23 @@ class Indicator(Lookup):
         """Matches a Sum of the one-hot vectors of ids that are padded with a negative one."""
         match view(node.outputs[0]), view(node.inputs[0]):
             case ("Sum", [one_hot, axis]), ("OneHot", [padded, *numbers]) if (
-                literal(axis) in (1, -2, [1], [-2])
+                axis.literal in (1, -2, (1,), (-2,))
                 and not node.attrs["keep_dims"]
                 and one_hot.node.attrs["axis"] in (-1, 2)
                 and view(padded)[0] == "SparseToDense"
             ):
                 indices, shape, ids, padding = view(padded)[1]
-                depth, on, off = map(literal, numbers)
+                depth, on, off = (number.literal for number in numbers)
             case _:
                 return None
-        if not depth or (on, off, literal(padding)) != (1, 0, -1) or ctx.shape(shape).dims != (2,):
+        if not depth or (on, off, padding.literal) != (1, 0, -1) or ctx.shape(shape).dims != (2,):
             return None
-        rows = ordered_rows(indices, shape, terms, ctx)
-        obstacle: str | None
-        if rows is None or not has_one_value_per_index(indices, ids, terms):
-            obstacle, rows = "its indices may be out of order", SparseRows(indices, shape)
-        else:
-            obstacle = None if one_hot.dtype is DType.FLOAT32 else "its result is not float32"
+        is_aligned = has_one_value_per_index(indices, ids, terms)
+        found = is_aligned and ordered_rows(indices, shape, terms, ctx)
+        rows = ctx.require(found, "its indices may be out of order")
+        ctx.require(one_hot.dtype is DType.FLOAT32, "its result is not float32")
         # OneHot fills a tensor as large as the longest row times `depth`, so it counts as several.
-        return cls(
-            result=node,
-            ids=terms.of(ids),
-            kind=None,
-            kernel_count=4,
-            obstacle=obstacle,
-            rows=rows,
-            depth=depth,
-        )
+        return cls(result=node, ids=terms.of(ids), kernel_count=4, rows=rows, depth=depth)
 
     @classmethod
     def merged(cls, b: Builder, lookups: Sequence[Indicator], table: JoinedTable) -> list[Value]:

@@ -12,15 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from graphrewrite import Builder, Context, Graph, Node, Tensor, Value, ops
-from graphrewrite.analysis.placement import is_compiled, is_local
+from graphrewrite import Builder, Context, Node, Tensor, Value
 from graphrewrite.passes.fusion._embeddings.ids import Lanes, Term
-from graphrewrite.passes.fusion._patterns import readers, supersede
+from graphrewrite.passes.fusion._embeddings.matching import readers, require_local
 
 _MERGING_KERNELS = 20
 """About what it takes to join lookups and to split their results, so merging must save more."""
-_MANY_SIBLINGS = 4
-"""With fewer, a lookup that stays apart is not worth a reason."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -29,13 +26,11 @@ class Lookup(abc.ABC):
 
     result: Node
     ids: Term
-    kind: Hashable
+    kind: Hashable = None
     kernel_count: int
     """What it takes by itself, after its ids."""
     table: Value | None = None
     table_reader: Node | None = None
-    obstacle: str | None = None
-    """Why it cannot be merged."""
 
     @classmethod
     @abc.abstractmethod
@@ -82,9 +77,7 @@ def _concatenate(tensors: Sequence[Tensor]) -> Any:
 
 def merge_siblings(lookups: Sequence[Lookup], max_table_bytes: int, ctx: Context) -> list[Lookup]:
     """Merges the lookups of one graph where that saves kernels, and returns the others."""
-    if not lookups:
-        return []
-    groups = _siblings(lookups, ctx)
+    groups = _siblings(lookups, ctx) if len(lookups) > 1 else []
     group_of = {lookup: number for number, group in enumerate(groups) for lookup in group}
     merged: set[Lookup] = set()
     for tables, members in _table_sets(group_of, max_table_bytes):
@@ -95,11 +88,12 @@ def merge_siblings(lookups: Sequence[Lookup], max_table_bytes: int, ctx: Context
                 _merge(sorted(group, key=lambda lookup: lookup.ids.form), table)
                 ctx.count("lookups merged", len(group))
             merged.update(members)
-    for group in groups:
-        if _saved_kernels(group) >= _MERGING_KERNELS:
-            for lookup in (lookup for lookup in group if lookup not in merged):
-                reason = "its table has other readers, or too few tables fit in max_table_bytes"
-                ctx.skip(lookup.result, f"it is not merged with its siblings: {reason}")
+    for group in (group for group in groups if len(group) > 1):
+        reason = "its table has other readers, or too few tables fit in max_table_bytes"
+        if _saved_kernels(group) < _MERGING_KERNELS:
+            reason = "too few lookups of its kind run with it for merging to save kernels"
+        for lookup in (lookup for lookup in group if lookup not in merged):
+            ctx.skip(lookup.result, reason)
     return [lookup for lookup in lookups if lookup not in merged]
 
 
@@ -110,7 +104,7 @@ def _merge(lookups: Sequence[Lookup], table: JoinedTable) -> None:
     anchor.requested_device = first.device
     results = lookups[0].merged(Builder(anchor), lookups, table)
     first.graph.remove(anchor)
-    supersede([lookup.result for lookup in lookups], results)
+    first.graph.forward(dict(zip((lookup.result for lookup in lookups), results, strict=True)))
 
 
 def _saved_kernels(lookups: Sequence[Lookup]) -> int:
@@ -128,67 +122,20 @@ def _grouped(items: Iterable[Any], key: Any) -> list[list[Any]]:
 
 def _siblings(lookups: Sequence[Lookup], ctx: Context) -> list[list[Lookup]]:
     """Groups of one kind, in which each lookup runs whenever another does, and needs no other."""
-    graph = lookups[0].result.graph
-    order = graph.sorted()
-    sinks, depths = _sinks(graph, order), _depths(order, {lookup.result for lookup in lookups})
-    groups = []
-    for together in _grouped(lookups, lambda one: (sinks[one.result], depths[one.result])):
-        free = []
-        for lookup in together:
-            obstacle = lookup.obstacle or _obstacle(lookup, depths[lookup.result])
-            if obstacle is None:
-                free.append(lookup)
-            elif len(together) >= _MANY_SIBLINGS:
-                ctx.skip(lookup.result, f"it is not merged with its siblings: {obstacle}")
-        groups += _grouped(free, lambda one: (type(one), one.kind, _row_type(one.table)))
-    return groups
-
-
-def _obstacle(lookup: Lookup, depth: int | None) -> str | None:
-    table = lookup.table
-    if depth is None:
-        return "it is in or behind TF1 control flow"
-    if table and not table.constant:
-        return "its table is not a constant"
-    if is_compiled(lookup.result):
-        return "XLA compiles it"
-    if not is_local(lookup.result) or (table and not is_local(table.node)):
-        return "it is placed on an accelerator or on another task"
-    return None
-
-
-def _row_type(table: Value | None) -> Hashable:
-    return table and (table.dtype, _tensor(table).shape[1:])
-
-
-def _sinks(graph: Graph, order: Sequence[Node]) -> dict[Node, int]:
-    """For each node, a bit for each fetch, feed and back edge that it leads to."""
-    sinks: dict[Node, int] = {}
-    bits = (1 << number for number in itertools.count())
-    for node in reversed(order):
-        users = (*node.consumers, *node.control_consumers)
-        # What lies before a fed node may not run, whatever lies behind it.
-        if node.can_be_fed or node.op in ops.NEXT_ITERATIONS:
-            sinks[node] = next(bits) if node.inputs else 0
-            continue
-        sinks[node] = next(bits) if node.is_pinned or not users else 0
-        for user in users:
-            if user not in sinks:  # A function's result.
-                sinks[user] = next(bits)
-            sinks[node] |= sinks[user]
-    return sinks
-
-
-def _depths(order: Sequence[Node], results: set[Node]) -> dict[Node, int | None]:
-    """The most lookups on any path to each node; None where a value may be dead or in a loop."""
-    depths: dict[Node, int | None] = {}
-    for node in order:
-        before = [depths.get(producer, 0) for producer in node.producers]
-        if node.op in ops.V1_CONTROL_FLOW or None in before:
-            depths[node] = None
-        else:
-            depths[node] = max(filter(None, before), default=0) + (node in results)
-    return depths
+    by_result = {lookup.result: lookup for lookup in lookups}
+    together = {node: group[0] for group in ctx.siblings(by_result) for node in group}
+    groups = defaultdict(list)
+    for node, lookup in by_result.items():
+        with ctx.attempt(node):
+            first = ctx.require(together.get(node), "it is in or behind TF1 control flow")
+            ctx.require(not ctx.is_compiled(node), "XLA compiles it")
+            nodes, row = [node], None
+            if table := lookup.table:
+                tensor = ctx.require(table.constant, "its table is not a constant")
+                nodes, row = [node, table.node], (tensor.dtype, tensor.shape[1:])
+            require_local(nodes, ctx)
+            groups[first, type(lookup), lookup.kind, row].append(lookup)
+    return list(groups.values())
 
 
 def _table_sets(

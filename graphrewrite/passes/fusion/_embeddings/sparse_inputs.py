@@ -9,14 +9,7 @@ import numpy as np
 
 from graphrewrite import Builder, Context, DType, Node, Value, rule
 from graphrewrite.passes.fusion._embeddings.ids import Terms, first_sizes
-from graphrewrite.passes.fusion._patterns import (
-    literal,
-    readers,
-    source,
-    supersede,
-    view,
-)
-from graphrewrite.passes.fusion._sizes import dimension, sizes
+from graphrewrite.passes.fusion._embeddings.matching import readers, view
 
 _PARSERS = {"ParseExample": "Nsparse", "ParseExampleV2": "num_sparse"}
 """With the attribute that counts their sparse features."""
@@ -74,12 +67,10 @@ def ordered_rows(indices: Value, shape: Value, terms: Terms, ctx: Context) -> Sp
     if view(inner)[0] != "Where":
         return None
     [mask] = view(inner)[1]
-    origin, axes = terms.of(mask).origin, range(ctx.shape(mask).rank or 0)
+    origin, sizes = terms.of(mask).origin, ctx.sizes(inner_shape)
 
     def is_shape_of(tensor: Value) -> bool:
-        if view(inner_shape) == ("Shape", [tensor]):
-            return True
-        return bool(axes) and sizes(inner_shape, ctx) == [dimension(tensor, a, ctx) for a in axes]
+        return ctx.dims(tensor) == sizes if sizes else view(inner_shape) == ("Shape", [tensor])
 
     if not any(terms.of(x).origin is origin and is_shape_of(x) for x in view(mask)[1][:1]):
         return None
@@ -100,9 +91,9 @@ def has_one_value_per_index(indices: Value, values: Value, terms: Terms) -> bool
 
 
 def mask_behind(positions: Value, ctx: Context) -> Value | None:
-    """The boolean vector in which `positions` are those of the true elements."""
+    """The vector `mask`, if `positions` is `Reshape(Where(mask), [-1])`."""
     match view(positions):
-        case "Reshape", [found, shape] if view(found)[0] == "Where" and literal(shape) == [-1]:
+        case "Reshape", [found, shape] if view(found)[0] == "Where" and shape.literal == (-1,):
             [mask] = view(found)[1]
             return mask if ctx.shape(mask).rank == 1 else None
     return None
@@ -121,16 +112,19 @@ def _parts(indices: Value) -> tuple[Value, Value] | None:
 def drop_idle_reshape(node: Node, ctx: Context) -> None:
     """Lookups reshape their ids to a matrix, which most are already."""
     indices, shape, target = node.inputs
-    old, new = sizes(shape, ctx), sizes(target, ctx)
-    if len(old) == 2 and new in (old, [old[0], -1]):
-        node.graph.replace(node, [indices, shape], ignoring=[target])
+    # `tf.shape` of a sparse tensor casts its shape to int32.
+    casts = [n.outputs[0] for n in readers(shape.source) if n.op == "Cast" and not n.can_be_fed]
+    for old in map(ctx.sizes, [shape, *casts]):
+        if old and len(old) == 2 and ctx.sizes(target) in (old, (old[0], -1)):
+            node.graph.replace(node, [indices, shape], ignoring=[target])
+            return
 
 
 @rule("Cast", guarantee="inference")
 def index_buckets_like_dense_ids(node: Node, ctx: Context) -> None:
     """A bucketized column spells out its indices. Where does that in one kernel of known order."""
     match view(node.inputs[0]):
-        case "Transpose", [pair, order] if literal(order) == [1, 0] and view(pair)[0] == "Pack":
+        case "Transpose", [pair, order] if order.literal == (1, 0) and view(pair)[0] == "Pack":
             coordinates = view(pair)[1]
         case _:
             return
@@ -144,7 +138,7 @@ def index_buckets_like_dense_ids(node: Node, ctx: Context) -> None:
                 b = Builder(node)
                 indices = b.Where(b.GreaterEqual(buckets, 0))
                 numbered = b.AddV2(buckets, offsets) if offsets.any() else buckets
-                supersede([node, ids], [indices, b.GatherNd(numbered, indices)])
+                node.graph.forward({node: indices, ids: b.GatherNd(numbered, indices)})
                 return
 
 
@@ -157,19 +151,19 @@ def _numbered_buckets(
             (buckets, target), (step, same) = view(flat)[1], view(product)[1]
         case _:
             return None
-    dims = ctx.shape(buckets).dims or ()
-    if view(buckets)[0] != "Bucketize" or len(dims) != 2 or not dims[1] or literal(target) != [-1]:
+    dims = ctx.dims(buckets) or ()
+    if view(buckets)[0] != "Bucketize" or len(dims) != 2 or target.literal != (-1,):
         return None
-    batch, width = dimension(buckets, 0, ctx), dims[1]
+    batch, width = dims
     match view(columns):
-        case "Tile", [row, repeats] if sizes(repeats, ctx) == [batch]:
-            is_grid = same is columns and literal(row) == list(range(width))
+        case "Tile", [row, repeats] if ctx.sizes(repeats) == (batch,) and isinstance(width, int):
+            is_grid = same is columns and row.literal == tuple(range(width))
         case _:
             return None
     match view(_repeated_vector(rows, width, ctx) or columns):
-        case "Range", bounds if is_grid and isinstance(literal(step), int):
-            if [size for bound in bounds for size in sizes(bound, ctx)] == [0, batch, 1]:
-                return buckets, np.arange(width, dtype=np.int32) * np.int32(literal(step))
+        case "Range", bounds if is_grid and isinstance(step.literal, int):
+            if list(map(ctx.sizes, bounds)) == [(0,), (batch,), (1,)]:
+                return buckets, np.arange(width, dtype=np.int32) * np.int32(step.literal)
     return None
 
 
@@ -179,7 +173,7 @@ def _repeated_vector(value: Value, count: int, ctx: Context) -> Value | None:
         return None
     value = _before_reshapes(value)
     match view(value):
-        case "Tile", [column, repeats] if literal(repeats) == [1, count]:
+        case "Tile", [column, repeats] if repeats.literal == (1, count):
             is_column = (ctx.shape(column).dims or ())[1:] == (1,)
             return _before_reshapes(column) if is_column else None
     return value if count == 1 else None
@@ -188,4 +182,4 @@ def _repeated_vector(value: Value, count: int, ctx: Context) -> Value | None:
 def _before_reshapes(value: Value) -> Value:
     while view(value)[0] in ("Reshape", "ExpandDims"):
         value = view(value)[1][0]
-    return source(value)
+    return value.source

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from graphrewrite import Builder, Context, DType, Node, Value, ancestors
-from graphrewrite.analysis.placement import is_local
+from graphrewrite import Builder, Context, Declined, DType, Node, Value, ancestors
 from graphrewrite.passes.fusion._embeddings.ids import Terms
+from graphrewrite.passes.fusion._embeddings.matching import readers, require_local, view
 from graphrewrite.passes.fusion._embeddings.segment_reductions import COMBINERS, SparseLookup
 from graphrewrite.passes.fusion._embeddings.sparse_inputs import (
     SparseRows,
@@ -19,13 +19,6 @@ from graphrewrite.passes.fusion._embeddings.sparse_inputs import (
     ordered_rows,
 )
 from graphrewrite.passes.fusion._embeddings.tables import ids_behind
-from graphrewrite.passes.fusion._patterns import (
-    Mismatch,
-    literal,
-    readers,
-    source,
-    view,
-)
 
 REDUCTIONS = ("SegmentSum", *(f"SparseSegment{combiner}" for combiner in COMBINERS))
 
@@ -50,7 +43,7 @@ class _Entries(NamedTuple):
 def match_sparse_lookup(node: Node, terms: Terms, ctx: Context) -> SparseLookup | None:
     """The lookup around one of `REDUCTIONS`, or None if the node is no candidate.
 
-    Raises Mismatch for a near miss. It may add nodes for the lookup, so rewrite what it returns.
+    It may add nodes for the lookup, so rewrite what it returns.
     """
     fill = _fill_behind(node.inputs[-1])
     if fill is None or node.can_be_fed:
@@ -58,24 +51,21 @@ def match_sparse_lookup(node: Node, terms: Terms, ctx: Context) -> SparseLookup 
     reduction = _weighted(node, fill, ctx) if node.op == "SegmentSum" else _unweighted(node)
     if reduction is None:
         return None
-    if ctx.shape(reduction.table).rank != 2:
-        raise Mismatch("its table is not known to be a matrix")
-    if ctx.shape(fill.inputs[2]).dims != (2,):
-        raise Mismatch("its ids are not known to be a sparse matrix")
-    if not is_local(reduction.result):
-        raise Mismatch("it is placed on an accelerator or on another task")
+    ctx.require(ctx.shape(reduction.table).rank == 2, "its table is not known to be a matrix")
+    is_matrix = ctx.shape(fill.inputs[2]).dims == (2,)
+    ctx.require(is_matrix, "its ids are not known to be a sparse matrix")
+    require_local([reduction.result], ctx)
     select = _zeroing_select(reduction.result, fill, ctx)
     result = select or reduction.result
     table, table_reader, unique = _table(reduction, fill, result, ctx)
 
-    indices, ids, shape, default_id = map(source, fill.inputs)
+    indices, ids, shape, default_id = view(fill.outputs[0])[1]
     filled_weights = reduction.weights
-    weights = filled_weights and source(filled_weights.node.inputs[1])
+    weights = filled_weights and view(filled_weights)[1][1]
     entries, drops_weights = _before_pruning(_Entries(indices, ids, weights), terms, ctx)
     pairing = None
-    default_id = literal(default_id)
-    if not isinstance(default_id, int) or default_id < 0:
-        raise Mismatch("its default id is negative or not a constant")
+    is_valid = isinstance(default_id.literal, int) and default_id.literal >= 0
+    ctx.require(is_valid, "its default id is negative or not a constant")
     if select is None:  # Empty rows do get the default id's embedding.
         entries = _Entries(fill.outputs[0], fill.outputs[1], filled_weights)
         rows, drops_ids, drops_weights = SparseRows(entries.indices, shape), False, False
@@ -98,7 +88,6 @@ def match_sparse_lookup(node: Node, terms: Terms, ctx: Context) -> SparseLookup 
         kernel_count=3 + 5 * (drops_ids or drops_weights) + 4 * bool(weights) + 5 * bool(pairing),
         table=table,
         table_reader=table_reader,
-        obstacle="its table is not one constant that it reads as it is" if unique else None,
         rows=rows,
         combiner=reduction.combiner,
         weights=entries.weights,
@@ -116,17 +105,17 @@ def _fill_behind(segments: Value) -> Node | None:
         [segments] = view(segments)[1]
     match view(segments):
         case "StridedSlice", [indices, *slicing] if view(indices)[0] == "SparseFillEmptyRows":
-            attrs = source(segments).node.attrs
+            attrs = segments.source.node.attrs
             kinds = ("begin", "end", "shrink_axis", "ellipsis", "new_axis")
             is_first_column = [attrs[f"{kind}_mask"] for kind in kinds] == [1, 1, 2, 0, 0]
-            if is_first_column and list(map(literal, slicing)) == [[0, 0], [0, 1], [1, 1]]:
+            if is_first_column and [x.literal for x in slicing] == [(0, 0), (0, 1), (1, 1)]:
                 return indices.node
     return None
 
 
 def _unweighted(node: Node) -> _Reduction:
     table, positions, _ = node.inputs
-    return _Reduction(node, node.op.removeprefix("SparseSegment"), node, table, source(positions))
+    return _Reduction(node, node.op.removeprefix("SparseSegment"), node, table, positions.source)
 
 
 def _weighted(node: Node, fill: Node, ctx: Context) -> _Reduction | None:
@@ -142,9 +131,9 @@ def _weighted(node: Node, fill: Node, ctx: Context) -> _Reduction | None:
         )[0] == "SparseFillEmptyRows:1" and (ctx.shape(column).dims or ())[1:] == (1,):
             pass
         case _:
-            raise Mismatch("it does not multiply gathered rows by sparse weights of their type")
-    if any(source(weights.node.inputs[i]) is not source(fill.inputs[i]) for i in (0, 2)):
-        raise Mismatch("its ids and weights have different indices")
+            raise Declined("it does not multiply gathered rows by sparse weights of their type")
+    is_paired = all(weights.node.inputs[i].source is fill.inputs[i].source for i in (0, 2))
+    ctx.require(is_paired, "its ids and weights have different indices")
     for reader in readers(node.outputs[0]):
         match view(reader.outputs[0]) if reader.op in ("DivNoNan", "RealDiv", "Div") else None:
             case _, [total, divisor] if total.node is node:
@@ -162,7 +151,7 @@ def _combiner_of(divisor: Value, weights: Value, fill: Node) -> str | None:
         return "Mean"
     squares = summand(view(divisor)[1][0]) if view(divisor)[0] == "Sqrt" else None
     match view(squares) if squares else None:
-        case "Pow", [base, exponent] if base is weights and literal(exponent) == 2:
+        case "Pow", [base, exponent] if base is weights and exponent.literal == 2:
             return "SqrtN"
         case "Square" | "Mul", factors if set(factors) == {weights}:
             return "SqrtN"
@@ -186,8 +175,8 @@ def _is_zeros(zeros: Value, like: Value) -> bool:
         case "ZerosLike", [x]:
             return x is like
         case "Fill", [shape, element]:
-            return view(shape) == ("Shape", [like]) and literal(element) == 0
-    return bool(literal(zeros) == 0)
+            return view(shape) == ("Shape", [like]) and element.literal == 0
+    return bool(zeros.literal == 0)
 
 
 def _is_each_row(flags: Value, flag_of_row: Value, ctx: Context) -> bool:
@@ -206,13 +195,13 @@ def _table(
     """The table, the node that reads it, and the Unique if the table is computed from its ids."""
     rows, positions, ids = reduction.table, reduction.positions, fill.outputs[1]
     if positions is ids:
-        return source(rows) if rows.constant else rows, reduction.reader, None
+        return rows.source if rows.constant else rows, reduction.reader, None
     unique = positions.node
-    if view(positions) != ("Unique:1", [ids]) or ids_behind(rows, ctx) is not unique.outputs[0]:
-        raise Mismatch("its rows are not simply those of its ids")
+    is_plain = view(positions) == ("Unique:1", [ids]) and ids_behind(rows, ctx) is unique.outputs[0]
+    ctx.require(is_plain, "its rows are not simply those of its ids")
     match view(rows):
-        case "Gather", [table, _] if table.constant and is_local(table.node):
-            return table, source(rows).node, None
+        case "Gather", [table, _] if table.constant and ctx.is_local(table.node):
+            return table, rows.source.node, None
 
     def users(node: Node) -> tuple[Node, ...]:
         waiting = node.control_consumers if node.is_pure else ()
@@ -220,8 +209,8 @@ def _table(
 
     # The rows will be computed for other ids, so nothing else may depend on them.
     for node in ancestors([unique], users):
-        if node is not result and (node.named_by or not users(node)):
-            raise Mismatch(f"'{node.name}' also depends on its rows")
+        is_inner = node is result or bool(users(node) and not node.named_by)
+        ctx.require(is_inner, f"'{node.name}' also depends on its rows")
     return rows, None, unique
 
 
@@ -237,8 +226,8 @@ def _before_pruning(entries: _Entries, terms: Terms, ctx: Context) -> tuple[_Ent
         return before, False
     conditions = (view(mask)[1] if view(mask)[0] == "LogicalAnd" else [mask]) if mask else []
     is_pruned = any(_compares(condition, "GreaterEqual", before.ids) for condition in conditions)
-    if not is_pruned and terms.of(entries.ids).may_be_negative:
-        raise Mismatch("it does not drop negative ids")
+    is_safe = is_pruned or not terms.of(entries.ids).may_be_negative
+    ctx.require(is_safe, "it does not drop negative ids")
     return entries, drops_weights
 
 
@@ -252,7 +241,7 @@ def _before_pairing(
             op, operands = view(ones)
         case _:
             return None
-    if op != "Fill" or view(operands[0]) != ("Shape", [before.weights]) or not literal(operands[1]):
+    if op != "Fill" or view(operands[0]) != ("Shape", [before.weights]) or not operands[1].literal:
         return None
     rows = _known_rows(before._replace(weights=None), shape, terms, ctx)
     return (before, rows, mask) if mask and rows and ctx.shape(ones).rank == 1 else None
@@ -270,7 +259,7 @@ def _retained(entries: _Entries, ctx: Context) -> tuple[Value | None, _Entries]:
 def _compares(mask: Value, op: str, value: Value) -> bool:
     """Whether `mask` is `op(value, 0)`."""
     found, operands = view(mask)
-    return found == op and operands[0] is value and literal(operands[1]) == 0
+    return found == op and operands[0] is value and operands[1].literal == 0
 
 
 def _known_rows(entries: _Entries, shape: Value, terms: Terms, ctx: Context) -> SparseRows | None:

@@ -8,16 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphrewrite import Builder, Context, DType, Node, Tensor, Value, rule
-from graphrewrite.analysis.placement import is_local
-from graphrewrite.passes.fusion._patterns import (
-    literal,
-    readers,
-    source,
-    supersede,
-    view,
-)
-from graphrewrite.pipeline.rules import Rule
+from graphrewrite import Builder, Context, DType, Node, Rules, Tensor, Value, rule
+from graphrewrite.passes.fusion._embeddings.matching import readers, require_local, view
 
 
 def ids_behind(rows: Value, ctx: Context) -> Value | None:
@@ -29,21 +21,17 @@ def ids_behind(rows: Value, ctx: Context) -> Value | None:
     return gathered[1] if (gathered := _gathered(rows)) else None
 
 
-def table_rules(max_table_bytes: int) -> list[Rule]:
+def table_rules(max_table_bytes: int, ctx: Context) -> Rules:
     """Rules that leave a plain gather from one constant, for the use in one graph."""
     derived: dict[Hashable, Value] = {}  # So that all readers of a table share the new one too.
 
     def gather_instead(
         node: Node, ids: Value, tables: Sequence[Value], compute: Callable[..., Any], option: Any
-    ) -> str | None:
-        """Returns the reason if it cannot."""
-        tensors = [table.constant for table in tables if table.constant]
-        if len(tensors) < len(tables):
-            return "its table is not a constant"
-        if sum(tensor.nbytes for tensor in tensors) > max_table_bytes:
-            return "its table is larger than max_table_bytes"
-        if not all(is_local(other) for other in (node, *(table.node for table in tables))):
-            return "it is placed on an accelerator or on another task"
+    ) -> None:
+        tensors = [ctx.require(table.constant, "its table is not a constant") for table in tables]
+        fits = sum(tensor.nbytes for tensor in tensors) <= max_table_bytes
+        ctx.require(fits, "its table is larger than max_table_bytes")
+        require_local([node, *(table.node for table in tables)], ctx)
         key = (*tables, compute, option)
         if key not in derived:
             shape = (sum(tensor.shape[0] for tensor in tensors), *tensors[0].shape[1:])
@@ -51,37 +39,26 @@ def table_rules(max_table_bytes: int) -> list[Rule]:
             tensor = Tensor.lazy(tensors[0].dtype, shape, load)
             derived[key] = Builder(tables[0].node).constant(tensor, name="table")
         node.colocated_with = []
-        supersede([node], [Builder(node).GatherV2(derived[key], ids, 0)])
-        return None
+        node.forward(Builder(node).GatherV2(derived[key], ids, 0))
 
     @rule("ParallelDynamicStitch", "DynamicStitch", guarantee="inference")
     def join_shards(node: Node, ctx: Context) -> None:
-        if (found := _sharded(node.outputs[0], ctx)) is None:
-            return
-        reason = _why_not_joinable(found) or gather_instead(
-            node, found.ids, found.shards, _join, found.div_rows is None
-        )
-        if reason:
-            ctx.skip(node, f"its shards stay apart: {reason}")
-        else:
+        if found := _sharded(node.outputs[0], ctx):
+            ctx.require(_is_even(found, ctx), "its shards' sizes do not fit the partition strategy")
+            gather_instead(node, found.ids, found.shards, _join, found.div_rows is None)
             ctx.count("sharded lookups joined")
 
     @rule("RealDiv", guarantee="inference")
     def clip_table(node: Node, ctx: Context) -> None:
         found = _clipped(node.outputs[0], ctx)
-        if found is None or (gathered := _gathered(found.rows)) is None:
-            return
-        table, ids = gathered
-        if table.dtype not in (DType.FLOAT32, DType.FLOAT64) or ctx.shape(table).rank != 2:
-            reason: str | None = "its table is not a constant matrix of float32 or float64"
-        else:
-            reason = gather_instead(node, ids, [table], _clip, found.max_norm)
-        if reason:
-            ctx.skip(node, f"its rows are clipped at run time: {reason}")
-        else:
+        if found and (gathered := _gathered(found.rows)):
+            table, ids = gathered
+            is_plain = table.dtype in (DType.FLOAT32, DType.FLOAT64) and ctx.shape(table).rank == 2
+            ctx.require(is_plain, "its table is not a constant matrix of float32 or float64")
+            gather_instead(node, ids, [table], _clip, found.max_norm)
             ctx.count("clipped lookups folded")
 
-    return [join_shards, clip_table]
+    return Rules([join_shards, clip_table])
 
 
 @rule("SparseSegmentSum", "SparseSegmentMean", "SparseSegmentSqrtN", guarantee="inference")
@@ -90,12 +67,12 @@ def reduce_table_directly(node: Node, ctx: Context) -> None:
     rows, positions, segments = node.inputs
     match view(rows), view(positions):
         case ("Gather", [table, unique]), ("Unique:1", [ids]) if (
-            unique is source(positions).node.outputs[0]
+            unique is positions.source.node.outputs[0]
             and table.constant
-            and all(map(is_local, (node, table.node)))
+            and all(map(ctx.is_local, (node, table.node)))
             and len(readers(unique)) == 1
         ):
-            supersede([node], [getattr(Builder(node), node.op)(table, ids, segments)])
+            node.forward(getattr(Builder(node), node.op)(table, ids, segments))
             ctx.count("sparse lookups fused")
 
 
@@ -103,7 +80,7 @@ def _gathered(rows: Value) -> tuple[Value, Value] | None:
     match view(rows):
         case "Gather", [table, ids]:
             return table, ids
-        case "ResourceGather", [table, ids] if not source(rows).node.attrs["batch_dims"]:
+        case "ResourceGather", [table, ids] if not rows.source.node.attrs["batch_dims"]:
             return table, ids
     return None
 
@@ -118,7 +95,7 @@ def _sharded(rows: Value, ctx: Context) -> _Sharded | None:
     """Matches a vector of ids that is dealt out to shards, whose rows are stitched together."""
     if view(rows)[0] not in ("ParallelDynamicStitch", "DynamicStitch"):
         return None
-    inputs = list(map(source, source(rows).node.inputs))
+    inputs = [x.source for x in rows.source.node.inputs]
     count = len(inputs) // 2
     gathers = list(filter(None, map(_gathered, inputs[count:])))
     if len(gathers) < count or tuple(inputs[:count]) != inputs[0].node.outputs:
@@ -132,7 +109,7 @@ def _sharded(rows: Value, ctx: Context) -> _Sharded | None:
         case _:
             return None
     match view(positions):
-        case "Range", [start, size, step] if (literal(start), literal(step)) == (0, 1):
+        case "Range", [start, size, step] if (start.literal, step.literal) == (0, 1):
             op, operands = view(size)
         case _:
             return None
@@ -153,7 +130,7 @@ def _div_rows(shard: Value, offset: Value, ids: Value, count: int) -> int | None
             return None
     if comparison != "Less" or compared[0] is not shard or len(divided) != 2:
         return None
-    extras, size = literal(compared[1]), literal(divided[1])
+    extras, size = compared[1].literal, divided[1].literal
     if not (isinstance(extras, int) and isinstance(size, int) and 0 <= extras < count):
         return None
     is_div = (
@@ -168,21 +145,21 @@ def _div_rows(shard: Value, offset: Value, ids: Value, count: int) -> int | None
 def _is_split(value: Value, op: str, ids: Value, divisor: int, *, less: int = 0) -> bool:
     """Whether `value` is `op(ids - less, divisor)`."""
     found, operands = view(value)
-    if found != op or literal(operands[1]) != divisor:
+    if found != op or operands[1].literal != divisor:
         return False
     match view(operands[0]):
         case "Sub", [minuend, subtrahend] if minuend is ids:
-            return bool(literal(subtrahend) == less)
+            return bool(subtrahend.literal == less)
     return operands[0] is ids and less == 0
 
 
-def _why_not_joinable(found: _Sharded) -> str | None:
-    shapes = [shard.constant.shape for shard in found.shards if shard.constant]
-    if len(shapes) < len(found.shards) or not all(shapes):
-        return "its table is not a constant"
+def _is_even(found: _Sharded, ctx: Context) -> bool:
+    shapes = [ctx.require(s.constant, "its table is not a constant").shape for s in found.shards]
+    if not all(shapes):
+        return False
     size, extras = divmod(found.div_rows or sum(shape[0] for shape in shapes), len(shapes))
     even = [(size + (number < extras), *shapes[0][1:]) for number in range(len(shapes))]
-    return None if shapes == even else "their sizes do not fit the partition strategy"
+    return shapes == even
 
 
 def _join(shards: Sequence[Tensor], is_interleaved: bool) -> Any:
@@ -205,11 +182,11 @@ def _clipped(value: Value, ctx: Context) -> _Clipped | None:
             norm, limit = view(divisor)[1]
         case _:
             return None
-    max_norm, rows = literal(limit), _normed(norm, ctx)
+    max_norm, rows = limit.literal, _normed(norm, ctx)
     if rows is None or not isinstance(max_norm, float):
         return None
     match view(scaled):
-        case "Mul", [x, factor] if x is rows and literal(factor) == max_norm:
+        case "Mul", [x, factor] if x is rows and factor.literal == max_norm:
             return _Clipped(rows, max_norm)
     return _Clipped(rows, max_norm) if scaled is rows and max_norm == 1 else None
 
@@ -223,7 +200,7 @@ def _normed(norm: Value, ctx: Context) -> Value | None:
         case "Select", [is_positive, root, total] if view(root)[0] == "Sqrt":
             match view(is_positive), view(view(root)[1][0]):
                 case ("Greater", [compared, zero]), ("Select", [same, kept, _]) if (
-                    same is is_positive and compared is kept is total and literal(zero) == 0
+                    same is is_positive and compared is kept is total and zero.literal == 0
                 ):
                     pass
                 case _:
@@ -236,7 +213,7 @@ def _normed(norm: Value, ctx: Context) -> Value | None:
             last = (ctx.shape(squares).rank or 0) - 1
             is_square = op in ("Mul", "Square") and factors[0] is factors[-1]
             return (
-                factors[0] if is_square and last > 0 and literal(axis) in (last, [last]) else None
+                factors[0] if is_square and last > 0 and axis.literal in (last, (last,)) else None
             )
     return None
 

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from graphrewrite import Builder, Context, DType, EditError, Node, Value, ancestors, ops
-from graphrewrite.passes.fusion._rnns.affine import Affine, side_by_side
+from graphrewrite import Builder, Context, Declined, DType, Linear, Node, Value
+from graphrewrite.formulas import Expr, sigmoid, tanh
 from graphrewrite.passes.fusion._rnns.scans import Scan, State, Write
-from graphrewrite.passes.fusion._sizes import SymbolicShapes
 
 # The kernel reads all its weights in each step. With more, it is faster to multiply the inputs by
 # theirs before a loop.
 _MAX_WEIGHTS = 2**18
+_SELECTS = {"Select", "SelectV2"}
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class _Cell:
     c: State
     new_h: Value
     new_c: Value
-    gates: Affine  # Input, forget, cell and output, as BlockLSTMV2 orders them.
+    gates: Linear  # Input, forget, cell and output, as BlockLSTMV2 orders them.
     mask: Value | None  # Where it is false, a step keeps the old h and c.
 
 
@@ -41,49 +40,56 @@ class _StepOutput:
     fill: Value | None = None  # Or else it gives this.
 
 
-def resembles_lstm(scan: Scan, forms: dict[Value, Affine]) -> bool:
-    """Whether a scan has several states, and multiplies one by the weights of four gates."""
-    products = [form.terms for value, form in forms.items() if value.node.op == "MatMul"]
-    for state in scan.states if len(scan.states) > 1 else ():
-        matrices = [terms[state.argument] for terms in products if state.argument in terms]
-        if matrices and sum(matrix.shape[1] for matrix in matrices) == 4 * len(matrices[0]):
-            return True
-    return False
+def resembles_lstm(scan: Scan) -> bool:
+    """Whether a scan computes with several states. One that only holds an output does not count."""
+    readers = ({node.op for node in state.argument.consumers} for state in scan.states)
+    return sum(bool(found - _SELECTS) for found in readers) > 1
 
 
-def _find_cell(scan: Scan, forms: dict[Value, Affine]) -> _Cell:
+def _new_c(c: Expr, i: Expr, f: Expr, g: Expr) -> Expr:
+    return sigmoid(f) * c + sigmoid(i) * tanh(g)
+
+
+def _new_h(c: Expr, o: Expr) -> Expr:
+    return sigmoid(o) * tanh(c)
+
+
+def _find_cell(scan: Scan, ctx: Context) -> _Cell:
     for h, c in itertools.permutations(scan.states, 2):
         (mask, new_h), (c_mask, new_c) = _update(scan, h), _update(scan, c)
-        for gates in _gates(c.argument, new_c, new_h) if mask is c_mask else ():
-            parts = [forms[gate] for gate in gates if gate in forms]
-            if len(parts) != len(gates) or len({frozenset(part.terms) for part in parts}) > 1:
-                continue
-            inputs = [operand for operand in parts[0].terms if operand is not h.argument]
-            if len(parts[0].terms) != 2 or len(inputs) != 1 or inputs[0] not in scan.sequences:
-                continue
-            units = len(parts[0].terms[h.argument])
-            if all(part.width == units for part in parts):
-                return _Cell(inputs[0], h, c, new_h, new_c, side_by_side(parts), mask)
-    raise EditError("it is not one LSTM cell with sigmoid gates, tanh and a mask for whole steps")
+        output = ctx.formula(new_h, _new_h, c=new_c) if mask is c_mask else None
+        if not output or not (update := ctx.formula(new_c, _new_c, c=c.argument)):
+            continue
+        gates = [*filter(None, map(scan.linear, [*(update[name] for name in "ifg"), output["o"]]))]
+        if len(gates) != 4 or len({frozenset(gate.terms) for gate in gates}) > 1:
+            continue
+        inputs = [operand for operand in gates[0].terms if operand is not h.argument]
+        if len(gates[0].terms) != 2 or len(inputs) != 1 or inputs[0] not in scan.sequences:
+            continue
+        if all(gate.width == len(gate.terms[h.argument]) for gate in gates):
+            return _Cell(inputs[0], h, c, new_h, new_c, Linear.concat(gates), mask)
+    raise Declined("it is not one LSTM cell with sigmoid gates, tanh and a mask for whole steps")
 
 
 class BlockLstm:
-    """Raises EditError, before it adds any node, where the kernel cannot stand for the scan."""
+    """Declines, before it adds any node, where the kernel cannot stand for the scan."""
 
-    def __init__(self, scan: Scan, forms: dict[Value, Affine], ctx: Context) -> None:
-        if any(value.dtype is DType.FLOAT64 for value in forms):
-            raise EditError("that op does not take float64")
-        cell = _find_cell(scan, forms)
+    def __init__(self, scan: Scan, ctx: Context) -> None:
+        dtypes = {state.argument.dtype for state in scan.states}
+        ctx.require(DType.FLOAT64 not in dtypes, "that op does not take float64")
+        cell = _find_cell(scan, ctx)
         self._scan, self._cell, self._ctx, self._b = scan, cell, ctx, Builder(scan.loop)
         self._units = cell.gates.width // 4
-        if sum(matrix.size for matrix in cell.gates.terms.values()) > _MAX_WEIGHTS:
-            raise EditError(f"a loop is faster for more than {_MAX_WEIGHTS:,} weights")
+        size = sum(matrix.size for matrix in cell.gates.terms.values())
+        ctx.require(
+            size <= _MAX_WEIGHTS, f"a loop is faster for more than {_MAX_WEIGHTS:,} weights"
+        )
         kept = [*(state.result for state in scan.states), *(write.item for write in scan.writes)]
         self._outputs = {value: self._output(value) for value in kept}
         starts = [v for o in self._outputs.values() for v in (o.initial, o.fill) if v]
         self._rows = list(dict.fromkeys([cell.h.initial, cell.c.initial, *starts]))
-        if any((ctx.shape(v).dims or ())[1:] != (self._units,) for v in self._rows):
-            raise EditError(f"its initial states are not known to be {self._units} wide")
+        fits = all((ctx.shape(v).dims or ())[1:] == (self._units,) for v in self._rows)
+        ctx.require(fits, f"its initial states are not known to be {self._units} wide")
 
     def _output(self, value: Value) -> _StepOutput:
         scan, cell = self._scan, self._cell
@@ -96,7 +102,7 @@ class BlockLstm:
                     return _StepOutput(new, initial=state.initial)
             if old in scan.invariants:
                 return _StepOutput(new, fill=scan.invariants[old])
-        raise EditError("its steps compute more than that op returns")
+        raise Declined("its steps compute more than that op returns")
 
     def run(self) -> list[Value]:
         """The final states and lists."""
@@ -146,9 +152,7 @@ class BlockLstm:
             if not length or (self._ctx.shape(sequence).dims or [None])[0] != length:
                 fitted[sequence] = b.Slice(sequence, [0, 0, 0], [self._count, -1, -1])
         axes = dict.fromkeys(sequences, 1) | dict.fromkeys(self._rows, 0)
-        needed = ancestors(value.node for value in axes)
-        shapes = SymbolicShapes((node for node in b.graph.sorted() if node in needed), self._ctx)
-        sizes = {tuple(shapes.dims(v)[axis : axis + 1]) or v: (v, axis) for v, axis in axes.items()}
+        sizes = {(self._ctx.dims(v) or ())[a : a + 1] or v: (v, a) for v, a in axes.items()}
         vectors = [b.Slice(b.Shape(value), [axis], [1]) for value, axis in sizes.values()]
         batch = b.Reshape(functools.reduce(b.BroadcastArgs, vectors), np.zeros(0, np.int32))
         if len(sizes) > 1:
@@ -203,10 +207,10 @@ def _last_step(b: Builder, steps: Value) -> Value:
 
 def _selection(scan: Scan, value: Value) -> tuple[Value | None, Value, Value]:
     """The parts of `where(mask, new, old)`, for a mask that is a sequence of single columns."""
-    if value.node.op in ("Select", "SelectV2"):
+    if value.node.op in _SELECTS:
         mask, new, old = map(scan.origin, value.node.inputs)
         match mask.node:
-            case Node("Tile", [column, times]) if times.constant and times.constant.numpy()[0] == 1:
+            case Node("Tile", [column, times]) if (times.literal or ())[:1] == (1,):
                 mask = scan.origin(column)
         if mask in scan.sequences and (scan.dims(mask) or ())[1:] == (1,):
             return mask, new, old
@@ -217,29 +221,3 @@ def _update(scan: Scan, state: State) -> tuple[Value | None, Value]:
     """The mask on a state, if any, and the value that it takes in an unmasked step."""
     mask, new, old = _selection(scan, state.result)
     return (mask, new) if old is state.argument else (None, state.result)
-
-
-def _gates(c: Value, new_c: Value, new_h: Value) -> Iterator[list[Value]]:
-    """What goes into i, f, g and o, if `new_c = f * c + i * g` and `new_h = o * tanh(new_c)`."""
-    for o, activated in _operands(new_h, "Mul"):
-        if _input_of(activated, "Tanh") is not new_c:
-            continue
-        for kept, added in _operands(new_c, *ops.ADDS):
-            pairs = itertools.product(_operands(kept, "Mul"), _operands(added, "Mul"))
-            for (f, old), (i, g) in pairs:
-                wanted = [(i, "Sigmoid"), (f, "Sigmoid"), (g, "Tanh"), (o, "Sigmoid")]
-                gates = [x for gate, op in wanted if (x := _input_of(gate, op))]
-                if old is c and len(gates) == len(wanted):
-                    yield gates
-
-
-def _operands(value: Value, *ops: str) -> list[tuple[Value, Value]]:
-    """The operands of a commutative op, in both orders."""
-    if value.node.op not in ops:
-        return []
-    x, y = (operand.source for operand in value.node.inputs)
-    return [(x, y), (y, x)]
-
-
-def _input_of(value: Value, op: str) -> Value | None:
-    return value.node.inputs[0].source if value.node.op == op else None

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
-
-from graphrewrite import Builder, Context, Node, Value, ops, rule
+from graphrewrite import Builder, Context, Node, ops, rule
+from graphrewrite.formulas import Expr
 
 
 @rule("Split", guarantee="inference")
@@ -19,18 +18,12 @@ def activate_before_split(split: Node, ctx: Context) -> None:
 @rule(*ops.ADDS, guarantee="inference")
 def interpolate_in_three_kernels(node: Node, ctx: Context) -> None:
     """`z * h + (1 - z) * n` is `n + z * (h - n)`. A bounded `n` keeps the rounding error small."""
-    if not all(term.node.op == "Mul" and term.is_exclusive for term in node.inputs):
-        return
-    for kept, added in itertools.permutations(term.node.inputs for term in node.inputs):
-        for (z, h), (rest, n) in itertools.product(*map(itertools.permutations, (kept, added))):
-            if n.node.op == "Tanh" and _is_one_minus(rest, z):
-                b = Builder(node)
-                node.graph.replace(node, b.AddV2(n, b.Mul(z, b.Sub(h, n))))
-                return
+    if all(term.node.op == "Mul" for term in node.inputs):
+        found = ctx.formula(node.outputs[0], _interpolation)
+        if found and found.is_exclusive and found["n"].node.op == "Tanh":
+            b, z, h, n = Builder(node), found["z"], found["h"], found["n"]
+            node.graph.replace(node, b.AddV2(n, b.Mul(z, b.Sub(h, n))))
 
 
-def _is_one_minus(value: Value, z: Value) -> bool:
-    match value.node:
-        case Node("Sub", [Value(constant=one), same]) if one and not one.shape:
-            return same is z and bool(one.numpy() == 1)
-    return False
+def _interpolation(z: Expr, h: Expr, n: Expr) -> Expr:
+    return z * h + (1 - z) * n

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from graphrewrite import Builder, Context, DType, EditError, Function, Node, Value, ops
+import numpy as np
+
+from graphrewrite import Builder, Call, CallKind, Context, Declined, DType, Linear, Node, Value, ops
+
+PRODUCTS = ops.MATMULS | {"Einsum", "Conv2D"}
 
 
 @dataclass(frozen=True)
@@ -16,7 +21,6 @@ class State:
     initial: Value
     argument: Value
     result: Value
-    final: Value
 
 
 @dataclass(frozen=True)
@@ -24,37 +28,41 @@ class Write:
     """A TensorList into which each step puts an item, and which no step reads."""
 
     initial: Value
+    argument: Value
     item: Value
     keeps_all: bool  # Otherwise each step overwrites element 0.
-    final: Value
 
 
 class Scan:
-    """The role of each variable of a loop. Raises EditError, with the reason, for another loop."""
+    """The role of each variable of a loop. Declines a loop that is no scan."""
 
-    def __init__(self, loop: Node, condition: Function, body: Function, ctx: Context) -> None:
-        if ctx.has_effects(loop):
-            raise EditError("it reads variables or has other effects; freeze the variables first")
+    def __init__(self, loop: Node, ctx: Context) -> None:
+        condition, body = Call(loop, CallKind.WHILE).functions
+        ctx.require(
+            not ctx.has_effects(loop),
+            "it reads variables or has other effects; freeze the variables first",
+        )
         self.loop, self.condition, self.body, self._ctx = loop, condition, body, ctx
         self.counters: dict[Value, None] = {}
         self.invariants: dict[Value, Value] = {}  # From the body's argument to the loop's operand.
         self.states: list[State] = []
         self.writes: list[Write] = []
+        self.linear = functools.cache(self._linear)
 
         results = [result.source for result in body.results]
-        variables = list(zip(loop.inputs, body.arguments, results, loop.outputs, strict=True))
-        for initial, argument, result, _ in variables:
+        variables = list(zip(loop.inputs, body.arguments, results, strict=True))
+        for initial, argument, result in variables:
             if result is argument:
                 self.invariants[argument] = initial
-            elif _is_int(initial, 0) and _adds_one(result, argument):
+            elif _is_zero(initial) and _adds_one(result, argument):
                 self.counters[argument] = None
-        for initial, argument, result, final in variables:
+        for initial, argument, result in variables:
             if argument in self.invariants or argument in self.counters:
                 continue
-            if write := self._write(initial, argument, result, final):
+            if write := self._write(initial, argument, result):
                 self.writes.append(write)
             else:
-                self.states.append(State(initial, argument, self.origin(result), final))
+                self.states.append(State(initial, argument, self.origin(result)))
 
         self.sequences = dict(self._reads())  # From the element in the body to the whole tensor.
         self._limits = self._read_limits()
@@ -68,6 +76,12 @@ class Scan:
         limits = [b.constant(v.constant) if v.constant else v for v in self._limits]
         count: Value = b.Maximum(functools.reduce(b.Minimum, limits), 0)
         return count
+
+    def outputs(self, finals: Sequence[Value]) -> list[Value]:
+        """What stands for each output of the loop, given the final states and lists."""
+        carried = [state.argument for state in self.states] + [w.argument for w in self.writes]
+        new = self.invariants | dict(zip(carried, finals, strict=True))
+        return [new.get(x) or self.step_count(Builder(self.loop)) for x in self.body.arguments]
 
     def dims(self, value: Value) -> tuple[int | None, ...] | None:
         """The dimensions of a value of the body."""
@@ -83,7 +97,7 @@ class Scan:
         """
         while True:
             match (value := value.source).node:
-                case Node("Tile", [x, times]) if _is_all_ones(times):
+                case Node("Tile", [x, times]) if times.is_filled_with(1):
                     value = x
                 case Node("Mul", [x, y]) if self._is_ones_like(y.source, x.source):
                     value = x
@@ -91,21 +105,47 @@ class Scan:
                     return value
 
     def _is_ones_like(self, ones: Value, x: Value) -> bool:
+        if not ones.is_filled_with(1):
+            return False
         match ones.node:
-            case Node("OnesLike", [like]):
+            case Node("OnesLike", [like]) | Node("Fill", [Value(Node("Shape", [like])), _]):
                 return like.source is x
-            case Node("Fill", [Value(Node("Shape", [like])), element]):
-                return like.source is x and _is_all_ones(element)
-        return _is_all_ones(ones) and ones.shape.dims == self._ctx.shape(x).dims
+        return ones.constant is not None and ones.shape.dims == self.dims(x)
 
-    def _write(self, initial: Value, argument: Value, result: Value, final: Value) -> Write | None:
+    def _linear(self, value: Value) -> Linear | None:
+        """A matrix of the body as a form whose operands are matrices, and not concatenations."""
+        form = self._ctx.linear(value) if self._ctx.shape(value).rank == 2 else None
+        if form is None:
+            return None
+        multiplied = {node.inputs[0].source for node in form.nodes if node.op == "MatMul"}
+        total = Linear({}, form.bias, form.nodes)
+        for x, matrix in form.terms.items():
+            if x.source not in multiplied and (self.dims(x) or ())[1:] != (len(matrix),):
+                return None
+            start = 0
+            for part, width in self._concatenated(self.origin(x), len(matrix)):
+                total += Linear({part: matrix[start : start + width]}, np.zeros_like(form.bias))
+                start += width
+        return total
+
+    def _concatenated(self, x: Value, width: int) -> list[tuple[Value, int]]:
+        """The parts that stand side by side in `x`, with their widths."""
+        match x.node:
+            case Node("ConcatV2", [*inputs, axis]) if axis.literal in (1, -1):
+                parts = [self.origin(value) for value in inputs]
+                widths = [(self.dims(part) or [0])[-1] or 0 for part in parts]
+                if all(widths) and sum(widths) == width:
+                    return list(zip(parts, widths, strict=True))
+        return [(x, width)]
+
+    def _write(self, initial: Value, argument: Value, result: Value) -> Write | None:
         match result.node:
             case Node("TensorListSetItem", [target, index, item], attrs=attrs):
                 is_private = target is argument and argument.use_count == result.use_count == 1
                 keeps_all = index.source in self.counters
                 may_grow = attrs.get("resize_if_index_out_of_bounds")
-                if is_private and not may_grow and (keeps_all or _is_int(index, 0)):
-                    return Write(initial, self.origin(item), keeps_all, final)
+                if is_private and not may_grow and (keeps_all or _is_zero(index)):
+                    return Write(initial, argument, self.origin(item), keeps_all)
         return None
 
     def _reads(self) -> Iterator[tuple[Value, Value]]:
@@ -128,26 +168,18 @@ class Scan:
                 case Node("Less", [i, bound]) if in_body.get(i.source) in self.counters:
                     limit = self.invariants.get(in_body.get(bound.source, bound), bound)
                     is_outside = limit.constant or limit.node.graph is self.loop.graph
-                    if not is_outside or self._ctx.shape(limit).rank != 0:
-                        raise EditError("the bound on its counter is not a fixed scalar")
+                    is_fixed = bool(is_outside) and self._ctx.shape(limit).rank == 0
+                    self._ctx.require(is_fixed, "the bound on its counter is not a fixed scalar")
                     limits[limit] = None
                 case _:
-                    raise EditError("its condition tests more than a counter that starts at 0")
+                    raise Declined("its condition tests more than a counter that starts at 0")
         return list(limits)
 
 
-def _is_int(value: Value, number: int) -> bool:
-    tensor = value.constant
-    is_scalar = tensor is not None and tensor.dtype is DType.INT32 and not tensor.shape
-    return is_scalar and tensor is not None and int(tensor.numpy()) == number
-
-
-def _is_all_ones(value: Value) -> bool:
-    return value.constant is not None and bool((value.constant.numpy() == 1).all())
+def _is_zero(value: Value) -> bool:
+    return value.dtype is DType.INT32 and value.literal == 0
 
 
 def _adds_one(result: Value, argument: Value) -> bool:
-    if result.node.op not in ops.ADDS:
-        return False
-    x, y = result.node.inputs
-    return (x.source is argument and _is_int(y, 1)) or (y.source is argument and _is_int(x, 1))
+    orders = itertools.permutations(result.node.inputs) if result.node.op in ops.ADDS else ()
+    return any(x.source is argument and y.literal == 1 for x, y in orders)

@@ -9,27 +9,24 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from graphrewrite import Builder, Call, Context, EditError, Node, Rules, Shape, Value
-from graphrewrite.ir.types.attr_names import LOWERED
-from graphrewrite.ir.types.tensors import Array
-from graphrewrite.passes.fusion._rnns.affine import Affine, side_by_side
+from graphrewrite import Builder, Call, Context, Function, Linear, Node, Rules, Shape, Value, ops
 from graphrewrite.passes.fusion._rnns.gates import (
     activate_before_split,
     interpolate_in_three_kernels,
 )
-from graphrewrite.passes.fusion._rnns.scans import Scan
+from graphrewrite.passes.fusion._rnns.scans import PRODUCTS, Scan
 
 _MAX_STEPS_PER_ROUND = 10
 _MAX_NODES_PER_ROUND = 300
 
 
 @dataclass(eq=False)
-class _AffineGroup:
-    """Affine values with the same operands. They are computed side by side, and then split."""
+class _Group:
+    """Linear values with the same operands. They are computed side by side, and then split."""
 
     values: list[Value]
     widths: list[int]
-    form: Affine
+    form: Linear
     projections: list[Value] = field(default_factory=list)  # Its terms that precede the loop.
     bias: Value | None = None  # Unless a projection includes it.
 
@@ -37,38 +34,53 @@ class _AffineGroup:
 class UnrolledLoop:
     """Adds the nodes that precede the loop. `run` adds the loop."""
 
-    def __init__(self, scan: Scan, forms: dict[Value, Affine], ctx: Context) -> None:
-        self.scan, self._ctx = scan, ctx
-        needed = _needed_values(scan, forms)
+    def __init__(self, scan: Scan, ctx: Context, *, is_on_cpu: bool) -> None:
+        self.scan, self._ctx, self._is_on_cpu = scan, ctx, is_on_cpu
+        needed = _needed_values(scan)
         self._values = [v for node in scan.body.sorted() for v in node.outputs if v in needed]
-        self._groups = _grouped([value for value in self._values if value in forms], forms)
+        self._groups = _grouped({v: form for v in self._values if (form := scan.linear(v))})
         groups = list(dict.fromkeys(self._groups.values()))
-        _check_gain(scan, groups, forms)
+        _check_gain(scan, [group.form for group in groups], ctx)
 
         b = Builder(scan.loop)
         self.count = scan.step_count(b)
         self._invariants = {old: new for old, new in scan.invariants.items() if old in needed}
         self._reads = {old: new for old, new in scan.sequences.items() if old in needed}
         # Each operand that the loop still multiplies has one matrix, for all the groups.
-        self._readers: dict[Value, list[_AffineGroup]] = defaultdict(list)
+        self._readers: dict[Value, list[_Group]] = defaultdict(list)
         for group in groups:
-            bias = group.form.bias if group.form.bias.any() else None
+            bias = group.form.bias
             for operand, matrix in group.form.terms.items():
                 if operand in scan.sequences:
-                    group.projections.append(_project(b, scan.sequences[operand], matrix, bias))
-                    bias = None
+                    projection = Linear({scan.sequences[operand]: matrix}, bias)
+                    group.projections.append(_project(b, projection))
+                    bias = np.zeros_like(bias)
                 else:
                     self._readers[operand].append(group)
-            group.bias = None if bias is None else b.constant(bias, name="bias")
+            group.bias = b.constant(bias, name="bias") if bias.any() else None
         self._sequences = [*self._reads.values(), *(p for g in groups for p in g.projections)]
         self._matrices = {
             operand: b.constant(np.hstack([g.form.terms[operand] for g in readers]), name="kernel")
             for operand, readers in self._readers.items()
         }
-        self._shapes = [ctx.shape(state.final) for state in scan.states]
+        self._shapes = [ctx.shape(state.argument) for state in scan.states]
 
-    def run(self, b: Builder, *, lowered: bool) -> Sequence[Value]:
-        """The final states and lists. If `lowered`, TensorFlow makes a TF1 loop of it."""
+    def run(self) -> Sequence[Value]:
+        """The final states and lists."""
+        loop, body = self.scan.loop, self.scan.body
+        # That executor takes no Switch or Merge, which an inner If or While may become.
+        if not self._is_on_cpu or any(map(Call.of, body)) or body.has_v1_control_flow:
+            return self._loops(Builder(loop), lowered=bool(loop.attrs.get(ops.LOWERED)))
+
+        def run(b: Builder) -> Sequence[Value]:
+            assert isinstance(b.graph, Function)
+            b.graph.attrs["_noinline"] = True
+            return self._loops(b, lowered=False)
+
+        return Builder(loop).call(run, name="rnn", executor_type="SINGLE_THREADED_EXECUTOR")
+
+    def _loops(self, b: Builder, *, lowered: bool) -> Sequence[Value]:
+        """If `lowered`, TensorFlow makes TF1 loops of them."""
         scan = self.scan
         variables = [
             b.constant(np.int32(0)),
@@ -100,7 +112,7 @@ class UnrolledLoop:
             name="rnn",
             output_shapes=shapes,
             parallel_iterations=self.scan.loop.attrs["parallel_iterations"],
-            **({LOWERED: True} if lowered else {}),
+            **({ops.LOWERED: True} if lowered else {}),
         )
         call = Call.of(finals[0].node)
         assert call is not None
@@ -132,7 +144,7 @@ class UnrolledLoop:
         """Adds one step, and the counterpart of each value of the old body to `values`."""
 
         @functools.cache
-        def products(operand: Value) -> dict[_AffineGroup, Value]:
+        def products(operand: Value) -> dict[_Group, Value]:
             readers = self._readers[operand]
             product = b.MatMul(values[operand], self._matrices[operand])
             parts = _split(b, product, [group.form.width for group in readers])
@@ -156,10 +168,13 @@ class UnrolledLoop:
         inputs = {value: values[self.scan.origin(value)] for value in node.inputs}
         # Nothing in the body has effects, so its control edges order nothing that can be seen.
         controls = dict.fromkeys(node.control_inputs, ())
-        return b.graph.copy([node], values=inputs, controls=controls)[node]
+        copy = b.graph.copy([node], values=inputs, controls=controls)[node]
+        if self._is_on_cpu:  # The single-threaded executor cannot send to another CPU device.
+            copy.device = ""
+        return copy
 
 
-def _needed_values(scan: Scan, forms: dict[Value, Affine]) -> set[Value]:
+def _needed_values(scan: Scan) -> set[Value]:
     """What a step must have, given that products with the sequences precede the loop."""
     pending = [*(state.result for state in scan.states), *(write.item for write in scan.writes)]
     needed = set()
@@ -167,44 +182,42 @@ def _needed_values(scan: Scan, forms: dict[Value, Affine]) -> set[Value]:
         if (value := pending.pop()) in needed:
             continue
         needed.add(value)
-        if value in forms:
-            pending += [operand for operand in forms[value].terms if operand not in scan.sequences]
+        if form := scan.linear(value):
+            pending += [operand for operand in form.terms if operand not in scan.sequences]
         elif value not in scan.sequences:
             pending += map(scan.origin, value.node.inputs)
     return needed
 
 
-def _grouped(values: list[Value], forms: dict[Value, Affine]) -> dict[Value, _AffineGroup]:
+def _grouped(forms: dict[Value, Linear]) -> dict[Value, _Group]:
     by_operands: dict[frozenset[Value], list[Value]] = defaultdict(list)
-    for value in values:
-        by_operands[frozenset(forms[value].terms)].append(value)
-    groups: dict[Value, _AffineGroup] = {}
+    for value, form in forms.items():
+        by_operands[frozenset(form.terms)].append(value)
+    groups: dict[Value, _Group] = {}
     for members in by_operands.values():
         parts = [forms[value] for value in members]
-        group = _AffineGroup(members, [part.width for part in parts], side_by_side(parts))
+        group = _Group(members, [part.width for part in parts], Linear.concat(parts))
         groups |= dict.fromkeys(members, group)
     return groups
 
 
-def _check_gain(scan: Scan, groups: list[_AffineGroup], forms: dict[Value, Affine]) -> None:
-    if not any(operand in scan.sequences for group in groups for operand in group.form.terms):
-        raise EditError("it multiplies no input by constant float32 or float64 weights")
-    old = [form for value, form in forms.items() if value.node.op == "MatMul"]
-    if _weight_count([group.form for group in groups]) > _weight_count(old):
-        raise EditError("it uses one product in several sums, each of which would repeat it")
+def _check_gain(scan: Scan, forms: list[Linear], ctx: Context) -> None:
+    ctx.require(
+        any(operand in scan.sequences for form in forms for operand in form.terms),
+        "it multiplies no input by constant float32 or float64 weights",
+    )
+    products = {node for form in forms for node in form.nodes if node.op in PRODUCTS}
+    old = sum(ctx.shape(node.inputs[1]).size or 0 for node in products)
+    ctx.require(
+        sum(matrix.size for form in forms for matrix in form.terms.values()) <= old,
+        "it uses one product in several sums, each of which would repeat it",
+    )
 
 
-def _weight_count(forms: list[Affine]) -> int:
-    return sum(matrix.size for form in forms for matrix in form.terms.values())
-
-
-def _project(b: Builder, sequence: Value, matrix: Array, bias: Array | None) -> Value:
-    """`sequence @ matrix + bias` for all steps in one product."""
-    rows = b.MatMul(b.Reshape(sequence, [-1, len(matrix)]), b.constant(matrix, name="kernel"))
-    if bias is not None:
-        rows = b.BiasAdd(rows, b.constant(bias, name="bias"))
-    steps_and_batch = b.Slice(b.Shape(sequence), [0], [2])
-    projected: Value = b.Reshape(rows, b.ConcatV2([steps_and_batch, [matrix.shape[1]]], 0))
+def _project(b: Builder, form: Linear) -> Value:
+    """A form of one sequence, for all steps in one product."""
+    steps_and_batch = b.Slice(b.Shape(*form.terms), [0], [2])
+    projected: Value = b.Reshape(b.linear(form), b.ConcatV2([steps_and_batch, [form.width]], 0))
     return projected
 
 
