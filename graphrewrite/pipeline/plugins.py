@@ -19,7 +19,7 @@ from graphrewrite.errors import UsageError
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.pipeline.base import GraphPass, Guarantee, ModelPass, Preset, Step
 from graphrewrite.pipeline.context import Context
-from graphrewrite.pipeline.rules import Rule, Rules
+from graphrewrite.pipeline.rules import AnyRule, Rules
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -99,17 +99,17 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _is_defined_in(module: ModuleType, item: object) -> bool:
-    home = getattr(item.function if isinstance(item, Rule) else item, "__module__", "")
+    home = getattr(item.function if isinstance(item, AnyRule) else item, "__module__", "")
     return f"{home}.".startswith(f"{module.__name__}.")
 
 
 def _is_runnable(item: object) -> bool:
     is_pass = isinstance(item, type) and issubclass(item, GraphPass | ModelPass | Preset)
-    return isinstance(item, Rule) or (is_pass and not inspect.isabstract(item))
+    return isinstance(item, AnyRule) or (is_pass and not inspect.isabstract(item))
 
 
-def _as_step(item: Rule | type[Step]) -> type[Step]:
-    step = _pass_of_rule(item) if isinstance(item, Rule) else item
+def _as_step(item: AnyRule | type[Step]) -> type[Step]:
+    step = _pass_of_rule(item) if isinstance(item, AnyRule) else item
     if not step.name.isidentifier():
         raise UsageError(f"'{step.name}' cannot be written in a pipeline; name it in snake_case")
     if step.guarantee not in get_args(Guarantee):
@@ -129,7 +129,7 @@ def _has_options(step: type[Step]) -> bool:
     )
 
 
-def _pass_of_rule(rule: Rule) -> type[Step]:
+def _pass_of_rule(rule: AnyRule) -> type[Step]:
     class RulePass(GraphPass):
         name = rule.name
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import get_args
+from typing import TypeAlias, get_args
 
 from graphrewrite.errors import PassError, UsageError
 from graphrewrite.ir.core.graph import Graph
@@ -45,6 +45,9 @@ class Rule:
         return self.name
 
 
+AnyRule: TypeAlias = Rule | SiblingRule
+
+
 def rule(*ops: str, guarantee: Guarantee = "exact") -> Callable[[RuleFunction], Rule]:
     """Makes a function a rule for the nodes of some ops; without any, for all nodes.
 
@@ -61,11 +64,11 @@ class Rules(GraphPass):
     Its guarantee is the weakest of its rules'.
     """
 
-    rules: Sequence[Rule | SiblingRule]
+    rules: Sequence[AnyRule]
 
     def __post_init__(self) -> None:
         for given in self.rules:
-            if not isinstance(given, Rule | SiblingRule):
+            if not isinstance(given, AnyRule):
                 raise UsageError(f"{given!r} is not a rule. Decorate it with @rule(...).")
         guarantees = [self.guarantee, *(rule.guarantee for rule in self.rules)]
         object.__setattr__(self, "guarantee", max(guarantees, key=get_args(Guarantee).index))

@@ -21,7 +21,7 @@ Merge: TypeAlias = Callable[[Sequence[Node], Context], Sequence[Value]]
 class SiblingRule:
     """A function that computes several nodes as one, and the key that finds them."""
 
-    merge: Merge
+    function: Merge
     key: Key
     ops: frozenset[str]
     guarantee: Guarantee
@@ -29,7 +29,7 @@ class SiblingRule:
     @property
     def name(self) -> str:
         """The name of the function."""
-        return getattr(self.merge, "__name__", repr(self.merge))
+        return getattr(self.function, "__name__", repr(self.function))
 
     def __repr__(self) -> str:
         return self.name
@@ -50,7 +50,7 @@ class SiblingRule:
                     for node in group:
                         del apart[node]
                     with recording(graph.model) as changes, ctx.attempt(group[0]):
-                        graph.forward(dict(zip(group, self.merge(group, ctx), strict=True)))
+                        graph.forward(dict(zip(group, self.function(group, ctx), strict=True)))
                     yield from [self.name] if changes else []
         for node in apart:
             ctx.skip(node, "it does not always run with the nodes that are like it, or needs one")

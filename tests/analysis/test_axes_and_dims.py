@@ -92,6 +92,7 @@ STEPS = [
     lambda d, x: tf.broadcast_to(tf.reduce_sum(x, d.axis(x), keepdims=True), tf.shape(x)),
     lambda d, x: tf.fill(tf.gather(tf.shape(x), d.axes(x)), 2.0),
     lambda d, x: tf.cast(tf.range(tf.reduce_prod(tf.shape(x)[:2])), tf.float32),
+    lambda d, x: tf.fill(tf.shape(x) + d.ids(x.shape.rank), 1.0),
     lambda d, x: tf.gather(x, d.ids(2, 3), axis=d.axis(x)),
     lambda d, x: tf.gather(x, tf.argsort(x[..., :2]), batch_dims=x.shape.rank - 1),
     lambda d, x: tf.gather(d.floats(2, 3), tf.cast(x > 0, tf.int32)),

@@ -13,7 +13,7 @@ import graphrewrite as gr
 from graphrewrite.passes.registry import PassTable
 from graphrewrite.testing import assert_pass_contract
 from tests.support import graphs
-from tests.support.loaders import LOADERS, run_saved_model
+from tests.support.loaders import LOADERS, assert_same_results, run_saved_model
 from tests.support.views import chain
 
 ROOT = Path(__file__).parents[2]
@@ -59,6 +59,27 @@ def test_the_fusion_in_the_guide_works_on_an_export(project):
     fusion = gr.Rules([runpy.run_path("fusion.py")["fold_batch_norm"]])
     model = assert_pass_contract(source, ["freeze_variables,inline_functions", fusion])
     assert not graphs.nodes_of(model, "FusedBatchNormV3")
+
+
+def test_the_merging_rule_in_the_guide_finds_every_spelling(project, cli):
+    w = [
+        tf.Variable(np.random.default_rng(n).normal(size=(3, 4)), dtype="float32") for n in range(3)
+    ]
+
+    def towers(x):
+        image = tf.nn.conv2d(x, w[2][None, None], 1, "SAME")
+        layers = [x @ w[0] + 1, 2 * tf.einsum("bhwc,cd->bhwd", x, w[1]), image]
+        return {"y": tf.concat([tf.nn.relu(layer) for layer in layers], -1)}
+
+    source = graphs.export(
+        project / "model", towers, tf.TensorSpec([None, None, 2, 3], name="x"), w=w
+    )
+    passes = "--passes=freeze_variables,inline_functions,fold_constants,merge_towers"
+    assert cli("rewrite", "model", "out", "--plugin=towers.py", passes)[0] == 0
+
+    assert len(graphs.nodes_of(gr.load("out"), "MatMul", "Einsum", "Conv2D", "BatchMatMulV2")) == 1
+    calls = [("serving_default", {"x": np.ones((size, 3, 2, 3))}) for size in (1, 2)]
+    assert_same_results(source, project / "out", calls, rtol=1e-5, atol=1e-5)
 
 
 def test_the_edit_of_weights_in_the_guide_reaches_every_loader(project, cli):

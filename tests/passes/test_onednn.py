@@ -56,6 +56,8 @@ def layers(x):
         "conv3d": nn.relu(norm(nn.conv3d(volume, weights(1, 2, 2, 4, 4), [1] * 5, "SAME"))),
         "dense": tf.tanh(norm(tf.matmul(rows, weights(4, 4), transpose_b=True)) + rows),
         "dense_gelu": nn.gelu(norm(tf.tensordot(x, weights(4, 4), 1))),
+        "mask_beyond_scores": tf.einsum("bhqd,bhkd->bhqk", x[:, :, :1], x) / 2
+        + x[:, None, :, :, 0],
         "steep_leaky_relu": tf.maximum(x, v1.Variable(2.5) * x),
         "instance_norm": nn.batch_normalization(
             x, *nn.moments(x, [1, 2], keepdims=True), weights(4), weights(4), 1e-2

@@ -207,6 +207,10 @@ class Dims:
                 return x[positions.astype(int)]
             case "Mul", [x, y]:
                 return x * y
+            case "Add" | "AddV2" | "Sub", [x, y] if not any(y.flat):
+                return np.broadcast_arrays(x, y)[0]
+            case "Add" | "AddV2", [x, y] if not any(x.flat):
+                return np.broadcast_arrays(x, y)[1]
             case "Prod", [x, axes] if x.ndim == axes.size == 1:
                 return [product(x)]
             case "FloorDiv", [x, y] if x.size == y.size == 1 and isinstance(y.item(), int):

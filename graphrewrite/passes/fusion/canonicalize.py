@@ -38,7 +38,8 @@ class Canonicalize(GraphPass):
     the second operand, `x / Sqrt(y)` becomes `x * Rsqrt(y)`, and a Sum over its count a Mean. A
     slice that only adds an axis becomes an ExpandDims. A chain of Reshape, Squeeze and ExpandDims
     becomes one node or none, or the `keep_dims` of a reduction. A chain of Transposes becomes one,
-    and a matrix product takes over the swap of an operand's last two axes.
+    and a matrix product takes over the swap of an operand's last two axes, and reads a stack of
+    one constant matrix as that matrix.
     """
 
     guarantee: ClassVar[Guarantee] = "inference"
@@ -46,7 +47,7 @@ class Canonicalize(GraphPass):
     def run(self, graph: Graph, ctx: Context) -> None:
         arithmetic = [_use_synonym, _put_constant_last, _multiply_by_rsqrt, _sum_as_mean]
         layout = [_slice_as_expand_dims, _join_reshapes, _join_transposes, _absorb_transpose]
-        Rules([*arithmetic, *layout]).run(graph, ctx)
+        Rules([*arithmetic, *layout, _unstack_weights]).run(graph, ctx)
 
 
 def _is_float(node: Node) -> bool:
@@ -164,6 +165,21 @@ def _absorb_transpose(node: Node, ctx: Context) -> None:
                 attrs = {**node.attrs, flag: not node.attrs[flag]}
                 node.graph.replace(node, getattr(b, node.op)(*inputs, **attrs))
                 return
+
+
+@rule("BatchMatMulV2")
+def _unstack_weights(node: Node, ctx: Context) -> None:
+    """A stack of one constant matrix is that matrix, which the product broadcasts."""
+    match node.inputs:
+        case [x, Value(Node("Pack" | "ExpandDims" | "Reshape", [matrix, *_]) as stack) as weights]:
+            dims, tensor = ctx.shape(weights).dims or (), matrix.constant
+            is_one = (
+                tensor
+                and len(tensor.shape) == 2
+                and dims[::-1] == (*tensor.shape[::-1], *[1] * (len(dims) - 2))
+            )
+            if is_one and len(dims) <= (ctx.shape(x).rank or 0) and not stack.can_be_fed:
+                node.graph.replace(node, Builder(node).BatchMatMulV2(x, matrix, **node.attrs))
 
 
 def _order(value: Value) -> list[int]:

@@ -33,7 +33,8 @@ from graphrewrite.passes.fusion._formulas import ALREADY_FASTEST, followers, is_
 _LARGE = 2**16
 _MAX_DISTANCE = 16
 _BETWEEN_REDUCTION_AND_ROOT = ops.ADDS | ops.PASS_THROUGH | ops.RESHAPES
-_BETWEEN_REDUCTION_AND_ROOT |= {"Div", "Maximum", "Mul", "RealDiv", "Relu", "StridedSlice", "Sub"}
+_BETWEEN_REDUCTION_AND_ROOT |= {"Div", "Maximum", "Mul", "RealDiv", "Relu", "Sub"}
+_BETWEEN_REDUCTION_AND_ROOT |= {"Pow", "Square", "StridedSlice"}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -70,9 +70,11 @@ def run(build, passes, shape=(None, None, 4), fed=(2, 3, 4)):
     model = gr.from_proto(graph_def, outputs=["y"])
     report = gr.run(model, passes)
     feed = {"x:0": np.random.default_rng(0).normal(1, 2, fed)}
-    expected, actual = (run_graph(g, "y:0", feed) for g in (graph_def, model.to_proto()))
+    # Grappler joins Reshapes, even where that changes the shape of an empty batch.
+    expected = run_graph(graph_def, "y:0", feed, grappler=False)
+    actual = run_graph(model.to_proto(), "y:0", feed)
     assert_same_values(expected, actual, rtol=1e-4, atol=1e-5)
-    assert not gr.run(model, passes).passes[0].changed
+    assert not gr.run(model, passes).changed
     return model, report.passes[0]
 
 
@@ -131,6 +133,54 @@ def test_a_scale_on_a_square_stays():
     assert not run(build, "fuse_attention")[1].changed
 
 
+def test_a_scale_on_a_layer_that_one_product_reads_twice_stays():
+    def build(x):
+        rows = tf.nn.bias_add(x[0] @ weights(4, 4), weights(4))
+        return tf.matmul(rows, rows, transpose_b=True) / 0.07
+
+    assert not run(build, "fuse_attention")[1].changed
+
+
+def packed_and_split(x):
+    parts = tf.split(tf.tensordot(x, weights(4, 18), 1) + weights(18), 3, -1)
+    return [
+        tf.transpose(tf.reshape(p, [*tf.unstack(tf.shape(p))[:2], 2, 3]), [0, 2, 1, 3])
+        for p in parts
+    ]
+
+
+def packed_and_indexed(x):
+    packed = tf.reshape(tf.tensordot(x, weights(4, 18), 1), [tf.shape(x)[0], -1, 3, 2, 3])
+    packed = tf.transpose(packed, [2, 0, 3, 1, 4])
+    return packed[0], packed[1], packed[2]
+
+
+def from_flat_rows(x):
+    rows, shape = tf.reshape(x, [-1, 4]), [tf.shape(x)[0], -1, 2, 3]
+    return [
+        tf.transpose(tf.reshape(rows @ (weights(4, 6) + n), shape), [0, 2, 1, 3]) for n in range(3)
+    ]
+
+
+def stacked_on_the_batch(x):
+    return [tf.concat(tf.split(tf.tensordot(x, weights(4, 6) + n, 1), 2, 2), 0) for n in range(3)]
+
+
+@pytest.mark.parametrize("batch", [0, 2])
+@pytest.mark.parametrize(
+    "heads", [packed_and_split, packed_and_indexed, from_flat_rows, stacked_on_the_batch]
+)
+def test_any_spelling_of_heads_ends_in_one_product_and_no_scale(heads, batch):
+    def build(x):
+        q, k, v = heads(x)
+        return tf.nn.softmax(0.3 * (q @ tf.linalg.matrix_transpose(k))) @ v
+
+    model, _ = run(build, "serve", fed=(batch, 3, 4))
+
+    floats = [node.op for node in model.graph if node.outputs[0].dtype is gr.DType.FLOAT32]
+    assert [floats.count(op) for op in ("MatMul", "Transpose", "Mul")] == [1, 1, 0]
+
+
 def dense(x):
     rows = tf.nn.bias_add(tf.reshape(x, [-1, 4]) @ weights(4, 4), weights(4))
     return tf.reshape(rows, tf.shape(x))
@@ -142,6 +192,8 @@ def dense(x):
         (lambda x: 0.5 * x * tf.math.erfc(-x * 0.5**0.5), True),
         (lambda x: x * ((tf.math.erf(x / 2**0.5) + 1) / 2), True),
         (lambda x: 0.5 * x * (1 + tf.tanh(x * 0.7978845608 * (1 + 0.044715 * x * x))), True),
+        (lambda x: x * tf.sigmoid(1.5957691 * x + 0.07135482 * x**3), True),
+        (lambda x: (x + x * tf.math.erf(x / 1.41421)) * 3, True),
         (lambda x: 0.5 * x * tf.math.erfc(-x * 0.7), False),
         (lambda x: 0.5 * x * (1 - tf.math.erf(x / 2**0.5)), False),
     ],
@@ -162,12 +214,35 @@ def with_mean_square(x):
     return x * scale + (-mean * scale + 0.5)
 
 
+def with_sums(x):
+    centered = x - tf.expand_dims(tf.reduce_sum(x, 2) / 4, -1)
+    deviation = (tf.reduce_sum(centered**2, 2) / 3 + 1e-3) ** 0.5
+    return weights(4) * centered / tf.reshape(deviation, [tf.shape(x)[0], tf.shape(x)[1], 1])
+
+
+def broadcast_wrongly(x):
+    """The mean lacks its axis, so it is subtracted from the wrong elements."""
+    centered = x[0, :1] - tf.reduce_mean(square := tf.tile(x[0, :1], [4, 1]), -1) + square
+    return centered / tf.sqrt(tf.reduce_mean(centered, -1, keepdims=True) ** 2 + 1)
+
+
 @pytest.mark.parametrize(
-    ("build", "is_layer_norm"),
-    [(with_moments, True), (with_mean_square, True), (lambda x: with_moments(x, 1), False)],
+    ("build", "found"),
+    [
+        (with_moments, "layer norms"),
+        (with_mean_square, "layer norms"),
+        (with_sums, "layer norms"),
+        (lambda x: x / tf.sqrt(tf.reduce_mean(x * x, -1, True) + 0.1) * weights(4), "RMS norms"),
+        (lambda x: with_moments(x, 1), "other axes"),
+        (lambda x: (with_moments(x) + 49152.0) - 49152.0, "to round"),
+        (lambda x: x / (tf.math.reduce_std(x, -1, True) + 0.1), "not part of"),
+        (broadcast_wrongly, "not the root of a variance"),
+    ],
 )
-def test_layer_norms(build, is_layer_norm):
-    assert run(build, "simplify_layer_norms")[1].changed == is_layer_norm
+def test_a_norm_is_rewritten_or_gets_a_reason(build, found):
+    _, report = run(build, "simplify_layer_norms")
+    assert report.changed == found.endswith("norms")
+    assert found in (report.counts if report.changed else report.skips[0].reason)
 
 
 def test_a_large_layer_norm():
