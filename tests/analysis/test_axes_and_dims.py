@@ -151,6 +151,11 @@ def values_for(message, model, x):
     return found
 
 
+def is_empty(convolution, arrays):
+    x, weights = (arrays[value] for value in convolution.inputs)
+    return not x.size or (convolution.attrs["padding"] == "VALID" and x.shape[1] < len(weights))
+
+
 def evaluate(size, arrays):
     known = [
         arrays[s.tensor].flat[s.index] if s.is_element else arrays[s.tensor].shape[s.index]
@@ -169,9 +174,9 @@ def test_dims_are_the_sizes_that_tensors_have(seed):
     for changes in ({}, dict.fromkeys(unknown[-1:], 1), dict.fromkeys(unknown[:1], 0)):
         shape = [changes.get(axis, size) for axis, size in enumerate(sizes)]
         arrays, meanings = values_for(message, model, np.ones(shape)), {}
-        # With oneDNN, an empty convolution returns the shape of its input.
+        # With oneDNN, a convolution whose result is empty returns the shape of its input.
         convolutions = model.graph.find("Conv2D", "DepthwiseConv2dNative")
-        empty = [n for n in convolutions if not arrays.get(n.outputs[0], np.ones(1)).size]
+        empty = [n for n in convolutions if n.inputs[0] in arrays and is_empty(n, arrays)]
         wrong = gr.ancestors(empty, lambda node: node.consumers)
         for value, array in arrays.items():
             if value.node in wrong or (value.node.op == "FusedBatchNormV3" and value.index):

@@ -71,7 +71,7 @@ def run(build, passes, shape=(None, None, 4), fed=(2, 3, 4)):
     report = gr.run(model, passes)
     feed = {"x:0": np.random.default_rng(0).normal(1, 2, fed)}
     # Grappler joins Reshapes, even where that changes the shape of an empty batch.
-    expected = run_graph(graph_def, "y:0", feed, grappler=False)
+    expected = run_graph(graph_def, "y:0", feed, grappler=0 not in fed)
     actual = run_graph(model.to_proto(), "y:0", feed)
     assert_same_values(expected, actual, rtol=1e-4, atol=1e-5)
     assert not gr.run(model, passes).changed
