@@ -59,7 +59,7 @@ class Colours(tf.Module):
     """Scores an image of pixels between -1 and 1 by its strongest colour."""
 
     def __init__(self):
-        noise = np.random.default_rng(0).normal(0, 1e-3, (64 * 64 * 3, 3))
+        noise = np.random.default_rng(0).normal(0, 1e-4, (64 * 64 * 3, 3))
         self.kernel = tf.Variable((np.tile(np.eye(3), (64 * 64, 1)) / 1024 + noise).astype("f"))
 
     @tf.function(input_signature=[tf.TensorSpec([None, 64, 64, 3], name="image")], autograph=False)

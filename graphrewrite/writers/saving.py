@@ -115,7 +115,7 @@ def check_destination(
             raise UsageError(f"{path} is a folder, and a {kind} is a file.")
         if not is_model and any(target.iterdir()):
             raise UsageError(f"{path} is a folder that is not a model, so it is not overwritten.")
-    elif target.exists() and not target.is_file():
+    elif target.exists() and not (target.is_file() or target.is_dir()):  # It may be new by now.
         raise UsageError(f"{path} is not a regular file, so it is not overwritten.")
 
 

@@ -54,7 +54,7 @@ EXAMPLE_OPTIONS = {
 # The passes that rewrite layers find them only once the weights are frozen and the calls inlined.
 FREEZING = ["freeze_variables", "inline_functions", "remove_identities", "fold_constants"]
 FUSIONS = ["simplify_gelus", "simplify_layer_norms", "fuse_attention", "fuse_rnns(device='CPU')"]
-FUSIONS += ["merge_shapes", "canonicalize"]
+FUSIONS += ["merge_shapes"]
 _SERVE_ON_CPU = "serve(device='CPU')"
 _SERVES = ("serve", _SERVE_ON_CPU)
 _FOR_EXPORTS = [*_SERVES, "portable", ",".join(FREEZING + FUSIONS)]
