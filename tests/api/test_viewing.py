@@ -70,7 +70,8 @@ def test_the_import_is_light_and_no_submodule_hides_a_function():
     script = """
 import importlib, pkgutil, sys, graphrewrite as gr
 assert not {"numpy", "google.protobuf", "fsspec"} & set(sys.modules)
-assert not {m.name for m in pkgutil.iter_modules(gr.__path__)} & set(gr.__all__) - {"formulas", "ops", "passes"}
+modules = {m.name for m in pkgutil.iter_modules(gr.__path__)}
+assert modules & set(gr.__all__) == {"formulas", "ops", "passes"}
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 
