@@ -13,6 +13,7 @@ from graphrewrite.ir.core.edits import change_op
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.types.attr_names import MUST_COMPILE, NO_INLINE
+from graphrewrite.transforms.control_edges import move_waiters
 from graphrewrite.transforms.inline_call import plain_call
 
 
@@ -61,7 +62,5 @@ def _hold_back_users(call: Node) -> None:
             added.append(graph.add("Identity", [output], name=name, control_inputs=[done]))
         for reader, slot in readers:
             reader.set_input(slot, added[-1].outputs[0])
-    for waiter in waiters:
-        waiter.add_control_inputs([done])
-        waiter.remove_control_inputs([call])
+    move_waiters(call, [done])
     change_op.join_contexts(added, like=call)

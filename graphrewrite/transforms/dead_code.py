@@ -11,13 +11,13 @@ from graphrewrite.ir.model import Model
 def remove_dead_code(model: Model) -> None:
     """Removes the nodes and functions that nothing needs, and leaves signatures as they are."""
     effects = Effects.of(model)
-    _remove_dead_nodes(model.graph, effects)
+    remove_dead_nodes(model.graph, effects)
     _remove_dead_functions(model)
-    if sum(_remove_dead_nodes(function, effects) for function in model.functions.values()):
+    if sum(remove_dead_nodes(function, effects) for function in model.functions.values()):
         _remove_dead_functions(model)
 
 
-def _remove_dead_nodes(graph: Graph, effects: Effects) -> int:
+def remove_dead_nodes(graph: Graph, effects: Effects) -> int:
     live = live_nodes(graph, effects)
     dead = [node for node in graph.nodes if node not in live]
     for node in dead:

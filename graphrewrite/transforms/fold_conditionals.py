@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable
 
 from graphrewrite.analysis.effects import Effects, loose_effects
+from graphrewrite.errors import Declined
 from graphrewrite.ir.core.calls import Call, CallKind, function_refs
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
@@ -50,18 +51,15 @@ def _fold(
     ctx: Context,
 ) -> None:
     node = call.node
-    index = _chosen_branch(call, selector)
-    if index is None:
-        return ctx.skip(node, "TensorFlow rejects its selector")
+    index = ctx.require(_chosen_branch(call, selector), "TensorFlow rejects its selector")
     branch = call.functions[index]
     if error := first_error(node):
-        return ctx.skip(node, error)
-    if GRADIENT_OP_TYPE in node.attrs:
-        return ctx.skip(node, "it has a custom gradient")
+        raise Declined(error)
+    ctx.require(GRADIENT_OP_TYPE not in node.attrs, "it has a custom gradient")
     if loose_effects(branch, effects):
-        return ctx.skip(node, "its branch has an effect that nothing waits for, which a call drops")
+        raise Declined("its branch has an effect that nothing waits for, which a call drops")
     if branch in overriding_devices and not node.attrs.get(LOWERED):
-        return ctx.skip(node, "it overrides the device of an XLA call that takes a variable")
+        raise Declined("it overrides the device of an XLA call that takes a variable")
     is_stateless = node.op.startswith("Stateless") and not branch.is_stateful
     attrs = {"f": function_refs(call)[index], "Tout": node.attrs["Tout"], **_carried_attrs(node)}
     op = "PartitionedCall" if is_stateless else "StatefulPartitionedCall"
@@ -70,7 +68,6 @@ def _fold(
     node.graph.replace(node, folded)
     if not is_lowered:
         fencer.fence(folded)
-    return None
 
 
 def _chosen_branch(call: Call, selector: Tensor) -> int | None:

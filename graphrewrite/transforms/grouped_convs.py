@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from graphrewrite.errors import EditError
+from graphrewrite.errors import Declined
 from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
@@ -53,7 +53,7 @@ def _lower(conv: Node, groups: int, ctx: Context) -> Value:
     order = [0, *range(2, rank), 1] if is_transposed else list(range(rank))
     attrs = _permuted_attrs(conv, order)
     if conv.op == "Conv3D" and set(attrs["dilations"]) != {1}:
-        raise EditError("TensorFlow has no CPU kernel for a dilated Conv3D")
+        raise Declined("TensorFlow has no CPU kernel for a dilated Conv3D")
     height = (ctx.shape(x).dims or ())[order[1]]
     *window, per_group, _ = ctx.shape(weights).dims or ()
     if is_transposed:
@@ -77,7 +77,7 @@ def _lower(conv: Node, groups: int, ctx: Context) -> Value:
 def _permuted_attrs(conv: Node, order: list[int]) -> dict[str, Any]:
     given = conv.attrs
     if not len(given["strides"]) == len(given["dilations"]) == len(order):
-        raise EditError("its strides or dilations are malformed")
+        raise Declined("its strides or dilations are malformed")
     attrs = {key: [given[key][axis] for axis in order] for key in ("strides", "dilations")}
     if pads := given.get("explicit_paddings"):
         attrs["explicit_paddings"] = [n for axis in order for n in pads[2 * axis : 2 * axis + 2]]

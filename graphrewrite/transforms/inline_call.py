@@ -8,7 +8,7 @@ from graphrewrite import ops
 from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.control_deps import ControlDeps, Dependency
 from graphrewrite.analysis.effects import Effects, loose_effects
-from graphrewrite.errors import EditError
+from graphrewrite.errors import Declined
 from graphrewrite.ir.core.calls import Call, CallKind, has_custom_gradient, type_mismatch
 from graphrewrite.ir.core.edits import change_op
 from graphrewrite.ir.core.edits.replace import join_cluster
@@ -68,7 +68,7 @@ class Inliner:
 
         Maps each body node that is needed to its copy, `<call>/<node>`. The call's own node lives
         on as an Identity, IdentityN or NoOp where its name or its control edges are needed. Raises
-        `EditError`, with the reason, where inlining could change what the model does.
+        `Declined`, with the reason, where inlining could change what the model does.
         """
         node, (function,) = call.node, call.functions
         needed = ancestors([*(v.node for v in function.results), *function.control_outputs])
@@ -112,7 +112,7 @@ class Inliner:
         node, graph = call.node, call.node.graph
         operands = [value.node for value in call.operands]
         must_wait = finish or not self._effects.is_pure_function(call.functions[0])
-        change_op.forward(node, results)
+        node.become(ops.forwarding_op(len(results)), results)
         node.control_inputs = tuple(finish)
         if not must_wait:
             for output, result in zip(node.outputs, results, strict=True):
@@ -124,41 +124,41 @@ class Inliner:
     def _check(self, call: Call, body: list[Node]) -> None:
         node, (function,) = call.node, call.functions
         if mismatch := type_mismatch(call):
-            raise EditError(mismatch)
+            raise Declined(mismatch)
         if function.is_generic:
-            raise EditError("its function is generic")
+            raise Declined("its function is generic")
         if function in self._recursive:
-            raise EditError("its function leads into a recursion")
+            raise Declined("its function leads into a recursion")
         if node.can_be_fed:
-            raise EditError("it can be fed")
+            raise Declined("it can be fed")
         if self._keeps_gradients and has_custom_gradient(call):
-            raise EditError("it has a custom gradient")
+            raise Declined("it has a custom gradient")
         if loose_effects(function, self._effects):
-            raise EditError("its function has an effect that nothing waits for")
+            raise Declined("its function has an effect that nothing waits for")
         if any(self._deps.on(n) is Dependency.CONTROL_FLOW for n in function.control_outputs):
-            raise EditError("its function has an effect inside TF1 control flow")
+            raise Declined("its function has an effect inside TF1 control flow")
         if any(value.dtype is None for value in function.results):
-            raise EditError("its function returns the output of an unknown op")
+            raise Declined("its function returns the output of an unknown op")
         if any(value.is_ref for value in function.results):
-            raise EditError("its function returns a reference")
+            raise Declined("its function returns a reference")
         if any(member.attrs.get("shared_name") == "" for member in body):
-            raise EditError("its function owns a resource that is known by its node's name")
+            raise Declined("its function owns a resource that is known by its node's name")
         if call.kind is CallKind.PARTITIONED:
             self._check_devices(node, [*body, *_in_control_flow(body)])
         elif any(member.device for member in _in_control_flow(body)):
-            raise EditError("its branches or loops name devices, which a call by op name ignores")
+            raise Declined("its branches or loops name devices, which a call by op name ignores")
 
     def _check_devices(self, node: Node, body: list[Node]) -> None:
         caller = parse_device(node.device)
         devices = {parse_device(member.device) for member in body if member.device}
         if caller is None or None in devices:
-            raise EditError("a device in it does not parse")
+            raise Declined("a device in it does not parse")
         others = {d.completed_by(caller) for d in devices if d} - {caller}
         if node.graph in self._on_callers_device and (others or node.device):
-            raise EditError("it keeps its devices, which a function called by op name would not")
+            raise Declined("it keeps its devices, which a function called by op name would not")
         needs_devices = caller.is_accelerator or any(d.completed_by(_HOST) != _HOST for d in others)
         if node.graph is self._model.graph and needs_devices:
-            raise EditError(
+            raise Declined(
                 "its devices are soft-placed inside a call, but would be hard constraints in the "
                 "top graph; run clear_devices first"
             )

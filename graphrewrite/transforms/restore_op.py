@@ -16,6 +16,7 @@ from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model import savers
 from graphrewrite.ir.saved_model.restore_spec import RestoreSpec, add_reader, restore_specs
+from graphrewrite.transforms.control_edges import move_waiters
 from graphrewrite.transforms.inline_call import Inliner, plain_call
 
 
@@ -55,7 +56,7 @@ class Restorer:
         steps = list(steps)
         for step in steps:
             del self.steps[step]
-            _stop_waiting_for(step)
+            move_waiters(step, step.control_inputs)
         self._graph.remove(*steps, drop_bookkeeping=True)
 
     def finish(self, adding: Sequence[tuple[Node, RestoreSpec]] = ()) -> list[Node]:
@@ -65,7 +66,7 @@ class Restorer:
         """
         self._root.control_inputs = tuple(self.steps)
         for reader in self._readers:
-            _stop_waiting_for(reader)
+            move_waiters(reader, reader.control_inputs)
         needed = ancestors([self._root])
         kept = [v for v in self._entries if any(reader in needed for reader in v.consumers)]
         entries = [*(self._entries[value] for value in kept), *(entry for _, entry in adding)]
@@ -106,9 +107,3 @@ class Restorer:
         filename = self._filename.source
         others = (node for node in needed if node not in self._readers and node.op != "Identity")
         return any(v.source is filename for node in others for v in node.inputs)
-
-
-def _stop_waiting_for(node: Node) -> None:
-    for consumer in node.control_consumers:
-        consumer.add_control_inputs(node.control_inputs)
-        consumer.remove_control_inputs([node])

@@ -14,7 +14,7 @@ from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.interprocedural import retype_values
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.shapes import Shape
+from graphrewrite.ir.types.shapes import Shape, are_compatible
 from graphrewrite.ir.types.tensors import Tensor
 
 _PLAIN_OPS = {
@@ -42,11 +42,9 @@ def why_not_constant(web: Web, values: Mapping[Node, Tensor]) -> str | None:
 
 
 def _fits(tensor: Tensor, variable: Node) -> bool:
-    dims = variable.attrs.get("shape", Shape()).dims
-    if dims is None or (not dims and variable.op == "Variable"):  # It wrote unknown as scalar.
-        return True
-    pairs = zip(dims, tensor.shape, strict=False)
-    return len(dims) == len(tensor.shape) and all(ours in (None, theirs) for ours, theirs in pairs)
+    declared = variable.attrs.get("shape", Shape())
+    is_legacy = declared.rank == 0 and variable.op == "Variable"  # It wrote unknown as scalar.
+    return is_legacy or are_compatible(declared, Shape(tensor.shape))
 
 
 def make_constant(webs: Sequence[Web], values: Mapping[Node, Tensor]) -> None:

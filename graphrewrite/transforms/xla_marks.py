@@ -36,7 +36,7 @@ def unmark_and_inline(functions: Sequence[Function], ctx: Context) -> None:
 
 
 def unmark(function: Function, calls: list[Node], fencer: Fencer) -> None:
-    """Has `function` run on ordinary kernels in `calls`, and dissolves the clusters of these."""
+    """Removes XLA's marks from `function` and from `calls`, and unwraps their clusters."""
     if function.attrs.pop(MUST_COMPILE, None):
         function.attrs.pop("_noinline", None)
     for node in calls:

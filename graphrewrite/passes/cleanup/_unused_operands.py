@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Set
+from collections.abc import Set
 
 from graphrewrite import Call, CallKind, EditError, Function, Node, ancestors
 from graphrewrite.analysis.control_deps import ControlDeps
@@ -11,6 +11,7 @@ from graphrewrite.ir.core.calls import check_editable, has_custom_gradient
 from graphrewrite.ir.core.node import producers
 from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
 from graphrewrite.ops import RESULT
+from graphrewrite.transforms.control_edges import users
 
 # The gradient of a While takes these for the loop's counter and its limit.
 _FIXED_LOOP_VARIABLES = 2
@@ -104,9 +105,5 @@ def _results_with_effects(function: Function, dropped: set[int], effects: Effect
     kept = (value.node for index, value in enumerate(results) if index not in dropped)
     covered = ancestors([*kept, *function.control_outputs])
     at_risk = (node for node in function.nodes if node not in covered and may_write(node, effects))
-    behind = ancestors(at_risk, _followers)
+    behind = ancestors(at_risk, users)
     return {index for index in dropped if results[index].node in behind}
-
-
-def _followers(node: Node) -> Iterable[Node]:
-    return (*node.consumers, *node.control_consumers)

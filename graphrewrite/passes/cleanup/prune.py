@@ -7,10 +7,7 @@ from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.control_deps import ControlDeps
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.passes.cleanup import _unused_operands
-from graphrewrite.transforms.dead_code import (
-    _remove_dead_nodes,
-    remove_dead_code,
-)
+from graphrewrite.transforms.dead_code import remove_dead_code, remove_dead_nodes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +42,7 @@ def _narrow_calls(model: Model, ctx: Context) -> bool:
     dropped = 0
     for graph in reversed(ordered):
         if found := _calls_in(graph, calls, private):
-            _remove_dead_nodes(graph, effects)
+            remove_dead_nodes(graph, effects)
         for call in found:
             if not call.node.is_removed:
                 dropped += _unused_operands.drop_unused_results(call, effects)
@@ -54,7 +51,7 @@ def _narrow_calls(model: Model, ctx: Context) -> bool:
             dropped += _unused_operands.drop_unused_arguments(call, deps)
             dropped += _unused_operands.drop_unused_loop_variables(call, effects, deps)
         if dropped:
-            _remove_dead_nodes(graph, effects)
+            remove_dead_nodes(graph, effects)
     if dropped:
         ctx.count("arguments and results", dropped)
     return bool(dropped)

@@ -15,6 +15,7 @@ from graphrewrite.passes.cleanup._control_edges import (
     is_plain,
     redundant_control_edges,
 )
+from graphrewrite.transforms.control_edges import move_waiters
 
 _REMOVABLE = frozenset({"Identity", "IdentityN", "NoOp"})
 _SHAPE_ARITHMETIC = frozenset(
@@ -61,16 +62,14 @@ def _drop_control_edges(graph: Graph, deps: ControlDeps, ctx: Context) -> bool:
 
 
 def _bypass_unread_shapes(graph: Graph) -> None:
-    """Has what only waits for shape arithmetic wait for the tensors whose shapes it reads."""
+    """Moves control edges from unread shape arithmetic to the tensors whose shapes it reads."""
     pending = [node for node in graph.find(*_SHAPE_ARITHMETIC) if node.control_consumers]
     while pending:
         node = pending.pop()
         if node.is_removed or not _is_unread_shape(node):
             continue
         before = node.producers
-        for user in node.control_consumers:
-            user.add_control_inputs(before)
-            user.remove_control_inputs([node])
+        move_waiters(node, before)
         graph.remove(node)
         pending += before
 
@@ -80,12 +79,12 @@ def _is_unread_shape(node: Node) -> bool:
         return False
     if node.named_by or node.colocated_nodes or special_marks(node) or not node.is_pure:
         return False
-    before, users = node.producers, node.control_consumers
+    before, waiters = node.producers, node.control_consumers
     return (
         node.outputs[0].dtype in (DType.INT32, DType.INT64)
-        and 0 < len(before) * len(users) <= _MAX_MOVED_EDGES
+        and 0 < len(before) * len(waiters) <= _MAX_MOVED_EDGES
         and all(is_plain(other) and other.op not in ops.V1_CONTROL_FLOW for other in before)
-        and all(user in node.graph and user.op not in ops.IGNORE_DEADNESS for user in users)
+        and all(user in node.graph and user.op not in ops.IGNORE_DEADNESS for user in waiters)
     )
 
 
@@ -116,7 +115,7 @@ def _is_candidate(node: Node) -> bool:
 
 
 def _waits(node: Node, deps: ControlDeps) -> dict[Node, Value | None]:
-    """What the users of `node` would have to wait for, with the input that it stands for."""
+    """What the waiters of `node` would have to wait for, with the input that it stands for."""
     waits: dict[Node, Value | None] = dict.fromkeys(node.control_inputs)
     if len(node.inputs) > 1 or node.control_consumers:
         for value in node.inputs:
@@ -204,8 +203,7 @@ def _inherited_edges(node: Node, waits: dict[Node, Value | None]) -> dict[Node, 
 def _bypass(node: Node, waits: dict[Node, Value | None]) -> None:
     for user, controls in _inherited_edges(node, waits).items():
         user.add_control_inputs(controls)
-    for user in node.control_consumers:
-        user.remove_control_inputs([node])
+    move_waiters(node, [])
     for output, source in zip(node.outputs, node.inputs, strict=True):
         output.redirect(source)
     before = producers(node)

@@ -19,9 +19,9 @@ from graphrewrite import (
 )
 from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.effects import Effects, accesses_state, may_write
-from graphrewrite.ir.core.edits import change_op
 from graphrewrite.ir.core.node import producers
 from graphrewrite.ir.metadata import tf1_cond_contexts
+from graphrewrite.transforms.control_edges import move_waiters, users
 
 _COMPUTE_NOTHING = frozenset({"Identity", "NoOp", "Const"})
 
@@ -58,7 +58,7 @@ def _make_identity(node: Node) -> None:
     """Makes the node an Identity or NoOp, which for now waits for all that it read."""
     forwarded = node.inputs[: len(node.outputs)]
     node.add_control_inputs(node.graph.control_edges_for(node.inputs[len(forwarded) :]))
-    change_op.forward(node, forwarded)
+    node.become(ops.forwarding_op(len(forwarded)), forwarded)
 
 
 class _Cleanup:
@@ -71,7 +71,7 @@ class _Cleanup:
         before_a_write = graph if isinstance(graph, Function) else ancestors(writers)
         roots = [*graph.find(*ops.V1_CONTROL_FLOW), *writers]
         roots += filter(accesses_state, before_a_write)
-        self._worth_waiting_for = dict.fromkeys(ancestors(roots, _users))
+        self._worth_waiting_for = dict.fromkeys(ancestors(roots, users))
 
     def run(self, stripped: list[Node]) -> None:
         guards = {merge: edges for merge in self._merges(stripped) if (edges := _guarded(merge))}
@@ -90,7 +90,7 @@ class _Cleanup:
                 self._replace_with_noop(copies, node.inputs)
 
     def _merges(self, stripped: list[Node]) -> Iterable[Node]:
-        below = ancestors(stripped, lambda n: _users(n) if n.op in _COMPUTE_NOTHING else ())
+        below = ancestors(stripped, lambda n: users(n) if n.op in _COMPUTE_NOTHING else ())
         return (node for node in below if node.op in ops.MERGES and _unread(node) == [node])
 
     def _replace_with_noop(self, nodes: list[Node], needs: Iterable[Value]) -> None:
@@ -101,10 +101,7 @@ class _Cleanup:
         noop = graph.add("NoOp", name=f"{nodes[0].name}/done", control_inputs=waits)
         self._worth_waiting_for.update({n: None for n in waits if self._matters(n)})
         for node in nodes:
-            for user in node.control_consumers:
-                if user not in nodes:
-                    user.add_control_inputs([noop])
-                    user.remove_control_inputs([node])
+            move_waiters(node, [noop])
         above = [producer for node in nodes for producer in producers(node)]
         graph.remove(*nodes)
         self._remove_unused(above)
@@ -131,8 +128,7 @@ class _Cleanup:
                 self._graph.remove(control)
                 pending += waits
         if node.op == "NoOp" and not node.control_inputs and self._is_removable(node):
-            for user in node.control_consumers:
-                user.remove_control_inputs([node])
+            move_waiters(node, [])
             self._graph.remove(node)
 
     def _matters(self, node: Node) -> bool:
@@ -150,10 +146,6 @@ class _Cleanup:
             if not node.use_count and self._is_removable(node):
                 nodes += producers(node)
                 self._graph.remove(node)
-
-
-def _users(node: Node) -> list[Node]:
-    return [*node.consumers, *node.control_consumers]
 
 
 def _is_pivot(node: Node) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from graphrewrite import Builder, DType, EditError, Node, Value
+from graphrewrite import Builder, Declined, DType, Node, Value
 
 # The degree that reaches a type's precision, and about where Erfc underflows in it.
 _ERFC_FITS = {DType.FLOAT32: (9, 10.0), DType.FLOAT64: (22, 26.5)}
@@ -20,7 +20,7 @@ def spell_out(node: Node) -> Value:
     """Adds the nodes that compute what `node` does, whose op is among `FORMULAS`."""
     dtype = node.attrs.get("T")
     if not isinstance(dtype, DType) or not dtype.is_floating:
-        raise EditError("it does not compute on real floating-point numbers")
+        raise Declined("it does not compute on real floating-point numbers")
     b, formula = Builder(node), FORMULAS[node.op]
     if node.op in _ROUNDED_ONCE and dtype not in (DType.FLOAT32, DType.FLOAT64):
         wide = [b.Cast(value, DstT=DType.FLOAT32) for value in node.inputs]

@@ -32,11 +32,7 @@ def _repeat_to_resize(node: Node, ctx: Context) -> None:
             width *= times
         case _:
             return
-    if (
-        channels
-        and times
-        and ctx.shape(node.outputs[0], trust_batch_size=True).dims
-        == (batch, height, width, channels)
-    ):
+    result = ctx.shape(node.outputs[0], trust_batch_size=True).dims
+    if channels and times and result == (batch, height, width, channels):
         resized = Builder(node).ResizeNearestNeighbor(x, [height, width], half_pixel_centers=True)
         node.graph.replace(node, resized, ignoring=node.inputs[1:])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from graphrewrite import Builder, Context, Graph, Node, Value
+from graphrewrite import Builder, Context, Declined, Graph, Node, Value
 
 _SOURCES = (
     *("EmptyTensorList", "TensorListReserve", "TensorListFromTensor", "TensorListScatterV2"),
@@ -116,14 +116,12 @@ def _scattered(
 
 
 def _replace(node: Node, elements: _Elements, ctx: Context) -> None:
-    b = Builder(node)
+    b, read = Builder(node), _elements_read(node, elements)
     results: list[Value | None]
     if node.op == "TensorListLength":
         results = [b.constant(len(elements), node.outputs[0].dtype)]
-    elif (read := _elements_read(node, elements)) is None:
-        return ctx.skip(node, "it does not read at constant indices inside the list")
     elif not any(read) or (None in read and node.op not in ("TensorListStack", "TensorListGather")):
-        return ctx.skip(node, "it reads an element that was never written")
+        raise Declined("it reads an element that was never written")
     elif node.op == "TensorListGetItem":
         results = [*_values(b, read)]
     elif node.op == "TensorListPopBack":
@@ -133,20 +131,20 @@ def _replace(node: Node, elements: _Elements, ctx: Context) -> None:
     else:
         parts = _values(b, read)
         results = [b.ConcatV2(parts, 0) if len(parts) > 1 else parts[0], None]
-    if any(old.use_count and not new for old, new in zip(node.outputs, results, strict=True)):
-        return ctx.skip(node, "its other output is read too")
+    pairs = zip(node.outputs, results, strict=True)
+    ctx.require(all(new or not old.use_count for old, new in pairs), "its other output is read too")
     node.graph.replace(node, results, ignoring=node.inputs)
-    return ctx.count("readers replaced")
+    ctx.count("readers replaced")
 
 
-def _elements_read(node: Node, elements: _Elements) -> _Elements | None:
+def _elements_read(node: Node, elements: _Elements) -> _Elements:
     if node.op == "TensorListPopBack":
         return elements[-1:]
     if node.op not in ("TensorListGetItem", "TensorListGather"):
         return elements
     indices = _integers(node.inputs[1])
     if indices is None or not all(0 <= index < len(elements) for index in indices):
-        return None
+        raise Declined("it does not read at constant indices inside the list")
     return tuple(elements[index] for index in indices)
 
 
@@ -175,9 +173,9 @@ def _values(b: Builder, elements: _Elements) -> list[Value]:
 
 
 def _integers(value: Value) -> list[int] | None:
+    """A list may be longer than `Value.literal` reads."""
     return value.constant.numpy().reshape(-1).tolist() if value.constant else None
 
 
 def _integer(value: Value) -> int | None:
-    integers = _integers(value)
-    return integers[0] if integers and len(integers) == 1 else None
+    return value.literal if isinstance(value.literal, int) else None

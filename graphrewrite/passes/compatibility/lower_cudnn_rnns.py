@@ -6,6 +6,7 @@ from typing import ClassVar
 from graphrewrite import (
     Builder,
     Context,
+    Declined,
     Function,
     Graph,
     GraphPass,
@@ -46,18 +47,15 @@ def _lower_rnn(node: Node, ctx: Context) -> None:
     mode, is_time_major = node.attrs["rnn_mode"], node.attrs.get("time_major", True)
     state_count = 2 if mode == "lstm" else 1
     x_dims, h_dims = (ctx.shape(value, trust_batch_size=True).dims or () for value in (x, h))
-    if len(x_dims) != 3 or len(h_dims) != 3:
-        return ctx.skip(node, "the shapes of its input and state are not known")
+    ctx.require(len(x_dims) == len(h_dims) == 3, "the shapes of its input and state are not known")
     steps, cells = (dims[0 if is_time_major else 1] for dims in (x_dims, h_dims))
-    layout = _layout(node, ctx, cells=cells, units=h_dims[2], features=x_dims[2])
-    if layout is None:
-        return None
-    if any(value.use_count for value in node.outputs[1 + state_count :]):
-        return ctx.skip(node, "its gradient is taken")
-    if layout.layers > 1 and node.attrs["is_training"] and node.attrs["dropout"]:
-        return ctx.skip(node, "it applies dropout between its layers")
-    if ctx.shape(params).size not in (None, layout.size):
-        return ctx.skip(node, f"cuDNN's layout has {layout.size} parameters, and it has not")
+    layout = _layout(node, cells=cells, units=h_dims[2], features=x_dims[2])
+    is_reserve_read = any(value.use_count for value in node.outputs[1 + state_count :])
+    ctx.require(not is_reserve_read, "its gradient is taken")
+    has_dropout = layout.layers > 1 and node.attrs["is_training"] and node.attrs["dropout"]
+    ctx.require(not has_dropout, "it applies dropout between its layers")
+    fits = ctx.shape(params).size in (None, layout.size)
+    ctx.require(fits, f"cuDNN's layout has {layout.size} parameters, and it has not")
 
     b = Builder(node)
 
@@ -91,50 +89,45 @@ def _lower_rnn(node: Node, ctx: Context) -> None:
     unread = [None] * (len(node.outputs) - len(results))
     ignored = ([] if mode == "lstm" else [c]) + ([] if is_padded else lengths)
     node.graph.replace(node, [*map(transposed, results), *unread], ignoring=ignored)
-    return ctx.count(mode)
+    ctx.count(mode)
 
 
 @rule("CudnnRNNCanonicalToParams", "CudnnRNNCanonicalToParamsV2")
 def _lower_packing(node: Node, ctx: Context) -> None:
     """The matrices and then the biases are listed in the order in which they are stored."""
-    if _layout_from_operands(node, ctx):
-        b = Builder(node)
-        node.graph.replace(node, b.ConcatV2([b.Reshape(v, [-1]) for v in node.inputs[3:]], 0))
+    _layout_from_operands(node, ctx)
+    b = Builder(node)
+    node.graph.replace(node, b.ConcatV2([b.Reshape(v, [-1]) for v in node.inputs[3:]], 0))
 
 
 @rule("CudnnRNNParamsToCanonical", "CudnnRNNParamsToCanonicalV2")
 def _lower_unpacking(node: Node, ctx: Context) -> None:
-    if layout := _layout_from_operands(node, ctx):
-        node.graph.replace(node, layout.split(Builder(node), node.inputs[3], by_gate=True))
+    layout = _layout_from_operands(node, ctx)
+    node.graph.replace(node, layout.split(Builder(node), node.inputs[3], by_gate=True))
 
 
 @rule("CudnnRNNParamsSize")
 def _lower_size(node: Node, ctx: Context) -> None:
-    if layout := _layout_from_operands(node, ctx):
-        node.graph.replace(node, Builder(node).constant([layout.size], node.attrs["S"]))
+    layout = _layout_from_operands(node, ctx)
+    node.graph.replace(node, Builder(node).constant([layout.size], node.attrs["S"]))
 
 
-def _layout_from_operands(node: Node, ctx: Context) -> Layout | None:
+def _layout_from_operands(node: Node, ctx: Context) -> Layout:
     layers, units, features = ((ctx.elements(value) or [None])[0] for value in node.inputs[:3])
     cells = layers and layers * _directions(node)
-    return _layout(node, ctx, cells=cells, units=units, features=features)
+    return _layout(node, cells=cells, units=units, features=features)
 
 
-def _layout(
-    node: Node, ctx: Context, *, cells: int | None, units: int | None, features: int | None
-) -> Layout | None:
-    """None, with the reason reported, if the parameters are not in the usual layout."""
+def _layout(node: Node, *, cells: int | None, units: int | None, features: int | None) -> Layout:
+    """Declines a node whose parameters are not in the usual layout."""
     input_mode, directions = node.attrs["input_mode"], _directions(node)
     if not (cells and units and features) or cells % directions:
-        ctx.skip(node, "the number of its layers, units or features is not known")
-    elif node.attrs.get("num_proj"):
-        ctx.skip(node, "it has a projection")
-    elif input_mode == "skip_input" or (input_mode == "auto_select" and units == features):
-        ctx.skip(node, "it has no input matrix")
-    else:
-        gates = GATES[node.attrs["rnn_mode"]]
-        return Layout(gates, cells // directions, directions, units, features)
-    return None
+        raise Declined("the number of its layers, units or features is not known")
+    if node.attrs.get("num_proj"):
+        raise Declined("it has a projection")
+    if input_mode == "skip_input" or (input_mode == "auto_select" and units == features):
+        raise Declined("it has no input matrix")
+    return Layout(GATES[node.attrs["rnn_mode"]], cells // directions, directions, units, features)
 
 
 def _directions(node: Node) -> int:

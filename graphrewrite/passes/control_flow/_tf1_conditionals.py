@@ -7,10 +7,10 @@ from typing import TypeAlias
 from graphrewrite import Context, Graph, Node, Value, ancestors, ops
 from graphrewrite.analysis.deadness import Deadness
 from graphrewrite.analysis.effects import Effects, accesses_state, may_write
-from graphrewrite.ir.core.edits import change_op
-from graphrewrite.ir.core.edits.change_op import become_identity
+from graphrewrite.ir.core.edits.change_op import become_identity, join_contexts
 from graphrewrite.ir.core.node import producers
 from graphrewrite.ir.metadata import tf1_cond_contexts
+from graphrewrite.transforms.control_edges import users
 
 EdgeSource: TypeAlias = Value | Node
 """The source of a data edge or of a control edge."""
@@ -63,7 +63,7 @@ class _Folder:
 
     def _downstream(self, roots: list[Node]) -> dict[Node, None]:
         def live_users(node: Node) -> list[Node]:
-            return [n for n in (*node.consumers, *node.control_consumers) if n not in self._dead]
+            return [n for n in users(node) if n not in self._dead]
 
         return dict.fromkeys(ancestors((n for n in roots if n not in self._dead), live_users))
 
@@ -83,7 +83,7 @@ class _Folder:
             node, edge = pending.pop()
             if node in above and edge not in above[node] and len(above[node]) <= _MAX_EFFECTS:
                 above[node][edge] = None
-                pending += [(user, edge) for user in (*node.consumers, *node.control_consumers)]
+                pending += [(user, edge) for user in users(node)]
         return above
 
     def _effects_entering(self, node: Node) -> list[EdgeSource]:
@@ -178,7 +178,7 @@ class _Folder:
         if _index_is_needed(merge):
             index = graph.add_constant(merge.inputs.index(live[0]), name=f"{merge.name}/index")
             index.add_control_inputs(graph.control_edges_for(live))
-            change_op.join_contexts([index], like=merge)
+            join_contexts([index], like=merge)
             merge.become("IdentityN", [live[0], index.outputs[0]])
         else:
             become_identity(merge, live[0])
@@ -196,8 +196,7 @@ class _Folder:
         return released
 
     def _is_needed(self, node: Node) -> bool:
-        users = (*node.consumers, *node.control_consumers)
-        return tf1_cond_contexts.is_named(node) or any(user not in self._dead for user in users)
+        return tf1_cond_contexts.is_named(node) or any(n not in self._dead for n in users(node))
 
     def _fold_switch(self, switch: Node, port: int) -> list[Node]:
         """Frees the readers of the live port from the Switch. Returns what may now be unused."""

@@ -7,13 +7,11 @@ from graphrewrite import (
     Call,
     Context,
     DType,
-    EditError,
     Function,
     Graph,
     Model,
     ModelPass,
     Node,
-    Value,
     ops,
 )
 from graphrewrite.analysis.call_graph import CallGraph
@@ -24,6 +22,7 @@ from graphrewrite.ir.core.node import producers
 from graphrewrite.ir.types.attr_names import CLUSTER_ATTRS, GRADIENT_OP_TYPE
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.dtypes import HOST_ONLY_DTYPES
+from graphrewrite.transforms.control_edges import move_waiters
 
 _CONDITIONALS = ops.IFS | ops.CASES
 _SEVERAL = -1  # In place of a branch's index: needed by more than one.
@@ -59,10 +58,10 @@ class SinkIntoBranches(ModelPass):
                 call = Call.of(node)
                 if call is None:
                     continue
-                if recursive.intersection(call.functions):
-                    ctx.skip(node, "its branches are recursive")
-                elif sunk := _find_sinkable(call, effects, immovable, ctx):
-                    with ctx.attempt(node):
+                with ctx.attempt(node):
+                    ctx.require(recursive.isdisjoint(call.functions), "its branches are recursive")
+                    check_editable(call)
+                    if sunk := _find_sinkable(call, effects, immovable, ctx):
                         pending += _sink(call, sunk)
                         ctx.count("nodes sunk", len(sunk))
                         callers = graph.callers if isinstance(graph, Function) else ()
@@ -73,11 +72,6 @@ def _find_sinkable(
     call: Call, effects: Effects, immovable: set[Graph], ctx: Context
 ) -> dict[Node, int]:
     """The nodes that can move, each with the index of its branch; consumers before producers."""
-    try:
-        check_editable(call)
-    except EditError as refusal:
-        ctx.skip(call.node, str(refusal))
-        return {}
     branch_of: dict[Node, int] = {}
     accounted: Counter[Node] = Counter()  # Edges that lead only into `branch_of[node]`.
     ready: list[Node] = []
@@ -157,14 +151,8 @@ def _sink(call: Call, sunk: dict[Node, int]) -> list[Graph]:
         )
         for operand, argument in pairs:
             if operand.node in copies:
-                _replace_argument(argument, copies[operand.node].outputs[operand.index])
+                argument.redirect(copies[operand.node].outputs[operand.index])
+                move_waiters(argument.node, [copies[operand.node]])
     call.remove_operands([i for i, operand in enumerate(call.operands) if operand.node in sunk])
     conditional.graph.remove(*sunk)
     return list(functions)
-
-
-def _replace_argument(argument: Value, value: Value) -> None:
-    argument.redirect(value)
-    for waiter in argument.node.control_consumers:
-        waiter.add_control_inputs([value.node])
-        waiter.remove_control_inputs([argument.node])

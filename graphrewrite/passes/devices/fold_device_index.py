@@ -39,28 +39,26 @@ class FoldDeviceIndex(ModelPass):
 
         @rule("DeviceIndex")
         def fold_device_index(node: Node, ctx: Context) -> None:
-            if node.graph in on_callers_device:
-                ctx.skip(node, "its function is called by op name, so the caller's device wins")
-            elif node.graph in compiled:
-                ctx.skip(node, "XLA compiles it for no particular device")
-            else:
-                self._fold(node, ctx)
+            ctx.require(
+                node.graph not in on_callers_device,
+                "its function is called by op name, so the caller's device wins",
+            )
+            ctx.require(node.graph not in compiled, "XLA compiles it for no particular device")
+            self._fold(node, ctx)
 
         for graph in graphs:
             Rules([fold_device_index]).run(graph, ctx)
 
     def _fold(self, node: Node, ctx: Context) -> None:
-        device = parse_device(node.device)
-        if device is None:
-            return ctx.skip(node, "its device does not parse")
-        if any(anchor.device for anchor in node.colocated_with) and not Placement().device(node):
-            return ctx.skip(node, "it is colocated with a node on another device")
-        device_type = device.type or (self.device and parse_device_type(self.device))
-        if not device_type:
-            return ctx.skip(node, "it names no device type; say which with device='CPU'")
+        device = ctx.require(parse_device(node.device), "its device does not parse")
+        if any(anchor.device for anchor in node.colocated_with):
+            ctx.require(Placement().device(node), "it is colocated with a node on another device")
+        given = parse_device_type(self.device) if self.device else None
+        device_type = ctx.require(
+            device.type or given, "it names no device type; say which with device='CPU'"
+        )
         names = [*node.attrs.get("device_names", []), device_type]
         index = node.graph.add_constant(names.index(device_type), dtype=DType.INT32)
         node.graph.replace(node, index)
         if device_type != "CPU":
             ctx.warn(f"A DeviceIndex is folded to {device_type}, so the model has no CPU fallback.")
-        return None

@@ -27,6 +27,7 @@ from graphrewrite.ir.types.devices import Device, parse_device
 from graphrewrite.ops import ARGUMENT
 from graphrewrite.passes.devices._device_option import given_device
 from graphrewrite.runtime import kernels
+from graphrewrite.transforms.inline_call import plain_call
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,17 +63,17 @@ class SetDevice(ModelPass):
                 f"The installed TensorFlow has no kernels for {device.type}, so it cannot tell "
                 "which nodes would run there."
             )
-        spoken_for = _functions_placed_by_their_callers(model)
+        inheriting = _functions_placed_by_their_callers(model)
         for graph in model.graphs:
-            if graph in spoken_for:
+            if graph in inheriting:
                 ctx.skip(graph, "it runs on its caller's device")
         variables = set()
         for group in _groups(model):
             # In a function that receives the group's resource, TensorFlow does the placing.
             following = {node.graph for node in group if node.op == ARGUMENT}
-            free = [n for n in group if n.graph not in spoken_for and n.graph not in following]
+            free = [n for n in group if n.graph not in inheriting and n.graph not in following]
             free = [node for node in free if not node.device and not called_functions(node)]
-            if free and (reason := _why_not(group, device, spoken_for, following)):
+            if free and (reason := _why_not(group, device, inheriting, following)):
                 for node in free:
                     ctx.skip(node, reason)
                 continue
@@ -95,7 +96,7 @@ def _functions_placed_by_their_callers(model: Model) -> set[Graph]:
 
 
 def _why_not(
-    group: list[Node], device: Device, spoken_for: set[Graph], following: set[Graph]
+    group: list[Node], device: Device, inheriting: set[Graph], following: set[Graph]
 ) -> str | None:
     for node in group:
         if node.op == ARGUMENT:
@@ -107,7 +108,7 @@ def _why_not(
         elif _needs_local_resources(node):
             # Placing both would not do: `tf.saved_model.load` ignores a variable's device.
             reason = "XLA compiles, so that it cannot follow"
-        elif node.graph in spoken_for and node.attrs.get("shared_name"):
+        elif node.graph in inheriting and node.attrs.get("shared_name"):
             reason = "runs on its caller's device"
         else:
             lack = device.type and not Call.of(node) and missing_kernel(node, device.type)
@@ -156,8 +157,7 @@ def _ties(model: Model) -> Iterator[tuple[Node, Node]]:
 
 def _needs_local_resources(node: Node) -> bool:
     """Whether it is a call that XLA compiles, whose code reaches only its device's resources."""
-    call = Call.of(node)
-    if call is None or call.kind not in (CallKind.DIRECT, CallKind.PARTITIONED):
+    if (call := plain_call(node)) is None:
         return False
     is_compiled = node.attrs.get(MUST_COMPILE) or call.functions[0].attrs.get(MUST_COMPILE)
     return bool(is_compiled) and any(value.dtype is DType.RESOURCE for value in node.inputs)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphrewrite import EditError, Node, Value
+from graphrewrite import Declined, Node, Value
 from graphrewrite.ir.types.tensors import Array
 from graphrewrite.ops import ADDS, BATCH_NORMS, BIAS_ADDS, FUSED_BATCH_NORMS
 from graphrewrite.transforms.convolutions import is_channels_first
@@ -34,7 +34,7 @@ class AffineOp:
 
 
 def read_step(node: Node, x: Value, channels: Channels) -> AffineOp:
-    """What `node`, one of `STEPS`, does to `x`. Refuses what varies within a channel."""
+    """What `node`, one of `STEPS`, does to `x`. Declines what varies within a channel."""
     if node.op == "Identity":
         return AffineOp(node)
     if node.op in BATCH_NORMS | BIAS_ADDS:
@@ -46,21 +46,21 @@ def read_step(node: Node, x: Value, channels: Channels) -> AffineOp:
     if node.op in ADDS:
         return AffineOp(node, shift=other)
     if left is not x:
-        raise EditError("it subtracts from a constant, or divides one")
+        raise Declined("it subtracts from a constant, or divides one")
     return AffineOp(node, shift=-other) if node.op == "Sub" else AffineOp(node, scale=1 / other)
 
 
 def _read_layer(node: Node, x: Value, channels: Channels) -> AffineOp:
     attrs = node.attrs
     if node.op in FUSED_BATCH_NORMS and attrs["is_training"]:
-        raise EditError("it is in training mode, and takes its statistics from the batch")
+        raise Declined("it is in training mode, and takes its statistics from the batch")
     is_last = not is_channels_first(node)
     is_matrix = channels.rank == 2 and x.node.op == "MatMul"
     if node.inputs[0] is not x or (is_last != channels.are_last and not is_matrix):
-        raise EditError("it works along another axis than the channels")
+        raise Declined("it works along another axis than the channels")
     vectors = [_constant(value) for value in node.inputs[1:]]
     if any(vector.shape != (channels.count,) for vector in vectors):
-        raise EditError("its parameters are not one for each channel")
+        raise Declined("its parameters are not one for each channel")
     if node.op in BIAS_ADDS:
         return AffineOp(node, shift=vectors[0])
     if node.op in FUSED_BATCH_NORMS:
@@ -79,12 +79,12 @@ def _per_channel(value: Value, channels: Channels) -> Array:
         shape = (1,) * (channels.rank - len(tensor.shape)) + tensor.shape
         along = shape[-1 if channels.are_last else 1]
         if len(shape) > channels.rank or tensor.size != along or along not in (1, channels.count):
-            raise EditError("its constant is not one value for each channel")
+            raise Declined("its constant is not one value for each channel")
     array = _constant(value)
     return array.reshape(() if array.size == 1 else -1)
 
 
 def _constant(value: Value) -> Array:
     if (tensor := value.constant) is None:
-        raise EditError("its parameters are not constant")
+        raise Declined("its parameters are not constant")
     return tensor.numpy().astype(np.float64)

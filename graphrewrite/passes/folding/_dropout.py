@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from graphrewrite import Builder, Context, Node, Value, rule
-from graphrewrite.ir.query.node_facts import is_private
 
 
 @rule("Floor", "GreaterEqual", guarantee="inference")
@@ -27,10 +26,12 @@ def fold_dropout_mask(node: Node, ctx: Context) -> None:
 
 def _unit_uniform(value: Value) -> Node | None:
     """The RandomUniform that only `value` needs, behind TF1's scaling to the range from 0 to 1."""
-    while is_private(value.node):
+    while True:
         match value.node:
-            case Node("RandomUniform", [_]):
+            case Node("RandomUniform", [_], use_count=1, named_by=(), can_be_fed=False):
                 return value.node
+            case _ if not value.sole_reader:
+                return None
             case Node("Add" | "AddV2", [x, low]) if low.literal == 0:
                 value = x
             case Node("Mul", [x, width]) if width.literal == 1:
@@ -38,5 +39,4 @@ def _unit_uniform(value: Value) -> Node | None:
             case Node("Identity", [x]):
                 value = x
             case _:
-                break
-    return None
+                return None

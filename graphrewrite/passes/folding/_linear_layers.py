@@ -8,11 +8,12 @@ from typing import TypeAlias
 
 import numpy as np
 
-from graphrewrite import Builder, Context, EditError, Node, Tensor, Value
+from graphrewrite import Builder, Context, Declined, Node, Tensor, Value
 from graphrewrite.ir.types.tensors import Array
-from graphrewrite.ops import CONVOLUTION_RANKS, TRANSPOSED_CONVOLUTIONS
+from graphrewrite.ops import CONVOLUTION_RANKS
 from graphrewrite.passes.folding._channel_steps import Channels
 from graphrewrite.transforms.convolutions import is_channels_first
+from graphrewrite.transforms.weight_readers import output_channel_axis
 
 # The rank of each op's weights, which is also the least rank of its result.
 _RANKS = {"MatMul": 2, "BatchMatMulV2": 2, **CONVOLUTION_RANKS}
@@ -35,10 +36,10 @@ class Layer:
 
     @staticmethod
     def of(node: Node) -> Layer:
-        """The layer of one of `LINEAR_OPS`. Refuses weights that are not constant."""
+        """The layer of one of `LINEAR_OPS`. Declines weights that are not constant."""
         weights, rank = _weights(node), _RANKS[node.op]
         if len(weights.shape) != rank or not weights.size:
-            raise EditError("the weights before it have an unusual shape")
+            raise Declined("the weights before it have an unusual shape")
         count = int(np.prod(_channel_shape(node)))
         return Layer((node,), node, Channels(rank, not is_channels_first(node), count))
 
@@ -47,18 +48,14 @@ class Layer:
         channels, rank = self.channels, self.channels.rank
         if node.inputs[0].node is not self.last or not channels.are_last:
             return None
-        if node.op == "Reshape" and self.last.op == "MatMul":
-            dims = ctx.shape(node.outputs[0]).dims or ()
-            if len(dims) > 1 and dims[-1] == channels.count:
-                return Layer(self.ops, node, dataclasses.replace(channels, rank=len(dims)))
-        if rank < 4:
+        if not (self.last.op == "MatMul" if node.op == "Reshape" else rank >= 4):
             return None
-        if node.op == "Squeeze":
-            axes = {axis % rank for axis in node.attrs["squeeze_dims"]}
-            if len(axes) == 1 and rank - 1 not in axes:
-                return Layer(self.ops, node, dataclasses.replace(channels, rank=rank - 1))
-        elif node.op == "BatchToSpaceND" and (block := node.inputs[1].constant):
-            return Layer(self.ops, node, channels) if block.size <= rank - 2 else None
+        if node.op == "BatchToSpaceND":
+            block = node.inputs[1].constant
+            return Layer(self.ops, node, channels) if block and block.size <= rank - 2 else None
+        axes = ctx.axes(node)
+        if axes and (last := axes.forward(0, -1)) and last == len(axes.outputs[0]) - 1:
+            return Layer(self.ops, node, dataclasses.replace(channels, rank=last + 1))
         return None
 
     @staticmethod
@@ -93,7 +90,7 @@ class Layer:
 def _weights(node: Node) -> Tensor:
     tensor = node.inputs[WEIGHTS].constant
     if tensor is None:
-        raise EditError("the weights before it are not constant")
+        raise Declined("the weights before it are not constant")
     return tensor
 
 
@@ -102,19 +99,14 @@ def _channel_shape(node: Node) -> tuple[int, ...]:
     shape = _weights(node).shape
     if node.op == "DepthwiseConv2dNative":
         return shape[-2:]
-    is_swapped = (
-        node.op in TRANSPOSED_CONVOLUTIONS
-        or node.attrs.get("transpose_b")
-        or node.attrs.get("adj_y")
-    )
-    return (shape[-2], 1) if is_swapped else shape[-1:]
+    return (shape[-2], 1) if output_channel_axis(node, WEIGHTS) == -2 else shape[-1:]
 
 
 def _scaled(weights: Array, scale: Array) -> Array:
     scale = scale.astype(weights.dtype)
     scaled = weights * scale
     if not np.isfinite(scaled).all():
-        raise EditError("the folded weights would not be finite")
+        raise Declined("the folded weights would not be finite")
     # A weight that became zero would turn an infinite input into NaN.
     tiny = np.finfo(weights.dtype).tiny
     if (lost := np.abs(scaled) < tiny).any():

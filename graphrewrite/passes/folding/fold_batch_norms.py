@@ -9,6 +9,7 @@ import numpy as np
 from graphrewrite import (
     Builder,
     Context,
+    Declined,
     DType,
     EditError,
     Graph,
@@ -17,15 +18,9 @@ from graphrewrite import (
     ModelPass,
     Node,
     ancestors,
+    ops,
 )
 from graphrewrite.ir.types.tensors import Array
-from graphrewrite.ops import (
-    BIAS_ADDS,
-    FUSED_BATCH_NORMS,
-    GROUPABLE_CONVOLUTIONS,
-    MAX_ADDEND,
-    TRANSPOSED_CONVOLUTIONS,
-)
 from graphrewrite.passes.folding._channel_steps import (
     SCALES,
     STEPS,
@@ -77,10 +72,10 @@ class FoldBatchNorms(ModelPass):
                     ctx.count("layers")
 
 
-def _readers_in_line(node: Node, ops: frozenset[str]) -> Iterator[Node]:
-    """The nodes of `ops` after `node`, as long as each is the only reader of the last."""
+def _readers_in_line(node: Node, wanted: frozenset[str]) -> Iterator[Node]:
+    """The chain of sole readers after `node`, as long as their ops are `wanted`."""
     seen = set()
-    while (reader := node.outputs[0].sole_reader) and reader.op in ops and reader not in seen:
+    while (reader := node.outputs[0].sole_reader) and reader.op in wanted and reader not in seen:
         seen.add(node := reader)
         yield node
 
@@ -115,14 +110,11 @@ def _layers(graph: Graph, ctx: Context) -> list[Layer]:
         elif node.op in REARRANGEMENTS and node.outputs[0].sole_reader:
             sources = node.inputs[:-1] if node.op == "ConcatV2" else node.inputs[:1]
             parts = [layers[value.node] for value in sources if value.node in layers]
-            if parts and len(parts) == len(sources):
-                is_concat = node.op == "ConcatV2"
-                if (
-                    layer := Layer.joined(node, parts)
-                    if is_concat
-                    else parts[0].followed_by(node, ctx)
-                ):
-                    layers[node] = layer
+            if not parts or len(parts) < len(sources):
+                continue
+            is_concat = node.op == "ConcatV2"
+            if layer := Layer.joined(node, parts) if is_concat else parts[0].followed_by(node, ctx):
+                layers[node] = layer
     return list(layers.values())
 
 
@@ -156,7 +148,7 @@ def _steps(layer: Layer, ctx: Context) -> list[AffineOp]:
             length, takes_a_shift = len(steps), step.shift is None
         is_shifted |= step.shift is not None
     steps = steps[:length]
-    is_done = all(step.node.op in BIAS_ADDS | {"Identity"} for step in steps)
+    is_done = all(step.node.op in ops.BIAS_ADDS | {"Identity"} for step in steps)
     return [] if is_done else steps
 
 
@@ -164,14 +156,18 @@ def _read(node: Node, before: Node, layer: Layer) -> AffineOp:
     step = read_step(node, before.outputs[0], layer.channels)
     terms = [term for term in (step.scale, step.shift) if term is not None]
     if not all(np.isfinite(term).all() for term in terms):
-        raise EditError("its scale or shift is not finite")
-    if node.op not in SCALES and step.shift is not None and (abs(step.shift) >= MAX_ADDEND).any():
-        raise EditError("its constant is so large that it may be there to round")
+        raise Declined("its scale or shift is not finite")
+    if (
+        node.op not in SCALES
+        and step.shift is not None
+        and (abs(step.shift) >= ops.MAX_ADDEND).any()
+    ):
+        raise Declined("its constant is so large that it may be there to round")
     # With groups, the weights of a transposed convolution do not tell how many channels it has.
-    if any(op.op in TRANSPOSED_CONVOLUTIONS for op in layer.ops) and not all(
+    if any(op.op in ops.TRANSPOSED_CONVOLUTIONS for op in layer.ops) and not all(
         term.ndim for term in terms
     ):
-        raise EditError("its constant is not one value for each channel")
+        raise Declined("its constant is not one value for each channel")
     return step
 
 
@@ -179,8 +175,10 @@ def _can_take_bias(layer: Layer, steps: list[AffineOp], ctx: Context) -> bool:
     """TensorFlow fuses a convolution with a BiasAdd, even across a Squeeze, into a CPU kernel that
     knows no groups."""
     conv = layer.last.inputs[0].node if layer.last.op == "Squeeze" else layer.last
-    fused_already = BIAS_ADDS | FUSED_BATCH_NORMS if layer.last.op == "Conv2D" else BIAS_ADDS
-    if conv.op not in GROUPABLE_CONVOLUTIONS or steps[0].node.op in fused_already:
+    fused_already = (
+        ops.BIAS_ADDS | ops.FUSED_BATCH_NORMS if layer.last.op == "Conv2D" else ops.BIAS_ADDS
+    )
+    if conv.op not in ops.GROUPABLE_CONVOLUTIONS or steps[0].node.op in fused_already:
         return True
     if (groups := group_count(conv, ctx.shape)) != 1:
         reason = "has groups; run lower_grouped_convs first" if groups else "may have groups"
@@ -207,7 +205,7 @@ def _bias(shift: Array, layer: Layer) -> Array:
     dtype = np.float64 if layer.last.outputs[0].dtype is DType.FLOAT64 else np.float32
     bias = np.broadcast_to(shift, layer.channels.count).astype(dtype)
     if not np.isfinite(bias).all():
-        raise EditError("the folded bias would not be finite")
+        raise Declined("the folded bias would not be finite")
     return bias
 
 

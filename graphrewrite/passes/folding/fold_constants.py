@@ -5,8 +5,8 @@ from typing import ClassVar
 
 from graphrewrite import Context, DType, Graph, Guarantee, Model, ModelPass, Rules, UsageError
 from graphrewrite.passes.folding._dropout import fold_dropout_mask
-from graphrewrite.passes.folding._static_shapes import fold_static_shapes
 from graphrewrite.transforms.const_eval.evaluator import DEFAULT_MAX_GROWTH, Evaluator
+from graphrewrite.transforms.const_eval.static_shapes import fold_static_shapes
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,18 +5,23 @@ from typing import ClassVar
 
 import numpy as np
 
-from graphrewrite import Builder, Context, Guarantee, Model, ModelPass, Node, Shape, Value
+from graphrewrite import (
+    Builder,
+    Context,
+    Guarantee,
+    Model,
+    ModelPass,
+    Node,
+    Rules,
+    Shape,
+    Value,
+    ops,
+    rule,
+)
 from graphrewrite.analysis.in_place_ops import needs_its_copies
 from graphrewrite.ir.types.attr_names import ANNOTATIONS, CLUSTER_ATTRS
-from graphrewrite.ops import ADDS
 from graphrewrite.transforms.convolutions import same_padding
 
-_MAY_BE_NO_OPS = ("StopGradient", "PreventGradient", "Cast", "Transpose", "Reshape")
-_MAY_BE_COPIES = ("Mul", "RealDiv", "SelectV2")
-_CONVOLUTIONS = ("Conv2D", "DepthwiseConv2dNative")
-_ELEMENTWISE = ADDS | {"Sub", "Mul", "RealDiv"}
-_OPS = frozenset({*_MAY_BE_NO_OPS, *_MAY_BE_COPIES, *_CONVOLUTIONS, *_ELEMENTWISE, "BiasAdd"})
-_SUMS = ADDS | {"BiasAdd"}
 _MAX_NARROW_CHANNELS = 4
 _ROW_WIDTHS = range(32, 4097)
 
@@ -39,24 +44,11 @@ class SimplifyOps(ModelPass):
     guarantee: ClassVar[Guarantee] = "inference"
 
     def run(self, model: Model, ctx: Context) -> None:
-        keeps_copies = needs_its_copies(model)
-        for node in (node for graph in model.graphs for node in graph.sorted()):
-            if node.op not in _OPS or node.is_removed or not _is_plain(node):
-                continue
-            is_copy = keeps_copies and node.op in _MAY_BE_COPIES
-            if not is_copy and (value := _unchanged_input(node, ctx)):
-                node.forward(value)
-                ctx.count("idle ops")
-            elif node.op in _CONVOLUTIONS and _pads_like_same(node, ctx):
-                pad = node.inputs[0].node
-                pad.forward(pad.inputs[0])
-                node.attrs["padding"] = "SAME"
-                ctx.count("pads absorbed")
-            elif node.op in _SUMS and _move_bias_up(node, ctx):
-                ctx.count("biases moved")
-            elif width := _narrow_broadcast_width(node, ctx):
-                _repeat_along_row(node, width)
-                ctx.count("constants widened")
+        rules = [_drop_idle_op, _absorb_pad, _move_bias_up, _widen_constant]
+        if not needs_its_copies(model):
+            rules.insert(0, _drop_idle_arithmetic)
+        for graph in model.graphs:
+            Rules(rules).run(graph, ctx)
 
 
 def _is_plain(node: Node) -> bool:
@@ -69,29 +61,41 @@ def _is_plain(node: Node) -> bool:
     )
 
 
-def _unchanged_input(node: Node, ctx: Context) -> Value | None:
-    """The input that `node` merely hands on."""
-    x = node.inputs[0]
+def _drop(node: Node, value: Value, ctx: Context) -> None:
+    if _is_plain(node):
+        node.forward(value)
+        ctx.count("idle ops")
+
+
+@rule(*ops.GRADIENT_STOPS, "Cast", "Transpose", "Reshape")
+def _drop_idle_op(node: Node, ctx: Context) -> None:
     match node:
-        case Node("StopGradient" | "PreventGradient" | "Cast", [_]):
-            is_no_op = x.dtype is node.outputs[0].dtype
-        case Node("Mul", [one, other]) if one.literal == 1:
-            return other
-        case Node("Mul" | "RealDiv", [_, other]):
-            is_no_op = other.literal == 1 or _is_ones_like(other, x)
-        case Node("SelectV2", [mask, kept, other]) if isinstance(other.literal, int | float):
-            return kept if _is_ones_like(mask, kept) else None
-        case Node("Transpose", [_, order]) if order.constant and len(order.constant.shape) == 1:
-            is_no_op = ctx.elements(order) == tuple(range(order.constant.size))
-        case Node("Reshape", [_, target]) if target.constant:
+        case Node("StopGradient" | "PreventGradient" | "Cast", [x]):
+            is_idle = x.dtype is node.outputs[0].dtype
+        case Node("Transpose", [x, order]) if isinstance(order.literal, tuple):
+            is_idle = order.literal == tuple(range(len(order.literal)))
+        case Node("Reshape", [x, target]) if target.constant:
             dims, wanted = ctx.shape(x).dims, ctx.shape(node.outputs[0]).dims
             # One open size is whatever the others leave, unless they leave no elements.
-            is_no_op = (
+            is_idle = (
                 dims is not None and dims == wanted and dims.count(None) <= 1 and 0 not in dims
             )
         case _:
-            is_no_op = False
-    return x if is_no_op else None
+            return
+    if is_idle:
+        _drop(node, x, ctx)
+
+
+@rule("Mul", "RealDiv", "SelectV2")
+def _drop_idle_arithmetic(node: Node, ctx: Context) -> None:
+    match node:
+        case Node("Mul", [one, x]) if one.literal == 1:
+            _drop(node, x, ctx)
+        case Node("Mul" | "RealDiv", [x, other]) if other.literal == 1 or _is_ones_like(other, x):
+            _drop(node, x, ctx)
+        case Node("SelectV2", [mask, x, other]) if isinstance(other.literal, int | float):
+            if _is_ones_like(mask, x):
+                _drop(node, x, ctx)
 
 
 def _is_ones_like(mask: Value, x: Value) -> bool:
@@ -104,10 +108,18 @@ def _is_ones_like(mask: Value, x: Value) -> bool:
     return False
 
 
-def _pads_like_same(conv: Node, ctx: Context) -> bool:
-    pad, attrs = conv.inputs[0].node, conv.attrs
-    if pad.op != "Pad" or pad.outputs[0].sole_reader is not conv or not _is_plain(pad):
-        return False
+@rule("Conv2D", "DepthwiseConv2dNative")
+def _absorb_pad(conv: Node, ctx: Context) -> None:
+    match conv.inputs:
+        case [Value(Node("Pad") as pad) as x, _] if x.sole_reader and _is_plain(pad):
+            if _is_plain(conv) and _pads_like_same(pad, conv, ctx):
+                pad.forward(pad.inputs[0])
+                conv.attrs["padding"] = "SAME"
+                ctx.count("pads absorbed")
+
+
+def _pads_like_same(pad: Node, conv: Node, ctx: Context) -> bool:
+    attrs = conv.attrs
     if attrs["padding"] != "VALID" or set(attrs["dilations"]) != {1} or not pad.inputs[1].constant:
         return False
     image, weights = ctx.shape(pad.inputs[0]).dims or (), ctx.shape(conv.inputs[1]).dims or ()
@@ -122,46 +134,39 @@ def _pads_like_same(conv: Node, ctx: Context) -> bool:
     return ctx.elements(pad.inputs[1]) == tuple(same)
 
 
-def _move_bias_up(node: Node, ctx: Context) -> bool:
+@rule(*ops.ADDS, "BiasAdd")
+def _move_bias_up(node: Node, ctx: Context) -> None:
     """Adds a constant to the rows of a MatMul, in place of adding it to their reshaped form."""
+    if not any(value.constant for value in node.inputs) or not _is_plain(node):
+        return
     x = product = node.inputs[bool(node.inputs[0].constant)]
     while product.node.op == "Reshape" and product.sole_reader:
         product = product.node.inputs[0]
     if product is x or product.node.op != "MatMul" or not product.sole_reader:
-        return False
-    if not any(value.constant for value in node.inputs):
-        return False
+        return
     # With a computed second operand there is no form. The fused kernel may cache that as weights.
     dims, width = ctx.shape(x).dims or (), (ctx.shape(product).dims or [None])[-1]
     axes = next((n for n in range(1, len(dims) + 1) if Shape(dims[-n:]).size == width), None)
-    if not axes or not (form := ctx.linear(node.outputs[0], axes=axes)):
-        return False
-    product.redirect(Builder(product.node).BiasAdd(product, form.bias))
-    node.forward(x)
-    return True
+    if axes and (form := ctx.linear(node.outputs[0], axes=axes)):
+        product.redirect(Builder(product.node).BiasAdd(product, form.bias))
+        node.forward(x)
+        ctx.count("biases moved")
 
 
-def _narrow_broadcast_width(node: Node, ctx: Context) -> int | None:
-    """The width of the image, if `node` combines it with a Const of a few channels.
-
-    The kernel's inner loop is then too short to vectorize.
-    """
-    match node:
-        case Node(op, [image, Value(Node("Const")) as colours]) if op in _ELEMENTWISE:
-            tensor = colours.constant
+@rule(*ops.ADDS, "Sub", "Mul", "RealDiv")
+def _widen_constant(node: Node, ctx: Context) -> None:
+    """With a Const of a few channels, the kernel's inner loop is too short to vectorize."""
+    match node.inputs:
+        case [image, Value(Node("Const")) as colours] if tensor := colours.constant:
+            is_narrow = 1 < tensor.size <= _MAX_NARROW_CHANNELS and tensor.shape[-1] == tensor.size
         case _:
-            return None
-    if not tensor or not 1 < tensor.size <= _MAX_NARROW_CHANNELS or tensor.shape[-1] != tensor.size:
-        return None
-    dims = ctx.shape(image).dims or ()
-    fits = len(dims) == 4 and dims[3] == tensor.size and dims[2] in _ROW_WIDTHS
-    return dims[2] if fits and tensor.dtype.is_floating else None
-
-
-def _repeat_along_row(node: Node, width: int) -> None:
-    colours = node.inputs[1]
-    row = np.tile(colours.node.attrs["value"].numpy(), [width, 1])
-    repeated = Builder(node).constant(row, name="row")
-    repeated.node.add_control_inputs(colours.node.control_inputs)
-    node.set_input(1, repeated)
-    node.graph.remove_unused([colours.node])
+            return
+    if not (is_narrow and tensor.dtype.is_floating and _is_plain(node)):
+        return
+    match ctx.shape(image).dims:
+        case (_, _, int(width), channels) if channels == tensor.size and width in _ROW_WIDTHS:
+            row = Builder(node).constant(np.tile(tensor.numpy(), [width, 1]), name="row")
+            row.node.add_control_inputs(colours.node.control_inputs)
+            node.set_input(1, row)
+            node.graph.remove_unused([colours.node])
+            ctx.count("constants widened")

@@ -11,6 +11,7 @@ import numpy as np
 from graphrewrite import (
     Builder,
     Context,
+    Declined,
     DType,
     EditError,
     Graph,
@@ -140,9 +141,9 @@ def _round(values: Array | np.float64) -> Array:
 def _accepted_error(node: Node, exact: Array, rounded: Array, steps: int) -> float:
     """The error to report. Refuses one that is far above what that many steps should cost."""
     if not np.isfinite(rounded).all():
-        raise EditError("its range is not finite")
+        raise Declined("its range is not finite")
     error = RoundingError(needs_of(node.outputs[0]), slack=_SLACK * max(1, _STEPS / steps))
     error.add(exact, rounded)
     if objection := error.objection():
-        raise EditError(objection)
+        raise Declined(objection)
     return error.largest

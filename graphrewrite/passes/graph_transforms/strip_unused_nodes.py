@@ -72,7 +72,7 @@ class StripUnusedNodes(ModelPass):
 
 
 def _computed_shape(value: Value, ctx: Context) -> Shape:
-    """Through a copy, since inference takes nothing for granted of a tensor that can be fed."""
+    """Infers the shape on a copy, since that of a tensor that can be fed counts as unknown."""
     graph = value.node.graph
     copy = graph.copy([value.node])[value.node]
     shape = ctx.shape(copy.outputs[value.index], trust_batch_size=True)

@@ -38,11 +38,11 @@ def rename_keys(
             raise no_such(side.removesuffix("s"), name, known)
     changes: dict[Endpoint, dict[str, str]] = {}
     for endpoint in endpoints:
-        terminals = getattr(endpoint.top, side)
+        tensors = getattr(endpoint.top, side)
         pairs = ((endpoint.key_for(old), endpoint.key_for(new)) for old, new in mapping.items())
-        if own := {old: new for old, new in pairs if old in terminals and old != new}:
+        if own := {old: new for old, new in pairs if old in tensors and old != new}:
             changes[endpoint] = own
-            keys = renamed(terminals, own, f"{side} of {endpoint}")
+            keys = renamed(tensors, own, f"{side} of {endpoint}")
             if side == "inputs" and endpoint.key is not None:
                 check_input_keys(keys, own.values())
 

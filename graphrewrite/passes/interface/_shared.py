@@ -22,8 +22,8 @@ def no_such(what: str, name: str, known: Iterable[str]) -> UsageError:
 
 def find_inputs(model: Model, endpoints: Sequence[Endpoint], name: str) -> list[Value]:
     """The tensors of the top graph that an input key stands for, or else a tensor's name."""
-    terminals = [e.top.inputs[key] for e in endpoints if (key := e.key_for(name)) in e.top.inputs]
-    found = [value for terminal in terminals for value in terminal.values]
+    tensors = [e.top.inputs[key] for e in endpoints if (key := e.key_for(name)) in e.top.inputs]
+    found = [value for tensor in tensors for value in tensor.values]
     if not found:
         fed = [value for endpoint in endpoints for value in endpoint.top.input_values]
         fed += [n.outputs[0] for n in model.graph.find(*ops.PLACEHOLDERS) if not n.is_pinned]
@@ -32,30 +32,35 @@ def find_inputs(model: Model, endpoints: Sequence[Endpoint], name: str) -> list[
             keys = [key for endpoint in endpoints for key in endpoint.top.inputs]
             raise no_such("input", name, keys or (value.node.name for value in fed))
     for endpoint in endpoints:
-        for key, terminal in endpoint.top.inputs.items():
-            if not terminal.is_dense and any(value in found for value in terminal.values):
+        for key, tensor in endpoint.top.inputs.items():
+            if not tensor.is_dense and any(value in found for value in tensor.values):
                 raise UsageError(f"The input '{key}' of {endpoint} is not a dense tensor.")
     return list(dict.fromkeys(found))
 
 
 def keys_feeding(endpoint: Endpoint, values: Collection[Value]) -> dict[str, Value]:
     inputs = endpoint.top.inputs.items()
-    return {key: value for key, terminal in inputs for value in terminal.values if value in values}
+    return {key: value for key, tensor in inputs for value in tensor.values if value in values}
 
 
-def nodes_run_by(face: EndpointIO) -> Set[Node]:
+def unfed_placeholders(ends: EndpointIO) -> list[Node]:
+    fed = {value.node for value in ends.input_values}
+    return [node for node in ends.graph.find("Placeholder", "PlaceholderV2") if node not in fed]
+
+
+def nodes_run_by(ends: EndpointIO) -> Set[Node]:
     """The nodes that the outputs need when the inputs are fed, those inputs' own included."""
-    fed = set(face.input_values)
+    fed = set(ends.input_values)
 
     def needed(node: Node) -> list[Node]:
         is_replaced = all(value in fed or not value.use_count for value in node.outputs)
         return [] if is_replaced and not fed.isdisjoint(node.outputs) else producers(node)
 
-    return ancestors((value.node for value in face.output_values), needed)
+    return ancestors((value.node for value in ends.output_values), needed)
 
 
 def check_nobody_computes(values: Iterable[Value], endpoints: Sequence[Endpoint]) -> None:
-    """Refuses to cut off the source of an input that another signature leaves to that source."""
+    """Refuses to replace a tensor that one signature feeds and another computes."""
     values = [value for value in values if value.node.inputs]
     listed = {value for endpoint in endpoints for value in endpoint.top.input_values}
     for endpoint in endpoints if values else ():

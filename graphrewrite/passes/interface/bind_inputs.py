@@ -80,12 +80,12 @@ class BindInputs(ModelPass):
         push_constants({constants[value]: tensor for value, tensor in tensors.items()})
 
 
-def _bind(value: Value, tensor: Tensor, faces: Iterable[EndpointIO]) -> Value:
+def _bind(value: Value, tensor: Tensor, tops: Iterable[EndpointIO]) -> Value:
     sources = [source.node for source in value.node.inputs]
     constant = cut_to_constant(value, tensor)
     constant.node.graph.remove_unused(sources)
-    for face in faces:
-        face.follow(value, constant)
+    for top in tops:
+        top.follow(value, constant)
     return constant
 
 

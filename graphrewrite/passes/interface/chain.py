@@ -23,6 +23,7 @@ from graphrewrite.ir.types.shapes import completed
 from graphrewrite.loaders.loading import load
 from graphrewrite.passes.interface._shared import no_such
 from graphrewrite.pipeline.keras_endpoints import twins_of
+from graphrewrite.transforms.control_edges import users
 from graphrewrite.transforms.freezing import freeze_variables
 from graphrewrite.transforms.warmup.retry import retries_warmup
 
@@ -178,13 +179,11 @@ def _placeholder(endpoint: Endpoint, key: str, like: IOTensor) -> IOTensor:
 
 
 def _feed(endpoint: Endpoint, fed: Mapping[Value, Value]) -> None:
-    """Has the endpoint compute from new values. It gets its own copy of what others may run too."""
+    """Replaces inputs with new values, in a copy of the nodes, which other endpoints may share."""
     ends = endpoint.top
     run = nodes_needed(ends.output_values, fed={*fed, *ends.input_values})
     readers = (n for v in fed for n in (*v.consumers, *v.node.control_consumers) if n in run)
-    below = ancestors(
-        readers, lambda n: (c for c in (*n.consumers, *n.control_consumers) if c in run)
-    )
+    below = ancestors(readers, lambda node: (user for user in users(node) if user in run))
     waits = {old.node: ends.graph.control_edges_for([new]) for old, new in fed.items()}
     copies = ends.graph.copy(
         [n for n in ends.graph.sorted() if n in below], values=fed, controls=waits
@@ -214,9 +213,7 @@ def _publish(
     graph = model.graph
     named = ancestors(node for node in graph if is_named(node))
     sources = (value.node for value in released if value.node not in named)
-    graph.remove(
-        *ancestors(sources, lambda n: (*n.consumers, *n.control_consumers)), drop_bookkeeping=True
-    )
+    graph.remove(*ancestors(sources, users), drop_bookkeeping=True)
     if is_bare:
         renamed = DeclaredEndpoint(model)
         renamed.top.inputs, renamed.top.outputs = (

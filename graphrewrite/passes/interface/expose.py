@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -24,9 +24,8 @@ from graphrewrite.ir.saved_model.endpoints import Endpoint, endpoints_of, write_
 from graphrewrite.ir.saved_model.serving_apis import EXAMPLE_APIS
 from graphrewrite.ir.types.names import NODE_NAME, legal_name
 from graphrewrite.passes.interface._find_tensor import ShapeFinder, check_usable, route_to
-from graphrewrite.passes.interface._shared import (
-    nodes_run_by,
-)
+from graphrewrite.passes.interface._shared import nodes_run_by, unfed_placeholders
+from graphrewrite.transforms.control_edges import users
 from graphrewrite.transforms.warmup.retry import retries_warmup
 
 
@@ -73,25 +72,21 @@ class Expose(ModelPass):
         scopes = [{e: find(e.top) for e in endpoints} for find in (nodes_run_by, _computable)]
         plan: dict[Endpoint, dict[str, Address]] = {endpoint: {} for endpoint in endpoints}
         for key, name in self.outputs.items():
-            for endpoint, address in _takers(name, addresses, scopes).items():
+            for endpoint, address in _endpoints_computing(name, addresses, scopes).items():
                 check_usable(address, "output")
                 _check_key(key, endpoint, address)
                 plan[endpoint][key] = address
         return {endpoint: found for endpoint, found in plan.items() if found}
 
 
-def _computable(face: EndpointIO) -> set[Node]:
+def _computable(ends: EndpointIO) -> set[Node]:
     """The nodes that need no placeholder besides the inputs."""
-    fed = {value.node for value in face.input_values}
-
-    def readers(node: Node) -> Iterable[Node]:
-        return (other for other in (*node.consumers, *node.control_consumers) if other not in fed)
-
-    unfed = (node for node in face.graph.find("Placeholder", "PlaceholderV2") if node not in fed)
-    return set(face.graph.nodes).difference(ancestors(unfed, readers))
+    fed = {value.node for value in ends.input_values}
+    unfed = ancestors(unfed_placeholders(ends), lambda n: (u for u in users(n) if u not in fed))
+    return set(ends.graph.nodes).difference(unfed)
 
 
-def _takers(
+def _endpoints_computing(
     name: str, addresses: Addresses, scopes: Sequence[Mapping[Endpoint, Container[Node]]]
 ) -> dict[Endpoint, Address]:
     for scope in scopes:
@@ -118,12 +113,12 @@ def _check_key(key: str, endpoint: Endpoint, address: Address) -> None:
             raise UsageError(f"The graph already has a node named '{key}'.")
 
 
-def _is_named(value: Value, key: str, face: EndpointIO) -> bool:
-    return value.node.graph is face.graph and top_spelling(value) == key
+def _is_named(value: Value, key: str, ends: EndpointIO) -> bool:
+    return value.node.graph is ends.graph and top_spelling(value) == key
 
 
-def _add_outputs(face: EndpointIO, outputs: Mapping[str, tuple[Value, Shape]]) -> None:
+def _add_outputs(ends: EndpointIO, outputs: Mapping[str, tuple[Value, Shape]]) -> None:
     for key, (value, shape) in outputs.items():
-        if not _is_named(value, key, face):
-            value = face.graph.add("Identity", [value], name=legal_name(key)).outputs[0]
-        face.outputs[key] = IOTensor.of(value, shape)
+        if not _is_named(value, key, ends):
+            value = ends.graph.add("Identity", [value], name=legal_name(key)).outputs[0]
+        ends.outputs[key] = IOTensor.of(value, shape)

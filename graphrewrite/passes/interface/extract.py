@@ -38,10 +38,12 @@ from graphrewrite.ir.saved_model.training_state import drop_bookkeeping, init_en
 from graphrewrite.ir.saved_model.warmup import DEFAULT_SIGNATURE
 from graphrewrite.passes.interface._find_tensor import ShapeFinder, check_usable
 from graphrewrite.passes.interface._inline_to_top import hoist
-from graphrewrite.passes.interface._shared import nodes_run_by
+from graphrewrite.passes.interface._shared import nodes_run_by, unfed_placeholders
 from graphrewrite.transforms.dead_code import remove_dead_code
 from graphrewrite.transforms.input_shapes.change_shapes import derive_shapes_again, may_set_sizes
 from graphrewrite.transforms.warmup.retry import retries_warmup
+
+_ONLY_READ = ops.PLACEHOLDERS | {"ReadVariableOp", "ResourceGather", "VarHandleOp"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,18 +89,18 @@ class Extract(ModelPass):
             ctx.warn(f"{warning} Its methods belong to the whole model.")
         drop_bookkeeping(model, keeping=set(init_entries(model)))
         values = hoist(list(shapes), ctx, fed=[a for a in addresses if a in inputs.values()])
-        face = EndpointIO(model.graph)
-        for side, found in ((face.inputs, inputs), (face.outputs, outputs)):
+        ends = EndpointIO(model.graph)
+        for side, found in ((ends.inputs, inputs), (ends.outputs, outputs)):
             for key, at in found.items():
                 side[key] = IOTensor.of(values[at], shapes[at]) if isinstance(at, Address) else at
         if not self.inputs:
-            run = nodes_run_by(EndpointIO(model.graph, old.top.inputs, face.outputs))
-            face.inputs = {k: t for k, t in old.top.inputs.items() if _is_among(t, run)}
-        sizes = [t for t in face.inputs.values() if may_set_sizes(t.values[0], t.shape)]
-        _cut_at_inputs(face)
-        _stop_waiting_for_the_rest(face, ctx)
-        _check_complete(face, old, ctx)
-        set_interface(model, face, signature=DEFAULT_SIGNATURE if has_signature else None)
+            run = nodes_run_by(EndpointIO(model.graph, old.top.inputs, ends.outputs))
+            ends.inputs = {k: t for k, t in old.top.inputs.items() if _is_among(t, run)}
+        sizes = [t for t in ends.inputs.values() if may_set_sizes(t.values[0], t.shape)]
+        _cut_at_inputs(ends)
+        _stop_waiting_for_the_rest(ends, ctx)
+        _check_complete(ends, old, ctx)
+        set_interface(model, ends, signature=DEFAULT_SIGNATURE if has_signature else None)
         remove_dead_code(model)
         derive_shapes_again((tensor.values[0] for tensor in sizes), ctx, only_pins=False)
 
@@ -110,7 +112,7 @@ class Extract(ModelPass):
         for endpoint in endpoints:
             run = nodes_run_by(endpoint.top)
             if all(
-                _terminal(endpoint, role, name) or addresses.find(name, run)
+                _keyed_tensor(endpoint, role, name) or addresses.find(name, run)
                 for role, names in sides.items()
                 for name in names
             ):
@@ -122,7 +124,7 @@ class Extract(ModelPass):
         located: dict[str, _Located] = {role: {} for role in sides}
         for role, names in sides.items():
             for name in names:
-                found: IOTensor | Address | None = _terminal(endpoint, role, name)
+                found: IOTensor | Address | None = _keyed_tensor(endpoint, role, name)
                 key = endpoint.key_for(name)
                 if found is None:
                     found = addresses.find(name, run) or addresses.resolve(name)
@@ -137,13 +139,13 @@ _Located = dict[str, IOTensor | Address]
 """By key: an old input or output, or a new one."""
 
 
-def _terminal(endpoint: Endpoint, role: str, name: str) -> IOTensor | None:
-    terminals = endpoint.top.inputs if role == "input" else endpoint.top.outputs
-    return terminals.get(endpoint.key_for(name))
+def _keyed_tensor(endpoint: Endpoint, role: str, name: str) -> IOTensor | None:
+    tensors = endpoint.top.inputs if role == "input" else endpoint.top.outputs
+    return tensors.get(endpoint.key_for(name))
 
 
-def _is_among(terminal: IOTensor, nodes: Set[Node]) -> bool:
-    return any(value.node in nodes for value in terminal.values)
+def _is_among(tensor: IOTensor, nodes: Set[Node]) -> bool:
+    return any(value.node in nodes for value in tensor.values)
 
 
 def _check_cuts(model: Model, inputs: Iterable[IOTensor | Address]) -> None:
@@ -160,47 +162,38 @@ def _check_cuts(model: Model, inputs: Iterable[IOTensor | Address]) -> None:
         seen.add(address)
 
 
-def _cut_at_inputs(face: EndpointIO) -> None:
-    for terminal in face.inputs.values():
-        value = terminal.values[0]
-        if terminal.is_dense and value.node.op not in ops.PLACEHOLDERS:
-            face.follow(value, cut_to_placeholder(value, terminal.shape))
+def _cut_at_inputs(ends: EndpointIO) -> None:
+    for tensor in ends.inputs.values():
+        value = tensor.values[0]
+        if tensor.is_dense and value.node.op not in ops.PLACEHOLDERS:
+            ends.follow(value, cut_to_placeholder(value, tensor.shape))
 
 
-def _unfed(face: EndpointIO) -> list[Node]:
-    fed = {value.node for value in face.input_values}
-    return [node for node in face.graph.find("Placeholder", "PlaceholderV2") if node not in fed]
-
-
-def _stop_waiting_for_the_rest(face: EndpointIO, ctx: Context) -> None:
+def _stop_waiting_for_the_rest(ends: EndpointIO, ctx: Context) -> None:
     """Drops the control edges from what can no longer run, unless they decide a TF1 branch."""
-    fed = {value.node for value in face.input_values}
-    starved = ancestors(_unfed(face), lambda node: (n for n in node.consumers if n not in fed))
-    regions, before = V1Regions(face.graph), nodes_run_by(face)
+    fed = {value.node for value in ends.input_values}
+    unfed = ancestors(
+        unfed_placeholders(ends), lambda node: (n for n in node.consumers if n not in fed)
+    )
+    regions, before = V1Regions(ends.graph), nodes_run_by(ends)
     for node in before:
-        lost = [c for c in node.control_inputs if c in starved and not regions.encloses(c)]
-        node.remove_control_inputs(lost if node not in starved else ())
-    after, effects = nodes_run_by(face), Effects(face.graph.model)
+        lost = [c for c in node.control_inputs if c in unfed and not regions.encloses(c)]
+        node.remove_control_inputs(lost if node not in unfed else ())
+    after, effects = nodes_run_by(ends), Effects(ends.graph.model)
     for node in before:
-        is_idle = node.op in (
-            "ReadVariableOp",
-            "ResourceGather",
-            "VarHandleOp",
-            *ops.PLACEHOLDERS,
-        )
-        if node not in after and not is_idle and not effects.is_free_of_effects(node):
+        if node not in after and node.op not in _ONLY_READ and not effects.is_free_of_effects(node):
             ctx.skip(node, "it is outside the part, which no longer waits for its effects")
 
 
-def _check_complete(face: EndpointIO, old: Endpoint, ctx: Context) -> None:
-    run = nodes_run_by(face)
+def _check_complete(ends: EndpointIO, old: Endpoint, ctx: Context) -> None:
+    run = nodes_run_by(ends)
     keys: dict[Value, str] = {v: key for key, t in old.top.inputs.items() for v in t.values}
-    missing = [node.outputs[0] for node in _unfed(face) if node in run]
+    missing = [node.outputs[0] for node in unfed_placeholders(ends) if node in run]
     if names := dict.fromkeys(keys.get(value) or top_spelling(value) for value in missing):
         raise UsageError(
             f"The outputs also depend on {', '.join(map(repr, names))}. Add that to the inputs, or "
             "a tensor on every way from it to the outputs."
         )
-    for key, terminal in face.inputs.items():
-        if not _is_among(terminal, run):
+    for key, tensor in ends.inputs.items():
+        if not _is_among(tensor, run):
             ctx.warn(f"No output depends on the input '{key}'.")

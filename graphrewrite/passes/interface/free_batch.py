@@ -27,6 +27,7 @@ from graphrewrite.ir.saved_model.resources import nodes_needed, resource_uses
 from graphrewrite.ir.types.shapes import completed
 from graphrewrite.passes.interface._batch_axes import BatchAxes
 from graphrewrite.passes.interface._shared import find_inputs
+from graphrewrite.transforms.control_edges import move_waiters, users
 from graphrewrite.transforms.dead_code import remove_dead_code
 from graphrewrite.transforms.inline_call import Inliner, plain_call, protection
 from graphrewrite.transforms.input_shapes.change_shapes import change_input_shapes
@@ -111,13 +112,9 @@ def _as_placeholder(value: Value, shape: Shape) -> Value:
     return value if value.node.op == "Placeholder" else cut_to_placeholder(value, shape)
 
 
-def _readers(nodes: Iterable[Node]) -> Iterable[Node]:
-    return ancestors(nodes, lambda node: (*node.consumers, *node.control_consumers))
-
-
 def _inline_readers(inputs: Iterable[Value], ctx: Context) -> None:
     inliner = Inliner(ctx.model, keeps_gradients=False)
-    pending = deque(_readers(value.node for value in inputs))
+    pending = deque(ancestors((value.node for value in inputs), users))
     while pending:
         node = pending.popleft()
         if not node.is_removed and (call := plain_call(node)) and not protection(call):
@@ -177,7 +174,7 @@ def _carry_outputs(inputs: Sequence[Value], ctx: Context) -> list[list[_Output]]
     """The outputs that are computed from `inputs`, grouped by the endpoints that return them."""
     sources = {value.node for value in inputs}
     dependent = ancestors(sources, lambda node: node.consumers)
-    waiting = set(_readers(sources)) - sources
+    waiting = set(ancestors(sources, users)) - sources
     returned_by: dict[Value, dict[Endpoint, None]] = {}
     shapes: dict[Value, Shape] = {}
     keys: dict[Value, str] = {}
@@ -211,15 +208,14 @@ def _carry_outputs(inputs: Sequence[Value], ctx: Context) -> list[list[_Output]]
 
 
 def _become_carrier(node: Node, others: Mapping[int, Value | None]) -> None:
-    """Hands the node's job to a copy, so that its own inputs can be changed freely.
+    """Moves the node's users to a copy, and makes it an Identity whose inputs can be changed.
 
     `others` has what to return in place of some outputs; None for one that nobody asks for.
     """
     b, copy = Builder(node), node.graph.copy([node])[node]
     for ours, theirs in zip(node.outputs, copy.outputs, strict=True):
         ours.redirect(theirs)
-    for waiting in node.control_consumers:
-        waiting.control_inputs = [copy if c is node else c for c in waiting.control_inputs]
+    move_waiters(node, [copy])
     values = [others.get(v.index, v) or b.constant([], v.dtype) for v in copy.outputs]
     node.become("IdentityN" if len(values) > 1 else "Identity", values)
     node.control_inputs = []
@@ -286,7 +282,7 @@ def _outline(
     sources = [value.node for value in inputs]
     # TF1 control flow cannot be cut in two.
     repeated = [n for n in needed if may_write(n, effects) or n.op in ops.V1_CONTROL_FLOW]
-    inside = set(_readers([*sources, *repeated])) & set(needed)
+    inside = set(ancestors([*sources, *repeated], users)) & set(needed)
     nodes = [node for node in graph.sorted() if node in inside and not node.can_be_fed]
     inside = set(nodes)
     read = (*(value for node in nodes for value in node.inputs), *results)

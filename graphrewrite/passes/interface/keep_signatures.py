@@ -8,6 +8,7 @@ from graphrewrite import Context, Guarantee, Model, ModelPass, Node, UsageError,
 from graphrewrite.ir.metadata.tf1_cond_contexts import is_named
 from graphrewrite.ir.saved_model.endpoints import endpoints_of, rekey_signatures
 from graphrewrite.passes.interface._shared import no_such
+from graphrewrite.transforms.control_edges import users
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,14 +36,13 @@ class KeepSignatures(ModelPass):
         dropped = {e.key: e.top for e in endpoints_of(model) if e.key and e.key not in self.names}
         if dropped:
             rekey_signatures(model, dict.fromkeys(dropped))
-            _remove_released(model, (node for face in dropped.values() for node in face.nodes))
+            _remove_released(model, (node for top in dropped.values() for node in top.nodes))
             ctx.count("signatures dropped", len(dropped))
 
 
 def _remove_released(model: Model, released: Iterable[Node]) -> None:
-    """Removes what `released` needed and nothing named needs, with whatever hangs on that."""
+    """Removes what `released` needed and nothing named needs, with all that depends on that."""
     graph = model.graph
     needed = ancestors(filter(is_named, graph))
     unneeded = (node for node in ancestors(released) if node not in needed and node in graph)
-    doomed = ancestors(unneeded, lambda node: (*node.consumers, *node.control_consumers))
-    graph.remove(*doomed, drop_bookkeeping=True)
+    graph.remove(*ancestors(unneeded, users), drop_bookkeeping=True)

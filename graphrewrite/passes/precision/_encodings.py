@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphrewrite import DType, EditError, Tensor
+from graphrewrite import Declined, DType, Tensor
 from graphrewrite.ir.storage.weights import Scratch
 from graphrewrite.ir.types.tensors import Array
 from graphrewrite.passes.precision._channels import ChannelAxis
@@ -49,7 +49,7 @@ def encode(
     peaks = slice_peaks(tensor, channels.axis)
     peak = float(peaks.max())
     if not np.isfinite(peak):
-        raise EditError("it holds infinities or NaNs")
+        raise Declined("it holds infinities or NaNs")
     grid = _levels(tensor) if to is DType.INT8 else None
 
     def attempt(scales: list[Array]) -> tuple[Encoded, RoundingError]:
@@ -63,7 +63,7 @@ def encode(
         steps = min(round(peak / np.diff(np.union1d(grid, 0)).min()), _INT8_MAX)
         encoded, error = attempt([np.asarray(peak / steps, peaks.dtype)])
         if encoded.error > _GRID_TOLERANCE:
-            raise EditError("it is on a grid of its own already, which int8 would not keep")
+            raise Declined("it is on a grid of its own already, which int8 would not keep")
     elif error.damaged_axes and to is not DType.BFLOAT16 and Need.EXACT not in needs:
         # An outlier damages only its own channel, and is tamed by a scale across the channels.
         longest = sorted(range(len(tensor.shape)), key=lambda axis: -tensor.shape[axis])
@@ -76,9 +76,9 @@ def encode(
                 encoded, error = second, its_error
                 break
     if 0 < encoded.error < np.inf and peak < _EXACT_INTEGERS and _is_whole(tensor):
-        raise EditError(f"it holds whole numbers, which may be ids, and {to} would change them")
+        raise Declined(f"it holds whole numbers, which may be ids, and {to} would change them")
     if objection := error.objection():
-        raise EditError(f"in {to}, {objection}")
+        raise Declined(f"in {to}, {objection}")
     return encoded
 
 

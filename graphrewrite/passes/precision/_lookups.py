@@ -7,6 +7,7 @@ from collections.abc import Set
 
 from graphrewrite import EditError, Model, Node, ancestors
 from graphrewrite.passes.precision._channels import uses_of
+from graphrewrite.transforms.control_edges import move_waiters
 from graphrewrite.transforms.inline_call import Inliner, plain_call, protection
 
 # A smaller table is expanded whole, since a lookup in a compressed one takes three more ops.
@@ -26,8 +27,7 @@ def remove_table(table: Node) -> None:
     """Removes a table that has no lookups left. Waiting for a constant orders nothing."""
     aliases = _aliases(table)
     for alias in aliases:
-        for node in alias.control_consumers:
-            node.remove_control_inputs([alias])
+        move_waiters(alias, [])
     table.graph.remove(*aliases, drop_bookkeeping=True)
 
 

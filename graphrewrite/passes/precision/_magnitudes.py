@@ -12,7 +12,7 @@ from graphrewrite import DType, Node, Value, ops
 from graphrewrite.passes.precision._type_groups import TypeGroup, only_forwards
 
 _BASE = 256
-_UNBOUNDED = 8.0  # A finite cap, so that the degrees in a loop come to rest.
+_UNBOUNDED = 8.0  # A finite cap, so that the degrees in a loop converge.
 _SMALL_RESULTS = frozenset(
     {"Sigmoid", "Tanh", "Softmax", "Softsign", "Relu6", "Erf", "Erfc", "Sin", "Cos", "Sign"}
     | {"Log", "Log1p", "OneHot", "ZerosLike", "OnesLike", "RandomUniform", "RandomStandardNormal"}

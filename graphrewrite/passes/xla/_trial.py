@@ -1,4 +1,4 @@
-"""Has XLA compile a model once. Some of its limits, such as on shapes in a loop, show only then."""
+"""Compiles a model with XLA once. Some limits, such as on shapes in a loop, show only then."""
 
 from __future__ import annotations
 

@@ -12,8 +12,8 @@ from graphrewrite import (
     Builder,
     Call,
     Context,
+    Declined,
     DType,
-    EditError,
     Function,
     Graph,
     Guarantee,
@@ -26,10 +26,11 @@ from graphrewrite import (
     ops,
 )
 from graphrewrite.errors import suggestion
-from graphrewrite.ir.types.attr_names import LOWERED, MUST_COMPILE
+from graphrewrite.ir.types.attr_names import LOWERED, MUST_COMPILE, NO_INLINE
 from graphrewrite.ir.types.shapes import are_compatible
 from graphrewrite.passes.xla._compilable import Compilable
 from graphrewrite.passes.xla.form_xla_clusters import FormXlaClusters
+from graphrewrite.transforms.control_edges import users
 
 _HEAVY_OPS = ops.CONTRACTIONS | ops.WHILES
 _WORTH_A_REASON = ("BlockLSTM", "BlockLSTMV2", "GatherV2", "ResourceGather")
@@ -179,7 +180,7 @@ def _plain_callee(node: Node) -> Function | None:
     if call is None or node.op not in ops.PARTITIONED_CALLS or node.attrs.get(MUST_COMPILE):
         return None
     (callee,) = call.functions
-    return None if callee.attrs.get("_noinline") or callee.attrs.get(MUST_COMPILE) else callee
+    return None if callee.attrs.get(NO_INLINE) or callee.attrs.get(MUST_COMPILE) else callee
 
 
 def _with_callees(nodes: Iterable[Node]) -> Iterable[Node]:
@@ -216,9 +217,8 @@ def _clusters(
     stages: dict[Node, int] = {}
     groups: dict[object, list[Node]] = defaultdict(list)
     for node in reversed(graph.sorted()):
-        followers = (*node.consumers, *node.control_consumers)
         own = kind(node)
-        stages[node] = max((stages.get(n, 0) + (kind(n) != own) for n in followers), default=0)
+        stages[node] = max((stages.get(n, 0) + (kind(n) != own) for n in users(node)), default=0)
         if own:
             groups[own, stages[node]].append(node)
     return [group[::-1] for group in groups.values()]
@@ -232,16 +232,16 @@ def _outline(cluster: list[Node]) -> None:
     operands = [value for value in read if not _is_small_constant(value)]
     results = [v for node in cluster for v in node.outputs if not inside.issuperset(v.consumers)]
     if any(value.dtype is DType.VARIANT for value in (*operands, *results)):
-        raise EditError("it shares a TensorList with a node that XLA cannot compile")
+        raise Declined("it shares a TensorList with a node that XLA cannot compile")
     if any(value.dtype is DType.RESOURCE for value in results):
-        raise EditError("it returns a resource handle")
+        raise Declined("it returns a resource handle")
     before = dict.fromkeys(c for n in (*cluster, *copied) for c in n.control_inputs)
     before = {node: None for node in before if node not in inside and node not in copied}
     after = dict.fromkeys(c for node in cluster for c in node.control_consumers if c not in inside)
 
     def body(b: Builder, *arguments: Value) -> list[Value]:
         assert isinstance(b.graph, Function)
-        b.graph.attrs.update({MUST_COMPILE: True, "_noinline": True})
+        b.graph.attrs.update({MUST_COMPILE: True, NO_INLINE: True})
         values = dict(zip(operands, arguments, strict=True))
         copies = b.graph.copy(
             [*copied, *cluster], values=values, controls=dict.fromkeys(before, ())
@@ -249,7 +249,7 @@ def _outline(cluster: list[Node]) -> None:
         return [copies[value.node].outputs[value.index] for value in results]
 
     if not results:
-        raise EditError("nothing reads its results")
+        raise Declined("nothing reads its results")
     outputs = Builder(cluster[-1]).call(body, *operands, name="xla", **{MUST_COMPILE: True})
     call = outputs[0].node
     call.add_control_inputs(before)

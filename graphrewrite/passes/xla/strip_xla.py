@@ -8,7 +8,6 @@ from graphrewrite import Call, Context, Function, Graph, Guarantee, Model, Model
 from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.kernels import missing_kernel
-from graphrewrite.ir.core.edits import change_op
 from graphrewrite.ir.query.node_facts import is_registered
 from graphrewrite.ir.saved_model import object_graph
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
@@ -100,7 +99,7 @@ def _strip_hints(graph: Graph, kept_clusters: set[str], ctx: Context) -> None:
         )
     for node in graph.find("XlaClusterOutput"):
         if not any(value.node.attrs.get(_CLUSTER_ID) in kept_clusters for value in node.inputs):
-            change_op.forward(node, node.inputs)
+            node.forward(*node.inputs)
     for owner in (graph, *graph) if isinstance(graph, Function) else graph:
         if owner.attrs.get(_CLUSTER_ID) not in kept_clusters:
             for hint in _HINTS:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from graphrewrite.analysis.shapes.rules import MAX_ELEMENTS
-from graphrewrite.errors import EditError
+from graphrewrite.errors import Declined, EditError
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.module import scratch_of
 from graphrewrite.ir.core.node import Node
@@ -118,7 +118,7 @@ class Evaluator:
     def _output_shapes(self, node: Node) -> list[Shape]:
         answer = shape_functions.shared().infer(bare_node(node), [*map(self._operand, node.inputs)])
         if answer.rejection is not None:
-            raise EditError(f"TensorFlow cannot compute it: {answer.rejection}")
+            raise Declined(f"TensorFlow cannot compute it: {answer.rejection}")
         return [Shape(dims) for dims in answer.dims]
 
     def _operand(self, value: Value) -> Operand:

@@ -1,4 +1,4 @@
-"""Has the constants that were computed from the old sizes follow the new ones, or refuses."""
+"""Recomputes from the new sizes the constants that came from the old ones, or refuses."""
 
 from __future__ import annotations
 

@@ -92,7 +92,7 @@ def may_set_sizes(value: Value, shape: Shape) -> bool:
 
 
 def derive_shapes_again(values: Iterable[Value], ctx: Context, *, only_pins: bool) -> None:
-    """For tensors of the top graph that now hold other values, or with `only_pins` fewer."""
+    """Records the shapes after tensors whose values changed; with `only_pins`, only narrowed."""
     if values := list(values):
         _record(_downstream(values, ctx), ctx, only_pins=only_pins)
 
@@ -188,7 +188,7 @@ def _update_outputs(
 
 
 def _forget_sizes(tensor: IOTensor) -> None:
-    """Of a sparse or ragged tensor, whose sizes are data."""
+    """Clears the declared sizes of a sparse or ragged tensor, which depend on its data."""
     info = tensor.stored = copy.copy(tensor.stored)
     assert info is not None
     state = structures.leaves(info.composite_tensor.type_spec.type_state)

@@ -90,7 +90,7 @@ class ChangedAxes:
         self.update()
 
     def update(self) -> None:
-        """Takes note of edits."""
+        """Infers the shapes again, after edits."""
         self.now = infer(self._model, self._freed)
 
     def old_shape(self, value: Value) -> Shape:
@@ -116,7 +116,7 @@ class ChangedAxes:
 
 
 def with_entry(b: Builder, sizes: Value, count: int, position: int, entry: Value | int) -> Value:
-    """Through Unpack and Pack, across which shape inference still sees the other sizes."""
+    """`sizes` with one entry replaced. Unpack and Pack let shape inference see the others."""
     new = b.Cast(entry, DstT=sizes.dtype) if isinstance(entry, Value) else entry
     parts = enumerate(b.Unpack(sizes, num=count))
     return b.Pack([new if i == position else old for i, old in parts], T=sizes.dtype)

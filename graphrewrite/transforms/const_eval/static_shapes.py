@@ -4,11 +4,19 @@ from __future__ import annotations
 
 import numpy as np
 
-from graphrewrite import Builder, Context, DType, EditError, Graph, Model, Node, Tensor, Value
 from graphrewrite.analysis.control_deps import ControlDeps
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.shapes.inference import Shapes
+from graphrewrite.errors import EditError
+from graphrewrite.ir.core.builder import Builder
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.model import Model
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.ops import SHAPE_READERS
+from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.const_eval.evaluator import replace_with_constants
 from graphrewrite.transforms.const_eval.foldable import FoldBlockers, is_computed
 
