@@ -2,13 +2,12 @@ from .cleanup.merge_duplicates import MergeDuplicates
 from .cleanup.prune import Prune
 from .cleanup.remove_identities import RemoveIdentities
 from .cleanup.strip_debug_ops import StripDebugOps
-from .compatibility.add_default_attrs import AddDefaultAttrs
+from .compatibility.default_attrs import AddDefaultAttrs, StripDefaultAttrs
 from .compatibility.fuse_dilated_convs import FuseDilatedConvs
 from .compatibility.lower_cudnn_rnns import LowerCudnnRnns
 from .compatibility.lower_grouped_convs import LowerGroupedConvs
 from .compatibility.lower_tensor_lists import LowerTensorLists
 from .compatibility.lower_uncommon_ops import LowerUncommonOps
-from .compatibility.strip_default_attrs import StripDefaultAttrs
 from .control_flow.fold_branches import FoldBranches
 from .control_flow.sink_into_branches import SinkIntoBranches
 from .devices.assign_const_devices import AssignConstDevices

@@ -32,10 +32,11 @@ from graphrewrite.ir.tf_workarounds import doubles_a_true_side
 from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER, LOWERED
 from graphrewrite.runtime import grappler, tf_import
 from graphrewrite.transforms.call_ordering import Fencer
+from graphrewrite.transforms.control_edges import move_waiters
 from graphrewrite.transforms.fold_conditionals import fold_conditionals
 from graphrewrite.transforms.inline_call import plain_call
 
-_VEILED = "_graphrewrite_veiled"
+_HIDDEN = "_graphrewrite_hidden"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,11 +103,11 @@ class Grappler(ModelPass):
         for graph in model.graphs:
             _restore_hidden(graph)
         effects, calls = Effects.of(model), CallGraph.of(model)
-        misplacing = calls.placing_xla_with_state()
+        overriding_devices = calls.placing_xla_with_state()
         for graph in model.graphs:
             _fence_calls(graph, Fencer(effects))
             if "constfold" in optimizers:
-                fold_conditionals(graph.find("Case"), misplacing, effects, ctx)
+                fold_conditionals(graph.find("Case"), overriding_devices, effects, ctx)
 
 
 def _optimize(model: Model, optimizers: list[str]) -> None:
@@ -146,9 +147,8 @@ def _rejoin(graph: Graph, cuts: dict[str, str]) -> None:
     for stand_in in (graph[name] for name in cuts if name in graph):
         value = graph.value(cuts[stand_in.name])
         stand_in.outputs[0].redirect(value)
-        for waiter in stand_in.control_consumers:
-            waiter.add_control_inputs(graph.control_edges_for([value]))
-            waiter.remove_control_inputs([stand_in])
+        if stand_in.control_consumers:
+            move_waiters(stand_in, graph.control_edges_for([value]))
         graph.remove(stand_in, drop_bookkeeping=True)
 
 
@@ -170,15 +170,15 @@ def _hide_from_grappler(graph: Graph, deps: ControlDeps) -> None:
     """
     for node in graph.find("IdentityN"):
         if deps.on(node) and not node.attrs.get(KEPT_BY_GRAPPLER):
-            node.attrs.update({_VEILED: True, KEPT_BY_GRAPPLER: True})
+            node.attrs.update({_HIDDEN: True, KEPT_BY_GRAPPLER: True})
     for case in graph.find("Case"):
-        veil = graph.add("DeepCopy", case.inputs[:1], attrs={_VEILED: True})  # It is stateful.
-        case.set_input(0, veil.outputs[0])
+        copy = graph.add("DeepCopy", case.inputs[:1], attrs={_HIDDEN: True})  # It is stateful.
+        case.set_input(0, copy.outputs[0])
 
 
 def _restore_hidden(graph: Graph) -> None:
     for node in graph:
-        if node.attrs.pop(_VEILED, None):
+        if node.attrs.pop(_HIDDEN, None):
             node.attrs.pop(KEPT_BY_GRAPPLER, None)
             if node.op == "DeepCopy":
                 node.op = "Identity"

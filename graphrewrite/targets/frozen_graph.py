@@ -16,7 +16,7 @@ from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.names import legal_name, split_tensor_name
 from graphrewrite.loaders.loading import from_proto
 from graphrewrite.passes.cleanup.prune import Prune
-from graphrewrite.passes.compatibility.add_default_attrs import AddDefaultAttrs
+from graphrewrite.passes.compatibility.default_attrs import AddDefaultAttrs
 from graphrewrite.passes.interface.rename_inputs import RenameInputs
 from graphrewrite.passes.interface.rename_outputs import RenameOutputs
 from graphrewrite.pipeline.runner import run_pipeline

@@ -29,7 +29,7 @@ from graphrewrite.passes.cleanup.remove_identities import RemoveIdentities
 from graphrewrite.passes.cleanup.strip_debug_ops import StripDebugOps
 from graphrewrite.passes.compatibility._lower_erf import LowerErf
 from graphrewrite.passes.compatibility._repeat_to_resize import RepeatToResize
-from graphrewrite.passes.compatibility.add_default_attrs import AddDefaultAttrs
+from graphrewrite.passes.compatibility.default_attrs import AddDefaultAttrs
 from graphrewrite.passes.compatibility.fuse_dilated_convs import FuseDilatedConvs
 from graphrewrite.passes.compatibility.lower_cudnn_rnns import LowerCudnnRnns
 from graphrewrite.passes.compatibility.lower_grouped_convs import LowerGroupedConvs
