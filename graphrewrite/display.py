@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
+import enum
 import html
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from graphrewrite.escaping import printable
 
+_WIDEST_COLUMN = 120
 _CELL_STYLE = "vertical-align:top;padding:0.2em 0.7em;"
 _NUMBER_STYLE = "white-space:pre;text-align:right"
 _TEXT_STYLE = "white-space:pre-wrap;text-align:left"
@@ -26,14 +31,7 @@ class Table:
 
     def text(self) -> str:
         rows = [list(map(printable, row)) for row in (self.header, *self.rows) if row]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        pads = [str.rjust if i in self.numeric else str.ljust for i in range(len(widths))]
-        return "\n".join(
-            "   ".join(
-                pad(c, width) for pad, c, width in zip(pads, row, widths, strict=True)
-            ).rstrip()
-            for row in rows
-        )
+        return "\n".join(columns(rows, numeric=self.numeric, gap=3))
 
     def html(self) -> str:
         head = f"<thead>{self._html_row('th', self.header)}</thead>" if self.header else ""
@@ -56,7 +54,7 @@ class Preformatted:
     lines: str
 
     def text(self) -> str:
-        return _printable_lines(self.lines)
+        return printable_lines(self.lines)
 
     def html(self) -> str:
         return f'<pre style="{_CODE_STYLE}">{escape(self.lines)}</pre>'
@@ -77,7 +75,7 @@ class AdviceList:
 
     def text(self) -> str:
         lines = (f"  {item.reason}\n    {item.command}" for item in self.items)
-        return _printable_lines("\n".join([self.title, *lines]))
+        return printable_lines("\n".join([self.title, *lines]))
 
     def html(self) -> str:
         items = (
@@ -94,9 +92,9 @@ Block: TypeAlias = str | Table | Preformatted | AdviceList
 class Result(abc.ABC):
     """What a command found. It prints as the command does, and is rendered in a notebook."""
 
-    @abc.abstractmethod
     def to_dict(self) -> dict[str, Any]:
         """What the command prints with `--json`."""
+        return plain(self)
 
     @abc.abstractmethod
     def _blocks(self) -> Iterator[Block]: ...
@@ -111,8 +109,55 @@ class Result(abc.ABC):
         return to_html(self._blocks())
 
 
+def plain(value: Any) -> Any:
+    """Data in JSON's own types. A dataclass gives its public fields, and infinity is "inf"."""
+    match value:
+        case enum.Enum():
+            return value.value
+        case Mapping():
+            return {key: plain(item) for key, item in value.items()}
+        case tuple() | list():
+            return list(map(plain, value))
+        case float() if math.isinf(value):
+            return "inf"
+    if dataclasses.is_dataclass(value):
+        names = (field.name for field in dataclasses.fields(value))
+        return {name: plain(getattr(value, name)) for name in names if not name.startswith("_")}
+    return value
+
+
+def columns(
+    rows: Sequence[Sequence[str]], *, numeric: Collection[int] = (), gap: int = 2
+) -> list[str]:
+    """Aligns rows, with `numeric` columns to the right. Text that ends a row sets no width."""
+    widths: Counter[int] = Counter()
+    for row in rows:
+        for column, cell in enumerate(row):
+            if column in numeric or column < len(row) - 1:
+                widths[column] = max(widths[column], min(len(cell), _WIDEST_COLUMN))
+
+    def padded(column: int, cell: str) -> str:
+        return (cell.rjust if column in numeric else cell.ljust)(widths[column])
+
+    return [(" " * gap).join(padded(*each) for each in enumerate(row)).rstrip() for row in rows]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Sequence[str], most: int = 3) -> str:
+    """The first few names, and the number of the others."""
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
+
+
+def first_lines(lines: Sequence[str], most: int, remark: str = "") -> list[str]:
+    """The first few lines, and one with the number of the others."""
+    return [*lines[:most], *[f"and {len(lines) - most:,} more{remark}"] * (len(lines) > most)]
+
+
 def to_text(blocks: Iterable[Block]) -> str:
-    return "\n\n".join(_printable_lines(b) if isinstance(b, str) else b.text() for b in blocks)
+    return "\n\n".join(printable_lines(b) if isinstance(b, str) else b.text() for b in blocks)
 
 
 def to_html(blocks: Iterable[Block]) -> str:
@@ -126,8 +171,9 @@ def to_html(blocks: Iterable[Block]) -> str:
 
 def escape(text: str) -> str:
     """Text for an HTML element or a quoted attribute."""
-    return html.escape(_printable_lines(text))
+    return html.escape(printable_lines(text))
 
 
-def _printable_lines(text: str) -> str:
+def printable_lines(text: str) -> str:
+    """As `printable`, but line breaks stay."""
     return "\n".join(map(printable, text.split("\n")))

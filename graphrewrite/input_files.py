@@ -13,7 +13,7 @@ ArgumentsT = ParamSpec("ArgumentsT")
 ResultT = TypeVar("ResultT")
 
 # The keywords and flags that name inputs, in whichever command has them.
-_OPTIONS = ("feeds", "expected", "config", "flag_files", "op_library", "op_libraries")
+_OPTIONS = ("feeds", "expected", "config", "flag_files", "op_libraries")
 
 _PATHS: ContextVar[list[str]] = ContextVar("input_files")
 

@@ -16,6 +16,7 @@ import graphrewrite as gr
 from graphrewrite import testing
 from graphrewrite.cli import main
 from graphrewrite.cli.common import Exit
+from graphrewrite.display import Result
 from graphrewrite.ir.core.library import Functions
 from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.metadata.signatures import Signature, SignatureTensor
@@ -57,7 +58,8 @@ def members(cls):
         yield parameters(cls)
     if "__match_args__" in vars(cls) and not dataclasses.is_dataclass(cls):
         yield f" matches {cls.__match_args__}"
-    inherited = vars(Module) if cls is gr.Model else {}
+    bases = (base for base in (Module, Result) if issubclass(cls, base))
+    inherited = {name: member for base in bases for name, member in vars(base).items()}
     for name, member in sorted({**inherited, **vars(cls)}.items()):
         is_public = name in PROTOCOLS or not name.startswith("_")
         if isinstance(member, property | functools.cached_property) and is_public:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from graphrewrite.display import Block, Preformatted, Result
+from graphrewrite.display import Block, Preformatted, Result, counted
 from graphrewrite.errors import UsageError
 from graphrewrite.escaping import printable
 from graphrewrite.ir.query.check import Problem
@@ -16,7 +16,6 @@ from graphrewrite.loaders.loading import ModelOrPath, Names, OpLibraries, open_m
 from graphrewrite.targets.obstacles import Obstacle, obstacle_lines
 from graphrewrite.targets.outside_files import file_problems
 from graphrewrite.views.problems import format_problems, problems_to_dict
-from graphrewrite.views.words import counted
 
 _HOSTS = ("cpu", "gpu")
 TARGETS = (*_HOSTS, "onnx", "tflite", "opencv")

@@ -64,10 +64,11 @@ def inspect(
         graphs = model.graphs if function is None else [find_function(model, function)]
         return Listing(graphs={graph.name: format_graph(graph) for graph in graphs})
 
-    summary = summarize(model)
+    copy = model.copy()  # Summarizing indexes it, which the passes then need not do.
+    summary = summarize(copy)
     progress.report("Trying the passes")
     passes = passes_without_options(_worth_trying(table))
-    forecasts = forecast(model, sorted(passes, key=lambda step: step.name in _TRIED_LAST))
+    forecasts = forecast(model, sorted(passes, key=lambda step: step.name in _TRIED_LAST), copy)
     return Inspection(
         _summary=summary,
         _forecasts=[(step, forecasts[step.name]) for step in passes],
@@ -78,5 +79,5 @@ def inspect(
 
 def _worth_trying(table: PassTable) -> list[type[Step]]:
     """Not the passes of installed packages, which may be slow to import."""
-    built_in = (step for name, step in table.built_in.items() if name not in _NOT_TRIED)
+    built_in = (table.built_in[name] for name in table.built_in if name not in _NOT_TRIED)
     return [*(s for s in built_in if s.guarantee != "approximate"), *table.plugged_in.values()]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import io
 import math
 import os
@@ -61,10 +60,6 @@ class Reduction(Result):
     trials: int
     is_complete: bool
     """False if the time ran out while there were edits left to try."""
-
-    def to_dict(self) -> dict[str, Any]:
-        """What the command prints with `--json`."""
-        return dataclasses.asdict(self)
 
     def _blocks(self) -> Iterator[Block]:
         ops = ", ".join(op + f" x {count}" * (count > 1) for op, count in self.ops.items())

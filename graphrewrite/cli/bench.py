@@ -26,12 +26,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Exit:
     with terminal.progress("Reading the models", is_long=True):
-        result = gr.bench(
-            args.a,
-            args.b,
-            batch_size=args.batch_size,
-            rounds=args.rounds,
-            **measuring.options(args),
-        )
+        result = common.call(gr.bench, args)
     common.print_result(result, args)
     return Exit.OK

@@ -21,6 +21,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Exit:
-    result = check(args.model, target=args.target, **common.model_options(args))
+    result = common.call(check, args)
     common.print_result(result, args)
     return Exit.OK if result else Exit.DIFFERENT

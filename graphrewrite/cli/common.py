@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import argparse
 import enum
+import inspect
 import json
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import graphrewrite as gr
 from graphrewrite import urls
-from graphrewrite.display import Result
+from graphrewrite.display import Result, printable_lines
 from graphrewrite.errors import Error
-from graphrewrite.escaping import printable
+
+ResultT = TypeVar("ResultT")
 
 
 class Exit(enum.IntEnum):
@@ -53,6 +56,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         group.add_argument(flag, action=Once, default="", metavar="NAMES", help=help)
     group.add_argument(
         "--op_library",
+        dest="op_libraries",
         action="append",
         default=[],
         metavar="FILE",
@@ -64,9 +68,15 @@ def add_json_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
+def add_unsafe_flag(parser: argparse._ActionsContainer) -> None:
+    help = "run a model even if it touches files, Python or the network"
+    parser.add_argument("--allow_unsafe", action="store_true", default=None, help=help)
+
+
 def add_plugin_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--plugin",
+        dest="plugins",
         action="append",
         default=[],
         metavar="MODULE",
@@ -77,21 +87,21 @@ def add_plugin_flag(parser: argparse.ArgumentParser) -> None:
 def load_model(path: str, args: argparse.Namespace) -> gr.Model:
     from graphrewrite.loaders.loading import open_models  # `--help` does without it.
 
-    [model] = open_models([path], args.tags, args.inputs, args.outputs, args.op_library)
+    [model] = open_models([path], args.tags, args.inputs, args.outputs, args.op_libraries)
     return model
 
 
-def keywords(args: argparse.Namespace, *names: str) -> dict[str, Any]:
-    """Flags as the keywords of the same names."""
-    return {name: getattr(args, name) for name in names}
+def call(command: Callable[..., ResultT], args: argparse.Namespace, /, **others: Any) -> ResultT:
+    """Calls a function of `api` with the flags that are named like its parameters.
+
+    A flag that is None was not given, and leaves the function's default.
+    """
+    flags = vars(args) | others
+    names = inspect.signature(command).parameters
+    return command(**{name: flags[name] for name in names if flags[name] is not None})
 
 
-def model_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The flags of `add_model_flags`, as keywords."""
-    return keywords(args, "tags", "inputs", "outputs") | {"op_libraries": args.op_library}
-
-
-def print_result(result: Result, args: argparse.Namespace) -> None:
+def print_result(result: Result | gr.Verification, args: argparse.Namespace) -> None:
     if args.json:
         print_json(result.to_dict())
     else:
@@ -108,7 +118,7 @@ def print_json(result: Any) -> None:
 
 def print_text(text: str) -> None:
     """Prints a result. Whatever came from a model cannot steer the terminal."""
-    write_result(f"{_harmless(text)}\n")
+    write_result(f"{printable_lines(text)}\n")
 
 
 def write_result(text: str) -> None:
@@ -122,8 +132,4 @@ def write_result(text: str) -> None:
 
 def print_message(text: str) -> None:
     """As `print_text`, for what is not a result."""
-    print(_harmless(urls.redacted(text)), file=sys.stderr)
-
-
-def _harmless(text: str) -> str:
-    return "\n".join(map(printable, text.split("\n")))
+    print(printable_lines(urls.redacted(text)), file=sys.stderr)

@@ -36,14 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Exit:
     # What a plugin prints is no part of the result.
     with terminal.progress(f"Converting {args.model}"), contextlib.redirect_stdout(sys.stderr):
-        result = convert(
-            args.model,
-            args.output,
-            signature=args.signature,
-            passes=resolve_pipeline(args.passes or "", plugins=args.plugin),
-            overwrite=args.overwrite,
-            **common.model_options(args),
-            **verify.verify_options(args),
-        )
+        passes = resolve_pipeline(args.passes or "", plugins=args.plugins)
+        result = common.call(convert, args, passes=passes)
     common.print_result(result, args)
     return verify.EXITS[result.verification.outcome]

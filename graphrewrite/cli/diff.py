@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Exit:
     with terminal.progress("Reading the models"):
-        result = gr.diff(args.a, args.b, all=args.all, **common.model_options(args))
+        result = common.call(gr.diff, args)
     if args.json:
         common.print_json(result.to_dict())
     else:

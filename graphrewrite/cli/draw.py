@@ -34,8 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Exit:
-    options = common.keywords(args, "signature", "function", "all", "around", "depth", "max_nodes")
     with terminal.progress("Reading the model"):
-        result = gr.draw(args.model, args.output, **options, **common.model_options(args))
+        result = common.call(gr.draw, args)
     common.print_result(result, args)
     return Exit.OK

@@ -32,11 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Exit:
-    options = common.keywords(args, "find", "function", "nodes", "infer_shapes", "all")
     with terminal.progress("Reading the model"):
-        result = gr.inspect(
-            args.model, plugins=args.plugin, **options, **common.model_options(args)
-        )
+        result = common.call(gr.inspect, args)
     if isinstance(result, Inspection) and not args.json:
         terminal.show(result.format(terminal.page_width()), _SUMMARY_STYLES)
     else:

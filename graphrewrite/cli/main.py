@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import importlib
 import io
 import os
@@ -22,6 +23,7 @@ from graphrewrite import __version__, input_files, urls
 from graphrewrite.cli.common import Exit, print_json, print_message
 from graphrewrite.cli.termination import Terminated, raise_on_termination
 from graphrewrite.errors import Error, ModelWarning, PassBug, UsageError, suggestion
+from graphrewrite.gc_pause import collector_paused
 from graphrewrite.runtime import tf_import
 
 # Each is a module here, with `add_arguments(parser)` and `run(args) -> Exit`.
@@ -62,9 +64,11 @@ def main() -> NoReturn:
         sys.exit(_INTERRUPTED)
     finally:
         _discard_unwritable_output()
+        gc.freeze()  # Or Python frees the model object by object, only to exit.
     raise AssertionError("absl exits")
 
 
+@collector_paused()  # It imports the command, which makes many objects and no garbage.
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     try:
         given, argv = argv, _with_flag_files(argv)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-from typing import Any
 
 from graphrewrite.cli import common
 from graphrewrite.execution.options import DEFAULT_TIMEOUT
@@ -31,16 +30,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="the limit for a load, and for a few calls in a row (default: %(default)g)",
     )
-    parser.add_argument(
-        "--allow_unsafe",
-        action="store_true",
-        help="run a model even if it touches files, Python or the network",
-    )
+    common.add_unsafe_flag(parser)
     common.add_json_flag(parser)
     common.add_model_flags(parser)
-
-
-def options(args: argparse.Namespace) -> dict[str, Any]:
-    """The flags of `add_flags`, as keywords."""
-    own = common.keywords(args, "signature", "feeds", "timeout", "allow_unsafe")
-    return own | common.model_options(args)

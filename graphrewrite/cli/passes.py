@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Exit:
-    table = PassTable(args.plugin)
+    table = PassTable(args.plugins)
     steps, failures = ([find_step(args.name, table)], []) if args.name else _all_steps(table)
     pages = [describe_step(step) for step in steps]
     error = UsageError("\n".join(failures)) if failures else None

@@ -20,8 +20,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Exit:
     with terminal.progress("Reading the model"):
-        result = gr.profile(
-            args.model, batch_size=args.batch_size, trace=args.trace, **measuring.options(args)
-        )
+        result = common.call(gr.profile, args)
     common.print_result(result, args)
     return Exit.OK

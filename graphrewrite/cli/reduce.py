@@ -50,14 +50,6 @@ def run(args: argparse.Namespace) -> Exit:
         terminal.progress("Reading the model", is_long=True),
         contextlib.redirect_stdout(sys.stderr),
     ):
-        result = reduce(
-            args.model,
-            args.output,
-            command=args.shell_command,
-            plugins=args.plugin,
-            **common.keywords(args, "passes", "target", "seconds", "signature", "overwrite"),
-            **common.model_options(args),
-            **verify.verify_options(args),
-        )
+        result = common.call(reduce, args, command=args.shell_command)
     common.print_result(result, args)
     return Exit.OK

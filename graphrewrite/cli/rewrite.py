@@ -66,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Exit:
     verifying = _verify_options(args)
-    steps = resolve_pipeline(_pipeline_text(args), plugins=args.plugin)
+    steps = resolve_pipeline(_pipeline_text(args), plugins=args.plugins)
     # What a plugin prints is no part of the result.
     with terminal.progress("Reading the model") as say, contextlib.redirect_stdout(sys.stderr):
         model = common.load_model(args.model, args)
@@ -148,7 +148,7 @@ def _verify_options(args: argparse.Namespace) -> Options | None:
     given = verify.verify_options(args)
     if given and not args.verify:
         raise UsageError(f"--{next(iter(given))} has no effect without --verify.")
-    return Options(op_libraries=args.op_library, **given) if args.verify else None
+    return Options(op_libraries=args.op_libraries, **given) if args.verify else None
 
 
 def _pipeline_text(args: argparse.Namespace) -> list[str]:

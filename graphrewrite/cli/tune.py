@@ -40,10 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Exit:
-    names = ("batch_sizes", "seconds", "allow_xla", "save_config", "overwrite")
-    options = common.keywords(args, *names) | measuring.options(args)
     with terminal.progress("Reading the model", is_long=True):
-        result = gr.tune(args.model, args.output, **options)
+        result = common.call(gr.tune, args)
     common.print_result(result, args)
     return Exit.OK
 

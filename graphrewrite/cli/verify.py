@@ -67,12 +67,7 @@ def add_verify_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help=f"for each load and each call (default: {DEFAULT_TIMEOUT:g})",
     )
-    group.add_argument(
-        "--allow_unsafe",
-        action="store_true",
-        default=None,
-        help="run a model even if it touches files, Python or the network",
-    )
+    common.add_unsafe_flag(group)
 
 
 def verify_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -86,20 +81,6 @@ def run(args: argparse.Namespace) -> Exit:
     # `rewrite` imports this module for its flags, and should not pay for the rest.
     from graphrewrite.api.verify import verify
 
-    result = verify(
-        args.a,
-        args.b,
-        expected=args.expected,
-        shared=args.shared,
-        locate=args.locate,
-        tags=args.tags,
-        inputs=args.inputs,
-        outputs=args.outputs,
-        op_libraries=args.op_library,
-        **verify_options(args),
-    )
-    if args.json:
-        common.print_json(result.to_dict())
-    else:
-        common.print_text(str(result))
+    result = common.call(verify, args)
+    common.print_result(result, args)
     return EXITS[result.outcome]

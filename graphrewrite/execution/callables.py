@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from graphrewrite.errors import UsageError, suggestion
+from graphrewrite.errors import UsageError
 from graphrewrite.execution.staging.copies import on_disk, path_of
-from graphrewrite.execution.staging.interface import interface_of
+from graphrewrite.execution.staging.interface import choose_signature, interface_of
 from graphrewrite.ir.core.module import meta_graph_of, source_of
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.storage.remote import TemporaryFolder
@@ -21,9 +21,7 @@ class SignatureFunction:
     def __init__(self, model: Model, signature: str) -> None:
         staging = TemporaryFolder()
         saved = on_disk(model, staging.path / "model", kind="saved_model")
-        if signature not in saved.signatures:
-            hint = suggestion(signature, saved.signatures) or _listed("It has", saved.signatures)
-            raise UsageError(f"The model has no signature {signature!r}.{hint}")
+        choose_signature(signature, saved.signatures)
         self._signature = signature
         self._inputs = list(interface_of(saved).entries[signature].inputs.values())
         self._kinds = {key: t.kind for key, t in saved.signatures[signature].inputs.items()}
@@ -40,7 +38,7 @@ class SignatureFunction:
         return f"<signature {self._signature!r} of {', '.join(self._kinds) or 'no inputs'}>"
 
     def __call__(self, /, *positional: Any, **inputs: Any) -> Mapping[str, Any]:
-        takes = _listed("It takes", self._kinds)
+        takes = f" It takes {', '.join(map(repr, sorted(self._kinds))) or 'none'}."
         if positional:
             raise UsageError(f"Give the inputs of {self._signature!r} by keyword.{takes}")
         for key in inputs.keys() - self._kinds.keys():
@@ -54,7 +52,3 @@ class SignatureFunction:
                 value = live_objects.components(value)[address.component]
             arguments[address.key + address.suffix] = value
         return self._call(**arguments)
-
-
-def _listed(verb: str, names: Mapping[str, object]) -> str:
-    return f" {verb} {', '.join(map(repr, sorted(names))) or 'none'}."

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from graphrewrite.display import Block, Result, Table
+from graphrewrite.display import Block, Result, Table, counted
 from graphrewrite.measure.units import describe_call, rounded
 
 FIGURES = {
@@ -55,9 +55,8 @@ class Benchmark(Result):
             ["", "A", "B", "A / B"] if self.b else ["", "A"],
             [[title, *self._cells(figure)] for figure, title in FIGURES.items()],
         )
-        rounds = f"{self.rounds} round{'s' * (self.rounds != 1)}"
         method = (
-            f"Median (lowest to highest) of {rounds} in fresh processes. "
+            f"Median (lowest to highest) of {counted(self.rounds, 'round')} in fresh processes. "
             "Memory includes TensorFlow itself."
         )
         yield "\n".join([method, *(f"{note}." for note in self.notes)])

@@ -2,23 +2,27 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from graphrewrite import progress
-from graphrewrite.errors import ModelError, UsageError, suggestion
+from graphrewrite.errors import ModelError, UsageError
 from graphrewrite.execution.inputs.composites import find_composites
 from graphrewrite.execution.inputs.feeds import assign, read_feeds
 from graphrewrite.execution.inputs.recipes import Inputs
 from graphrewrite.execution.options import Options
 from graphrewrite.execution.planning.planner import Planner
 from graphrewrite.execution.staging import safety
-from graphrewrite.execution.staging.copies import on_disk
-from graphrewrite.execution.staging.interface import Entry, Interface, interface_of
-from graphrewrite.execution.staging.stage import PLAIN_LOADERS, Stage
+from graphrewrite.execution.staging.copies import on_disk, scratch_folder
+from graphrewrite.execution.staging.interface import (
+    Entry,
+    choose_signature,
+    interface_of,
+)
+from graphrewrite.execution.staging.stage import Stage
 from graphrewrite.ir.model import Model
 from graphrewrite.runtime.worker import timing
 from graphrewrite.runtime.worker.messages import Crashed, Load, Rejected, Stopped
@@ -43,10 +47,8 @@ class Harness:
 
     def prepare(self, stage: Stage, other: Stage | None = None) -> Load:
         """How to load a staged model, if that is safe. Unset variables are set as in `other`."""
-        stage.prepare(other or stage, self.options.seed)
-        if not self.options.allow_unsafe and (refusal := next(safety.refusals([stage]), None)):
-            raise UsageError(f"{refusal}.")
-        return stage.load(PLAIN_LOADERS[stage.model.kind], soft_placement=True)
+        safety.prepare_safely(stage, self.options, other)
+        return stage.plain_load
 
     def new_path(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.folder), "model")
@@ -69,10 +71,10 @@ class Harness:
 
 @contextlib.contextmanager
 def open_harness(options: Options) -> Iterator[Harness]:
-    with tempfile.TemporaryDirectory(prefix="graphrewrite-") as folder, shared_worker() as worker:
+    with scratch_folder() as folder, shared_worker() as worker:
         worker.configure(options.op_libraries, timeout=options.timeout)
         try:
-            yield Harness(worker, Path(folder), options)
+            yield Harness(worker, folder, options)
         finally:
             with contextlib.suppress(Crashed, Stopped):
                 if worker.is_running:
@@ -95,7 +97,10 @@ def choose_call(
     interface = interface_of(model)
     given = assign(read_feeds(options.feeds), list(interface.entries.values()))
     fed = [key for key, entry in interface.entries.items() if given[entry.name]]
-    entry = _choose_entry(interface, signature, fed)
+    if fed and signature is not None and signature in interface.entries.keys() - fed:
+        raise UsageError(f"The feeds have nothing for the signature {signature!r}.")
+    offered = fed if fed and signature is None else interface.entries
+    entry = interface.entries[choose_signature(signature, offered)]
     return entry, next(iter(given[entry.name]), None)
 
 
@@ -114,26 +119,6 @@ def notes_on_inputs(
 def check_batch_size(batch_size: int | None) -> None:
     if batch_size is not None and (not isinstance(batch_size, int | np.integer) or batch_size < 1):
         raise UsageError(f"A batch size is a whole number of at least 1, not {batch_size!r}.")
-
-
-def _choose_entry(interface: Interface, signature: str | None, fed: Sequence[str | None]) -> Entry:
-    entries = interface.entries
-    if signature is not None:
-        if signature not in entries:
-            hint = suggestion(signature, filter(None, entries))
-            raise UsageError(f"The model has no signature {signature!r}.{hint}")
-        if fed and signature not in fed:
-            raise UsageError(f"The feeds have nothing for the signature {signature!r}.")
-        return entries[signature]
-    candidates = fed or list(entries)
-    if not candidates:
-        raise UsageError("The model has no signature and no output; name some with --outputs.")
-    for key in (None, "serving_default"):
-        if key in candidates:
-            return entries[key]
-    if len(candidates) > 1:
-        raise UsageError(f"Choose one of {', '.join(map(repr, candidates))} with --signature.")
-    return entries[candidates[0]]
 
 
 def _batched_inputs(entry: Entry) -> list[str]:

@@ -1,11 +1,10 @@
 """What a profile found."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from graphrewrite.display import Advice, AdviceList, Block, Result, Table
+from graphrewrite.display import Advice, AdviceList, Block, Result, Table, counted
 from graphrewrite.measure.units import describe_call, format_seconds
 from graphrewrite.runtime.worker.profiling import NodeRun
 
@@ -36,19 +35,6 @@ class Profile(Result):
     notes: tuple[str, ...] = ()
     _timeline: Sequence[NodeRun] = ()
 
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "signature": self.signature,
-            "input_shapes": {name: list(shape) for name, shape in self.input_shapes.items()},
-            "latency_seconds": self.latency_seconds,
-            "kernels": self.kernels,
-            "share_between_kernels": self.share_between_kernels,
-            "ops": list(map(dataclasses.asdict, self.ops)),
-            "scopes": list(map(dataclasses.asdict, self.scopes)),
-            "advice": list(map(dataclasses.asdict, self.advice)),
-            "notes": list(self.notes),
-        }
-
     def to_trace(self) -> dict[str, Any]:
         """One traced call in the Trace Event format, which Perfetto opens."""
         origin = min((run.start for run in self._timeline), default=0)
@@ -70,8 +56,8 @@ class Profile(Result):
     def _blocks(self) -> Iterator[Block]:
         yield (
             f"{describe_call(self.signature, self.input_shapes)}\n"
-            f"A call takes {format_seconds(self.latency_seconds)} and runs {self.kernels:,} "
-            f"kernel{'s' * (self.kernels != 1)}. "
+            f"A call takes {format_seconds(self.latency_seconds)} and runs "
+            f"{counted(self.kernels, 'kernel')}. "
             f"{self.share_between_kernels:.0%} of that time is spent between kernels."
         )
         if self.ops:

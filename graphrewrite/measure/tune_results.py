@@ -1,9 +1,8 @@
 """What the tuner tried, and what it chose."""
 
-import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 from graphrewrite.display import Block, Result, Table
 from graphrewrite.measure.units import format_seconds, rounded
@@ -34,20 +33,6 @@ class Tuning(Result):
     candidates: tuple[Candidate, ...]
     notes: tuple[str, ...] = ()
     output: str | None = None
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "signature": self.signature,
-            "batch_sizes": list(self.batch_sizes),
-            "pipeline": self.pipeline,
-            "candidates": [
-                dataclasses.asdict(each)
-                | {"latency_seconds": list(each.latency_seconds), "speedups": list(each.speedups)}
-                for each in self.candidates
-            ],
-            "notes": list(self.notes),
-            "output": self.output,
-        }
 
     def _blocks(self) -> Iterator[Block]:
         sizes = [f"Batch {size}" for size in self.batch_sizes]

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from graphrewrite.display import listed
+
 _LISTED_INPUTS = 6
 
 
@@ -19,5 +21,4 @@ def format_seconds(seconds: float) -> str:
 def describe_call(signature: str | None, input_shapes: Mapping[str, tuple[int, ...]]) -> str:
     called = "the graph" if signature is None else f"signature {signature!r}"
     inputs = [f"{name!r} {list(shape)}" for name, shape in input_shapes.items()]
-    more = f" and {len(inputs) - _LISTED_INPUTS} more" * (len(inputs) > _LISTED_INPUTS)
-    return f"Called {called} with {', '.join(inputs[:_LISTED_INPUTS]) or 'no inputs'}{more}."
+    return f"Called {called} with {listed(inputs, _LISTED_INPUTS) or 'no inputs'}."

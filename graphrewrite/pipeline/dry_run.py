@@ -39,10 +39,14 @@ def passes_without_options(steps: Iterable[type[Step]]) -> list[Pass]:
     return passes
 
 
-def forecast(model: Model, passes: Iterable[Pass]) -> dict[str, Forecast]:
-    """What each pass would do, if it alone ran on the model as it is. `model` is left intact."""
+def forecast(
+    model: Model, passes: Iterable[Pass], copy: Model | None = None
+) -> dict[str, Forecast]:
+    """What each pass would do, if it alone ran on the model as it is. `model` is left intact.
+
+    `copy` is an unedited copy of it to use up first. Indexing a new one costs more than most tries.
+    """
     results = {}
-    copy = None
     for step in passes:
         copy = copy or model.copy()
         with recording(copy) as changes:

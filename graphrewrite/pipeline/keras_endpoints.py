@@ -11,13 +11,13 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from graphrewrite.ir.metadata.signatures import ServedSignature, served_signatures
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.object_graph import structures
 from graphrewrite.ir.object_graph.carry_over import drop_object_graph
 from graphrewrite.ir.object_graph.links import Method, SignatureSlot, Wiring
 from graphrewrite.ir.object_graph.object_writer import inputs_of
 from graphrewrite.ir.saved_model.endpoints import find_endpoint, publish_signature
-from graphrewrite.ir.saved_model.serving_apis import ServedSignature, served_signatures
 from graphrewrite.ir.saved_model.warmup import Signatures
 from graphrewrite.pipeline.context import Context
 from graphrewrite.runtime.schema import Proto

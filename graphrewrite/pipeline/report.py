@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from graphrewrite.display import Table, to_html
+from graphrewrite.display import Table, columns, plain, to_html
 from graphrewrite.escaping import printable
 
 FORMAT_VERSION = 1
@@ -62,7 +62,11 @@ class Report:
     passes: tuple[PassReport, ...]
 
     def __str__(self) -> str:
-        return format_report(self)
+        rows = [(e.name, f"{e.seconds:6.2f} s", describe_changes(e)) for e in self.passes]
+        lines = []
+        for entry, row in zip(self.passes, columns(rows, numeric=(1,)), strict=True):
+            lines += [row, *(f"    {line}" for line in _details(entry))]
+        return "\n".join(map(printable, [*lines, _totals(self)]))
 
     def _repr_html_(self) -> str:
         rows = [
@@ -87,19 +91,12 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON's own types."""
-        passes = [
-            {**vars(entry), "counts": dict(entry.counts), "warnings": list(entry.warnings)}
-            | {"skips": [dict(vars(skip)) for skip in entry.skips], "errors": dict(entry.errors)}
-            for entry in self.passes
-        ]
+        totals = {"changed": self.changed, "seconds": self.seconds}
         return {
             "format_version": FORMAT_VERSION,
             "pipeline": self.pipeline,
-            "changed": self.changed,
-            "seconds": self.seconds,
-            "before": dataclasses.asdict(self.before),
-            "after": dataclasses.asdict(self.after),
-            "passes": passes,
+            **totals,
+            **plain(self),
         }
 
 
@@ -128,15 +125,6 @@ def merge_rounds(first: PassReport, later: PassReport) -> PassReport:
 
 _REASONS_SHOWN = 5
 _ERRORS_SHOWN = 3
-
-
-def format_report(report: Report) -> str:
-    width = max((len(entry.name) for entry in report.passes), default=0)
-    lines = []
-    for entry in report.passes:
-        lines.append(f"{entry.name:<{width}}  {entry.seconds:6.2f} s  {describe_changes(entry)}")
-        lines += [f"    {line}" for line in _details(entry)]
-    return "\n".join(map(printable, [*lines, _totals(report)]))
 
 
 def _details(entry: PassReport) -> Iterator[str]:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from graphrewrite.ir.core.module import checkpoint_of
+from graphrewrite.ir.metadata.signatures import served_signatures
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.object_graph.subgraph import Subgraph
 from graphrewrite.ir.query.equivalence import elements_digest
 from graphrewrite.ir.saved_model import savers
-from graphrewrite.ir.saved_model.serving_apis import served_signatures
 from graphrewrite.ir.types.tensors import is_lazy
 
 

@@ -17,10 +17,10 @@ from graphrewrite.gc_pause import collector_paused
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.library import remove_orphaned_functions
 from graphrewrite.ir.core.module import recording
+from graphrewrite.ir.metadata.signatures import served_signatures
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.object_graph.refresh import graphs_agree, mark_agreement, settle_object_graph
 from graphrewrite.ir.query.check import describe_place
-from graphrewrite.ir.saved_model.serving_apis import served_signatures
 from graphrewrite.ir.serde.serialize import mark_failed, original_problems
 from graphrewrite.ir.tf_workarounds import apply_workarounds
 from graphrewrite.pipeline.base import (

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from graphrewrite.ir.saved_model.serving_apis import EXAMPLE_APIS, served_signatures
+from graphrewrite.ir.metadata.signatures import served_signatures
+from graphrewrite.ir.saved_model.serving_apis import EXAMPLE_APIS, offers
 from graphrewrite.ir.saved_model.warmup import DEFAULT_SIGNATURE, Signatures, update_warmup
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.keras_endpoints import follow_endpoints
@@ -20,7 +21,7 @@ def follow_signatures(ctx: Context, before: Signatures) -> None:
         ctx.warn(f"Without '{DEFAULT_SIGNATURE}', every request has to name its signature.")
     for key in (key for key in before if key in now):
         for api in EXAMPLE_APIS.values():
-            if before[key].offers(api) and not now[key].offers(api):
+            if offers(before[key], api) and not offers(now[key], api):
                 ctx.warn(
                     f"The signature '{key}' no longer has the keys that the {api} call of "
                     "TensorFlow Serving needs. Call it with Predict."

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,10 +17,10 @@ from graphrewrite.execution.observing.observer import Observer
 from graphrewrite.execution.options import Options
 from graphrewrite.execution.planning.planner import Planner
 from graphrewrite.execution.staging import safety
-from graphrewrite.execution.staging.copies import on_disk
+from graphrewrite.execution.staging.copies import on_disk, scratch_folder
 from graphrewrite.execution.staging.interface import Entry, interface_of
 from graphrewrite.execution.staging.scope import value_of, without_saver
-from graphrewrite.execution.staging.stage import PLAIN_LOADERS, Stage
+from graphrewrite.execution.staging.stage import Stage
 from graphrewrite.ir.model import Model
 from graphrewrite.passes.cleanup.prune import Prune
 from graphrewrite.passes.cleanup.remove_identities import RemoveIdentities
@@ -169,7 +168,7 @@ class Search:
 
     def _failure(self, model: Model, options: Options, original: Failure | None) -> Failure:
         self.trials += 1
-        with _scratch() as folder:
+        with scratch_folder() as folder, progress.silenced():
             written = on_disk(model, folder / "model")
             return self._trial.failure(written, options, folder, original)
 
@@ -214,10 +213,8 @@ class Search:
             for entry in _entries(model):
                 with self._staged(model, entry, timeout) as (stage, _):
                     given = {entry.name: [_by_key(feeds, entry)]}
-                    load = stage.load(PLAIN_LOADERS[model.kind], soft_placement=True)
-                    Planner(stage, self._worker, given, self._options.seed).first_call(
-                        load, batch=2
-                    )
+                    planner = Planner(stage, self._worker, given, self._options.seed)
+                    planner.first_call(stage.plain_load, batch=2)
         except Error:
             return False
         return True
@@ -227,21 +224,13 @@ class Search:
         self, model: Model, entry: Entry, timeout: float | None = None
     ) -> Iterator[tuple[Stage, Path]]:
         options = self._options
-        with _scratch() as folder:
+        with scratch_folder() as folder, progress.silenced():
             stage = Stage("The model", on_disk(model, folder / "model"), [entry])
-            stage.prepare(stage, options.seed)
-            for refusal in () if options.allow_unsafe else safety.refusals([stage]):
-                raise UsageError(refusal)
+            safety.prepare_safely(stage, options)
             if any(port.dtype.numpy is None for port in entry.inputs.values()):
                 raise UsageError("An input cannot be fed.")
             self._worker.configure(options.op_libraries, timeout=timeout or options.timeout)
             yield stage, folder
-
-
-@contextlib.contextmanager
-def _scratch() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="graphrewrite-") as folder, progress.silenced():
-        yield Path(folder)
 
 
 def _entries(model: Model) -> Sequence[Entry]:

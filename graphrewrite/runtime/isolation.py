@@ -11,16 +11,16 @@ import faulthandler
 import gc
 import os
 import pickle
-import select
 import signal
 import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Collection
-from typing import IO, Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from graphrewrite.errors import EditError
 from graphrewrite.runtime import registry, tf_import
+from graphrewrite.runtime.channel import Channel, Exited, TimedOut, is_readable, send
 
 _T = TypeVar("_T")
 
@@ -30,10 +30,6 @@ _MAX_IDLE_SECONDS = 20.0  # A fork keeps alive the memory that its parent has fr
 
 class Aborted(EditError):
     """The process ended during a call."""
-
-
-class _Expired(Exception):
-    """The process had ended before the call, for lack of work."""
 
 
 def call(function: Callable[..., _T], *args: Any, ops: Collection[str]) -> _T:
@@ -49,69 +45,62 @@ def call(function: Callable[..., _T], *args: Any, ops: Collection[str]) -> _T:
         while True:
             try:
                 if _process and not _process.knows(ops):  # An op library was loaded since.
-                    _process.close()
+                    _process.channel.close()
                     _process = None
-                _process = _process or _Process()
-                has_failed, result = _process.exchange(function, args)
+                _process = _process or _Fork()
+                has_failed, result = _process.channel.exchange((function, args), _MAX_CALL_SECONDS)
                 break
             except BaseException as error:  # After an interrupt too, a reply may be on its way.
                 if _process:
-                    _process.close()
+                    _process.channel.close()
                     _process = None
-                if not isinstance(error, _Expired):
+                if isinstance(error, TimedOut):
+                    limit = f"{_MAX_CALL_SECONDS:g} s"
+                    raise Aborted(f"TensorFlow did not finish it in {limit}") from None
+                if not isinstance(error, Exited):
                     raise
+                if error.status:  # With 0, it had ended before the call, for lack of work.
+                    raise Aborted(f"TensorFlow crashes on it {error}") from None
     if has_failed:
         raise result
     return result
 
 
-class _Process:
+class _Fork:
     def __init__(self) -> None:
         self._known_ops: set[str] = set()
-        self._log: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
+        self._status: int | None = None
+        log = tempfile.TemporaryFile()  # noqa: SIM115
         (requests, to_child), (from_child, replies) = _pipe(), _pipe()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # It is about the threads.
             self._pid = os.fork()
         if not self._pid:
-            _serve(requests, replies, self._log.fileno())
+            _serve(requests, replies, log.fileno())
         os.close(requests)
         os.close(replies)
-        self._requests, self._replies = os.fdopen(to_child, "wb"), os.fdopen(from_child, "rb")
+        self.channel = Channel(self, os.fdopen(to_child, "wb"), os.fdopen(from_child, "rb"), log)
 
     def knows(self, ops: Collection[str]) -> bool:
         unasked = [op for op in ops if op not in self._known_ops]
         self._known_ops.update(unasked)
-        return not unasked or self.exchange(_registered, (unasked,))[1] == _registered(unasked)
+        if not unasked:
+            return True
+        _, registered = self.channel.exchange((_registered, (unasked,)), _MAX_CALL_SECONDS)
+        return registered == _registered(unasked)
 
-    def exchange(self, function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[bool, Any]:
-        with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
-            _send((function, args), self._requests)
-            if not _is_readable(self._replies, _MAX_CALL_SECONDS):
-                raise Aborted(f"TensorFlow did not finish it in {_MAX_CALL_SECONDS:g} s")
-            has_failed, result = pickle.load(self._replies)
-            return has_failed, result
-        status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
-        self._pid = 0
-        if not status:
-            raise _Expired
-        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        raise Aborted(f"TensorFlow crashes on it ({cause}){self._failed_check()}")
-
-    def _failed_check(self) -> str:
-        self._log.seek(0)
-        lines = self._log.read().decode(errors="replace").splitlines()
-        fatal = [line for line in lines if line.startswith("F") or ": F " in line]
-        return f": {fatal[-1].partition('] ')[2].strip()[:200]}" if fatal else ""
-
-    def close(self) -> None:
-        if self._pid:
-            with contextlib.suppress(ChildProcessError, ProcessLookupError):
+    def kill(self) -> None:
+        if self._status is None:
+            with contextlib.suppress(ProcessLookupError):
                 os.kill(self._pid, signal.SIGKILL)
-                os.waitpid(self._pid, 0)
-        for stream in (self._requests, self._replies, self._log):
-            with contextlib.suppress(OSError):
-                stream.close()
+
+    def wait(self) -> int:
+        if self._status is None:
+            try:
+                self._status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+            except ChildProcessError:  # Where SIGCHLD is ignored, the status is lost.
+                self._status = 1
+        return self._status
 
 
 def _pipe() -> tuple[int, int]:
@@ -129,8 +118,8 @@ def _serve(requests_fd: int, replies_fd: int, log_fd: int) -> NoReturn:
     try:
         _detach(log_fd, keeping=sorted((requests_fd, replies_fd)))
         requests, replies = os.fdopen(requests_fd, "rb"), os.fdopen(replies_fd, "wb")
-        while _is_readable(requests, _MAX_IDLE_SECONDS) and requests.peek(1):
-            _send(_answer(*pickle.load(requests)), replies)
+        while is_readable(requests, _MAX_IDLE_SECONDS) and requests.peek(1):
+            send(_answer(*pickle.load(requests)), replies)
         status = 0
     finally:
         os._exit(status)
@@ -163,24 +152,13 @@ def _registered(ops: list[str]) -> list[str]:
     return [op for op in ops if registry.find_op(op)]
 
 
-def _send(message: object, stream: IO[bytes]) -> None:
-    pickle.dump(message, stream, pickle.HIGHEST_PROTOCOL)
-    stream.flush()
-
-
-def _is_readable(stream: IO[bytes], seconds: float) -> bool:
-    poll = select.poll()
-    poll.register(stream, select.POLLIN)
-    return bool(poll.poll(seconds * 1000))
-
-
 def _forget_process() -> None:
     """Another fork of the parent must not talk to the parent's child."""
     global _process, _lock
     _process, _lock = None, threading.Lock()
 
 
-_process: _Process | None = None
+_process: _Fork | None = None
 _lock = threading.Lock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_process)

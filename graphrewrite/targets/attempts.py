@@ -9,6 +9,7 @@ from pathlib import Path
 
 from graphrewrite import progress
 from graphrewrite.errors import ModelError, PassBug, PassError, UsageError
+from graphrewrite.execution.staging.copies import scratch_folder
 from graphrewrite.execution.staging.interface import Entry, interface_of
 from graphrewrite.ir.model import Model
 from graphrewrite.loaders.loading import OpLibraries
@@ -84,10 +85,10 @@ def obstacles_to(target: str, model: Model, op_libraries: OpLibraries) -> list[O
             "The model has no signature or output to convert. Name one with --outputs."
         )
     obstacles: list[Obstacle] = []
-    with tempfile.TemporaryDirectory(prefix="graphrewrite-") as folder, shared_worker() as worker:
+    with scratch_folder() as folder, shared_worker() as worker:
 
         def obstacles_after(entry: Entry, steps: Sequence[Step]) -> list[Obstacle]:
-            tried = attempt(converter, model, entry, steps, op_libraries, Path(folder), worker)
+            tried = attempt(converter, model, entry, steps, op_libraries, folder, worker)
             return tried.converted.obstacles
 
         for entry in chosen:

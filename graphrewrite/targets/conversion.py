@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,9 +9,10 @@ from typing import Any
 
 from graphrewrite import ops, progress, urls
 from graphrewrite.display import Block, Preformatted, Result, Table
-from graphrewrite.errors import ModelError, UsageError, suggestion
+from graphrewrite.errors import ModelError, UsageError
 from graphrewrite.execution.options import Options
-from graphrewrite.execution.staging.interface import Entry, interface_of
+from graphrewrite.execution.staging.copies import scratch_folder
+from graphrewrite.execution.staging.interface import Entry, choose_signature, interface_of
 from graphrewrite.ir.model import Model
 from graphrewrite.loaders.loading import PathLike
 from graphrewrite.passes.interface.extract import Extract
@@ -30,8 +29,6 @@ from graphrewrite.targets.reference import ReferenceModel
 from graphrewrite.verification.results import Outcome, Verification
 from graphrewrite.writers import atomic
 from graphrewrite.writers.saving import check_destination
-
-_DEFAULT_SIGNATURE = "serving_default"
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -55,8 +52,10 @@ class Conversion(Result):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data that is valid as JSON."""
-        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return fields | {"verification": self.verification.to_dict(), "written": bool(self)}
+        return super().to_dict() | {
+            "verification": self.verification.to_dict(),
+            "written": bool(self),
+        }
 
     def _blocks(self) -> Iterator[Block]:
         yield f"Pipeline: {self.pipeline or 'none'}"
@@ -84,8 +83,8 @@ def convert_model(
     run_pipeline(model, steps)
     entry = _choose_entry(model, signature)
 
-    with tempfile.TemporaryDirectory(prefix="graphrewrite-") as folder, shared_worker() as worker:
-        chosen, verification = _search(converter, model, entry, options, Path(folder), worker)
+    with scratch_folder() as folder, shared_worker() as worker:
+        chosen, verification = _search(converter, model, entry, options, folder, worker)
         if verification:
             check_destination(model, output, format="graph_def", overwrite=overwrite)
             atomic.write_file(output, chosen.converted.path.read_bytes())
@@ -117,13 +116,8 @@ def _cut(model: Model, signature: str | None, inputs: list[str], outputs: list[s
 
 def _choose_entry(model: Model, signature: str | None) -> Entry:
     entries, keys = interface_of(model).entries, list(model.signatures)
-    if signature is None and keys:
-        signature = keys[0] if len(keys) == 1 else _DEFAULT_SIGNATURE
-        if signature not in keys:
-            raise UsageError(f"Choose one of the signatures with --signature: {', '.join(keys)}.")
-    if signature is not None and signature not in keys:
-        hint = suggestion(signature, keys) or f" The model has {', '.join(keys) or 'none'}."
-        raise UsageError(f"There is no signature '{signature}'.{hint}")
+    if signature is not None or keys:
+        signature = choose_signature(signature, keys)
     # Without a signature, the ops that nothing reads are those that train, save and restore.
     is_plumbing = signature is None and model.kind != "graph_def" and model.targets
     if is_plumbing or signature not in entries or not entries[signature].outputs:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from graphrewrite.analysis.call_graph import CallGraph
+from graphrewrite.display import first_lines
 from graphrewrite.ir.core.calls import Call, CallKind
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
@@ -40,9 +41,10 @@ def obstacle_lines(obstacles: Iterable[Obstacle]) -> Iterator[str]:
         paths += [obstacle.path] if obstacle.path else []
     for (severity, message, fix), paths in sorted(groups.items()):
         yield f"{severity}: {message}"
-        yield from (f"  at {path}" for path in paths[:_PATHS_SHOWN])
-        if len(paths) > _PATHS_SHOWN:
-            yield f"  and {len(paths) - _PATHS_SHOWN:,} more; `check --json` lists all"
+        places = first_lines(
+            [f"at {path}" for path in paths], _PATHS_SHOWN, "; `check --json` lists all"
+        )
+        yield from (f"  {place}" for place in places)
         if fix:
             yield f'  fix: --passes="{fix}"'
 

@@ -1,14 +1,12 @@
 """Runs a pipeline, verifies the result, and finds the first pass that fails."""
 
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from graphrewrite.errors import ModelError
 from graphrewrite.execution.inputs.feeds import assign, read_feeds
 from graphrewrite.execution.options import Options
-from graphrewrite.execution.staging.copies import on_disk, reopened
+from graphrewrite.execution.staging.copies import on_disk, reopened, scratch_folder
 from graphrewrite.execution.staging.interface import correspond, interface_of
 from graphrewrite.ir.core.module import Kind
 from graphrewrite.ir.model import Model
@@ -34,8 +32,8 @@ def run_verified(
     Only the end result is verified. If that is not equal, the passes run again on a copy, with a
     verification after each.
     """
-    with tempfile.TemporaryDirectory(prefix="graphrewrite-") as folder, shared_worker():
-        original = reopened(on_disk(model, Path(folder, "before")))
+    with scratch_folder() as folder, shared_worker():
+        original = reopened(on_disk(model, folder / "before"))
         checker = _InterfaceChecker(model)
         # Mistakes in the feeds should not have to wait for the passes.
         assign(read_feeds(options.feeds), list(checker.interface.entries.values()))
@@ -48,7 +46,7 @@ def run_verified(
         report = run_pipeline(model, steps, before_pass=before_pass, after_pass=observe)
         if checker.violation is not None:
             return report, checker.violation
-        written = on_disk(model, Path(folder, "after"), kind=format)
+        written = on_disk(model, folder / "after", kind=format)
         result = compare_models(
             original, written, options, may_change_interface=bool(checker.editors)
         )

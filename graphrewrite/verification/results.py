@@ -1,13 +1,11 @@
 """What a verification found."""
 
-import dataclasses
 import enum
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from graphrewrite.display import Table, to_html
+from graphrewrite.display import Table, columns, first_lines, plain, to_html
 from graphrewrite.escaping import printable
 from graphrewrite.verification.locating.first_difference import FirstDifference, difference_lines
 
@@ -67,7 +65,7 @@ class Verification:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data that is valid as JSON, where an infinite error is the string "inf"."""
-        return {"outcome": self.outcome.value, **_plain(dataclasses.asdict(self))}
+        return {"outcome": self.outcome.value, **plain(self)}
 
     def __str__(self) -> str:
         return "\n".join(map(printable, self._lines()))
@@ -75,12 +73,7 @@ class Verification:
     def _repr_html_(self) -> str:
         header = ["Loader", "Output", "Calls", "Abs. error", "Rel. error", "Cosine", "Top-1", ""]
         rows = [
-            [
-                *(row.loader, row.name, str(row.calls)),
-                *(_number(row.max_absolute_error), _number(row.max_relative_error)),
-                *(_number(row.cosine, ".6f"), _number(row.top1, ".4f"), str(row.outcome)),
-            ]
-            for row in self.comparisons
+            [row.loader, row.name, *_figures(row), row.outcome.value] for row in self.comparisons
         ]
         tables = [Table(header, rows, numeric=range(2, 7))] if rows else []
         return to_html([*tables, "\n".join(map(printable, self._findings()))])
@@ -130,41 +123,26 @@ class Findings:
 def _table(comparisons: Sequence[Comparison]) -> Iterator[str]:
     for loader in dict.fromkeys(comparison.loader for comparison in comparisons):
         own = [comparison for comparison in comparisons if comparison.loader == loader]
-        title = f"Loader: {loader}"
-        width = max(len(title), *(len(comparison.name) + 2 for comparison in own))
         is_measured = any(row.cosine is not None or row.top1 is not None for row in own)
-        yield (
-            f"{title:{width}}  calls  abs. error  rel. error" + "     cosine   top-1" * is_measured
+        titles = ["calls", "abs. error", "rel. error", *["   cosine", " top-1"] * is_measured]
+        rows = [[f"  {row.name}", *_figures(row)[: len(titles)], row.outcome.value] for row in own]
+        yield from columns(
+            [[f"Loader: {loader}", *titles], *rows], numeric=range(1, len(titles) + 1)
         )
-        for row in own:
-            errors = f"{_number(row.max_absolute_error):>10}  {_number(row.max_relative_error):>10}"
-            if is_measured:
-                errors += f"  {_number(row.cosine, '.6f'):>9}  {_number(row.top1, '.4f'):>6}"
-            yield f"  {row.name:{width - 2}}  {row.calls:5}  {errors}  {row.outcome}"
         yield ""
+
+
+def _figures(row: Comparison) -> list[str]:
+    errors = map(_number, (row.max_absolute_error, row.max_relative_error))
+    return [str(row.calls), *errors, _number(row.cosine, ".6f"), _number(row.top1, ".4f")]
 
 
 def _section(title: str, items: Sequence[str]) -> Iterator[str]:
     if items:
         yield f"{title}:"
-        yield from (f"  {item}" for item in items[:_LISTED])
-        if len(items) > _LISTED:
-            yield f"  ... and {len(items) - _LISTED} more"
+        yield from (f"  {item}" for item in first_lines(items, _LISTED))
         yield ""
 
 
 def _number(value: float | None, spec: str = ".3g") -> str:
     return "-" if value is None else format(value, spec)
-
-
-def _plain(value: Any) -> Any:
-    match value:
-        case dict():
-            return {key: _plain(item) for key, item in value.items()}
-        case tuple():
-            return [_plain(item) for item in value]
-        case Outcome():
-            return value.value
-        case float() if math.isinf(value):
-            return "inf"
-    return value

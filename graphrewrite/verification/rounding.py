@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from graphrewrite import ops
 from graphrewrite.errors import EditError, ModelError
 from graphrewrite.execution.staging.copies import counterpart, reopened
 from graphrewrite.execution.staging.stage import Stage
@@ -18,10 +19,6 @@ from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.writers.saving import save
 
-_SUMS_OF_PRODUCTS = (
-    *("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum"),
-    *("Conv", "Conv2D", "Conv3D", "Conv2DBackpropInput", "DepthwiseConv2dNative"),
-)
 # The most that each pair of copies moves a sum, in units of the last place.
 _AMPLITUDES = (16, 32, 8, 16, 32)
 
@@ -31,7 +28,7 @@ def rounding_variants(stage: Stage, folder: Path) -> Iterator[tuple[Path, Path]]
 
     Each pair takes the place of the one before it.
     """
-    sums = stage.whole.find(*_SUMS_OF_PRODUCTS)
+    sums = stage.whole.find(*ops.CONTRACTIONS)
     sums = [node for node in sums if node.outputs[0].dtype in (DType.FLOAT32, DType.FLOAT64)]
     paths = folder / "rounded_up", folder / "rounded_down"
     for seed, amplitude in enumerate(_AMPLITUDES if sums else ()):

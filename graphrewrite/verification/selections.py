@@ -5,7 +5,7 @@ may rename, inline or merge those nodes, so the tensors are paired by role and v
 """
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
@@ -15,21 +15,19 @@ from graphrewrite.execution.planning import probes
 from graphrewrite.execution.similarity import measure
 from graphrewrite.execution.staging.copies import counterpart, reopened
 from graphrewrite.execution.staging.scope import Scope, value_of
-from graphrewrite.execution.staging.stage import PLAIN_LOADERS, Stage
+from graphrewrite.execution.staging.stage import Stage
 from graphrewrite.execution.tolerance import compare, emptiness
+from graphrewrite.execution.walks import reachable
 from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.query.node_facts import inputs_by_port
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.tensors import wrap_tensor
-from graphrewrite.runtime import schema
 from graphrewrite.runtime.worker.messages import Array, Rejected
 from graphrewrite.runtime.worker.sessions import Host
 from graphrewrite.verification.results import Outcome
 from graphrewrite.verification.runs import Quantity
 from graphrewrite.verification.verdicts import Comparer
-from graphrewrite.writers.saving import save
 
 _SUPPRESSIONS = (
     *("NonMaxSuppression", "CombinedNonMaxSuppression", "NonMaxSuppressionWithOverlaps"),
@@ -38,7 +36,7 @@ _SUPPRESSIONS = (
 # What may stand between a comparison and its Where, or between a selection and its gathers.
 _REARRANGERS = ops.RESHAPES | {"Cast", "Slice", "StridedSlice", "Transpose"}
 _LOGIC = frozenset({"LogicalAnd", "LogicalOr", "LogicalNot", "Any", "All"})
-_GATHERS = ("Gather", "GatherV2", "GatherNd")
+_GATHERS = ops.GATHERS | {"GatherNd"}
 
 _Tensors: TypeAlias = dict[str, list[Array]]
 """What one call recorded, by role."""
@@ -109,12 +107,10 @@ def _record(comparer: Comparer, stage: Stage, entry: int) -> dict[int, _Tensors]
             [probes.record(b, b.StringJoin([f"{role}:".encode(), serialized]))]
         )
     reading = probes.finish(copy, DType.STRING)
-    path = comparer.scratch / f"selections_{stage.name}"
-    save(copy, path, overwrite=True)
-    load = stage.load(PLAIN_LOADERS[stage.model.kind], soft_placement=True)
+    load = stage.load_copy(copy, comparer.scratch / f"selections_{stage.name}")
     worker = comparer.runner.worker
     worker.activity = f"recording what {stage.name} selects from"
-    worker.ask(Host.load, replace(load, path=str(path), optimize=False))
+    worker.ask(Host.load, load)
     calls = {}
     for step, (index, inputs) in enumerate(comparer.runner.steps):
         if index == entry:
@@ -127,7 +123,7 @@ def _parse(keys: Array) -> _Tensors:
     tensors = collections.defaultdict(list)
     for key in sorted(keys.tolist()):
         role, _, data = key.partition(b":")
-        tensors[role.decode()].append(wrap_tensor(schema.TensorProto.FromString(data)).numpy())
+        tensors[role.decode()].append(probes.parse_tensor(data))
     return tensors
 
 
@@ -146,24 +142,17 @@ def _operands(scope: Scope) -> Iterator[tuple[Node, str, Value]]:
 
 
 def _comparisons_before(where: Node, scope: Scope) -> Iterator[Node]:
-    seen, pending = {where}, [where]
-    while pending:
-        node = pending.pop()
-        for value in node.inputs[: 2 if node.op in ("LogicalAnd", "LogicalOr") else 1]:
-            for earlier in (origin.node for origin in scope.origins(value)):
-                if earlier.op in ops.COMPARISONS and earlier not in seen:
-                    yield earlier
-                elif earlier.op in _REARRANGERS | _LOGIC and earlier not in seen:
-                    pending.append(earlier)
-                seen.add(earlier)
+    def earlier(node: Node) -> Iterator[Node]:
+        if node is where or node.op in _REARRANGERS | _LOGIC:
+            for value in node.inputs[: 2 if node.op in ("LogicalAnd", "LogicalOr") else 1]:
+                yield from (origin.node for origin in scope.origins(value))
+
+    return (node for node in reachable([where], earlier) if node.op in ops.COMPARISONS)
 
 
 def _gathers_after(selection: Node, scope: Scope) -> Iterator[Node]:
-    seen, pending = {selection}, [selection]
-    while pending:
-        for reader, index in scope.readers(pending.pop().outputs[0]):
-            if reader.op in _GATHERS and index == 1:
-                yield reader
-            elif reader.op in _REARRANGERS and index == 0 and reader not in seen:
-                seen.add(reader)
-                pending.append(reader)
+    def readers(node: Node, wanted: Collection[str], slot: int) -> Iterator[Node]:
+        return (n for n, i in scope.readers(node.outputs[0]) if n.op in wanted and i == slot)
+
+    for node in reachable([selection], lambda each: readers(each, _REARRANGERS, 0)):
+        yield from readers(node, _GATHERS, 1)

@@ -1,18 +1,18 @@
 """Compares two models from end to end."""
 
 import contextlib
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from graphrewrite.display import listed
 from graphrewrite.errors import UsageError
 from graphrewrite.execution.inputs.feeds import assign, read_feeds
 from graphrewrite.execution.inputs.recipes import Inputs
 from graphrewrite.execution.options import Feeds, Options
-from graphrewrite.execution.planning.planner import Planner, listed
+from graphrewrite.execution.planning.planner import Planner
 from graphrewrite.execution.staging import devices, objects, safety
-from graphrewrite.execution.staging.copies import on_disk
+from graphrewrite.execution.staging.copies import on_disk, scratch_folder
 from graphrewrite.execution.staging.interface import Entry, correspond, interface_of
 from graphrewrite.execution.staging.scope import without_saver
 from graphrewrite.execution.staging.stage import PLAIN_LOADERS, Stage
@@ -60,7 +60,7 @@ def compare_models(
         findings.obstacles.append("A has no signature to run; name its tensors with --outputs")
     elif shared.pairs:
         ours, theirs = zip(*_leaving_out_saver(shared.pairs, a, findings), strict=True)
-        with _scratch_folder() as folder:
+        with scratch_folder() as folder:
             stages = (
                 Stage("A", on_disk(a, folder / "a"), ours),
                 Stage("B", on_disk(b, folder / "b"), theirs),
@@ -83,7 +83,7 @@ def compare_with_answers(a: Model, feeds: Feeds, expected: Feeds, options: Optio
     if not entries:
         raise UsageError("The expected answers hold no output.")
     findings = Findings()
-    with _scratch_folder() as folder:
+    with scratch_folder() as folder:
         stage = Stage("A", on_disk(a, folder / "a"), entries)
         if _prepare([stage], options, findings):
             with _configured_worker(options, findings) as worker:
@@ -120,12 +120,6 @@ def _offers_only_its_saver(model: Model) -> bool:
     unread = {*model.targets, *(value.node for value in model.outputs)}
     saver = (meta.saver_def.save_tensor_name, meta.saver_def.restore_op_name)
     return any(node.name in saver or f"{node.name}:0" in saver for node in unread)
-
-
-@contextlib.contextmanager
-def _scratch_folder() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="graphrewrite-") as name:
-        yield Path(name)
 
 
 def _prepare(stages: Sequence[Stage], options: Options, findings: Findings) -> bool:

@@ -80,7 +80,7 @@ def _lacks_weights(model: Model, summary: Summary) -> bool:
 
 def _may_convert(summary: Summary) -> bool:
     """Judged by what the converters never take, since asking them takes as long as converting."""
-    ports = [port for entry in summary.entries for port in (*entry.inputs, *entry.outputs)]
+    ports = [p for e in summary.entries.values() for p in (*e.inputs.values(), *e.outputs.values())]
     are_numbers = all(p.kind == "dense" and p.dtype and p.dtype is not DType.STRING for p in ports)
     fits = summary.variable_bytes + summary.constant_bytes < MAX_MESSAGE_BYTES
     ops = summary.needed_ops

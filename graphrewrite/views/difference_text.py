@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from graphrewrite.display import Block, Table
+from graphrewrite.display import Block, Table, counted
 from graphrewrite.escaping import printable
 from graphrewrite.views.difference import Change, Difference, GraphChanges
-from graphrewrite.views.words import counted
 
 _CHANGES_OF_A_KIND = 8
 _GRAPHS = 10

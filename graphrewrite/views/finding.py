@@ -10,7 +10,7 @@ from typing import Any
 
 from graphrewrite.analysis.addresses import Addresses
 from graphrewrite.analysis.shapes.inference import Shapes
-from graphrewrite.display import Block, Table
+from graphrewrite.display import Block, Table, columns, counted
 from graphrewrite.errors import UsageError, suggestion
 from graphrewrite.escaping import printable
 from graphrewrite.ir.core.function import Function
@@ -19,7 +19,6 @@ from graphrewrite.ir.serde.canonical_model import function_stem
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.views.summary import type_to_dict
-from graphrewrite.views.words import aligned, counted
 
 _TENSORS_SHOWN = 40
 _CANDIDATES_SHOWN = 5
@@ -75,7 +74,7 @@ def find_tensors(model: Model, pattern: str, *, infer_shapes: bool = False) -> l
 
 def format_found(found: Sequence[Found], *, in_full: bool, are_inferred: bool) -> str:
     rows, total = _rows_and_total(found, in_full, are_inferred)
-    return "\n".join(map(printable, [*aligned(rows), total]))
+    return "\n".join(map(printable, [*columns(rows), total]))
 
 
 def found_blocks(found: Sequence[Found], *, in_full: bool, are_inferred: bool) -> Iterator[Block]:

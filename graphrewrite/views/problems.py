@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from graphrewrite.display import counted
 from graphrewrite.escaping import printable
 from graphrewrite.ir.query.check import Problem
-from graphrewrite.views.words import counted
 
 _SHOWN_OF_A_KIND = 10
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from graphrewrite.display import columns
 from graphrewrite.pipeline.base import Preset, Step, default_of, options_of, passes_in
 from graphrewrite.pipeline.option_types import describe_type
 from graphrewrite.views.words import filled
@@ -72,16 +73,17 @@ def _named_passes(preset: Step) -> list[str]:
 
 
 def format_index(pages: Sequence[Page]) -> str:
-    width = max(len(page.name) for page in pages)
-    lines = []
+    rows: list[tuple[str, ...]] = []
     for title, listed in sections_of(pages).items():
-        lines.append(f"{title}:")
+        rows.append((f"{title}:",))
         for page in listed:
-            lines.append(f"  {page.name:<{width}}  {page.guarantee:<9}  {page.summary}".rstrip())
+            rows.append((f"  {page.name}", page.guarantee, page.summary))
             if page.is_plugin and page.options:  # No manual lists these.
-                lines.append(f"  {'':<{width + 11}}  Options: {_format_options(page)}")
-        lines.append("")
-    return "\n".join([*lines, "`graphrewrite passes NAME` describes one, with its options."])
+                rows.append(("", "", f"Options: {_format_options(page)}"))
+        rows.append(())
+    return "\n".join(
+        [*columns(rows), "`graphrewrite passes NAME` describes one, with its options."]
+    )
 
 
 def sections_of(pages: Sequence[Page]) -> dict[str, list[Page]]:

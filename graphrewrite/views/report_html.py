@@ -6,7 +6,6 @@ page forbids itself scripts and requests.
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,6 +13,7 @@ from importlib import resources
 from typing import Any, TypeAlias
 from xml.etree.ElementTree import Element, tostring
 
+from graphrewrite.display import counted, first_lines
 from graphrewrite.errors import UsageError
 from graphrewrite.escaping import printable
 from graphrewrite.ir.model import Model
@@ -25,7 +25,7 @@ from graphrewrite.views.drawing.places import Place, PlaceRecorder
 from graphrewrite.views.drawing.sketch import Sketch
 from graphrewrite.views.drawing.sketching import sketch_outputs
 from graphrewrite.views.summary import Summary, summarize
-from graphrewrite.views.words import counted, format_bytes
+from graphrewrite.views.words import format_bytes
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _PLACES_SHOWN = 3
@@ -198,7 +198,7 @@ def _figure(side: str, sketch: Sketch) -> Element:
         svg = dot.render(dot.to_dot(sketch), "svg")
     except UsageError as error:  # The rest of the page is still worth having.
         return _tag("figure", caption, _tag("p", str(error), class_="quiet"))
-    source = f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
+    source = dot.image_address(svg)
     picture = _tag("img", src=source, alt=f"{side}: {counted(len(sketch.vertices), 'node')}")
     # The hidden checkbox switches between fitting the page and full size, without a script.
     zoomable = _tag("label", _tag("input", type="checkbox"), picture)
@@ -261,8 +261,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]], *, texts: int =
 
 
 def _list(items: Sequence[str]) -> Element:
-    rest = [f"and {len(items) - _NAMES_SHOWN:,} more"] if len(items) > _NAMES_SHOWN else []
-    return _tag("ul", (_tag("li", item) for item in (*items[:_NAMES_SHOWN], *rest)))
+    return _tag("ul", (_tag("li", item) for item in first_lines(items, _NAMES_SHOWN)))
 
 
 def _style() -> Element:

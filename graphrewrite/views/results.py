@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import base64
-import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +12,9 @@ from graphrewrite.display import (
     Block,
     Preformatted,
     Result,
+    counted,
     escape,
+    plain,
     to_html,
     to_text,
 )
@@ -27,7 +27,7 @@ from graphrewrite.views.difference_text import difference_blocks, format_differe
 from graphrewrite.views.finding import Found, format_found, found_blocks
 from graphrewrite.views.summary import Summary, summarize
 from graphrewrite.views.summary_text import format_summary, summary_blocks
-from graphrewrite.views.words import PAGE_WIDTH, counted
+from graphrewrite.views.words import PAGE_WIDTH
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -43,7 +43,7 @@ class Inspection(Result):
         return {
             **self._summary.to_dict(),
             "passes": {step.name: forecast.name.lower() for step, forecast in self._forecasts},
-            "advice": list(map(dataclasses.asdict, self.advice)),
+            "advice": plain(self.advice),
         }
 
     def format(self, width: int = PAGE_WIDTH) -> str:
@@ -145,8 +145,7 @@ class Drawing(Result):
             svg = dot.render(self.source, "svg")
         except UsageError as error:
             return f"<p>{escape(str(error))}</p>"
-        # As an image, an SVG can neither run a script nor restyle the page.
-        address = f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
+        address = dot.image_address(svg)
         picture = f'<img src="{address}" alt="The graph" style="max-width:100%;background:white">'
         return picture + super()._repr_html_()
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,11 @@ from graphrewrite.ir.core.module import is_modified, meta_graph_of, source_of
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.metadata.signatures import SignatureTensor
+from graphrewrite.ir.metadata.signatures import (
+    ServedSignature,
+    ServedTensor,
+    served_signatures,
+)
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.node_facts import is_registered, serialized_size
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
@@ -27,34 +31,6 @@ from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.runtime.checkpoint import bundle
 
 _LARGEST = 3
-
-
-@dataclass(frozen=True, kw_only=True)
-class TensorSummary:
-    key: str = ""
-    kind: str = "dense"
-    dtype: DType | None = None
-    shape: Shape = field(default_factory=Shape)
-    tensors: list[str]
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"key": self.key, **type_to_dict(self.dtype, self.shape), "tensors": self.tensors}
-
-
-@dataclass(frozen=True, kw_only=True)
-class EntrySummary:
-    """A way to run the model: a signature, or, without a name, its inputs and outputs."""
-
-    name: str
-    inputs: list[TensorSummary]
-    outputs: list[TensorSummary]
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "signature": self.name,
-            "inputs": [port.to_dict() for port in self.inputs],
-            "outputs": [port.to_dict() for port in self.outputs],
-        }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +54,7 @@ class Summary:
     kind: str
     tags: list[str]
     tensorflow_version: str
-    entries: list[EntrySummary]
+    entries: dict[str, ServedSignature]  # See `entries_of`.
     graphs: dict[str, GraphSummary]  # The top graph's name is empty.
     ops: dict[str, int]
     needed_ops: dict[str, int]  # Of the nodes that the outputs depend on.
@@ -104,7 +80,7 @@ class Summary:
             "kind": self.kind,
             "tags": self.tags,
             "tensorflow_version": self.tensorflow_version,
-            "entries": [entry.to_dict() for entry in self.entries],
+            "entries": entries_to_dicts(self.entries),
             "nodes": self.nodes,
             "functions": [{"name": n, "nodes": g.nodes} for n, g in self.graphs.items() if n],
             "ops": self.ops,
@@ -136,7 +112,7 @@ def summarize(model: Model) -> Summary:
         kind=model.kind,
         tags=list(model.tags),
         tensorflow_version="" if meta is None else meta.meta_info_def.tensorflow_version,
-        entries=list(entries_of(model)),
+        entries=entries_of(model),
         graphs={
             graph.name: GraphSummary(
                 nodes=graph.node_count,
@@ -219,27 +195,32 @@ def _find(model: Model, *op_names: str) -> Iterator[Node]:
     return (node for graph in model.graphs for node in graph.find(*op_names))
 
 
-def entries_of(model: Model) -> Iterator[EntrySummary]:
-    def port(key: str, tensor: SignatureTensor) -> TensorSummary:
-        names = [value.name for value in tensor.values]
-        return TensorSummary(
-            key=key, kind=tensor.kind, dtype=tensor.dtype, shape=tensor.shape, tensors=names
-        )
+def entries_of(model: Model) -> dict[str, ServedSignature]:
+    """The signatures, and under an empty name the declared inputs and outputs."""
 
-    def ports(values: Sequence[Value]) -> list[TensorSummary]:
-        return [TensorSummary(dtype=v.dtype, shape=v.shape, tensors=[v.name]) for v in values]
+    def tensors(values: Sequence[Value]) -> dict[str, ServedTensor]:
+        return {v.name: ServedTensor((v.name,), v.dtype or DType.INVALID, v.shape) for v in values}
 
-    for name, signature in model.signatures.items():
-        yield EntrySummary(
-            name=name,
-            inputs=[port(*item) for item in signature.inputs.items()],
-            outputs=[port(*item) for item in signature.outputs.items()],
-        )
-    targets = [TensorSummary(kind="no tensor", tensors=[node.name]) for node in model.targets]
-    if model.inputs or model.outputs or targets:
-        yield EntrySummary(
-            name="", inputs=ports(model.inputs), outputs=ports(model.outputs) + targets
-        )
+    entries = served_signatures(model)
+    outputs = tensors(model.outputs)
+    for node in model.targets:
+        outputs[node.name] = ServedTensor((node.name,), DType.INVALID, Shape(), "no tensor")
+    if model.inputs or outputs:
+        entries[""] = ServedSignature(tensors(model.inputs), outputs)
+    return entries
+
+
+def entries_to_dicts(entries: Mapping[str, ServedSignature]) -> list[dict[str, Any]]:
+    def side(name: str, tensors: Mapping[str, ServedTensor]) -> list[dict[str, Any]]:
+        return [
+            {"key": name and key, **type_to_dict(t.dtype, t.shape), "tensors": list(t.names)}
+            for key, t in tensors.items()
+        ]
+
+    return [
+        {"signature": name, "inputs": side(name, e.inputs), "outputs": side(name, e.outputs)}
+        for name, e in entries.items()
+    ]
 
 
 def _control_flow(model: Model, op_counts: dict[str, int]) -> dict[str, int]:

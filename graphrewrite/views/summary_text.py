@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import get_args
 
-from graphrewrite.display import Block, Table
+from graphrewrite.display import Block, Table, columns, counted
 from graphrewrite.escaping import printable
+from graphrewrite.ir.metadata.signatures import ServedSignature, ServedTensor
 from graphrewrite.ir.serde.canonical_model import function_stem
 from graphrewrite.pipeline.base import Guarantee, Pass
 from graphrewrite.pipeline.dry_run import Forecast
-from graphrewrite.views.summary import EntrySummary, Summary, TensorSummary
-from graphrewrite.views.words import PAGE_WIDTH, aligned, counted, format_bytes, shortened
+from graphrewrite.views.summary import Summary
+from graphrewrite.views.words import PAGE_WIDTH, format_bytes, shortened
 
 _KINDS = {"saved_model": "SavedModel", "meta_graph": "MetaGraphDef", "graph_def": "GraphDef"}
 _LABEL_WIDTH = 14
@@ -67,19 +68,29 @@ def summary_blocks(
     yield Table((), list(facts), code=(1,))
 
 
-def _interface_rows(entries: Sequence[EntrySummary], limits: _Limits) -> Iterator[list[str]]:
-    ordered = sorted(entries, key=lambda entry: entry.name != "serving_default")
-    for entry in ordered[: limits.entries]:
-        title = entry.name
-        for role, ports in (("in", entry.inputs), ("out", entry.outputs)):
-            shown = ports[: limits.ports]
-            for port in shown:
-                yield [title, role, port.key, _type(port), ", ".join(port.tensors)]
-                title = ""
-            if len(shown) < len(ports):
-                yield ["", role, f"and {len(ports) - len(shown):,} more", "", ""]
-    if hidden := len(ordered) - len(ordered[: limits.entries]):
-        yield [f"and {hidden:,} more", "", "", "", ""]
+def _interface_rows(entries: Mapping[str, ServedSignature], limits: _Limits) -> Iterator[list[str]]:
+    shown, hidden = _split_entries(entries, limits)
+    for name in shown:
+        for index, row in enumerate(_tensor_rows(name, entries[name], limits)):
+            yield ["" if index else name, *row, *[""] * (4 - len(row))]
+    if hidden:
+        yield [f"and {len(hidden):,} more", "", "", "", ""]
+
+
+def _split_entries(names: Iterable[str], limits: _Limits) -> tuple[list[str], list[str]]:
+    """Those to show, with the default first, and the others."""
+    ordered = sorted(names, key=lambda name: name != "serving_default")
+    shown = ordered[: limits.entries]
+    return shown, ordered[len(shown) :]
+
+
+def _tensor_rows(name: str, entry: ServedSignature, limits: _Limits) -> Iterator[tuple[str, ...]]:
+    """The role, key, type and names of each tensor. Only a signature has keys."""
+    for role, tensors in (("in", entry.inputs), ("out", entry.outputs)):
+        shown = list(tensors.items())[: limits.ports]
+        yield from ((role, name and key, _type(t), ", ".join(t.names)) for key, t in shown)
+        if hidden := len(tensors) - len(shown):
+            yield role, f"and {hidden:,} more"
 
 
 def _sections(
@@ -122,25 +133,20 @@ def _heading(summary: Summary) -> Iterator[str]:
     yield f"{counted(total, 'node')}{where}{share}"
 
 
-def _interface(entries: Sequence[EntrySummary], limits: _Limits) -> Iterator[str]:
-    ordered = sorted(entries, key=lambda entry: entry.name != "serving_default")
-    shown = ordered[: limits.entries]
-    for entry in shown:
-        rows: list[tuple[str, ...]] = []
-        for role, ports in (("in", entry.inputs), ("out", entry.outputs)):
-            for port in ports[: limits.ports]:
-                key, tensors = shortened(port.key, limits.name), ", ".join(port.tensors)
-                rows.append((role, *([key] if entry.name else []), _type(port), tensors))
-            if hidden := len(ports) - len(ports[: limits.ports]):
-                rows.append((role, f"and {hidden:,} more"))
-        yield from [f"signature {entry.name}"] if entry.name else []
-        yield from (f"{'  ' * bool(entry.name)}{line}" for line in aligned(rows))
-    if rest := ordered[len(shown) :]:
-        names = [entry.name or "declared tensors" for entry in rest]
+def _interface(entries: Mapping[str, ServedSignature], limits: _Limits) -> Iterator[str]:
+    shown, hidden = _split_entries(entries, limits)
+    for name in shown:
+        rows = [
+            (role, *([shortened(key, limits.name)] if key else []), *rest)
+            for role, key, *rest in _tensor_rows(name, entries[name], limits)
+        ]
+        yield from [f"signature {name}"] if name else []
+        yield from (f"{'  ' * bool(name)}{line}" for line in columns(rows))
+    if names := [name or "declared tensors" for name in hidden]:
         yield from _wrapped([f"also {names[0]}", *names[1:]], limits.width, limits.list_lines)
 
 
-def _type(port: TensorSummary) -> str:
+def _type(port: ServedTensor) -> str:
     if port.kind == "dense":
         return f"{port.dtype or '?'}{port.shape}"
     return f"{port.kind} {port.dtype}{port.shape}" if port.dtype else port.kind
@@ -164,14 +170,14 @@ def _call_tree(summary: Summary, limits: _Limits) -> Iterator[str]:
         if name not in seen:
             seen.add(name)
             pending += _callees(summary, name, depth + 1, limits)
-    yield from aligned(rows)
+    yield from columns(rows)
     others = [name for name, graph in summary.graphs.items() if not graph.is_needed]
     if pending:
         yield "and more; --all lists them"
     if others:
         yield f"{counted(len(others), 'function')} that the outputs do not need"
     if not limits.call_lines:
-        yield from aligned([(f"  {n}", counted(summary.graphs[n].nodes, "node")) for n in others])
+        yield from columns([(f"  {n}", counted(summary.graphs[n].nodes, "node")) for n in others])
 
 
 def _callees(
@@ -210,7 +216,7 @@ def _bytes(summary: Summary, limits: _Limits) -> Iterator[str]:
     rows = [
         (f"{format_bytes(w.bytes):>9}", shortened(w.name, limits.name + 8), w.type) for w in largest
     ]
-    yield from aligned(rows)
+    yield from columns(rows)
 
 
 def _forecasts(forecasts: Sequence[tuple[Pass, Forecast]], width: int) -> Iterator[str]:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from graphrewrite.ir.model import Model
-from graphrewrite.views.summary import entries_of
+from graphrewrite.views.summary import entries_of, entries_to_dicts
 
 
 def tensor_names(model: Model) -> dict[str, Any]:
     """The inputs and outputs of each signature, or else of the graph, and what to run first."""
     working = (node for node in model.initializers if node.op != "NoOp" or node.control_inputs)
     return {
-        "entries": [entry.to_dict() for entry in entries_of(model)],
+        "entries": entries_to_dicts(entries_of(model)),
         "initializers": [node.name for node in working],
     }
 

@@ -2,15 +2,8 @@
 
 import re
 import textwrap
-from collections import Counter
-from collections.abc import Sequence
 
 PAGE_WIDTH = 100
-_WIDEST_COLUMN = 120
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def format_bytes(size: int) -> str:
@@ -50,12 +43,3 @@ def folded(line: str, width: int) -> str:
     column = max((gap.end() for gap in re.finditer(r"  (?=\S)", line[: width * 2 // 3])), default=0)
     is_table = bool(line[:column].strip())
     return filled(line[column:], width, line[:column], " " * (column if is_table else column + 4))
-
-
-def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Rows as columns. The last cell of a row may be as long as it likes."""
-    widths: Counter[int] = Counter()
-    for row in rows:
-        for column, cell in enumerate(row[:-1]):
-            widths[column] = max(widths[column], min(len(cell), _WIDEST_COLUMN))
-    return ["  ".join(c.ljust(widths[i]) for i, c in enumerate(row)).rstrip() for row in rows]

@@ -1,7 +1,8 @@
 """Reads the domain of an input off the ops that use it."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,12 @@ from graphrewrite.execution.inputs.domains import Domain
 from graphrewrite.execution.inputs.shape_demands import ShapeDemands
 from graphrewrite.execution.staging.files import Files
 from graphrewrite.execution.staging.scope import Scope
+from graphrewrite.execution.walks import reachable
 from graphrewrite.ir.core.module import checkpoint_of
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ops import ADDS, COMPARISONS, ELEMENTWISE, SHAPE_READERS
+from graphrewrite.ops import ADDS, COMPARISONS, ELEMENTWISE, GATHERS, RESHAPES, SHAPE_READERS
 from graphrewrite.runtime.worker.messages import Array
 
 _ALL = slice(None)
@@ -23,10 +25,9 @@ _ALL = slice(None)
 _DATA_MOVEMENT: dict[str, tuple[slice, slice]] = {
     **dict.fromkeys(
         (
-            "Cast", "Reshape", "ExpandDims", "Squeeze", "StridedSlice", "Slice", "Transpose",
-            "Tile", "Pad", "PadV2", "ReverseV2", "BroadcastTo", "Gather", "GatherV2", "GatherNd",
-            "Unique", "UniqueV2", "StringLower", "StringStrip", "StaticRegexReplace",
-            "TensorListFromTensor", "TensorListGetItem",
+            *RESHAPES, *GATHERS, "Cast", "StridedSlice", "Slice", "Transpose", "Tile", "Pad",
+            "PadV2", "ReverseV2", "BroadcastTo", "GatherNd", "Unique", "UniqueV2", "StringLower",
+            "StringStrip", "StaticRegexReplace", "TensorListFromTensor", "TensorListGetItem",
         ),
         (slice(1), slice(1)),
     ),
@@ -59,6 +60,8 @@ _ID_READERS = SHAPE_READERS | {
     *("FloorMod", "Mod", "TruncateMod", "ClipByValue", "AsString", "Bucketize", "ZerosLike"),
     *("LookupTableFind", "LookupTableFindV2", "SparseCross", "SparseCrossHashed"),
 }
+_FINITENESS_TESTS = frozenset({"IsNan", "IsInf", "IsFinite"})
+_FLOAT_ARITHMETIC = ELEMENTWISE - COMPARISONS - _FINITENESS_TESTS
 _WORDS_PER_BUCKET = 8  # Enough to hit nearly every bucket.
 _MAX_NESTING = 6
 _MAX_VOCABULARY = 2**16
@@ -93,49 +96,35 @@ class DomainInference:
 
     def _uses(self, value: Value) -> Iterator[tuple[Node, int]]:
         """The readers of the value's elements, wherever those are moved."""
-        seen, pending = {value}, [value]
-        while pending:
-            for node, index in self._scope.readers(pending.pop()):
-                sources, results = _DATA_MOVEMENT.get(node.op, _MOVES_NOTHING)
-                if index in range(len(node.inputs))[sources]:
-                    pending += [each for each in node.outputs[results] if each not in seen]
-                    seen.update(node.outputs[results])
-                else:
-                    yield node, index
+        readers = self._scope.readers
+        moved = reachable(
+            [value], lambda v: (w for use in readers(v) for w in _moved_to(*use) or ())
+        )
+        return (use for each in moved for use in readers(each) if _moved_to(*use) is None)
+
+    def _readers_through(self, value: Value, is_passed: Callable[[Node], bool]) -> list[Node]:
+        """The readers of the value's elements, and of the results of those that `is_passed`."""
+        readers = functools.cache(lambda each: [node for node, _ in self._uses(each)])
+        values = reachable([value], lambda v: (n.outputs[0] for n in readers(v) if is_passed(n)))
+        return [node for each in values for node in readers(each) if not is_passed(node)]
 
     def _takes_large_ids(self, value: Value) -> bool:
         """Whether an integer is only hashed, looked up, reduced modulo a number or returned."""
         if not (value.dtype and value.dtype.is_integer):
             return False
         harmless = _ID_READERS if self._scope.has_loops else _ID_READERS | COMPARISONS
-        seen, pending = {value}, [value]
-        while pending:
-            for node, _ in self._uses(pending.pop()):
-                if node.op in _ID_ARITHMETIC and node.outputs[0].dtype in (
-                    DType.INT32,
-                    DType.INT64,
-                ):
-                    pending += {node.outputs[0]} - seen
-                    seen.add(node.outputs[0])
-                elif node.op not in harmless:
-                    return False
-        return True
+        return all(node.op in harmless for node in self._readers_through(value, _is_id_arithmetic))
 
     def _is_tested_for_finiteness(self, value: Value) -> bool:
         """Whether floats reach such a test one by one, perhaps after they are scaled."""
-        seen, pending = {value}, [value] if value.dtype and value.dtype.is_floating else []
-        while pending:
-            for node, _ in self._uses(pending.pop()):
-                if self._tests_finiteness(node):
-                    return True
-                if node.op in ELEMENTWISE - COMPARISONS and node.outputs[0] not in seen:
-                    seen.add(node.outputs[0])
-                    pending.append(node.outputs[0])
-        return False
+        if not (value.dtype and value.dtype.is_floating):
+            return False
+        readers = self._readers_through(value, lambda node: node.op in _FLOAT_ARITHMETIC)
+        return any(map(self._tests_finiteness, readers))
 
     def _tests_finiteness(self, node: Node) -> bool:
         if node.op not in COMPARISONS or len(node.inputs) != 2:
-            return node.op in ("IsNan", "IsInf", "IsFinite")
+            return node.op in _FINITENESS_TESTS
         left, right = map(self._scope.origins, node.inputs)
         constants = (each for each in map(self._scope.constant, node.inputs) if each is not None)
         return left == right or any(c.dtype.kind == "f" and np.isinf(c).any() for c in constants)
@@ -236,6 +225,16 @@ class DomainInference:
 
     def _integer(self, value: Value) -> int:
         return int(self._scope.constant(value))  # type: ignore[arg-type]
+
+
+def _moved_to(node: Node, slot: int) -> Sequence[Value] | None:
+    """The results that the elements of an input are moved to; None if the node uses them."""
+    sources, results = _DATA_MOVEMENT.get(node.op, _MOVES_NOTHING)
+    return node.outputs[results] if slot in range(len(node.inputs))[sources] else None
+
+
+def _is_id_arithmetic(node: Node) -> bool:
+    return node.op in _ID_ARITHMETIC and node.outputs[0].dtype in (DType.INT32, DType.INT64)
 
 
 def boundaries_in(constant: Array | None) -> list[Any]:

@@ -1,4 +1,7 @@
-"""Infers the shape of an input backwards, from the ops and weights that it meets."""
+"""Infers the shape of an input backwards, from the ops and weights that it meets.
+
+The shared analysis of axes cannot do this, since it needs the ranks, and those are the unknowns.
+"""
 
 import contextlib
 
@@ -9,15 +12,10 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 
 _MAX_DEPTH = 32
-_UNARY = frozenset(
-    {"Cast", "Neg", "Abs", "Square", "Sqrt", "Rsqrt", "Exp", "Log", "Log1p", "Tanh", "Sigmoid"}
-    | {"Relu", "Relu6", "LeakyRelu", "Elu", "Softmax", "ClipByValue", "ReverseV2"}
-)
-_BROADCASTING = ops.ADDS | {"Sub", "Mul", "RealDiv", "Maximum", "Minimum", "Pow", "BiasAdd"}
-_REDUCTIONS = frozenset({"Mean", "Sum", "Max", "Min", "Prod"})
-_IMAGE_OPS = ops.FUSED_BATCH_NORMS | {
-    *("MaxPool", "AvgPool", "ResizeBilinear", "ResizeBicubic", "ResizeNearestNeighbor"),
-}
+# Input 0 has the shape of the result, and any other is a parameter.
+_SAME_SHAPE = frozenset({"Softmax", "ClipByValue", "ReverseV2"})
+_BROADCASTING = (ops.ELEMENTWISE | ops.BIAS_ADDS) - _SAME_SHAPE
+_IMAGE_OPS = ops.FUSED_BATCH_NORMS | ops.RESIZES | {"MaxPool", "AvgPool"}
 
 
 class ShapeDemands:
@@ -48,7 +46,7 @@ class ShapeDemands:
 
     def _demand_on_result(self, node: Node, depth: int) -> RankedDims | None:
         is_followed = node.op in ("ExpandDims", "Squeeze", "Transpose", "ConcatV2", "Pad")
-        is_followed |= node.op in _UNARY | _BROADCASTING | _REDUCTIONS | _IMAGE_OPS
+        is_followed |= node.op in _SAME_SHAPE | _BROADCASTING | ops.REDUCTIONS | _IMAGE_OPS
         return self._demand(node.outputs[0], depth) if is_followed else None
 
     def _by_weights(self, node: Node, index: int) -> RankedDims | None:
@@ -70,9 +68,9 @@ class ShapeDemands:
         """The shape of an operand for which the op's result has the shape `result`."""
         dims = list(result)
         match node.op, index:
-            case op, 0 if op in _UNARY:
+            case op, 0 if op in _SAME_SHAPE or (op in _BROADCASTING and len(node.inputs) == 1):
                 return result
-            case op, _ if op in _BROADCASTING:
+            case op, _ if op in _BROADCASTING and len(node.inputs) == 2:
                 return self._broadcast(result, node.inputs[1 - index])
             case "ExpandDims", 0:
                 del dims[self._integers(node.inputs[1])[0]]
@@ -86,7 +84,7 @@ class ShapeDemands:
             case "Pad", 0:
                 pads = self._integers(node.inputs[1])
                 dims = [None if any(pads[2 * i : 2 * i + 2]) else d for i, d in enumerate(dims)]
-            case op, 0 if op in _REDUCTIONS and not node.attrs["keep_dims"]:
+            case op, 0 if op in ops.REDUCTIONS and not node.attrs["keep_dims"]:
                 return _with_axes(result, self._integers(node.inputs[1]), None)
             case op, 0 if op in _IMAGE_OPS and len(result) == 4:
                 channels = 1 if node.attrs.get("data_format") == "NCHW" else 3

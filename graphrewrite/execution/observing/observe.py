@@ -9,20 +9,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from graphrewrite.analysis.addresses import MAX_VISITS, Address, Addresses, Hop
-from graphrewrite.errors import ModelError, UsageError, suggestion
+from graphrewrite.errors import ModelError, UsageError
 from graphrewrite.execution.inputs.feeds import assign, read_feeds
 from graphrewrite.execution.inputs.recipes import Inputs
 from graphrewrite.execution.observing.observer import Observer, why_unobservable
 from graphrewrite.execution.options import DEFAULT_TIMEOUT, Feeds, Options
 from graphrewrite.execution.staging import safety
 from graphrewrite.execution.staging.copies import on_disk
-from graphrewrite.execution.staging.interface import Entry, interface_of
+from graphrewrite.execution.staging.interface import Entry, choose_signature, interface_of
 from graphrewrite.execution.staging.scope import Scope, optional_inputs, without_saver
 from graphrewrite.execution.staging.stage import Stage
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model, require_model
-from graphrewrite.ir.saved_model.warmup import DEFAULT_SIGNATURE
 from graphrewrite.ir.storage.remote import TemporaryFolder
 from graphrewrite.runtime.worker.messages import Array, Crashed, Rejected, Stopped
 from graphrewrite.runtime.worker.process import Worker
@@ -53,9 +52,7 @@ def observe(
     addresses = _addresses_of(values, model, entry)
     scratch = TemporaryFolder()
     stage = Stage("The model", on_disk(model, scratch.path / "model"), [entry])
-    stage.prepare(stage, options.seed)
-    for refusal in () if allow_unsafe else safety.refusals([stage]):
-        raise UsageError(f"{refusal}.")
+    safety.prepare_safely(stage, options)
     if count := len(stage.made_up_variables):
         raise ModelError(f"No checkpoint holds {count} of the model's variables.")
     everywhere = [address for places in addresses.values() for address in places]
@@ -81,13 +78,7 @@ def observe(
 def choose_entry(model: Model, signature: str | None) -> Entry:
     """A signature by its key. By default the declared outputs, the only one, or the default one."""
     entries = interface_of(model).entries
-    if signature is None and None not in entries:
-        signature = next(iter(entries)) if len(entries) == 1 else DEFAULT_SIGNATURE
-    if signature not in entries:
-        keys = list(model.signatures)
-        hint = suggestion(str(signature), keys) or f" It has {', '.join(keys) or 'none'}."
-        raise UsageError(f"The model has no signature {signature!r}.{hint}")
-    return without_saver(model, entries[signature])
+    return without_saver(model, entries[choose_signature(signature, entries)])
 
 
 def _addresses_of(

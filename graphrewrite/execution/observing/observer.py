@@ -5,7 +5,6 @@ a branch or a loop gets a probe, which records a value each time that it is comp
 """
 
 import contextlib
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,12 +14,11 @@ import numpy as np
 
 from graphrewrite import ops
 from graphrewrite.analysis.addresses import Address, Hop
-from graphrewrite.errors import ModelWarning
 from graphrewrite.execution.inputs.recipes import Inputs
 from graphrewrite.execution.planning import probes
 from graphrewrite.execution.staging.copies import reopened
 from graphrewrite.execution.staging.interface import Entry
-from graphrewrite.execution.staging.stage import PLAIN_LOADERS, Stage
+from graphrewrite.execution.staging.stage import Stage
 from graphrewrite.ir.core.calls import Call
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
@@ -30,12 +28,9 @@ from graphrewrite.ir.interprocedural.expose_values import ValueExposer
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.object_graph.carry_over import restore_captured_state
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.ir.types.tensors import wrap_tensor
-from graphrewrite.runtime import schema
 from graphrewrite.runtime.worker.messages import Array, Rejected, Run, TensorKey
 from graphrewrite.runtime.worker.process import Worker
 from graphrewrite.runtime.worker.sessions import Host
-from graphrewrite.writers.saving import save
 
 Observation: TypeAlias = dict[Address, list[Array]]
 """The values that each tensor took in one call, in order."""
@@ -71,11 +66,7 @@ class Observer:
         names = (copy.graph.add("Identity", [value]).outputs[0].name for value in exposed)
         self._fetches = tuple(TensorKey(name, name) for name in names)
         self._reading = probes.finish(copy, DType.STRING)
-        with warnings.catch_warnings():  # They would speak of an output, and there is none.
-            warnings.simplefilter("ignore", ModelWarning)
-            save(copy, path, overwrite=True)
-        load = stage.load(PLAIN_LOADERS[copy.kind], soft_placement=True)
-        self._load = replace(load, path=str(path), optimize=False)
+        self._load = stage.load_copy(copy, path)
 
     def load(self, worker: Worker, *, earlier_calls: Iterable[Run] = ()) -> None:
         """Loads the copy, and brings its state to where some calls leave it."""
@@ -96,8 +87,7 @@ class Observer:
         [keys] = worker.ask(Host.run, self._reading)
         records = (key.split(b":", 2) for key in keys.tolist())
         for _, number, data in sorted(records, key=lambda record: int(record[0])):
-            tensor = wrap_tensor(schema.TensorProto.FromString(data))
-            observation[self._probed[int(number)]].append(tensor.numpy())
+            observation[self._probed[int(number)]].append(probes.parse_tensor(data))
         return observation
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import warnings
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphrewrite.errors import EditError, ModelError, ModelWarning
+from graphrewrite.display import listed
+from graphrewrite.errors import EditError, ModelError
 from graphrewrite.execution.inputs.composites import find_composites
 from graphrewrite.execution.inputs.cut_lengths import cut_lengths
 from graphrewrite.execution.inputs.domains import Domain
@@ -39,7 +39,6 @@ from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.runtime.worker.messages import Load, Loader, Rejected
 from graphrewrite.runtime.worker.process import Worker
 from graphrewrite.runtime.worker.sessions import Host
-from graphrewrite.writers.saving import save
 
 _MIN_CALLS = 3
 
@@ -124,10 +123,8 @@ class Planner:
         """
         self._worker.ask(Host.load, load)
         entry = self._stage.entries[0]
-        trials, generator = (
-            TrialRunner(self._worker, load, entry, self._scopes[0], None),
-            self._input_generator(0),
-        )
+        trials = TrialRunner(self._worker, load, entry, self._scopes[0], None)
+        generator = self._input_generator(0)
         given = (self._feeds.get(entry.name) or [{}])[0]
         if optional := optional_inputs(self._stage.model, entry) - given.keys():
             with contextlib.suppress(Rejected):
@@ -158,15 +155,10 @@ class Planner:
             for node in convolutions:
                 assert_input_covers_filter(counterpart(node, copy))
             reading = finish(copy, DType.INT64)
-            path = folder / "probed"
-            with warnings.catch_warnings():  # They would speak of an output, and there is none.
-                warnings.simplefilter("ignore", ModelWarning)
-                save(copy, path, overwrite=True)
+            load = self._stage.load_copy(copy, folder / "probed", like=load)
         except (EditError, ModelError):  # A model too broken to edit may still run.
             return None
-        return ProbedCopy(
-            replace(load, path=str(path), optimize=False), reading, branch_points, read_tables
-        )
+        return ProbedCopy(load, reading, branch_points, read_tables)
 
     def _expects_nan(self) -> bool:
         return any(
@@ -247,10 +239,8 @@ class Planner:
         entry = self._stage.entries[index]
         trials = TrialRunner(self._worker, load, entry, self._scopes[index], probes)
         cases = self._edge_cases(index)
-        generator, optional = (
-            self._input_generator(index),
-            optional_inputs(self._stage.model, entry),
-        )
+        generator = self._input_generator(index)
+        optional = optional_inputs(self._stage.model, entry)
         calls = [
             call
             for given in self._feeds.get(entry.name) or [{}]
@@ -344,8 +334,3 @@ class Planner:
             for arm in point.arms
             if (point, arm) not in reached
         ]
-
-
-def listed(names: Sequence[str]) -> str:
-    """The first few names, and the number of the others."""
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -15,10 +15,19 @@ from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
 from graphrewrite.ir.types.dtypes import DType
-from graphrewrite.runtime.worker.messages import Run, TensorKey
+from graphrewrite.ir.types.tensors import wrap_tensor
+from graphrewrite.runtime import schema
+from graphrewrite.runtime.worker.messages import Array, Run, TensorKey
 
-_PRODUCTS = ops.MATMULS | ops.CONVOLUTIONS | {"Einsum"}
-UNDEFINED_ON_NAN = _PRODUCTS | {"Max", "Min", "ArgMax", "ArgMin", "TopKV2", "MaxPool", "Softmax"}
+UNDEFINED_ON_NAN = ops.CONTRACTIONS | {
+    "Max",
+    "Min",
+    "ArgMax",
+    "ArgMin",
+    "TopKV2",
+    "MaxPool",
+    "Softmax",
+}
 
 
 def record(b: Builder, key: Value) -> Node:
@@ -27,6 +36,11 @@ def record(b: Builder, key: Value) -> Node:
         b.MutableHashTableV2(**table_attrs(key.dtype)), key, 0, Tout=DType.INT64
     )
     return insert
+
+
+def parse_tensor(data: bytes) -> Array:
+    """The value of a tensor that a probe has serialized."""
+    return wrap_tensor(schema.TensorProto.FromString(data)).numpy()
 
 
 def table_attrs(key_dtype: DType | None) -> dict[str, Any]:
@@ -79,6 +93,7 @@ def assert_defined_on_operands(node: Node) -> None:
     b = Builder(node)
     for value in node.inputs:
         if value.dtype and value.dtype.is_floating and not value.constant:
-            is_defined = b.IsFinite(value) if node.op in _PRODUCTS else b.LogicalNot(b.IsNan(value))
+            is_product = node.op in ops.CONTRACTIONS
+            is_defined = b.IsFinite(value) if is_product else b.LogicalNot(b.IsNan(value))
             reason = b.constant(b"NaN or infinity reaches an op that does not define the result")
             node.add_control_inputs([b.Assert(b.All(b.Reshape(is_defined, [-1]), 0), [reason])])

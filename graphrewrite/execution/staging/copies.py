@@ -1,6 +1,9 @@
 """Copies of a model: on disk for TensorFlow to load, and in memory to edit."""
 
+import contextlib
 import os
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from graphrewrite.ir.core.module import Kind, is_modified, source_of
@@ -9,6 +12,13 @@ from graphrewrite.ir.model import Model
 from graphrewrite.ir.storage.side_files import MESSAGE_FILES
 from graphrewrite.loaders.loading import load
 from graphrewrite.writers.saving import save
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A folder for the copies that are made within the block."""
+    with tempfile.TemporaryDirectory(prefix="graphrewrite-") as name:
+        yield Path(name)
 
 
 def on_disk(model: Model, path: Path, *, kind: Kind | None = None) -> Model:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from graphrewrite.execution.staging import objects
 from graphrewrite.execution.staging.scope import Scope, stored_value, value_of
+from graphrewrite.execution.walks import reachable
 from graphrewrite.ir.core.module import meta_graph_of, source_of
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.metadata.name_table import assets
@@ -39,18 +40,15 @@ class Files:
     def own_files(self, value: Value) -> list[Path] | None:
         """The files that a string can name, if it is certain that all are the model's own."""
         paths: list[Path] = []
-        seen, pending = {value}, [value]
-        while pending:
-            for alias in self._scope.aliases(pending.pop()):
-                known = self._paths(alias)
-                if known is None and (sources := self._assigned_to(alias)):
-                    pending += [each for each in sources if each not in seen]
-                    seen.update(sources)
-                elif known is None:
-                    return None
-                else:
-                    paths += known
+        for each in reachable([value], self._sources):
+            known = self._paths(each)
+            if known is None and not self._assigned_to(each):
+                return None
+            paths += known or []
         return list(dict.fromkeys(paths)) if all(map(self._is_own, paths)) else None
+
+    def _sources(self, value: Value) -> list[Value]:
+        return self._scope.aliases(value) + self._assigned_to(value)
 
     def _paths(self, value: Value) -> list[Path] | None:
         """The paths that a value introduces: none if it is only forwarded, None if unknown."""

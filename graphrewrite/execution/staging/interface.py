@@ -1,17 +1,18 @@
 """A model's signatures, inputs and outputs, and how those of two models correspond."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 from google.protobuf import text_format
 
-from graphrewrite.errors import UsageError
+from graphrewrite.errors import UsageError, suggestion
 from graphrewrite.ir.core.module import meta_graph_of
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.metadata.signatures import SignatureTensor
 from graphrewrite.ir.model import Model
+from graphrewrite.ir.saved_model.warmup import DEFAULT_SIGNATURE
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.runtime.worker.messages import Array, Run, TensorKey
@@ -120,6 +121,21 @@ def interface_of(model: Model) -> Interface:
             targets=tuple(node.name for node in model.targets),
         )
     return Interface(frozenset(model.tags) if model.kind == "saved_model" else None, entries)
+
+
+def choose_signature(wanted: str | None, offered: Collection[str | None]) -> str | None:
+    """The key that is wanted; or else None for declared outputs, the only key, or the default."""
+    keys = [key for key in offered if key is not None]
+    if wanted is not None and wanted not in keys:
+        hint = suggestion(wanted, keys) or f" It has {', '.join(keys) or 'none'}."
+        raise UsageError(f"The model has no signature {wanted!r}.{hint}")
+    if wanted is not None or None in offered:
+        return wanted
+    if not keys:
+        raise UsageError("The model has no signature and no output; name some with --outputs.")
+    if len(keys) > 1 and DEFAULT_SIGNATURE not in keys:
+        raise UsageError(f"Choose one of the signatures with --signature: {', '.join(keys)}.")
+    return keys[0] if len(keys) == 1 else DEFAULT_SIGNATURE
 
 
 def correspond(

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from graphrewrite.errors import UsageError
+from graphrewrite.execution.options import Options
 from graphrewrite.execution.staging.files import Files
 from graphrewrite.execution.staging.scope import Scope, describe
 from graphrewrite.execution.staging.stage import Stage
@@ -47,6 +49,13 @@ def refusals(stages: Iterable[Stage]) -> Iterator[str]:
                     f"{stage.name} {hazard} ({node.op} {describe(node)}), so it is only run "
                     "with --allow_unsafe"
                 )
+
+
+def prepare_safely(stage: Stage, options: Options, other: Stage | None = None) -> None:
+    """Prepares a stage, alike with `other`. Raises `UsageError` if it may not be run."""
+    stage.prepare(other or stage, options.seed)
+    for refusal in () if options.allow_unsafe else refusals([stage]):
+        raise UsageError(f"{refusal}.")
 
 
 def _hazards(stage: Stage) -> dict[str, Node]:

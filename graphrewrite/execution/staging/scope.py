@@ -1,4 +1,4 @@
-"""The part of a model that a run executes, and the ways in which values travel through it."""
+"""The nodes that a run executes, and where their values come from and go to."""
 
 import functools
 import re
@@ -9,7 +9,9 @@ from graphrewrite import ops
 from graphrewrite.analysis.deadness import Deadness
 from graphrewrite.errors import EditError, UsageError
 from graphrewrite.execution.staging.interface import Entry, RankedDims, narrowed
+from graphrewrite.execution.walks import reachable
 from graphrewrite.ir.core.calls import Call, CallKind
+from graphrewrite.ir.core.forwarding import forwarded_from, forwarded_to
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
@@ -22,10 +24,8 @@ from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.ops import ARGUMENT, RESULT, VARIABLES
 from graphrewrite.runtime.worker.messages import Array
 
-_FORWARDING_OPS = ops.ENTERS | ops.EXITS | ops.NEXT_ITERATIONS | {
-    "Identity", "RefIdentity", "Snapshot", "StopGradient", "PreventGradient", "EnsureShape",
-    "CheckNumerics", "PlaceholderWithDefault", *ops.SWITCHES,
-}  # fmt: skip
+# They return input 0 too, but check it, so that a rewrite may not look through them.
+_CHECKS = frozenset({"EnsureShape", "CheckNumerics"})
 _RANDOM = re.compile(
     r"(?!Stateless).*(Random|Multinomial|TruncatedNormal|Sampler|Timestamp|Fractional|Shuffle).*"
     r"|Rng.*|Stateful(Standard|Uniform).*|SampleDistortedBoundingBox.*"
@@ -120,49 +120,28 @@ class Scope:
 
     def can_run(self, node: Node) -> bool:
         """False if each way to one of the nodes leads through a branch that is never taken."""
-        seen, pending = {node}, [node]
-        while pending:
-            node = pending.pop()
-            if node in self._dead_nodes(node.graph):
-                continue
-            if not isinstance(function := node.graph, Function) or function in self._entry_points:
-                return True
-            callers = {each for each in self._callers[function] if _may_call(each, function)}
-            pending += callers - seen
-            seen |= callers
-        return False
 
-    def _dead_nodes(self, graph: Graph) -> Collection[Node]:
-        if graph not in self._dead:
+        def callers(callee: Node) -> list[Node]:
+            if not isinstance(function := callee.graph, Function) or self._is_dead(callee):
+                return []
+            return [each for each in self._callers[function] if _may_call(each, function)]
+
+        starts = {self.model.graph, *self._entry_points}
+        return any(n.graph in starts and not self._is_dead(n) for n in reachable([node], callers))
+
+    def _is_dead(self, node: Node) -> bool:
+        if (graph := node.graph) not in self._dead:
             self._dead[graph] = Deadness(graph).dead if graph.has_v1_control_flow else ()
-        return self._dead[graph]
+        return node in self._dead[graph]
 
     def readers(self, value: Value) -> Iterator[tuple[Node, int]]:
         """Each node that does something with the value, behind Identity nodes, calls and loops."""
-        seen, pending = {value}, [value]
-        while pending:
-            for node, index in pending.pop().uses:
-                if node.op != RESULT and node not in self.nodes:
-                    continue
-                forwarded = self._forwarded_to(node, index)
-                if forwarded is None:
-                    yield node, index
-                else:
-                    pending += [each for each in forwarded if each not in seen]
-                    seen.update(forwarded)
 
-    def _forwarded_to(self, node: Node, index: int) -> list[Value] | None:
-        if (node.op in _FORWARDING_OPS and index == 0) or node.op in ops.MERGES:
-            return list(node.outputs if node.op in ops.SWITCHES else node.outputs[:1])
-        if node.op == "IdentityN":
-            return list(node.outputs[index : index + 1])
-        if node.op == RESULT and isinstance(node.graph, Function):
-            position = node.attrs["index"]
-            calls = [call for call in self._calls(node.graph) if node.graph in _returning(call)]
-            return [v for call in calls for v in call.node.outputs[position : position + 1]]
-        if (call := Call.of(node)) and (position := index - call.first_operand) >= 0:
-            return [v for f in call.functions for v in f.arguments[position : position + 1]]
-        return None
+        def uses(each: Value) -> Iterator[tuple[Node, int]]:
+            return (use for use in each.uses if use[0] in self.nodes or use[0].op == RESULT)
+
+        held = reachable([value], lambda v: (w for use in uses(v) for w in _handed_to(*use) or ()))
+        return (use for each in held for use in uses(each) if _handed_to(*use) is None)
 
     def origins(self, value: Value) -> list[Value]:
         """Where the value comes from, before Identity nodes, calls and loops hand it on."""
@@ -174,37 +153,24 @@ class Scope:
 
     def aliases(self, value: Value) -> list[Value]:
         """The value and all that are forwarded to it, back to its origins."""
-        found = {value: None}
-        pending = [value]
-        while pending:
-            earlier = [each for each in self._forwarded_from(pending.pop()) if each not in found]
-            found.update(dict.fromkeys(earlier))
-            pending += earlier
-        return list(found)
+        return list(reachable([value], self._forwarded_from))
 
     def _forwarded_from(self, value: Value) -> list[Value]:
-        node, index = value.node, value.index
-        if value in self.fed or node.op == "PlaceholderWithDefault":
+        node = value.node
+        if value in self.fed:
             return []
-        if node.op in _FORWARDING_OPS:
-            return list(node.inputs[:1])
-        if node.op in ops.MERGES:
-            return list(node.inputs) if index == 0 else []
-        if node.op == "IdentityN":
-            return list(node.inputs[index : index + 1])
-        if node.op == ARGUMENT and isinstance(node.graph, Function):
-            index, calls = node.attrs["index"], self._calls(node.graph)
-            if len(calls) < len(self._callers.get(node.graph, ())):
-                return []  # A caller such as a dataset op passes values that are not visible.
-            passed = [v for call in calls for v in call.operands[index : index + 1]]
-            bodies = [call.functions[1] for call in calls if call.kind is CallKind.WHILE]
-            return passed + [v for body in bodies for v in body.results[index : index + 1]]
-        if call := Call.of(node):
-            return [v for f in _returning(call) for v in f.results[index : index + 1]]
-        return []
-
-    def _calls(self, function: Function) -> list[Call]:
-        return [call for node in self._callers.get(function, ()) if (call := Call.of(node))]
+        if node.op != ARGUMENT or not isinstance(node.graph, Function):
+            return list(node.inputs[:1]) if node.op in _CHECKS else forwarded_from(value)
+        # Only the calls in this scope count, not those that save or train.
+        index, calls = node.attrs["index"], list(map(Call.of, self._callers.get(node.graph, ())))
+        passed: list[Value] = []
+        for call in calls:
+            if call is None:  # A caller such as a dataset op passes values that are not visible.
+                return []
+            passed += call.operands[index : index + 1]
+            if call.kind is CallKind.WHILE:
+                passed += call.functions[1].results[index : index + 1]
+        return passed
 
     def static_dims(self, value: Value) -> RankedDims:
         """The recorded shape of a value or of the weights behind it, or else a LookupError."""
@@ -301,15 +267,19 @@ def _may_call(node: Node, function: Function) -> bool:
     return function is call.functions[index if 0 <= index < len(call.functions) else -1]
 
 
-def _returning(call: Call) -> list[Function]:
-    return call.functions[1:] if call.kind is CallKind.WHILE else call.functions
+def _handed_to(node: Node, slot: int) -> list[Value] | None:
+    """The values that an input becomes; None if the node uses it."""
+    if node.op in _CHECKS or node.op == "PlaceholderWithDefault":
+        return list(node.outputs[:1])
+    return forwarded_to(node, slot)
 
 
 def _changes_state(node: Node) -> bool:
     return not (
         is_pure_op(node)
         or node.op in VARIABLES
-        or node.op in _FORWARDING_OPS
+        or node.op in _CHECKS
+        or node.op in ops.PASS_THROUGH
         or node.op in ops.V1_CONTROL_FLOW
         or node.op == ARGUMENT
         or _STATE_PRESERVING.fullmatch(node.op)

@@ -4,13 +4,16 @@ import contextlib
 import functools
 import math
 import os
+import warnings
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from graphrewrite.errors import ModelWarning
 from graphrewrite.execution.staging import objects
 from graphrewrite.execution.staging.copies import path_of
 from graphrewrite.execution.staging.files import Files
@@ -27,6 +30,9 @@ from graphrewrite.ops import ASSIGNMENTS, TABLE_INITIALIZERS, VARIABLES
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.checkpoint import bundle
 from graphrewrite.runtime.worker.messages import Array, Load, Loader
+from graphrewrite.writers.saving import save
+
+_TABLE_FILLERS = TABLE_INITIALIZERS | {"InitializeTableFromDataset"}
 
 # The one loader that runs a model's top graph as a server would.
 PLAIN_LOADERS: dict[Kind, Loader] = {
@@ -141,6 +147,18 @@ class Stage:
             initializer_feeds=feeds,
         )
 
+    @property
+    def plain_load(self) -> Load:
+        """The request to load it as a server would, on whichever devices there are."""
+        return self.load(PLAIN_LOADERS[self.model.kind], soft_placement=True)
+
+    def load_copy(self, copy: Model, path: Path, like: Load | None = None) -> Load:
+        """Writes an instrumented copy. It is loaded without Grappler, which could move a probe."""
+        with warnings.catch_warnings():  # They would speak of an output, and there is none.
+            warnings.simplefilter("ignore", ModelWarning)
+            save(copy, path, overwrite=True)
+        return replace(like or self.plain_load, path=str(path), optimize=False)
+
     def _restore_op(self) -> list[Node]:
         meta = meta_graph_of(self.model)
         if meta is None or checkpoint_of(self.model).is_empty:
@@ -148,8 +166,8 @@ class Stage:
         return list(self._named([meta.saver_def.restore_op_name]))
 
     def _fixed_initializer(self, variable: Node) -> Node | None:
-        """An assignment that is no part of a call, and always gives the same value."""
-        # Where the checkpoint is missing, zero biases and unit scales would hide many a fault.
+        """An assignment that serving does not run, and that initializes it deterministically."""
+        # Where the checkpoint is missing, zero biases and unit scales would hide many faults.
         is_weight = DType(variable.attrs["dtype"]).is_floating
         if is_weight and self.model.kind == "meta_graph" and not self._restore:
             return None
@@ -171,13 +189,7 @@ class Stage:
         for node in users:
             if node not in self.serving.nodes:
                 used = {each.op for each in Scope(self.model, [node]).nodes}
-                if (
-                    any(
-                        op in TABLE_INITIALIZERS or op == "InitializeTableFromDataset"
-                        for op in used
-                    )
-                    and "RestoreV2" not in used
-                ):
+                if used & _TABLE_FILLERS and "RestoreV2" not in used:
                     yield node
 
     def _is_needed(self, initializer: Node) -> bool:

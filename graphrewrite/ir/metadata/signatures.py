@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, NoReturn, TypeAlias, TypeVar
+from typing import Literal, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.graph import Graph
@@ -84,3 +84,42 @@ def _read_tensor(graph: Graph, info: Proto) -> SignatureTensor:
         dtype=DType(info.dtype % REF_OFFSET),
         shape=read_shape(info.tensor_shape) if info.HasField("tensor_shape") else Shape(),
     )
+
+
+class ServedTensor(NamedTuple):
+    """An input or output of a signature."""
+
+    names: tuple[str, ...]  # Of the tensor, or of the components of a composite one.
+    dtype: DType
+    shape: Shape
+    kind: str = "dense"
+
+
+@dataclass(frozen=True)
+class ServedSignature:
+    """A signature as requests see it. It holds no nodes, so later edits do not show in it."""
+
+    inputs: Mapping[str, ServedTensor]
+    outputs: Mapping[str, ServedTensor]
+    optional: frozenset[str] = frozenset()  # The inputs that have a default.
+
+
+def served_signatures(model: Module) -> dict[str, ServedSignature]:
+    """The model's signatures as they are now, by key."""
+    if (meta := model._meta_graph) is None:
+        return {}
+    return {
+        key: ServedSignature(
+            _served(signature.inputs),
+            _served(signature.outputs),
+            frozenset(meta.signature_def[key].defaults),
+        )
+        for key, signature in read_signatures(model).items()
+    }
+
+
+def _served(tensors: Mapping[str, SignatureTensor]) -> dict[str, ServedTensor]:
+    return {
+        key: ServedTensor(tuple(value.name for value in t.values), t.dtype, t.shape, t.kind)
+        for key, t in tensors.items()
+    }

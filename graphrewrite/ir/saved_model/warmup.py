@@ -12,15 +12,15 @@ from typing import TypeAlias
 from google.protobuf.message import DecodeError
 
 from graphrewrite.ir.core.module import Module
+from graphrewrite.ir.metadata.signatures import ServedSignature, ServedTensor, served_signatures
 from graphrewrite.ir.query.check import Problem
 from graphrewrite.ir.saved_model import warmup_pb2
 from graphrewrite.ir.saved_model.files import drop_side_file, read_side_file, write_side_file
 from graphrewrite.ir.saved_model.serving_apis import (
     EXAMPLE_APIS,
     ExampleApi,
-    ServedSignature,
-    ServedTensor,
-    served_signatures,
+    offers,
+    why_not_predict,
 )
 from graphrewrite.ir.storage.tfrecord import read_records, write_records
 from graphrewrite.ir.types.tensors import Tensor, wrap_tensor, write_tensor
@@ -155,7 +155,7 @@ def _misfit(log: Proto, signatures: Signatures) -> str | None:
         key = signature_of(request)
         if key not in signatures:
             return f"there is no signature '{key}'"
-        if api and not signatures[key].offers(api):
+        if api and not offers(signatures[key], api):
             return f"the signature '{key}' does not have the keys that {api} needs"
         if not api and (reason := _why_not_predict(request, signatures[key])):
             return f"in the signature '{key}', {reason}"
@@ -164,7 +164,7 @@ def _misfit(log: Proto, signatures: Signatures) -> str | None:
 
 def _why_not_predict(request: Proto, signature: ServedSignature) -> str | None:
     try:
-        return signature.why_not_predict(inputs_of(request), request.output_filter)
+        return why_not_predict(signature, inputs_of(request), request.output_filter)
     except ValueError as damage:
         return str(damage)
 

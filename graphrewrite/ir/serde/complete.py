@@ -7,6 +7,7 @@ from typing import TypeVar, cast
 
 from graphrewrite.errors import EditError, ModelError, ModelWarning
 from graphrewrite.ir.core.module import Kind, Module, is_modified
+from graphrewrite.ir.metadata.signatures import served_signatures
 from graphrewrite.ir.object_graph import objects
 from graphrewrite.ir.object_graph.derive import derive_object_graph
 from graphrewrite.ir.object_graph.refresh import (
@@ -16,7 +17,6 @@ from graphrewrite.ir.object_graph.refresh import (
     stale_signatures,
 )
 from graphrewrite.ir.saved_model.init_op import add_initializers, implied_initializers
-from graphrewrite.ir.saved_model.serving_apis import served_signatures
 from graphrewrite.ir.saved_model.warmup import check_warmup, update_warmup
 from graphrewrite.ir.serde.case_conflicts import case_conflicts, resolve_case_conflicts
 from graphrewrite.ir.serde.check_loading import check_loading

@@ -10,11 +10,12 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from typing import IO, Any, Concatenate, ParamSpec, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from graphrewrite.errors import UsageError
 from graphrewrite.runtime import tf_import
+from graphrewrite.runtime.channel import Channel, Exited, send
 from graphrewrite.runtime.worker.messages import Crashed, Killed, Rejected, Stopped
 from graphrewrite.runtime.worker.sessions import Host, as_rejection
 
@@ -28,19 +29,9 @@ _BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import se
 _shared: contextvars.ContextVar["Worker | None"] = contextvars.ContextVar("worker", default=None)
 
 
-@contextlib.contextmanager
-def shared_worker() -> Iterator["Worker"]:
-    """A worker for the block. Nested blocks get the same one, and so import TensorFlow once."""
-    if worker := _shared.get():
-        yield worker
-        return
-    worker = Worker()
-    _shared.set(worker)
-    try:
-        yield worker
-    finally:
-        _shared.set(None)
-        worker.close()
+def shared_worker() -> "Worker":
+    """A worker for a `with` block. Nested blocks get the same one, and import TensorFlow once."""
+    return _shared.get() or Worker()
 
 
 class Worker:
@@ -51,6 +42,19 @@ class Worker:
         self.activity = ""  # What the requests are for, to say if the process is lost.
         self._op_libraries: list[str] = []
         self._child: _Child | None = None
+        self._open_blocks = 0
+
+    # Not a generator, which would run its cleanup during shutdown if a block is never left.
+    def __enter__(self) -> "Worker":
+        self._open_blocks += 1
+        _shared.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._open_blocks -= 1
+        if not self._open_blocks:
+            _shared.set(None)
+            self.close()
 
     def configure(
         self, op_libraries: Iterable[str | os.PathLike[str]], *, timeout: float = _START_SECONDS
@@ -104,18 +108,20 @@ class _Child:
     def __init__(self) -> None:
         tf_import.check_not_withheld()
         self._op_libraries: set[str] = set()
-        self._log: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
+        log = tempfile.TemporaryFile()  # noqa: SIM115
         # The process is killed in the end, so it cannot remove what TensorFlow leaves there.
         self._scratch = tempfile.TemporaryDirectory(
             prefix="graphrewrite-", ignore_cleanup_errors=True
         )
-        self._process = subprocess.Popen(
+        process = subprocess.Popen(
             [sys.executable, "-c", _BOOTSTRAP, *map(os.path.abspath, sys.path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=self._log,
+            stderr=log,
             env={**os.environ, "TMPDIR": self._scratch.name},
         )
+        assert process.stdin and process.stdout
+        self._channel = Channel(process, process.stdin, process.stdout, log)
 
     def load_op_library(self, path: str) -> None:
         if path not in self._op_libraries:
@@ -124,56 +130,26 @@ class _Child:
             self._op_libraries.add(path)
 
     def exchange(self, request: object, seconds: float) -> Any:
-        process = self._process
-        assert process.stdin and process.stdout
-        expired = threading.Event()
-
-        def expire() -> None:
-            expired.set()
-            process.kill()
-
-        timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), expire)
-        # If an interrupt keeps it from being cancelled, the exit must not wait for it.
+        deadline = time.monotonic() + seconds
+        # A timer, since Windows cannot poll a pipe. As a daemon, it cannot delay the exit.
+        timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), self._channel.process.kill)
         timer.daemon = True
-        logged = os.fstat(self._log.fileno()).st_size
         try:
             timer.start()
-            _send(request, process.stdin)
-            return pickle.load(process.stdout)
-        except (EOFError, OSError, pickle.UnpicklingError):
-            status = process.wait()
+            return self._channel.exchange(request)
+        except Exited as error:
+            if time.monotonic() >= deadline:
+                limit = f"the time limit of {seconds:g} s"
+                raise Stopped(f"TensorFlow did not finish within {limit}") from None
+            if error.status == -9:
+                raise Killed("TensorFlow was killed, as happens when memory runs out") from None
+            raise Crashed(f"TensorFlow crashed {error}") from None
         finally:
             timer.cancel()
-        if expired.is_set():
-            raise Stopped(f"TensorFlow did not finish within the time limit of {seconds:g} s")
-        if status == -9:
-            raise Killed("TensorFlow was killed, as happens when memory runs out")
-        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        raise Crashed(f"TensorFlow crashed ({cause}){self._fatal_message(logged)}")
-
-    def _fatal_message(self, start: int) -> str:
-        self._log.seek(start)
-        lines = self._log.read().decode(errors="replace").strip().splitlines()
-        fatal = [line.partition("] ")[2] for line in lines if "] " in line and _is_fatal(line)]
-        return f": {(fatal or lines)[-1].strip()[:300]}" if lines else ""
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        for stream in (self._process.stdin, self._process.stdout, self._log):
-            with contextlib.suppress(OSError):
-                assert stream
-                stream.close()
+        self._channel.close()
         self._scratch.cleanup()
-
-
-def _is_fatal(log_line: str) -> bool:
-    return log_line.startswith("F") or ": F " in log_line
-
-
-def _send(message: object, stream: IO[bytes]) -> None:
-    pickle.dump(message, stream, pickle.HIGHEST_PROTOCOL)
-    stream.flush()
 
 
 def serve() -> None:
@@ -193,7 +169,7 @@ def serve() -> None:
             reply = method(host, *args, **kwargs)
         except Exception as error:  # The loaders raise nearly every type.
             reply = as_rejection(error)
-        _send(reply, replies)
+        send(reply, replies)
 
 
 def _exit_with_parent(parent: int) -> None:

@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable
 from typing import TypeVar
 
+from graphrewrite.ir.metadata.signatures import served_signatures
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model.files import read_side_file
-from graphrewrite.ir.saved_model.serving_apis import served_signatures
 from graphrewrite.ir.saved_model.warmup import WARMUP_FILE, check_warmup
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.signature_changes import follow_signatures

@@ -3,12 +3,12 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, KeysView
 
 from graphrewrite import ops
 from graphrewrite.analysis.addresses import Address, Addresses, Hop
 from graphrewrite.execution.observing.observer import why_unobservable
 from graphrewrite.execution.staging.interface import Entry
+from graphrewrite.execution.walks import reachable
 from graphrewrite.ir.core.calls import Call, CallKind
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
@@ -108,16 +108,3 @@ class Dataflow:
         for graph in (node.graph for node in nodes if node.graph not in self._positions):
             self._positions[graph] = {node: i for i, node in enumerate(graph.sorted())}
         return *(self._positions[node.graph].get(node, -1) for node in nodes), math.inf
-
-
-def reachable(
-    starts: Iterable[Address], step: Callable[[Address], Iterable[Address]]
-) -> KeysView[Address]:
-    """`starts` and all that `step` leads to, nearest first."""
-    found = dict.fromkeys(starts)
-    pending = list(found)
-    for address in pending:
-        new = dict.fromkeys(each for each in step(address) if each not in found)
-        found |= new
-        pending += new
-    return found.keys()

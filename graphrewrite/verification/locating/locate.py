@@ -8,7 +8,7 @@ from graphrewrite import progress
 from graphrewrite.analysis.addresses import Address
 from graphrewrite.errors import EditError, ModelError
 from graphrewrite.execution.observing.observer import why_unobservable
-from graphrewrite.execution.staging.stage import PLAIN_LOADERS, Stage
+from graphrewrite.execution.staging.stage import Stage
 from graphrewrite.execution.tolerance import Tolerance, compare, is_alike, is_finite
 from graphrewrite.runtime.worker.messages import Array, Crashed, Rejected, Stopped
 from graphrewrite.verification.locating.first_difference import FirstDifference
@@ -50,10 +50,7 @@ def locate_difference(comparer: Comparer, b: Stage, findings: Findings) -> None:
 def _clearest_call(comparer: Comparer, b: Stage, labels: set[str]) -> _Sample:
     """The step and output with the largest share of wrong elements, on finite inputs if any."""
     runner, ranked = comparer.runner, []
-    ours, theirs = (
-        runner.run(stage, stage.load(PLAIN_LOADERS[stage.model.kind], soft_placement=True))
-        for stage in (comparer.a, b)
-    )
+    ours, theirs = (runner.run(stage, stage.plain_load) for stage in (comparer.a, b))
     for quantity, series in ours.values.items():
         index, name = quantity
         if index is None or comparer.a.entries[index].label(name) not in labels:

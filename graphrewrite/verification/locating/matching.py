@@ -15,8 +15,8 @@ import numpy as np
 
 from graphrewrite.analysis.addresses import Address
 from graphrewrite.execution.tolerance import Tolerance, compare, is_alike, is_inexact, widen
+from graphrewrite.execution.walks import reachable
 from graphrewrite.runtime.worker.messages import Array
-from graphrewrite.verification.locating.dataflow import reachable
 from graphrewrite.verification.locating.trace import Trace, magnitude_of
 
 # What to ignore in a name, from least to most. Inlining adds the names of calls, and Keras numbers

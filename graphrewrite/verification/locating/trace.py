@@ -10,8 +10,9 @@ from graphrewrite.analysis.addresses import Address
 from graphrewrite.execution.observing.observer import Observation, Observer
 from graphrewrite.execution.staging.stage import Stage
 from graphrewrite.execution.tolerance import is_inexact
+from graphrewrite.execution.walks import reachable
 from graphrewrite.runtime.worker.messages import Array
-from graphrewrite.verification.locating.dataflow import Dataflow, reachable
+from graphrewrite.verification.locating.dataflow import Dataflow
 from graphrewrite.verification.verdicts import Comparer
 
 

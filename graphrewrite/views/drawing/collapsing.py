@@ -9,11 +9,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from graphrewrite.display import counted
 from graphrewrite.views.drawing.sketch import Box, Edge, Sketch, Vertex, boxes_around
-from graphrewrite.views.words import counted, shortened
+from graphrewrite.views.words import shortened
 
 DEFAULT_MAX_VERTICES = 100
-_EDGES_PER_VERTEX = 3  # With many more, a drawing is a thicket and its layout takes minutes.
+_EDGES_PER_VERTEX = 3  # With many more, a drawing is unreadable and its layout takes minutes.
 _LARGE_SHARE = 1 / 10  # A group with this much of all is opened even if its peers are not.
 _MAX_SCOPES = 24
 _RUNS = 16

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import html
 import itertools
 import re
@@ -11,11 +12,12 @@ from collections.abc import Iterable, Iterator
 
 import graphviz
 
+from graphrewrite.display import counted
 from graphrewrite.errors import UsageError
 from graphrewrite.escaping import printable
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.views.drawing.sketch import Box, Sketch, Vertex, boxes_around
-from graphrewrite.views.words import counted, shortened
+from graphrewrite.views.words import shortened
 
 MISSING_DOT = (
     "Graphviz's `dot` program is not installed. Get it with `apt install graphviz`, "
@@ -133,6 +135,11 @@ def render(source: str, format: str) -> bytes:
         cause = shortened(done.stderr.decode(errors="replace").strip(), 300)
         raise UsageError(f"`dot` failed: {cause or f'exit code {done.returncode}'}\n{advice}")
     return done.stdout
+
+
+def image_address(svg: bytes) -> str:
+    """For an `img` element, in which an SVG can neither run a script nor restyle the page."""
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
 
 
 def _device_fills(devices: Iterable[str]) -> dict[str, str]:

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from graphrewrite import ops
 from graphrewrite.analysis.addresses import Addresses
-from graphrewrite.errors import UsageError, suggestion
+from graphrewrite.execution.staging.interface import choose_signature
 from graphrewrite.ir.core.calls import Call, CallKind, type_mismatch
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
@@ -18,6 +18,7 @@ from graphrewrite.ir.core.node import Node, producers
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
+from graphrewrite.ir.saved_model.warmup import DEFAULT_SIGNATURE
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
 from graphrewrite.ops import ARGUMENT
 from graphrewrite.views.drawing.sketch import (
@@ -34,7 +35,6 @@ from graphrewrite.views.drawing.sketch import (
 from graphrewrite.views.summary import device_name, output_nodes, type_of
 
 _MAX_NESTING = 12
-_DEFAULT_SIGNATURE = "serving_default"
 _PARTS = {CallKind.IF: ("then", "else"), CallKind.WHILE: ("cond", "body")}
 _CLUSTER_ATTRS = {"_XlaScope": "XLA", "_xla_compile_id": "XLA", "_tpu_replicate": "TPU"}
 
@@ -42,13 +42,10 @@ _CLUSTER_ATTRS = {"_XlaScope": "XLA", "_xla_compile_id": "XLA", "_tpu_replicate"
 def sketch_outputs(model: Model, signature: str | None = None) -> Sketch:
     """What a signature needs. By default: declared outputs, `serving_default`, or else all."""
     signatures = model.signatures
-    if signature is None and not model.outputs and _DEFAULT_SIGNATURE in signatures:
-        signature = _DEFAULT_SIGNATURE
-    if signature is not None and signature not in signatures:
-        hint = (
-            suggestion(signature, signatures) or f" There are: {', '.join(signatures) or 'none'}."
-        )
-        raise UsageError(f"There is no signature '{signature}'.{hint}")
+    if signature is None and not model.outputs and DEFAULT_SIGNATURE in signatures:
+        signature = DEFAULT_SIGNATURE
+    if signature is not None:
+        choose_signature(signature, signatures)
     if signature is None and (model.outputs or not signatures):
         needed = ancestors(output_nodes(model)) or model.graph.nodes
         sketcher = _Sketcher(model.graph, within=set(needed))
