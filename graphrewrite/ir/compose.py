@@ -17,11 +17,8 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value, check_values
 from graphrewrite.ir.metadata.name_table import assets, editing_metadata, gather_assets
 from graphrewrite.ir.object_graph.captures import asset_indices, new_resource
-from graphrewrite.ir.object_graph.carry_over import (
-    drop_object_graph,
-    restore_captured_state,
-    trainable_variables,
-)
+from graphrewrite.ir.object_graph.carry_over import drop_object_graph, restore_captured_state
+from graphrewrite.ir.object_graph.training import training_of
 from graphrewrite.ir.saved_model import savers, training_state
 from graphrewrite.ir.saved_model.endpoint_io import EndpointIO, IOTensor
 from graphrewrite.ir.saved_model.endpoints import find_endpoint
@@ -42,7 +39,7 @@ from graphrewrite.ir.saved_model.restore_spec import (
 )
 from graphrewrite.ir.serde.check_loading import checkpoint_problems
 from graphrewrite.ir.serde.serialize import check_writable
-from graphrewrite.ir.types.attr_names import API_IMPLEMENTS, OUTPUT_SHAPES
+from graphrewrite.ir.types.attr_names import API_IMPLEMENTS, GRADIENT_OP_TYPE, OUTPUT_SHAPES
 from graphrewrite.ir.types.names import legal_name
 from graphrewrite.ir.types.shapes import Shape, are_compatible
 from graphrewrite.ir.types.tensors import Tensor
@@ -64,7 +61,8 @@ def import_model(
     other = other.copy()
     drop_object_graph(other, listing_variables=False)
     add_implied_setup(other)
-    training_state.drop_gradients(other)
+    if model._object_links is None:  # Only an object graph can hold what they capture.
+        training_state.drop_gradients(other)
     ends = find_endpoint(other, signature).top
     fed = _connect(model, ends, inputs)
     setup = [*init_ops(other), *implied_initializers(other)]
@@ -82,10 +80,9 @@ def import_model(
     add_implied_setup(model)
     model._source = replace(model._source, imported=(*model._source.imported, other._source))
     scope = _free_scope(model)
-    model._trainable |= {
-        key._replace(name=f"{scope}/{key.name}") for key in trainable_variables(other)
-    }
-    _import_functions(model, other, nodes, scope)
+    training = training_of(other)
+    names = _import_functions(model, other, nodes, scope)
+    model._training = training_of(model) | training.renamed(scope, names)
     graph = model._graph
     waits = {old.node: graph.control_edges_for([new]) for old, new in fed.items()}
     copies = copy_nodes(graph, nodes, f"{scope}/".__add__, fed, waits)
@@ -186,8 +183,10 @@ def _free_scope(model: Module) -> str:
     return next(scope for scope in candidates if scope not in taken)
 
 
-def _import_functions(model: Module, other: Module, nodes: list[Node], scope: str) -> None:
-    """Also gives `other`, which is a private copy, the names that it is to have in `model`."""
+def _import_functions(
+    model: Module, other: Module, nodes: list[Node], scope: str
+) -> dict[str, str]:
+    """Gives the new name of each. `other`, which is a private copy, gets its new names too."""
     library = other._functions
     flush(other)
     called = [
@@ -199,6 +198,10 @@ def _import_functions(model: Module, other: Module, nodes: list[Node], scope: st
         library[name] for f in called for name in library._group_of(f) or [f.name]
     )
     functions |= dict.fromkeys(library.reachable(list(functions)) if functions else ())
+    users = [*nodes, *(node for function in functions for node in function)]
+    gradients = _take_gradients(other, users, scope)
+    for function in (library[name] for name in gradients.values()):
+        functions |= dict.fromkeys([function, *library.reachable([function])])
     names = {function.name: model._functions._unique_name(function.name) for function in functions}
     for node in (*nodes, *(node for function in functions for node in function)):
         _separate_state(node, scope)
@@ -218,6 +221,23 @@ def _import_functions(model: Module, other: Module, nodes: list[Node], scope: st
         new._lazy_values = {new[node.name]: tensor for node, tensor in old._lazy_values.items()}
         for node in new:
             model._functions._acquire(node, node._called_functions())
+    for op_type, name in gradients.items():
+        entries = model._functions._library.registered_gradients
+        entries.add(gradient_func=names[name], registered_op_type=op_type)
+    model._functions._holders = None
+    return names
+
+
+def _take_gradients(other: Module, nodes: list[Node], scope: str) -> dict[str, str]:
+    """Gives the custom gradients of some nodes new op types, and maps those to their functions."""
+    entries = other._functions._library.registered_gradients
+    known = {entry.registered_op_type: entry.gradient_func for entry in entries}
+    gradients = {}
+    for node in nodes:
+        if known.get(op_type := node._text_attr(GRADIENT_OP_TYPE), "") in other.functions:
+            node._proto.attr[GRADIENT_OP_TYPE].s = f"{op_type}_{scope}".encode()
+            gradients[f"{op_type}_{scope}"] = known[op_type]
+    return gradients
 
 
 def _separate_state(node: Node, scope: str) -> None:

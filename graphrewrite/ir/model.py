@@ -125,7 +125,7 @@ class Model(Module):
             theirs._take_state_from(ours)
         if is_modified(self):
             other._journal.other_changed()
-        other._object_links, other._trainable = self._object_links, self._trainable
+        other._object_links, other._training = self._object_links, self._training
         other._journal.revision = self._journal.revision
         return other
 

@@ -18,10 +18,12 @@ from graphrewrite.ir.types.attr_names import (
     OUTPUT_SHAPES,
     READ_ONLY_INPUTS,
 )
+from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.call_ordering import Fencer
+from graphrewrite.transforms.inline_call import HOST, in_control_flow, plain_call
 
 _NOT_FOR_CALLS = (COLOCATION, LOWERED, KEPT_BY_GRAPPLER, "_xla_propagate_compile_time_consts")
 # The types of scalar that If's kernel can test.
@@ -60,6 +62,8 @@ def _fold(
         raise Declined("its branch has an effect that nothing waits for, which a call drops")
     if branch in overriding_devices and not node.attrs.get(LOWERED):
         raise Declined("it overrides the device of an XLA call that takes a variable")
+    if not node.attrs.get(LOWERED):
+        _clear_ignored_devices(call, index)
     is_stateless = node.op.startswith("Stateless") and not branch.is_stateful
     attrs = {"f": function_refs(call)[index], "Tout": node.attrs["Tout"], **_carried_attrs(node)}
     op = "PartitionedCall" if is_stateless else "StatefulPartitionedCall"
@@ -68,6 +72,24 @@ def _fold(
     node.graph.replace(node, folded)
     if not is_lowered:
         fencer.fence(folded)
+
+
+def _clear_ignored_devices(conditional: Call, index: int) -> None:
+    """One that is not lowered runs its branch on its own device, but a call obeys the branch's."""
+    own, pending = parse_device(conditional.node.device), [(conditional, index)]
+
+    def is_ignored(node: Node) -> bool:
+        device = parse_device(node.device)
+        return bool(device and device != own and device.completed_by(HOST) != HOST)
+
+    for call, position in pending:
+        function = call.functions[position]
+        if any(map(is_ignored, (*function, *in_control_flow(list(function))))):
+            call.retarget(position, function := function.model.functions.copy(function))
+            for node in function:
+                node.device = "" if is_ignored(node) else node.device
+                if (inner := Call.of(node)) and not plain_call(node):
+                    pending += [(inner, each) for each in range(len(inner.functions))]
 
 
 def _chosen_branch(call: Call, selector: Tensor) -> int | None:

@@ -37,7 +37,7 @@ _PROTECTIONS = {
     API_IMPLEMENTS: "it is one of several implementations; choose with select_implementations",
     "executor_type": "it asks for its own executor",
 }
-_HOST = Device(job="localhost", replica=0, task=0, type="CPU", index=0)
+HOST = Device(job="localhost", replica=0, task=0, type="CPU", index=0)
 
 
 def plain_call(node: Node) -> Call | None:
@@ -144,8 +144,8 @@ class Inliner:
         if any(member.attrs.get("shared_name") == "" for member in body):
             raise Declined("its function owns a resource that is known by its node's name")
         if call.kind is CallKind.PARTITIONED:
-            self._check_devices(node, [*body, *_in_control_flow(body)])
-        elif any(member.device for member in _in_control_flow(body)):
+            self._check_devices(node, [*body, *in_control_flow(body)])
+        elif any(member.device for member in in_control_flow(body)):
             raise Declined("its branches or loops name devices, which a call by op name ignores")
 
     def _check_devices(self, node: Node, body: list[Node]) -> None:
@@ -156,7 +156,7 @@ class Inliner:
         others = {d.completed_by(caller) for d in devices if d} - {caller}
         if node.graph in self._on_callers_device and (others or node.device):
             raise Declined("it keeps its devices, which a function called by op name would not")
-        needs_devices = caller.is_accelerator or any(d.completed_by(_HOST) != _HOST for d in others)
+        needs_devices = caller.is_accelerator or any(d.completed_by(HOST) != HOST for d in others)
         if node.graph is self._model.graph and needs_devices:
             raise Declined(
                 "its devices are soft-placed inside a call, but would be hard constraints in the "
@@ -171,7 +171,7 @@ class Inliner:
         return node
 
 
-def _in_control_flow(body: list[Node]) -> list[Node]:
+def in_control_flow(body: list[Node]) -> list[Node]:
     """The nodes in a body's branches and loops, which TensorFlow places along with the body."""
     nodes = list(body)
     seen: set[Function] = set()

@@ -182,3 +182,23 @@ def test_variables_of_joined_models_stay_as_trainable_as_they_were(is_tf1, tmp_p
     trained = tape.watched_variables()
     assert sorted(v.numpy()[0] for v in trained) == [2, 3 + is_tf1]
     assert all(gradient is not None for gradient in tape.gradient(y, trained))
+
+
+@pytest.mark.parametrize("join", ["append", "prepend"])
+def test_custom_gradients_of_both_joined_models_stay(join, tmp_path):
+    def saved(name, factor):
+        @tf.custom_gradient
+        def rounded(x):
+            return tf.round(x), lambda gradient: gradient * factor * x
+
+        w, spec = tf.Variable([1.25]), tf.TensorSpec([1], name="x")
+        return graphs.export(tmp_path / name, lambda x: {"y": rounded(x * w)}, spec, w=w)
+
+    first, second = saved("first", 2.0), saved("second", 3.0)
+    source, other = (first, second) if join == "append" else (second, first)
+    loaded = tf.saved_model.load(str(graphs.rewritten(source, f"{join}(model={str(other)!r})")[0]))
+    with tf.GradientTape() as tape:
+        y = loaded.signatures["serving_default"](x=tf.ones(1))["y"]
+
+    gradients = tape.gradient(y, list(loaded.trainable_variables))
+    assert sorted(g.numpy().item() for g in gradients) == [3.75, 3.75 * 1.25 * 2.5]

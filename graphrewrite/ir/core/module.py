@@ -77,8 +77,7 @@ class Module(abc.ABC):
         self._ops: dict[str, Op | None] = {}
         self._functions = Functions(self)
         self._object_links: Any = None  # See `object_graph/links.py`.
-        # The `ResourceId` of each trainable variable that no object graph marks any more.
-        self._trainable: frozenset[Any] = frozenset()
+        self._training: Any = None  # See `object_graph/training.py`.
         # What a signature without outputs runs, while no object graph says so.
         self._signature_targets: dict[str, str] = {}
 

@@ -16,12 +16,12 @@ from graphrewrite.ir.metadata.signatures import read_signatures
 from graphrewrite.ir.object_graph import objects
 from graphrewrite.ir.object_graph.captures import Captures
 from graphrewrite.ir.object_graph.links import argument_keys
+from graphrewrite.ir.object_graph.training import training_of
 from graphrewrite.ir.saved_model import savers
 from graphrewrite.ir.saved_model.anonymous_tables import name_anonymous_tables
 from graphrewrite.ir.saved_model.files import drop_side_file
 from graphrewrite.ir.saved_model.init_op import MAIN_OP, init_ops
 from graphrewrite.ir.saved_model.resources import (
-    ResourceId,
     nodes_needed,
     resource_id,
     resource_of,
@@ -33,7 +33,7 @@ from graphrewrite.ir.saved_model.restore_spec import (
     RestoreSpec,
     add_restore_steps,
 )
-from graphrewrite.ir.saved_model.training_state import init_entries, list_unlisted_variables
+from graphrewrite.ir.saved_model.training_state import list_unlisted_variables
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape, are_compatible
 from graphrewrite.runtime.schema import Proto
@@ -98,7 +98,7 @@ def drop_object_graph(model: Module, *, listing_variables: bool = True) -> str |
     warning = _describe_loss(model)
     call_signatures_without_outputs(model)
     restore_captured_state(model)
-    model._trainable = trainable_variables(model)
+    model._training = training_of(model)
     with editing_metadata(model) as meta:
         meta.ClearField("object_graph_def")
         # Without an object graph, tf.saved_model.load takes the init op for an ordinary signature.
@@ -112,17 +112,6 @@ def drop_object_graph(model: Module, *, listing_variables: bool = True) -> str |
     if listing_variables:
         list_unlisted_variables(model)
     return warning
-
-
-def trainable_variables(model: Module) -> frozenset[ResourceId]:
-    """Those that the object graph or a TF1 collection marks so, or did before it was dropped."""
-    entries = (e for e in init_entries(model) if e.collection == "trainable_variables")
-    found = [entry.state for entry in entries]
-    if graph := objects.object_graph_of(model):
-        handles = Captures(model).handles.items()
-        marked = (handle for handle, i in handles if graph.nodes[i].variable.trainable)
-        found += filter(None, map(resource_of, marked))
-    return model._trainable.union(map(resource_id, found))
 
 
 def call_signatures_without_outputs(model: Module) -> None:

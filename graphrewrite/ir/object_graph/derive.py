@@ -17,6 +17,7 @@ from graphrewrite.ir.metadata.signatures import read_signatures
 from graphrewrite.ir.object_graph import objects
 from graphrewrite.ir.object_graph.object_writer import Network, ObjectWriter, bind
 from graphrewrite.ir.object_graph.state_objects import StateObjects
+from graphrewrite.ir.object_graph.training import add_gradients
 from graphrewrite.ir.saved_model.init_op import implied_initializers, init_ops
 from graphrewrite.ir.types.attr_names import OUTPUT_SHAPES
 from graphrewrite.ir.types.tensors import Tensor
@@ -58,6 +59,7 @@ def derive_object_graph(model: Module) -> None:
         for index, member in enumerate(members):
             writer.graph.nodes[listed].children.add(local_name=str(index), node_id=member)
 
+    add_gradients(model, writer.graph)
     stored = _checkpoint_graph(writer.graph, state.checkpoint_keys)
     model._checkpoint.replace(objects.CHECKPOINT_KEY, Tensor(stored.SerializeToString()))
     with editing_metadata(model) as meta:

@@ -23,6 +23,7 @@ from graphrewrite.ir.saved_model.resources import (
     restore_steps,
 )
 from graphrewrite.ir.saved_model.restore_spec import TABLE_PARTS, VARIABLE_VALUE, RestoreSpec
+from graphrewrite.ir.saved_model.training_state import is_trainable
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape, write_shape
 from graphrewrite.ir.types.tensors import stored_bytes
@@ -123,7 +124,7 @@ class StateObjects:
 
     def _add_variable(self, resource: Node, spec: RestoreSpec) -> int:
         saved = schema.SavedVariable(dtype=spec.dtype, name=resource.name.replace(">", "_"))
-        saved.trainable = resource_id(resource) in self._model._trainable
+        saved.trainable = is_trainable(resource)
         write_shape(resource.attrs.get("shape", Shape()), saved.shape)
         object_id, key = self._writer.add(variable=saved), spec.name
         if spec.part or not key.endswith(VARIABLE_VALUE):

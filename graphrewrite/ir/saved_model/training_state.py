@@ -42,11 +42,15 @@ def list_unlisted_variables(model: Module) -> None:
         for node in list(model._graph.find("VarHandleOp"))
         if counts[names[node]] == 1 and not (node in listed or node.control_inputs)
     ]
-    for is_trainable in (False, True):
-        chosen = [
-            r for r in reads if (resource_id(r.inputs[0].node) in model._trainable) == is_trainable
-        ]
-        savers.list_variables(model, [(read, read) for read in chosen], is_trainable=is_trainable)
+    for trainable in (False, True):
+        chosen = [(read, read) for read in reads if is_trainable(read.inputs[0].node) == trainable]
+        savers.list_variables(model, chosen, is_trainable=trainable)
+
+
+def is_trainable(variable: Node) -> bool:
+    """Whether an object graph that is gone said so, or the model that it was imported from."""
+    training = variable._graph._model._training
+    return training is not None and resource_id(variable) in training.variables
 
 
 def add_snapshot(variable: Node) -> Node:

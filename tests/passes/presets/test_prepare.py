@@ -381,3 +381,27 @@ def test_recursive_branches_do_not_hang():
     branch.add(branch.name, branch.arguments)
     assert "recursive" in reasons(gr.run(model))["if"]
     assert len(nodes_of(model, "Exp")) == 1
+
+
+def test_a_device_that_a_conditional_ignored_is_no_constraint_once_it_is_folded():
+    def build():
+        count = tf.Variable(1.0, name="count")
+
+        @tf.function(autograph=False)
+        def branch(x):
+            count.assign_add(x)
+            with tf.device("/job:elsewhere"):
+                return tf.sin(x)
+
+        traced = branch.get_concrete_function(tf.TensorSpec([]))
+        traced.add_to_graph()
+        inputs = [tf.compat.v1.placeholder(tf.float32, [], "x"), *traced.captured_inputs]
+        tf.raw_ops.Case(
+            branch_index=0, input=inputs, Tout=[tf.float32], branches=[traced], name="y"
+        )
+
+    before = graph_def(build)
+    for message in (before, gr.rewrite(before, "fold_branches")):
+        with graph_session(message, soft_placement=False, grappler=False) as session:
+            session.run("count/Assign")
+            assert session.run("y:0", {"x:0": 0}) == 0
