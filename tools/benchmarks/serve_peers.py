@@ -1,6 +1,6 @@
 """The recipes that `serve` is compared with, made of TensorFlow's own tools.
 
-    python tools/serve_peers.py {grappler,optimize_for_inference} EXPORT OUT
+    python tools/benchmarks/serve_peers.py {grappler,optimize_for_inference} EXPORT OUT
 
 Each freezes the default signature, optimizes the graph, and wraps it in a SavedModel again, so
 that one loader reads every contestant.

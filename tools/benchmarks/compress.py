@@ -1,24 +1,22 @@
 """Measures the size, accuracy and speed of compressed models.
 
-    python tools/benchmark_compress.py FOLDER [NAME ...] [--passes=TEXT]
-    python tools/benchmark_compress.py FOLDER --model=SAVED_MODEL --inputs=FILE.npy
+The models are built with random weights. In their place, --model takes any SavedModel with one
+input and one output, and --inputs an .npy file for it.
 
-The first form builds models with random weights in FOLDER, and keeps them for the next run. The
-second takes any SavedModel with one input and one output. Size and accuracy are compared with the
-export, and speed at batch size 1 with `serve` alone, in alternating turns.
+Size and accuracy are compared with the export, and speed at batch size 1 with `serve` alone.
 """
 
 import argparse
-import os
-import statistics
+import functools
 import tempfile
 from pathlib import Path
 
 import keras_models
 import numpy as np
-from serving_process import ServingProcess
+import stopwatch
 
-import graphrewrite as gr
+from benchmarks.common import folder_bytes, format_ratio, print_header, print_row, rewrite
+from benchmarks.serving_process import ServingProcess
 
 NAMES = ("resnet50", "densenet121", "recommender")
 EXAMPLES = 16
@@ -45,27 +43,17 @@ def examples(name: str) -> np.ndarray:
     return keras_models.random_input("float32", (EXAMPLES, *keras_models.IMAGE_SHAPE), random)
 
 
-def rewrite(source: Path, passes: str, target: Path) -> Path:
-    model = gr.load(source)
-    gr.run(model, passes)
-    gr.save(model, target)
-    return target
-
-
-def size(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
-
-
 def answers(model: Path, inputs: np.ndarray) -> np.ndarray:
     with ServingProcess() as process:
         return process.start(model, inputs)[1].reshape(len(inputs), -1).astype(np.float64)
 
 
-def speed(reference: Path, model: Path, value: np.ndarray, turns: int) -> float:
+def speed(reference: Path, model: Path, value: np.ndarray, turns: int) -> str:
     with ServingProcess() as a, ServingProcess() as b:
         a.start(reference, value)
         b.start(model, value)
-        return statistics.median(a.latency(0.2) / b.latency(0.2) for _ in range(turns))
+        latencies = [functools.partial(each.latency, 0.2) for each in (a, b)]
+        return format_ratio(stopwatch.ratio(*stopwatch.in_turns(latencies, turns)))
 
 
 def measure(source: Path, inputs: np.ndarray, args: argparse.Namespace) -> list[str]:
@@ -76,34 +64,28 @@ def measure(source: Path, inputs: np.ndarray, args: argparse.Namespace) -> list[
         cosines = (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
         return [
             source.name,
-            f"{size(source) / 1e6:.1f} MB",
-            f"{size(small) / size(source):.3f}",
+            f"{folder_bytes(source) / 1e6:.1f} MB",
+            f"{folder_bytes(small) / folder_bytes(source):.3f}",
             f"{cosines.mean():.5f} ({cosines.min():.5f})",
             f"{np.sum(a.argmax(1) == b.argmax(1)):,} of {len(a):,}",
-            f"{speed(served, small, inputs[:1], args.turns):.2f}" if args.turns else "",
+            speed(served, small, inputs[:1], args.turns) if args.turns else "",
         ]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", type=Path)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("names", nargs="*", default=NAMES)
     parser.add_argument("--passes", default="compress_weights(to='int8')", help="run after serve")
     parser.add_argument("--turns", type=int, default=21, help="0 leaves the speed out")
     parser.add_argument("--model", type=Path)
     parser.add_argument("--inputs", type=Path)
-    args = parser.parse_args()
+
+
+def run(args: argparse.Namespace) -> None:
     if bool(args.model) != bool(args.inputs):
-        parser.error("--model and --inputs go together")
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        raise stopwatch.Failure("--model and --inputs go together")
     keras_models.MODELS |= {"densenet121": densenet121, "recommender": recommender}
 
-    print("| Model | Export | Size | Mean cosine (lowest) | Same top-1 | Speed |")
-    print("|---|---:|---:|---:|---:|---:|")
-    cases = ((keras_models.export(name, args.folder), examples(name)) for name in args.names)
+    print_header("Model", "Export", "Size", "Mean cosine (lowest)", "Same top-1", "Speed")
+    cases = ((keras_models.export(name, args.cache), examples(name)) for name in args.names)
     for source, inputs in [(args.model, np.load(args.inputs))] if args.model else cases:
-        print(f"| {' | '.join(measure(source, inputs, args))} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+        print_row(*measure(source, inputs, args))

@@ -1,33 +1,39 @@
 """Compares `serve` with the export, with TensorFlow's own tools and with ONNX Runtime.
 
-    python tools/benchmark_serve.py [--models=lstm,resnet50] [--peers=onnxruntime] [--cache=FOLDER]
-
 In each round, every contestant is loaded in a fresh process and answers one request. The processes
 then take short turns at answering requests of each size, so that a change in the machine's speed
 reaches all alike. A ratio is the median over pairs from the same round or turn. Other work on the
 machine still distorts small models, whose threads then wait for a core.
 
-Prints Markdown. Exits with 1 if `serve` fails or changes an answer; a missed target is only shown.
+Exits with 1 if `serve` fails or changes an answer; a missed target is only shown.
 """
 
 import argparse
 import contextlib
+import functools
 import importlib.metadata
 import os
 import platform
 import shutil
-import statistics
-import subprocess
 import sys
-import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import keras_models
 import numpy as np
-from serving_process import Failure, ServingProcess
+import stopwatch
+from stopwatch import Time, rotated, run_python
+
+from benchmarks.common import (
+    format_ratio,
+    format_time,
+    names_among,
+    positive,
+    print_header,
+    print_row,
+)
+from benchmarks.serving_process import Failure, ServingProcess
 
 PEERS = {
     "grappler": "Freeze + Grappler",
@@ -55,13 +61,13 @@ LATENCY_TARGETS = {
 
 @dataclass
 class Contestant:
-    """One form of a model, and the seconds measured for it."""
+    """One form of a model, and the times measured for it."""
 
     name: str
     path: Path
-    rewrite: list[float] = field(default_factory=list)
-    start: list[float] = field(default_factory=list)
-    latency: dict[tuple[int, ...], list[float]] = field(default_factory=dict)
+    rewrite: list[Time] = field(default_factory=list)
+    start: list[Time] = field(default_factory=list)
+    latency: dict[tuple[int, ...], list[Time]] = field(default_factory=dict)
     answers: dict[tuple[int, ...], np.ndarray] = field(default_factory=dict)
     error: float = 0.0
     failure: str | None = None
@@ -94,7 +100,8 @@ def compare(model: str, args: argparse.Namespace, scratch: Path) -> list[Contest
         for one in working(rotated([serve, *to_build], number)):
             shutil.rmtree(one.path, ignore_errors=True)
             with one.noting_failure():
-                one.rewrite.append(run_python(*rewrite_command(one, export.path, args.passes)))
+                words = rewrite_command(one, export.path, args.passes)
+                one.rewrite.append(stopwatch.timed(functools.partial(run_python, *words)))
 
     for number in range(args.rounds):
         play_round(working(rotated(contestants, number)), requests, args.turns)
@@ -128,16 +135,6 @@ def example_input(export: Path, leading: tuple[int, ...]) -> np.ndarray:
     return keras_models.random_input(tf.as_dtype(info.dtype).name, shape, np.random.default_rng(1))
 
 
-def run_python(*arguments) -> float:
-    """The seconds that the whole process takes."""
-    start = time.perf_counter()
-    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
-    if result.returncode:
-        last_words = result.stderr.strip().rpartition("\n")[2][:300]
-        raise Failure(f"exit status {result.returncode}: {last_words}")
-    return time.perf_counter() - start
-
-
 def play_round(contestants: list[Contestant], requests: dict, turns: int) -> None:
     with contextlib.ExitStack() as stack:
         processes = {one.name: stack.enter_context(ServingProcess()) for one in contestants}
@@ -154,8 +151,8 @@ def play_round(contestants: list[Contestant], requests: dict, turns: int) -> Non
             for turn in range(turns):
                 for one in working(rotated(contestants, turn)):
                     with one.noting_failure():
-                        seconds = processes[one.name].latency(TURN_SECONDS)
-                        one.latency.setdefault(size, []).append(seconds)
+                        time = processes[one.name].latency(TURN_SECONDS)
+                        one.latency.setdefault(size, []).append(time)
 
 
 def check_answer(one: Contestant, answer: np.ndarray, expected: np.ndarray) -> None:
@@ -172,39 +169,29 @@ def working(contestants: list[Contestant]) -> list[Contestant]:
     return [one for one in contestants if not one.failure]
 
 
-def rotated(items: list, steps: int) -> list:
-    return items[steps % len(items) :] + items[: steps % len(items)]
-
-
-def judged(ratio: float, target: float | None) -> str:
-    missed = target is not None and ratio < target
-    return f"{ratio:.2f}x (misses {target:.3g})" if missed else f"{ratio:.2f}x"
-
-
-def speed_row(contestants: list[Contestant], seconds_of: Callable, target: float | None) -> list:
+def speed_row(contestants: list[Contestant], times_of: Callable, target: float | None) -> list:
     export, serve, *_ = contestants
-    cells = [f"{statistics.median(seconds_of(export)) * 1000:.1f} ms"]
+    cells = [format_time(stopwatch.median(times_of(export)))]
     for one in contestants[1:]:
         if one.failure:
             cells.append("failed")
             continue
-        pairs = zip(seconds_of(export), seconds_of(one), strict=True)
-        ratio = statistics.median(theirs / ours for theirs, ours in pairs)
-        cells.append(judged(ratio, target if one is serve else None))
+        ratio = stopwatch.ratio(times_of(export), times_of(one))
+        cells.append(format_ratio(ratio, target if one is serve else None))
     return cells
 
 
 def rewrite_cell(one: Contestant) -> str:
     if one.failure:
         return "failed"
-    return f"{statistics.median(one.rewrite):.1f} s" if one.rewrite else "-"
+    return format_time(stopwatch.median(one.rewrite)) if one.rewrite else "-"
 
 
 def print_table(title: str, columns: list[str], rows: dict[str, list[str]]) -> None:
-    print(f"\n{title}\n")
-    lines = [["Model", *columns], ["---", *["---:"] * len(columns)]]
-    for cells in lines + [[model, *cells] for model, cells in rows.items()]:
-        print(f"| {' | '.join(cells)} |")
+    print(f"\n{title}")
+    print_header("Model", *columns)
+    for model, cells in rows.items():
+        print_row(model, *cells)
 
 
 def print_report(
@@ -254,39 +241,21 @@ def print_report(
                 print(f"\n`{one.name}` failed on {model}: {one.failure}")
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--models", type=lambda text: text.split(","), default=list(keras_models.MODELS))
-    add("--peers", type=lambda text: [*filter(None, text.split(","))], default=list(PEERS))
+    add("--models", type=names_among(keras_models.MODELS), default=list(keras_models.MODELS))
+    add("--peers", type=names_among(PEERS), default=list(PEERS))
     add("--passes", default="serve(device='CPU')", help="the pipeline to measure")
-    add("--rounds", type=int, default=3, help="how often each contestant is loaded")
-    add("--turns", type=int, default=12, help="how often it is timed in a round")
-    add("--rewrite_rounds", type=int, default=1, help="how often each rewrite is timed")
-    add("--cache", type=Path, help="a folder that keeps the exports and the peers' results")
+    add("--rounds", type=positive, default=3, help="how often each contestant is loaded")
+    add("--turns", type=positive, default=12, help="how often it is timed in a round")
+    add("--rewrite_rounds", type=positive, default=1, help="how often each rewrite is timed")
     add("--reuse_peers", action="store_true", help="take the peers from the cache, untimed")
-    args = parser.parse_args()
-    if unknown := [name for name in args.models if name not in keras_models.MODELS]:
-        parser.error(f"unknown models {unknown}; choose from {', '.join(keras_models.MODELS)}")
-    if unknown := [name for name in args.peers if name not in PEERS]:
-        parser.error(f"unknown peers {unknown}; choose from {', '.join(PEERS)}")
-    if min(args.rounds, args.turns, args.rewrite_rounds) < 1:
-        parser.error("at least one round and one turn are needed")
-    return args
 
 
-def main() -> int:
-    args = parse_arguments()
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+def run(args: argparse.Namespace) -> int:
     results, load_average = {}, os.getloadavg()[0]
-    with tempfile.TemporaryDirectory() as scratch:
-        args.cache = args.cache or Path(scratch)
-        for model in args.models:
-            print(f"Measuring {model}", file=sys.stderr)
-            results[model] = compare(model, args, Path(scratch))
+    for model in args.models:
+        print(f"Measuring {model}", file=sys.stderr)
+        results[model] = compare(model, args, args.scratch)
     print_report(results, args, load_average)
     return int(any(serve.failure for _, serve, *_ in results.values()))
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -7,40 +7,34 @@ done nothing else, so each starts as cold as a new server, without the seconds o
 """
 
 import multiprocessing
-import statistics
-import time
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
 import numpy as np
+from stopwatch import Failure, Time, per_call, timed
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tensorflow"])
-_MIN_CALLS = 3
 _SPARE_BYTES = 2 * 2**30
 
 _answer = None  # In the child: the loaded model's answer to an input.
 _request = None  # And the last input.
 
 
-class Failure(Exception):
-    """The model did not load or run."""
-
-
 class ServingProcess(ProcessPoolExecutor):
     def __init__(self) -> None:
         super().__init__(max_workers=1, mp_context=_CONTEXT)
 
-    def start(self, model: Path, value: np.ndarray) -> tuple[float, np.ndarray]:
-        """Loads a model of one input and output: the seconds to its first answer, and that."""
+    def start(self, model: Path, value: np.ndarray) -> tuple[Time, np.ndarray]:
+        """Loads a model of one input and output: the time to its first answer, and that."""
         return self.call(_start, model, value)
 
     def answer(self, value: np.ndarray) -> np.ndarray:
         """The answer to another request, which `latency` then repeats."""
         return self.call(_run, value)
 
-    def latency(self, seconds: float) -> float:
+    def latency(self, seconds: float) -> Time:
         """The median time of an answer, over about that many seconds."""
         return self.call(_latency, seconds)
 
@@ -61,7 +55,6 @@ def _reporting_failure(function, *args):
 def _start(model, value):
     import tensorflow as tf
 
-    global _answer
     tf.get_logger().setLevel("ERROR")
     # The first session of a process starts devices and threads, whatever the model.
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
@@ -70,13 +63,18 @@ def _start(model, value):
     # whichever model loads last, so have such memory used and freed just before.
     np.ones(_SPARE_BYTES, np.uint8)
 
-    start = time.perf_counter()
-    _answer = _load_onnx(model) if model.suffix == ".onnx" else _load_saved_model(model)
-    first = _run(value)
-    return time.perf_counter() - start, first
+    answers = []
+
+    def load_and_answer():
+        global _answer
+        _answer = _load_onnx(model) if model.suffix == ".onnx" else load_callable(model)[0]
+        answers.append(_run(value))
+
+    return timed(load_and_answer), answers[0]
 
 
-def _load_saved_model(model):
+def load_callable(model: Path):
+    """The default signature as a server calls it, and its input keys in the order of the call."""
     import tensorflow as tf
     from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
@@ -84,9 +82,13 @@ def _load_saved_model(model):
     with session.graph.as_default():
         meta_graph = tf.compat.v1.saved_model.load(session, ["serve"], str(model))
     signature = meta_graph.signature_def["serving_default"]
-    [feed], [fetch] = signature.inputs.values(), signature.outputs.values()
-    options = CallableOptions(feed=[feed.name], fetch=[fetch.name])
-    return session._make_callable_from_options(options)
+    keys = sorted(signature.inputs)
+    options = CallableOptions(
+        feed=[signature.inputs[key].name for key in keys],
+        fetch=[info.name for info in signature.outputs.values()],
+    )
+    # The public `make_callable` looks up each feed in Python on every call.
+    return session._make_callable_from_options(options), keys
 
 
 def _load_onnx(model):
@@ -104,10 +106,4 @@ def _run(value):
 
 
 def _latency(seconds):
-    _answer(_request)  # Another process has had the caches since the last turn.
-    times = []
-    while len(times) < _MIN_CALLS or sum(times) < seconds:
-        start = time.perf_counter()
-        _answer(_request)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return per_call(lambda: _answer(_request), seconds)
