@@ -48,7 +48,11 @@ class Layer:
         channels, rank = self.channels, self.channels.rank
         if node.inputs[0].node is not self.last or not channels.are_last:
             return None
-        if not (self.last.op == "MatMul" if node.op == "Reshape" else rank >= 4):
+        if node.op == "Reshape":  # Its last size tells as much as `ctx.axes`, at less cost.
+            dims = ctx.shape(node.outputs[0]).dims or () if self.last.op == "MatMul" else ()
+            if len(dims) > 1 and dims[-1] == channels.count:
+                return Layer(self.ops, node, dataclasses.replace(channels, rank=len(dims)))
+        if node.op == "Reshape" or rank < 4:
             return None
         if node.op == "BatchToSpaceND":
             block = node.inputs[1].constant
