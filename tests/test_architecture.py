@@ -28,10 +28,10 @@ def test_no_folder_has_more_than_20_modules():
     assert not {folder: size for folder, size in sizes.items() if size > 20}
 
 
-def test_local_rewrites_import_at_most_10_private_names():
+def test_local_rewrites_import_at_most_3_private_names():
     paths = [
         path for theme in LOCAL_REWRITES for path in (PACKAGE / "passes" / theme).rglob("*.py")
     ]
     found = [name for path in paths for name in private_imports(path)]
     assert paths
-    assert len(found) <= 10, found
+    assert len(found) <= 3, found
