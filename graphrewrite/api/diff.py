@@ -20,7 +20,7 @@ def diff(
     outputs: Names = (),
     op_libraries: OpLibraries = (),
 ) -> Diff:
-    """Compares what two models' files say. `all` prints every change, uncut."""
+    """Compares the contents of two models' files. `all` prints every change, uncut."""
     before, after = open_models([a, b], tags, inputs, outputs, op_libraries)
     progress.report("Comparing")
     return Diff(_changes=compare(before, after), _in_full=all)

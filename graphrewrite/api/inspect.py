@@ -22,7 +22,7 @@ _NOT_TRIED = {
     *("add_signature", "add_warmup", "compile_with_xla", "obfuscate_names"),
     *("remove_control_dependencies", "sort_by_execution_order", "strip_unused_nodes"),
 }
-# These change most exports. Tried last, they leave one copy, indexed once, to all the others.
+# These change most exports. They are tried last, so that the others can share one indexed copy.
 _TRIED_LAST = {
     *("add_default_attrs", "assign_const_devices", "clear_devices", "freeze_variables"),
     *("inline_functions", "merge_duplicates", "prune", "remove_identities"),

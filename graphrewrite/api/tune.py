@@ -87,7 +87,7 @@ def tune(
         signature=signature,
         batch_sizes=batch_sizes,
         seconds=seconds,
-        verify=_objection,
+        verify=_why_not_equal,
         write=write,
     )
     if save_config is not None:
@@ -96,7 +96,7 @@ def tune(
     return dataclasses.replace(result, output=None if output is None else urls.redacted(output))
 
 
-def _objection(original: Model, candidate: Model, options: Options) -> str | None:
+def _why_not_equal(original: Model, candidate: Model, options: Options) -> str | None:
     verification = compare_models(original, candidate, options)
     if verification:
         return None

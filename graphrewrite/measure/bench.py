@@ -15,7 +15,7 @@ from graphrewrite.execution.staging.interface import Entry, Interface, correspon
 from graphrewrite.ir.model import Model
 from graphrewrite.measure.bench_results import Benchmark, Samples
 from graphrewrite.measure.calls import (
-    blaming,
+    as_model_error,
     check_batch_size,
     choose_call,
     notes_on_inputs,
@@ -71,7 +71,7 @@ def bench(
         for stage, load in zip(stages, loads, strict=True):
             subjects.append(_Subject(stage.name, load, stage.entries[0].request(inputs)))
             # A failure should come before any round, and the files should be in the page cache.
-            with blaming(stage.name):
+            with as_model_error(stage.name):
                 harness.worker.ask(timing.latency, load, subjects[-1].run, 0)
                 harness.worker.ask(timing.unload)
             if count := len(stage.made_up_variables):
@@ -105,7 +105,7 @@ def _measure_round(subjects: Sequence[_Subject], options: Options) -> None:
     with contextlib.ExitStack() as stack:
         workers = {s.name: stack.enter_context(contextlib.closing(Worker())) for s in subjects}
         for one in subjects:
-            with blaming(one.name):
+            with as_model_error(one.name):
                 workers[one.name].configure(options.op_libraries, timeout=options.timeout)
                 start = workers[one.name].ask(timing.start, one.load, one.run)
                 workers[one.name].ask(timing.latency, one.load, one.run, _WARM_UP_SECONDS)
@@ -113,7 +113,7 @@ def _measure_round(subjects: Sequence[_Subject], options: Options) -> None:
             one.samples.first_answer_seconds.append(start.first_answer_seconds)
         for turn in range(_TURNS):
             for one in _in_turn(subjects, turn):
-                with blaming(one.name):
+                with as_model_error(one.name):
                     seconds = workers[one.name].ask(
                         timing.latency, one.load, one.run, _TURN_SECONDS
                     )

@@ -63,7 +63,7 @@ class Harness:
         feeds = {stage.entries[0].name: [given] if given else []}
         planner = Planner(stage, self.worker, feeds, self.options.seed)
         try:
-            with blaming(stage.name):
+            with as_model_error(stage.name):
                 return planner.first_call(load, batch=batch_size or 1)
         finally:
             self.worker.release()
@@ -82,7 +82,7 @@ def open_harness(options: Options) -> Iterator[Harness]:
 
 
 @contextlib.contextmanager
-def blaming(name: str) -> Iterator[None]:
+def as_model_error(name: str) -> Iterator[None]:
     """Reports a failure in the worker as one of the model with that name."""
     try:
         yield

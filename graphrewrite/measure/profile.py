@@ -17,7 +17,7 @@ from graphrewrite.ir.model import Model
 from graphrewrite.ir.types import attr_names
 from graphrewrite.measure.calls import (
     Harness,
-    blaming,
+    as_model_error,
     check_batch_size,
     choose_call,
     notes_on_inputs,
@@ -61,7 +61,7 @@ def profile(
         opaque = [node for node in stage.serving.nodes if _hides_its_kernels(node)]
         traced = _traceable_copy(stage, opaque, harness) if opaque else load
         progress.report("Tracing")
-        with blaming(_NAME):
+        with as_model_error(_NAME):
             run = entry.request(inputs)
             traces = harness.worker.ask(profiling.trace, load, traced, run, _TRACE_SECONDS)
 

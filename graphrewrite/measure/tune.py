@@ -26,7 +26,7 @@ from graphrewrite.ir.model import Model
 from graphrewrite.loaders.loading import load, load_options
 from graphrewrite.measure.calls import (
     Harness,
-    blaming,
+    as_model_error,
     check_batch_size,
     choose_call,
     notes_on_inputs,
@@ -95,7 +95,7 @@ def tune(
         original = _Variant("", stage, harness.prepare(stage))
         calls = [harness.find_inputs(stage, original.load, given, size) for size in sizes]
         tuner = _Tuner(harness, original, calls, deadline, verify)
-        with blaming(_NAME):
+        with as_model_error(_NAME):
             tuner.time_original()
         candidates = [
             tuner.attempt(steps, f"{number} of {len(pipelines)}")
@@ -167,9 +167,9 @@ class _Tuner:
 
         progress.report(f"Verifying {label}")
         options = dataclasses.replace(self._harness.options, timeout=self._time_limit())
-        if objection := self._verify(original, model, options):
+        if problem := self._verify(original, model, options):
             outcome: Outcome = "not_verified" if self._seconds_left() > 0 else "out_of_time"
-            return Candidate(pipeline=pipeline, outcome=outcome, reason=objection)
+            return Candidate(pipeline=pipeline, outcome=outcome, reason=problem)
 
         progress.report(f"Timing {label}")
         stage = self._harness.stage(pipeline, model, self._entry_in(model))

@@ -92,7 +92,7 @@ class Search:
             raise UsageError(
                 f"The model does not fail, so there is nothing to reduce: {outcome}."
             ) from None
-        # A model that TensorFlow cannot run would fail in many a command, for another reason.
+        # A model that TensorFlow cannot run would make most commands fail, for another reason.
         failure = self.original.failure
         self._must_run = not failure.depends_on_inputs and self._runs(model, self.best.feeds)
         self._timeout = max(_MIN_TIMEOUT, _HANG_FACTOR * (time.monotonic() - start))

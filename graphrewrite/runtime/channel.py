@@ -27,14 +27,14 @@ class TimedOut(Exception):
 
 
 class Exited(Exception):
-    """The child ended without a reply. The message is the cause, with its last words."""
+    """The child ended without a reply. The message is the cause, with its last log line."""
 
     def __init__(self, status: int, log: str) -> None:
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         lines = log.strip().splitlines()
         fatal = [line.partition("] ")[2] for line in lines if "] " in line and _is_fatal(line)]
-        last_words = f": {(fatal or lines)[-1].strip()[:300]}" if lines else ""
-        super().__init__(f"({cause}){last_words}")
+        last_line = f": {(fatal or lines)[-1].strip()[:300]}" if lines else ""
+        super().__init__(f"({cause}){last_line}")
         self.status = status
 
 

@@ -119,8 +119,8 @@ def _choose_entry(model: Model, signature: str | None) -> Entry:
     if signature is not None or keys:
         signature = choose_signature(signature, keys)
     # Without a signature, the ops that nothing reads are those that train, save and restore.
-    is_plumbing = signature is None and model.kind != "graph_def" and model.targets
-    if is_plumbing or signature not in entries or not entries[signature].outputs:
+    has_only_training_ops = signature is None and model.kind != "graph_def" and model.targets
+    if has_only_training_ops or signature not in entries or not entries[signature].outputs:
         raise UsageError(
             "The model has no signature or output to convert. Name one with --outputs."
         )

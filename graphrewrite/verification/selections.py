@@ -33,7 +33,7 @@ _SUPPRESSIONS = (
     *("NonMaxSuppression", "CombinedNonMaxSuppression", "NonMaxSuppressionWithOverlaps"),
     *(f"NonMaxSuppressionV{version}" for version in range(2, 6)),
 )
-# What may stand between a comparison and its Where, or between a selection and its gathers.
+# The ops that may stand between a comparison and its Where, or between a selection and its gathers.
 _REARRANGERS = ops.RESHAPES | {"Cast", "Slice", "StridedSlice", "Transpose"}
 _LOGIC = frozenset({"LogicalAnd", "LogicalOr", "LogicalNot", "Any", "All"})
 _GATHERS = ops.GATHERS | {"GatherNd"}

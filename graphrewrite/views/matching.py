@@ -1,4 +1,4 @@
-"""Which function of one model is which of another, although their numbers differ.
+"""Pairs the functions of two models, whose names may differ in their numbers.
 
 A wrong guess here can only make equal models look different: whatever is paired is compared in
 full afterwards, and each name has at most one partner.
@@ -30,7 +30,7 @@ Sites = dict[tuple[str, str], tuple[Mention, ...]]  # By node and trait.
 @dataclass(frozen=True)
 class Outline:
     digest: bytes
-    """Of all that a graph says, with only the stems of the names that it mentions."""
+    """A hash of the graph's canonical form, in which function names have no numbers."""
     sites: Sites
 
 

@@ -74,7 +74,7 @@ class InputGenerator:
         return inputs
 
     def without(self, names: Collection[str]) -> "InputGenerator":
-        """A maker that leaves these inputs out."""
+        """A generator that leaves these inputs out."""
         inputs = {name: port for name, port in self.entry.inputs.items() if name not in names}
         return replace(self, entry=replace(self.entry, inputs=inputs))
 

@@ -77,7 +77,7 @@ class Sampler:
     encode_image: Callable[[Array, str], bytes]
     planted: Mapping[Domain, Planted] = field(default_factory=dict)
     _has_planted: set[Domain] = field(default_factory=set)
-    # Where each sweep stands, so that one record goes on from the one before it.
+    # The position of each sweep, so that a record continues where the last one stopped.
     _sweeps: dict[Domain, Iterator[int]] = field(default_factory=dict)
 
     def array(self, dtype: np.dtype[Any], shape: tuple[int, ...], domain: Domain) -> Array:

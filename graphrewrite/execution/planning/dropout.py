@@ -14,7 +14,7 @@ from graphrewrite.runtime.worker.messages import Rejected
 def deterministic_rates(
     trials: TrialRunner, calls: Sequence[Inputs], given: Collection[str]
 ) -> Inputs:
-    """Values for scalar inputs at which a random model repeats itself, if it needs and has any."""
+    """Values for scalar inputs that make a random model deterministic, if there are such."""
     rates = [
         name
         for name, value in calls[0].items()

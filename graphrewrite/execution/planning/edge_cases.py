@@ -45,7 +45,7 @@ class EdgeSearch:
         self._generator, self._ports = search.generator, search.ports
         self._first = search.found[0]
         self._base = self._first.recipe
-        self.untried_cut = 0  # The shortest that it was too costly to pass.
+        self.untried_cut = 0  # The shortest of the cuts that no affordable call exceeded.
 
     def find_calls(self) -> list[Inputs]:
         """The further calls."""
@@ -125,7 +125,7 @@ class EdgeSearch:
             yield self._resized(one_position=port.name)
 
     def _long(self) -> Iterator[Trial | None]:
-        """The longest sequence and the largest batch that pass the constants which cut."""
+        """The longest sequence and the largest batch that exceed the constants in `cuts`."""
         encodings = [self._generator.domains[port.name].encoding for port in self._ports]
         has_lists = any(each and not isinstance(each, Image) for each in encodings)
         if has_lists or self._generator.composites or self._generator.with_open_extent(self._ports):
@@ -134,7 +134,7 @@ class EdgeSearch:
             yield self._longest("batch")
 
     def _longest(self, size: Literal["batch", "extent"]) -> Trial | None:
-        """No step more than doubles the size, so that a costly call is seen coming."""
+        """No step more than doubles the size, so that it stops before a call gets too costly."""
 
         def length(trial: Trial) -> int:
             return int(getattr(trial.recipe.choice, size))

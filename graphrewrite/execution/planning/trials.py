@@ -29,7 +29,7 @@ from graphrewrite.runtime.worker.sessions import Host
 # A trial that takes this much longer than the slowest before it is taken for an endless loop.
 _HANG_FACTOR = 10
 _MIN_TIME_LIMIT = 2.0
-# An input that sets a size can ask for any amount, so a huge result must be near the first.
+# An input may set the size of a result, so a huge one is allowed only if the first was large.
 _HUGE_ELEMENTS, _MAX_GROWTH = 2**25, 8
 
 

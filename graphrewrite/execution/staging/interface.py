@@ -30,7 +30,7 @@ class EntryTensor:
     address: TensorKey
     dtype: DType
     shape: RankedDims | None
-    declaration: str = ""  # What callers are promised. No rewrite may change it.
+    declaration: str = ""  # The declared type, which no rewrite may change.
 
     @property
     def type(self) -> str:

@@ -87,7 +87,7 @@ class Stage:
 
     @property
     def reference_loader(self) -> Loader | None:
-        """Of a SavedModel's loaders, the one that it was written for, and so is right about it."""
+        """The loader that a SavedModel was written for. Where loaders disagree, it is right."""
         if self.model.kind != "saved_model":
             return None
         return Loader.OBJECTS if objects.is_loaded_as_objects(self.model) else Loader.SESSION

@@ -15,15 +15,18 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.model import Model
 
 _FORWARDERS = ops.PASS_THROUGH | ops.V1_ROUTERS | {"IdentityN", ops.ARGUMENT}
-# They give what comes in by one of several ways, or the zero that orders the ops on a TensorArray.
-_COMPUTING_NOTHING = ops.V1_CONTROL_FLOW | {
+# They forward one of several inputs, or return the flow value that orders a TensorArray's ops.
+_NOT_COMPUTING = ops.V1_CONTROL_FLOW | {
     ops.ARGUMENT,
     *(f"TensorArray{op}{v}" for op in ("", "Write", "Scatter", "Split") for v in ("V2", "V3")),
 }
 
 
 class Dataflow:
-    """A graph of addresses, whose edges go in and out of calls, branches and loops."""
+    """A graph of addresses, whose edges go in and out of calls, branches and loops.
+
+    Unlike `forwarded_from`, it keeps the calls of one function apart.
+    """
 
     def __init__(self, model: Model, entry: Entry) -> None:
         paths = {address.path for address in Addresses(model) if address.path}
@@ -99,7 +102,7 @@ class Dataflow:
         return may_forward and len(self.sources(address)) == 1
 
     def _is_computed(self, address: Address) -> bool:
-        is_idle = address.value.node.op in _COMPUTING_NOTHING
+        is_idle = address.value.node.op in _NOT_COMPUTING
         return not (is_idle or self._is_forwarded(address) or why_unobservable(address))
 
     def _order(self, address: Address) -> tuple[float, ...]:

@@ -18,8 +18,8 @@ _EDGES_PER_VERTEX = 3  # With many more, a drawing is unreadable and its layout 
 _LARGE_SHARE = 1 / 10  # A group with this much of all is opened even if its peers are not.
 _MAX_SCOPES = 24
 _RUNS = 16
-_SUPPLY_CARRIERS = ("Identity", "ReadVariableOp")
-_WEIGHTY_OP = re.compile("Conv|MatMul|Einsum|Pool|Norm|Softmax|Relu|Gather|LSTM|RNN|While|Xla")
+_WEIGHT_READS = ("Identity", "ReadVariableOp")
+_NOTABLE_OP = re.compile("Conv|MatMul|Einsum|Pool|Norm|Softmax|Relu|Gather|LSTM|RNN|While|Xla")
 
 _Path = tuple[str | Box, ...]
 
@@ -38,12 +38,15 @@ class _Group:
 
 def collapsed(sketch: Sketch, max_vertices: int = DEFAULT_MAX_VERTICES) -> Sketch:
     """The sketch in as much detail as `max_vertices` allows."""
-    max_edges, result = _EDGES_PER_VERTEX * max_vertices, _without_crowds(sketch)
+    max_edges, result = _EDGES_PER_VERTEX * max_vertices, _without_many_control_edges(sketch)
     if len(result.vertices) <= max_vertices and len(result.edges) <= max_edges:
         return result
     max_vertices = max_vertices * 2 // 3  # A group takes more room than a node.
     collapser = _Collapser(result, max_vertices)
-    while len((result := _without_crowds(collapser.collapse(max_vertices))).edges) > max_edges:
+    while (
+        len((result := _without_many_control_edges(collapser.collapse(max_vertices))).edges)
+        > max_edges
+    ):
         if max_vertices <= 2:
             break
         max_vertices = min(max_vertices, len(result.vertices)) * 2 // 3
@@ -51,10 +54,10 @@ def collapsed(sketch: Sketch, max_vertices: int = DEFAULT_MAX_VERTICES) -> Sketc
     return replace(result, caption=", ".join(filter(None, (sketch.caption, note))))
 
 
-def _without_crowds(sketch: Sketch, crowd: int = 6) -> Sketch:
-    """A node that waits for a great many others says so, instead of having all those edges."""
+def _without_many_control_edges(sketch: Sketch, most: int = 6) -> Sketch:
+    """A node with many control inputs gets their number as a label, in place of the edges."""
     waits = Counter(edge.target for edge in sketch.edges if edge.kind == "control")
-    new = {v: replace(v, detail=f"waits for {n:,} others") for v, n in waits.items() if n > crowd}
+    new = {v: replace(v, detail=f"waits for {n:,} others") for v, n in waits.items() if n > most}
     edges = (
         [
             edge._replace(
@@ -77,7 +80,7 @@ class _Collapser:
         ports = [v for v in sketch.vertices if v.role == "port" and v.box is None]
         self._apart = ports if len(ports) <= max_vertices // 4 else []
         self._apart += [v for v in sketch.vertices if v.mark == "focus" and v not in self._apart]
-        self._move_supplies()
+        self._group_weights_with_readers()
 
     def collapse(self, max_vertices: int) -> Sketch:
         apart = set(self._apart)
@@ -103,7 +106,7 @@ class _Collapser:
                 self._box_paths[box] = (*self._box_paths[box.parent], *_scopes(box.name), box)
         return (*self._box_paths[vertex.box], *_scopes(vertex.name))
 
-    def _move_supplies(self) -> None:
+    def _group_weights_with_readers(self) -> None:
         """Counts constants and variables with their first reader, wherever they are named."""
         readers: dict[Vertex, Vertex] = {}
         sources: dict[Vertex, Vertex] = {}
@@ -111,12 +114,12 @@ class _Collapser:
             if kind == "data":
                 readers.setdefault(source, target)
                 sources.setdefault(target, source)
-        supplies: dict[Vertex, None] = {}
+        weights: dict[Vertex, None] = {}
         for vertex in self._sketch.vertices:
-            is_carrier = vertex.title in _SUPPLY_CARRIERS and sources.get(vertex) in supplies
-            if vertex in readers and (is_carrier or vertex.role in ("constant", "variable")):
-                supplies[vertex] = None
-        for vertex in reversed(supplies):
+            is_read = vertex.title in _WEIGHT_READS and sources.get(vertex) in weights
+            if vertex in readers and (is_read or vertex.role in ("constant", "variable")):
+                weights[vertex] = None
+        for vertex in reversed(weights):
             self._paths[vertex] = self._paths[readers[vertex]]
 
     # Choosing what to open
@@ -178,7 +181,7 @@ class _Collapser:
                 else None
             )
             if group.children is None and len(group.members) == 1:
-                # A supply that is drawn on its own goes back to the function that it is in.
+                # A weight that is drawn on its own goes back to the function that it is in.
                 counted_in = next((s for s in reversed(path) if isinstance(s, Box)), None)
                 is_moved = first.box is not counted_in and first.box in copies
                 shown[first] = replace(first, box=copies[first.box] if is_moved else box)
@@ -234,7 +237,7 @@ def _bundle(groups: Sequence[_Group], depth: int, title: str) -> _Group:
 def _group_vertex(group: _Group, scopes: str, box: Box | None) -> Vertex:
     ops = Counter(v.title for v in group.members if v.role in ("op", "control"))
     ops = ops or Counter(v.title for v in group.members)
-    ranked = sorted(ops, key=lambda op: (not _WEIGHTY_OP.search(op), -ops[op]))
+    ranked = sorted(ops, key=lambda op: (not _NOTABLE_OP.search(op), -ops[op]))
     devices = {
         vertex.device for vertex in group.members if vertex.role not in ("constant", "variable")
     }

@@ -39,7 +39,7 @@ _DEVICE_FILLS = {
 _NODE_STYLES = {
     "op": {},
     "control": {"color": _VIOLET, "penwidth": "1.5"},
-    "plumbing": {"color": "#c3cad3", "margin": "0.08,0.02", "height": "0.2"},
+    "auxiliary": {"color": "#c3cad3", "margin": "0.08,0.02", "height": "0.2"},
     "constant": {
         "shape": "note",
         "style": "filled",
@@ -175,12 +175,12 @@ def _node_attributes(vertex: Vertex, fills: dict[str, str]) -> dict[str, str]:
 
 
 def _node_rows(vertex: Vertex) -> Iterator[str]:
-    """Plumbing and small constants are drawn small, with their names only in the tooltip."""
-    is_minor = vertex.role in ("plumbing", "constant")
+    """Auxiliary nodes and small constants are drawn small, with their names only in the tooltip."""
+    is_minor = vertex.role in ("auxiliary", "constant")
     if not is_minor:
         color = _VIOLET if vertex.role == "control" else _INK
         yield _text(vertex.title, 11, color, is_bold=True)
-    elif vertex.role == "plumbing" or vertex.mark or not vertex.detail:
+    elif vertex.role == "auxiliary" or vertex.mark or not vertex.detail:
         yield _text(vertex.title, 9, _MUTED)
     is_weight = vertex.role == "constant" and re.match(r"\w+\[", vertex.detail)
     if vertex.name != vertex.title and (not is_minor or is_weight or vertex.mark):

@@ -43,7 +43,7 @@ class Place:
     alike: int  # How many other places involve the same ops.
 
 
-class _Card(NamedTuple):
+class _Snapshot(NamedTuple):
     """A node as it was at some time."""
 
     vertex: Vertex
@@ -51,11 +51,11 @@ class _Card(NamedTuple):
 
 
 class PlaceRecorder:
-    """Keeps its own picture of each node, to show what an edit replaced."""
+    """Keeps a snapshot of each node, to show what an edit replaced."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._cards = {graph: _cards_of(graph) for graph in model.graphs}
+        self._snapshots = {graph: _snapshots_of(graph) for graph in model.graphs}
 
     @contextlib.contextmanager
     def watching(self, places: list[Place]) -> Iterator[None]:
@@ -69,15 +69,17 @@ class PlaceRecorder:
         touched: dict[Graph, list[Node]] = {}
         for node in (*changes.changed, *changes.added):
             touched.setdefault(node.graph, []).append(node)
-        old, self._cards = self._cards, {}
+        old, self._snapshots = self._snapshots, {}
         kinds: dict[object, list[tuple[Graph, dict[Node, Mark]]]] = {}
         for graph in self._model.graphs:
             before = old.get(graph)
             if before is None:
-                self._cards[graph] = _cards_of(graph)
+                self._snapshots[graph] = _snapshots_of(graph)
                 continue
-            after = self._cards[graph] = {n: c for n, c in before.items() if not n.is_removed}
-            after |= {node: _card(node) for node in touched.get(graph, ()) if not node.is_removed}
+            after = self._snapshots[graph] = {n: c for n, c in before.items() if not n.is_removed}
+            after |= {
+                node: _snapshot(node) for node in touched.get(graph, ()) if not node.is_removed
+            }
             marks: dict[Node, Mark] = {node: "removed" for node in before if node not in after}
             for node in touched.get(graph, ()):
                 if node in after:
@@ -91,7 +93,7 @@ class PlaceRecorder:
         for found in sorted(kinds.values(), key=_weight, reverse=True)[:_MAX_PLACES]:
             graph, marks = min(found, key=lambda place: "_traced_" in place[0].name)  # No saver.
             places.append(
-                _place(graph, marks, old[graph], self._cards[graph], alike=len(found) - 1)
+                _place(graph, marks, old[graph], self._snapshots[graph], alike=len(found) - 1)
             )
         return places
 
@@ -101,41 +103,43 @@ def _weight(found: list[tuple[Graph, dict[Node, Mark]]]) -> tuple[int, int]:
     return len(marks) - marks.count("changed"), len(marks)
 
 
-def _cards_of(graph: Graph) -> dict[Node, _Card]:
+def _snapshots_of(graph: Graph) -> dict[Node, _Snapshot]:
     nodes = dict.fromkeys(graph.nodes)
     if isinstance(graph, Function):
         nodes |= dict.fromkeys(value.node for value in graph.arguments)
         nodes |= dict.fromkeys(
             end for node in list(nodes) for end in _readers(node) if end not in nodes
         )
-    return {node: _card(node) for node in nodes}
+    return {node: _snapshot(node) for node in nodes}
 
 
 def _readers(node: Node) -> tuple[Node, ...]:
     return (*node.consumers, *node.control_consumers)
 
 
-def _card(node: Node) -> _Card:
+def _snapshot(node: Node) -> _Snapshot:
     vertex = vertex_of(node)
     if node.op in (RESULT, CONTROL_RESULT):
         vertex = replace(vertex, role="port", title="result" if node.op == RESULT else "effects")
     data = ((value.node, edge_kind(value), edge_label(value)) for value in node.inputs)
-    return _Card(vertex, (*data, *((other, "control", "") for other in node.control_inputs)))
+    return _Snapshot(vertex, (*data, *((other, "control", "") for other in node.control_inputs)))
 
 
 def _connected(
-    marks: Mapping[Node, Mark], before: Mapping[Node, _Card], after: Mapping[Node, _Card]
+    marks: Mapping[Node, Mark], before: Mapping[Node, _Snapshot], after: Mapping[Node, _Snapshot]
 ) -> Iterator[dict[Node, Mark]]:
     """The edited nodes in groups that data edges or names join, each from its start outwards."""
     neighbours: dict[Node, dict[Node, None]] = {node: {} for node in marks}
     by_name: dict[str, Node] = {}
     for node in marks:
-        cards = [side[node] for side in (before, after) if node in side]
-        others = [other for card in cards for other, kind, _ in card.inputs if kind != "control"]
+        snapshots = [side[node] for side in (before, after) if node in side]
+        others = [
+            other for card in snapshots for other, kind, _ in card.inputs if kind != "control"
+        ]
         for other in (by_name.setdefault(node.name, node), *others):
             if other in marks and other is not node:
                 neighbours[node][other] = neighbours[other][node] = None
-    # A hub can belong to many places, and leads from none of them to another.
+    # A node with many edited neighbours can be in many places, but does not join them.
     hubs = {node for node in marks if len(neighbours[node]) > _HUB}
     placed: set[Node] = set()
     # A changed node is on both sides, so what is near it has a counterpart.
@@ -153,8 +157,8 @@ def _connected(
 def _place(
     graph: Graph,
     marks: Mapping[Node, Mark],
-    before: Mapping[Node, _Card],
-    after: Mapping[Node, _Card],
+    before: Mapping[Node, _Snapshot],
+    after: Mapping[Node, _Snapshot],
     *,
     alike: int,
 ) -> Place:
@@ -184,14 +188,14 @@ def _place(
 
 
 def _sketch(
-    nodes: Collection[Node], cards: Mapping[Node, _Card], marks: Mapping[Node, Mark]
+    nodes: Collection[Node], snapshots: Mapping[Node, _Snapshot], marks: Mapping[Node, Mark]
 ) -> Sketch:
-    present = [node for node in nodes if node in cards]
-    vertices = {node: replace(cards[node].vertex, mark=marks.get(node, "")) for node in present}
+    present = [node for node in nodes if node in snapshots]
+    vertices = {node: replace(snapshots[node].vertex, mark=marks.get(node, "")) for node in present}
     edges = dict.fromkeys(
         Edge(vertices[source], vertices[node], kind, label)
         for node in present
-        for source, kind, label in cards[node].inputs
+        for source, kind, label in snapshots[node].inputs
         if source in vertices
     )
     joined = {end for edge in edges for end in (edge.source, edge.target)}

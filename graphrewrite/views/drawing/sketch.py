@@ -18,11 +18,11 @@ from graphrewrite.ir.types.tensors import Tensor, is_lazy
 from graphrewrite.ops import ARGUMENT
 from graphrewrite.views.summary import device_name, type_of
 
-Role = Literal["op", "plumbing", "constant", "variable", "port", "control", "group"]
+Role = Literal["op", "auxiliary", "constant", "variable", "port", "control", "group"]
 EdgeKind = Literal["data", "control", "back"]
 Mark = Literal["", "added", "removed", "changed", "focus"]
 
-_PLUMBING = ("Identity", "IdentityN", "NoOp", "ReadVariableOp")
+_AUXILIARY_OPS = ("Identity", "IdentityN", "NoOp", "ReadVariableOp")
 _CONTROL = ops.V1_CONTROL_FLOW | ops.IFS | ops.CASES | ops.WHILES
 _ELEMENTS_SHOWN = 4
 
@@ -120,8 +120,8 @@ def _role_and_detail(node: Node) -> tuple[Role, str]:
         return "variable", f"{node.attrs.get('dtype', '?')}{node.attrs.get('shape', Shape())}"
     if node.op in (*ops.PLACEHOLDERS, ARGUMENT):
         return "port", "".join(map(type_of, node.outputs[:1]))
-    if node.op in _PLUMBING:
-        return "plumbing", ""
+    if node.op in _AUXILIARY_OPS:
+        return "auxiliary", ""
     callees = ", ".join(short_name(name) for name in called_functions(node) if name != node.op)
     return "control" if node.op in _CONTROL else "op", callees
 

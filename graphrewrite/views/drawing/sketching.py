@@ -183,7 +183,7 @@ class _Sketcher:
             is_awaited = any(other in node.graph for other in node.control_consumers)
             if is_awaited or node.control_inputs or not function.node_count:
                 vertex = vertex_of(node, box=box, prefix=prefix)
-                self.vertices[node] = replace(vertex, role="plumbing", title="call", detail="")
+                self.vertices[node] = replace(vertex, role="auxiliary", title="call", detail="")
             return
         box = Box(kind="control", title=node.name, name=node.name, parent=parent)
         if call.kind is CallKind.WHILE:
@@ -207,7 +207,7 @@ class _Sketcher:
             if result is not argument and (tested.use_count or argument.use_count):
                 vertex = vertex_of(argument.node, box=box)
                 self.vertices[argument.node] = replace(
-                    vertex, role="plumbing", title="loop variable"
+                    vertex, role="auxiliary", title="loop variable"
                 )
                 self._stands_for.pop(argument, None)
                 self._stands_for[tested] = argument
