@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from graphrewrite.analysis.algebra.formulas import Formulas
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.analysis.shapes.dims import Dims
 from graphrewrite.analysis.shapes.inference import Shapes
@@ -30,6 +31,9 @@ class Analyses:
                 dims = Dims(Shapes(self._model, trust_batch_size=trust_batch_size))
             self._dims[trust_batch_size] = dims, watch(self._model)
         return dims
+
+    def formulas(self) -> Formulas:
+        return self._model._journal.cached(Formulas, lambda: Formulas(self.dims()))
 
     def effects(self) -> Effects:
         return Effects.of(self._model)

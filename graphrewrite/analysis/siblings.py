@@ -28,13 +28,12 @@ def _sinks(order: Sequence[Node]) -> dict[Node, int]:
     sinks: dict[Node, int] = {}
     bits = (1 << number for number in itertools.count())
     for node in reversed(order):
-        users = (*node.consumers, *node.control_consumers)
         # What lies before a fed node may not run, whatever lies behind it.
         if node.can_be_fed or node.op in ops.NEXT_ITERATIONS:
             sinks[node] = next(bits) if node.inputs else 0
             continue
-        sinks[node] = next(bits) if node.is_pinned or not users else 0
-        for user in users:
+        sinks[node] = next(bits) if node.is_pinned or not node.users else 0
+        for user in node.users:
             if user not in sinks:  # A function's result.
                 sinks[user] = next(bits)
             sinks[node] |= sinks[user]

@@ -119,12 +119,8 @@ def _guard_effects_before_feeds(graph: Graph) -> None:
     fed = [node for node in candidates if node._inputs and node.can_be_fed]
     cut_off = ancestors(producer for node in fed for producer in node.producers)
     effects = [n for n in cut_off if any(map(is_handle, n._inputs)) or any_is_stateful([n])]
-
-    def followers(node: Node) -> list[Node]:
-        return [*node.consumers, *node._control_consumers]
-
-    after_feeds = ancestors(fed if effects else (), followers)
-    after_effects = ancestors(effects, lambda node: () if node in fed else followers(node))
+    after_feeds = ancestors(fed if effects else (), lambda node: node.users)
+    after_effects = ancestors(effects, lambda node: () if node in fed else node.users)
     for waiter in after_feeds:
         for control in waiter.control_inputs:
             is_exposed = control in after_effects and control not in after_feeds

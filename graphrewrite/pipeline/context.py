@@ -12,7 +12,7 @@ import numpy as np
 from graphrewrite import ops
 from graphrewrite.analysis import placement
 from graphrewrite.analysis.algebra.expressions import Expr
-from graphrewrite.analysis.algebra.formulas import Match, match_formula
+from graphrewrite.analysis.algebra.formulas import Match
 from graphrewrite.analysis.algebra.linear import linear_of
 from graphrewrite.analysis.aliases import Aliases, Direction, aliases_of
 from graphrewrite.analysis.cache import Analyses
@@ -129,7 +129,7 @@ class Context:
         `rtol`. A sum with a constant of 4,096 or more never matches: it may be there to round.
         """
         check_values([value])
-        return match_formula(value, pattern, given, rtol, self._analyses.dims())
+        return self._analyses.formulas().match(value, pattern, given, rtol)
 
     def siblings(self, nodes: Collection[Node]) -> list[list[Node]]:
         """Groups nodes of one graph that always run together, and do not depend on each other.

@@ -1,15 +1,10 @@
-"""Walks and edits that take control edges into account."""
+"""Moves control edges."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from graphrewrite.ir.core.node import Node
-
-
-def users(node: Node) -> list[Node]:
-    """The nodes that read a node or wait for it."""
-    return [*node.consumers, *node.control_consumers]
 
 
 def move_waiters(node: Node, to: Sequence[Node]) -> None:

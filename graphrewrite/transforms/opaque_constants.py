@@ -15,6 +15,7 @@ from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.calls import Call, CallKind
 from graphrewrite.ir.core.forwarding import calls_of, forwarded_from
 from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER
@@ -103,13 +104,7 @@ class _Origins:
 
 def _sources(value: Value) -> list[Value]:
     """The computed values that `value` can be, once Grappler has inlined calls and pruned."""
-    steps: dict[Value, list[Value]] = {}
-    pending = [value]
-    while pending:
-        if (current := pending.pop()) not in steps:
-            steps[current] = _forwarded(current)
-            pending += steps[current]
-    return [each for each, forwarded in steps.items() if not forwarded]
+    return [each for each in ancestors([value], _forwarded) if not _forwarded(each)]
 
 
 def _forwarded(value: Value) -> list[Value]:

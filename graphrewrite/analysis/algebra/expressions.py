@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import math
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,14 +19,12 @@ class Unsupported(ArithmeticError):
     """The result has no normal form."""
 
 
-@dataclass(frozen=True, order=True)
-class Atom:
-    """A variable, an unknown constant, or a function of an expression."""
+class Atom(str):
+    """A variable, an unknown constant, or a function of an expression. A string sorts fast."""
 
     kind: str
-    key: str
-    content: Any = field(compare=False)
-    varies: bool = field(compare=False)  # Along the axes that `mean` reduces.
+    content: Any
+    varies: bool  # Along the axes that `mean` reduces.
 
 
 Monomial: TypeAlias = tuple[tuple[Atom, int], ...]
@@ -131,12 +126,14 @@ def mean(x: Expr) -> Expr:
 
 def symbol(kind: str, key: str, content: Any) -> Expr:
     """A `variable` of a pattern, an unknown `constant` of one, or a `value` of a graph."""
-    return Expr([(((Atom(kind, key, content, kind != "constant"), 1),), 1.0)])
+    return _atom(kind, key, content, kind != "constant")
 
 
 def as_expr(given: Expr | Coefficient) -> Expr:
     if isinstance(given, Expr):
         return given
+    if isinstance(given, int | float):
+        return Expr([((), float(given))])
     return Expr([((), float(np.ravel(given)[0]) if np.size(given) == 1 else given)])
 
 
@@ -172,7 +169,7 @@ def _unify_terms(
         yield from [] if terms else [bindings]
         return
     (monomial, coefficient), *rest = wanted
-    constants = [(atom.key, power) for atom, power in monomial if atom.kind == "constant"]
+    constants = [(atom.content, power) for atom, power in monomial if atom.kind == "constant"]
     factors = [factor for factor in monomial if factor[0].kind != "constant"]
     for candidate, actual in terms.items():
         others = {m: c for m, c in terms.items() if m is not candidate}
@@ -197,8 +194,8 @@ def _unify_factors(
 
 def _unify_atom(wanted: Atom, atom: Atom, bindings: Bindings, rtol: float) -> Iterable[Bindings]:
     if (wanted.kind, atom.kind) == ("variable", "value"):
-        is_free = bindings.get(wanted.key, atom.content) is atom.content
-        return [{**bindings, wanted.key: atom.content}] if is_free else []
+        is_free = bindings.get(wanted.content, atom.content) is atom.content
+        return [{**bindings, wanted.content: atom.content}] if is_free else []
     return unify(wanted.content, atom.content, bindings, rtol) if wanted.kind == atom.kind else []
 
 
@@ -229,18 +226,22 @@ def _odd(kind: str, x: Expr) -> Expr:
 
 
 def _apply(kind: str, x: Expr) -> Expr:
-    text = repr(
-        [([(a.kind, a.key, n) for a, n in m], np.asarray(c).tobytes()) for m, c in x._terms.items()]
-    )
-    key = hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest()
-    return Expr([(((Atom(kind, key, x, kind != "mean" and varies(x)), 1),), 1.0)])
+    key = repr([(m, np.asarray(c).tobytes()) for m, c in x._terms.items()])
+    return _atom(kind, key, x, kind != "mean" and varies(x))
+
+
+def _atom(kind: str, key: str, content: Any, varies: bool) -> Expr:
+    atom = Atom(f"{kind}({key})")
+    atom.kind, atom.content, atom.varies = kind, content, varies
+    return Expr([(((atom, 1),), 1.0)])
 
 
 def _times(ours: Monomial, theirs: Monomial) -> Monomial:
     if not ours or not theirs:
         return ours or theirs
-    powers = Counter(dict(ours))
-    powers.update(dict(theirs))
+    powers = dict(ours)
+    for atom, power in theirs:
+        powers[atom] = powers.get(atom, 0) + power
     if not all(powers.values()):  # The quotient of a root and itself is NaN where that is 0.
         raise Unsupported
     return tuple(sorted(powers.items()))

@@ -323,8 +323,6 @@ def _table_lookup(op: _Op) -> Labelling:
     return _along(op, "parallel", (), [1])
 
 
-_POOLS = ("AvgPool", "AvgPool3D", "MaxPool", "MaxPool3D", "MaxPoolV2")
-_RESIZES = ("ResizeArea", "ResizeBicubic", "ResizeBilinear", "ResizeNearestNeighbor")
 _PER_IMAGE = ("DepthToSpace", "Dilation2D", "ExtractImagePatches", "LRN", "SpaceToDepth")
 _MAY_BROADCAST = (ops.ELEMENTWISE - {"AddN", "ClipByValue"}) | {
     "BatchMatMulV2",
@@ -336,8 +334,8 @@ _RULES: dict[str, Callable[[_Op], Labelling]] = {
     **dict.fromkeys(ops.ELEMENTWISE | ops.PASS_THROUGH | {"EnsureShape"}, _elementwise),
     **dict.fromkeys(ops.BIAS_ADDS | ops.FUSED_BATCH_NORMS, _per_channel),
     **dict.fromkeys(ops.CONVOLUTION_RANKS, _convolution),
-    **dict.fromkeys(_POOLS, _pool),
-    **dict.fromkeys(_RESIZES, lambda op: _along(op, "windowed", (1, 2))),
+    **dict.fromkeys(ops.POOLS, _pool),
+    **dict.fromkeys(ops.RESIZES, lambda op: _along(op, "windowed", (1, 2))),
     **dict.fromkeys(_PER_IMAGE, lambda op: _along(op, "windowed", range(1, op.rank))),
     **dict.fromkeys(ops.MATMULS, _matmul),
     **dict.fromkeys(ops.REDUCTIONS | {"ArgMax", "ArgMin"}, _reduction),

@@ -450,7 +450,7 @@ class Graph:
         for reference in node._references():
             if reference.hold >= (Hold.PIN if drop_bookkeeping else Hold.FOLLOW):
                 return f"{reference.role} names it"
-        for other in (*node.consumers, *node._control_consumers):
+        for other in node.users:
             if other not in removed:
                 return (
                     "the function returns it" if other._is_boundary else f"'{other._name}' uses it"

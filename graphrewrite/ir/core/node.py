@@ -155,6 +155,11 @@ class Node:
         return tuple({node: None for value in self._outputs.values() for node, _ in value._uses})
 
     @property
+    def users(self) -> tuple[Node, ...]:
+        """The nodes that read this one or wait for it."""
+        return tuple(dict.fromkeys((*self.consumers, *self._control_consumers)))
+
+    @property
     def control_inputs(self) -> tuple[Node, ...]:
         """The nodes that must run before this one."""
         return tuple(self._control_inputs)
@@ -414,7 +419,7 @@ class Node:
     def _outputs_changed(self) -> None:
         """Notes that the outputs have new names or indices, so the consumers' inputs are stale."""
         self._slots = self._output_list = None
-        self._graph._stale_inputs.update(dict.fromkeys((*self.consumers, *self._control_consumers)))
+        self._graph._stale_inputs.update(dict.fromkeys(self.users))
         self._changed()
 
     def _called_functions(self) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Callable, Iterable, Iterator, KeysView
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from graphrewrite.errors import EditError
 from graphrewrite.ir.core.node import Node, forward_producers, producers
@@ -13,22 +13,25 @@ if TYPE_CHECKING:
     from graphrewrite.ir.core.graph import Graph
 
 
+_T = TypeVar("_T")
+
+
 def ancestors(
-    nodes: Iterable[Node], step: Callable[[Node], Iterable[Node]] | None = None
-) -> KeysView[Node]:
+    nodes: Iterable[_T], step: Callable[[_T], Iterable[_T]] | None = None
+) -> KeysView[_T]:
     """`nodes` and all that they depend on through data and control edges, as an ordered set.
 
-    `step` gives the nodes to go on to from one, for a walk along other edges.
+    `step` gives the nodes to go on to from one, for a walk along other edges, or over values.
     """
     if not isinstance(nodes, Iterable):
         raise EditError(f"{nodes!r} is not a list of nodes; write it in brackets")
     found = dict.fromkeys(nodes)
     pending = list(found)
-    step = step or producers
-    if pending and step is producers and not isinstance(pending[0], Node):
+    following: Callable[[Any], Iterable[Any]] = step or producers
+    if pending and step is None and not isinstance(pending[0], Node):
         raise EditError(f"{pending[0]!r} is not a node; for a value, write `value.node`")
     while pending:
-        for node in step(pending.pop()):
+        for node in following(pending.pop()):
             if node not in found:
                 found[node] = None
                 pending.append(node)

@@ -11,7 +11,6 @@ from graphrewrite.ir.core.calls import check_editable, has_custom_gradient
 from graphrewrite.ir.core.node import producers
 from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
 from graphrewrite.ops import RESULT
-from graphrewrite.transforms.control_edges import users
 
 # The gradient of a While takes these for the loop's counter and its limit.
 _FIXED_LOOP_VARIABLES = 2
@@ -105,5 +104,5 @@ def _results_with_effects(function: Function, dropped: set[int], effects: Effect
     kept = (value.node for index, value in enumerate(results) if index not in dropped)
     covered = ancestors([*kept, *function.control_outputs])
     at_risk = (node for node in function.nodes if node not in covered and may_write(node, effects))
-    behind = ancestors(at_risk, users)
+    behind = ancestors(at_risk, lambda node: node.users)
     return {index for index in dropped if results[index].node in behind}

@@ -21,7 +21,7 @@ from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.effects import Effects, accesses_state, may_write
 from graphrewrite.ir.core.node import producers
 from graphrewrite.ir.metadata import tf1_cond_contexts
-from graphrewrite.transforms.control_edges import move_waiters, users
+from graphrewrite.transforms.control_edges import move_waiters
 
 _COMPUTE_NOTHING = frozenset({"Identity", "NoOp", "Const"})
 
@@ -71,7 +71,7 @@ class _Cleanup:
         before_a_write = graph if isinstance(graph, Function) else ancestors(writers)
         roots = [*graph.find(*ops.V1_CONTROL_FLOW), *writers]
         roots += filter(accesses_state, before_a_write)
-        self._worth_waiting_for = dict.fromkeys(ancestors(roots, users))
+        self._worth_waiting_for = dict.fromkeys(ancestors(roots, lambda node: node.users))
 
     def run(self, stripped: list[Node]) -> None:
         guards = {merge: edges for merge in self._merges(stripped) if (edges := _guarded(merge))}
@@ -90,7 +90,7 @@ class _Cleanup:
                 self._replace_with_noop(copies, node.inputs)
 
     def _merges(self, stripped: list[Node]) -> Iterable[Node]:
-        below = ancestors(stripped, lambda n: users(n) if n.op in _COMPUTE_NOTHING else ())
+        below = ancestors(stripped, lambda n: n.users if n.op in _COMPUTE_NOTHING else ())
         return (node for node in below if node.op in ops.MERGES and _unread(node) == [node])
 
     def _replace_with_noop(self, nodes: list[Node], needs: Iterable[Value]) -> None:

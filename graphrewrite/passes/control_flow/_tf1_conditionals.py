@@ -10,7 +10,6 @@ from graphrewrite.analysis.effects import Effects, accesses_state, may_write
 from graphrewrite.ir.core.edits.change_op import become_identity, join_contexts
 from graphrewrite.ir.core.node import producers
 from graphrewrite.ir.metadata import tf1_cond_contexts
-from graphrewrite.transforms.control_edges import users
 
 EdgeSource: TypeAlias = Value | Node
 """The source of a data edge or of a control edge."""
@@ -63,7 +62,7 @@ class _Folder:
 
     def _downstream(self, roots: list[Node]) -> dict[Node, None]:
         def live_users(node: Node) -> list[Node]:
-            return [n for n in users(node) if n not in self._dead]
+            return [n for n in node.users if n not in self._dead]
 
         return dict.fromkeys(ancestors((n for n in roots if n not in self._dead), live_users))
 
@@ -83,7 +82,7 @@ class _Folder:
             node, edge = pending.pop()
             if node in above and edge not in above[node] and len(above[node]) <= _MAX_EFFECTS:
                 above[node][edge] = None
-                pending += [(user, edge) for user in users(node)]
+                pending += [(user, edge) for user in node.users]
         return above
 
     def _effects_entering(self, node: Node) -> list[EdgeSource]:
@@ -196,7 +195,7 @@ class _Folder:
         return released
 
     def _is_needed(self, node: Node) -> bool:
-        return tf1_cond_contexts.is_named(node) or any(n not in self._dead for n in users(node))
+        return tf1_cond_contexts.is_named(node) or any(n not in self._dead for n in node.users)
 
     def _fold_switch(self, switch: Node, port: int) -> list[Node]:
         """Frees the readers of the live port from the Switch. Returns what may now be unused."""

@@ -111,7 +111,7 @@ def _join_reshapes(node: Node, ctx: Context) -> None:
     elif dims == ctx.dims(x):
         node.forward(x)
     elif node.op == "Reshape" and _ignores_input_shape(node.inputs[1], ctx):
-        node.graph.replace(node, b.Reshape(x, node.inputs[1]))
+        node.forward(b.Reshape(x, node.inputs[1]))
     elif _can_be_built(dims, node):
         node.forward(b.reshape(x, dims))
 
@@ -143,7 +143,9 @@ def _can_be_built(dims: tuple[int | Dim, ...], node: Node) -> bool:
 @rule("Transpose")
 def _join_transposes(node: Node, ctx: Context) -> None:
     match node.inputs:
-        case [Value(Node("Transpose", [x, first])) as inner, second] if inner.sole_reader:
+        case [Value(Node("Transpose", [x, first])) as inner, second] if (
+            inner.sole_reader and not x.is_ref
+        ):
             if (
                 (before := _order(first))
                 and (after := _order(second))

@@ -23,7 +23,6 @@ from graphrewrite.ir.types.shapes import completed
 from graphrewrite.loaders.loading import load
 from graphrewrite.passes.interface._shared import no_such
 from graphrewrite.pipeline.keras_endpoints import twins_of
-from graphrewrite.transforms.control_edges import users
 from graphrewrite.transforms.freezing import freeze_variables
 from graphrewrite.transforms.warmup.retry import retries_warmup
 
@@ -183,7 +182,7 @@ def _feed(endpoint: Endpoint, fed: Mapping[Value, Value]) -> None:
     ends = endpoint.top
     run = nodes_needed(ends.output_values, fed={*fed, *ends.input_values})
     readers = (n for v in fed for n in (*v.consumers, *v.node.control_consumers) if n in run)
-    below = ancestors(readers, lambda node: (user for user in users(node) if user in run))
+    below = ancestors(readers, lambda node: (user for user in node.users if user in run))
     waits = {old.node: ends.graph.control_edges_for([new]) for old, new in fed.items()}
     copies = ends.graph.copy(
         [n for n in ends.graph.sorted() if n in below], values=fed, controls=waits
@@ -213,7 +212,7 @@ def _publish(
     graph = model.graph
     named = ancestors(node for node in graph if is_named(node))
     sources = (value.node for value in released if value.node not in named)
-    graph.remove(*ancestors(sources, users), drop_bookkeeping=True)
+    graph.remove(*ancestors(sources, lambda node: node.users), drop_bookkeeping=True)
     if is_bare:
         renamed = DeclaredEndpoint(model)
         renamed.top.inputs, renamed.top.outputs = (

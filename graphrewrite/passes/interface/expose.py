@@ -25,7 +25,6 @@ from graphrewrite.ir.saved_model.serving_apis import EXAMPLE_APIS
 from graphrewrite.ir.types.names import NODE_NAME, legal_name
 from graphrewrite.passes.interface._find_tensor import ShapeFinder, check_usable, route_to
 from graphrewrite.passes.interface._shared import nodes_run_by, unfed_placeholders
-from graphrewrite.transforms.control_edges import users
 from graphrewrite.transforms.warmup.retry import retries_warmup
 
 
@@ -82,7 +81,7 @@ class Expose(ModelPass):
 def _computable(ends: EndpointIO) -> set[Node]:
     """The nodes that need no placeholder besides the inputs."""
     fed = {value.node for value in ends.input_values}
-    unfed = ancestors(unfed_placeholders(ends), lambda n: (u for u in users(n) if u not in fed))
+    unfed = ancestors(unfed_placeholders(ends), lambda n: (u for u in n.users if u not in fed))
     return set(ends.graph.nodes).difference(unfed)
 
 

@@ -27,7 +27,7 @@ from graphrewrite.ir.saved_model.resources import nodes_needed, resource_uses
 from graphrewrite.ir.types.shapes import completed
 from graphrewrite.passes.interface._batch_axes import BatchAxes
 from graphrewrite.passes.interface._shared import find_inputs
-from graphrewrite.transforms.control_edges import move_waiters, users
+from graphrewrite.transforms.control_edges import move_waiters
 from graphrewrite.transforms.dead_code import remove_dead_code
 from graphrewrite.transforms.inline_call import Inliner, plain_call, protection
 from graphrewrite.transforms.input_shapes.change_shapes import change_input_shapes
@@ -114,7 +114,7 @@ def _as_placeholder(value: Value, shape: Shape) -> Value:
 
 def _inline_readers(inputs: Iterable[Value], ctx: Context) -> None:
     inliner = Inliner(ctx.model, keeps_gradients=False)
-    pending = deque(ancestors((value.node for value in inputs), users))
+    pending = deque(ancestors((value.node for value in inputs), lambda node: node.users))
     while pending:
         node = pending.popleft()
         if not node.is_removed and (call := plain_call(node)) and not protection(call):
@@ -174,7 +174,7 @@ def _carry_outputs(inputs: Sequence[Value], ctx: Context) -> list[list[_Output]]
     """The outputs that are computed from `inputs`, grouped by the endpoints that return them."""
     sources = {value.node for value in inputs}
     dependent = ancestors(sources, lambda node: node.consumers)
-    waiting = set(ancestors(sources, users)) - sources
+    waiting = set(ancestors(sources, lambda node: node.users)) - sources
     returned_by: dict[Value, dict[Endpoint, None]] = {}
     shapes: dict[Value, Shape] = {}
     keys: dict[Value, str] = {}
@@ -282,7 +282,7 @@ def _outline(
     sources = [value.node for value in inputs]
     # TF1 control flow cannot be cut in two.
     repeated = [n for n in needed if may_write(n, effects) or n.op in ops.V1_CONTROL_FLOW]
-    inside = set(ancestors([*sources, *repeated], users)) & set(needed)
+    inside = set(ancestors([*sources, *repeated], lambda node: node.users)) & set(needed)
     nodes = [node for node in graph.sorted() if node in inside and not node.can_be_fed]
     inside = set(nodes)
     read = (*(value for node in nodes for value in node.inputs), *results)

@@ -8,7 +8,6 @@ from graphrewrite import Context, Guarantee, Model, ModelPass, Node, UsageError,
 from graphrewrite.ir.metadata.tf1_cond_contexts import is_named
 from graphrewrite.ir.saved_model.endpoints import endpoints_of, rekey_signatures
 from graphrewrite.passes.interface._shared import no_such
-from graphrewrite.transforms.control_edges import users
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,4 +44,4 @@ def _remove_released(model: Model, released: Iterable[Node]) -> None:
     graph = model.graph
     needed = ancestors(filter(is_named, graph))
     unneeded = (node for node in ancestors(released) if node not in needed and node in graph)
-    graph.remove(*ancestors(unneeded, users), drop_bookkeeping=True)
+    graph.remove(*ancestors(unneeded, lambda node: node.users), drop_bookkeeping=True)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from graphrewrite import Call, Context, DType, Node, ops
+from graphrewrite import Call, Context, DType, Node, ancestors, ops
 from graphrewrite.passes.precision._channels import uses_of
 from graphrewrite.passes.precision._encodings import slice_peaks
 from graphrewrite.passes.precision._magnitudes import find_overflows
@@ -94,13 +94,7 @@ def _spread(
     within: set[TypeGroup],
 ) -> set[TypeGroup]:
     """`seeds`, and all the groups of `within` that steps through such groups lead to."""
-    found = set(seeds)
-    pending = list(found)
-    while pending:
-        new = within.intersection(step(pending.pop())) - found
-        found |= new
-        pending += new
-    return found
+    return set(ancestors(seeds, lambda group: within.intersection(step(group))))
 
 
 def _is_safe_arithmetic(node: Node) -> bool:

@@ -30,7 +30,6 @@ from graphrewrite.ir.types.attr_names import LOWERED, MUST_COMPILE, NO_INLINE
 from graphrewrite.ir.types.shapes import are_compatible
 from graphrewrite.passes.xla._compilable import Compilable
 from graphrewrite.passes.xla.form_xla_clusters import FormXlaClusters
-from graphrewrite.transforms.control_edges import users
 
 _HEAVY_OPS = ops.CONTRACTIONS | ops.WHILES
 _WORTH_A_REASON = ("BlockLSTM", "BlockLSTMV2", "GatherV2", "ResourceGather")
@@ -218,7 +217,7 @@ def _clusters(
     groups: dict[object, list[Node]] = defaultdict(list)
     for node in reversed(graph.sorted()):
         own = kind(node)
-        stages[node] = max((stages.get(n, 0) + (kind(n) != own) for n in users(node)), default=0)
+        stages[node] = max((stages.get(n, 0) + (kind(n) != own) for n in node.users), default=0)
         if own:
             groups[own, stages[node]].append(node)
     return [group[::-1] for group in groups.values()]

@@ -13,6 +13,7 @@ from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.calls import Call
 from graphrewrite.ir.core.forwarding import forwarded_to
 from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.transforms.input_shapes.changed_axes import Axis, BakedInSize, ChangedAxes
@@ -154,10 +155,4 @@ def _results_of(value: Value) -> Iterator[Value]:
 
 
 def _reach(values: Iterable[Value], step: Callable[[Value], Iterable[Value]]) -> list[Value]:
-    found = list(values)
-    seen = set(found)
-    for value in found:
-        new = [each for each in dict.fromkeys(step(value)) if each not in seen]
-        seen.update(new)
-        found += new
-    return found
+    return list(ancestors(values, step))

@@ -14,7 +14,6 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.types.shapes import Shape
-from graphrewrite.transforms.control_edges import users
 from graphrewrite.transforms.convolutions import is_channels_first
 from graphrewrite.transforms.input_shapes.changed_axes import (
     Axis,
@@ -296,7 +295,7 @@ def _folded_shape(op: _Operands) -> Iterator[BakedInSize]:
     if not re.fullmatch(r"(.*/)?Shape(_\d+)?", node.name) or node.control_inputs:
         return
     shape = Shape(changed.constants(node.outputs[0]))
-    later = ancestors([node], users)
+    later = ancestors([node], lambda node: node.users)
     values = dict.fromkeys(v for n in node.graph for v in n.inputs if v.node not in later)
     alike = [v for v in values if changed.old_shape(v) == shape and v.node.op not in _WEIGHTS]
     if axes := next(filter(None, map(changed.of, alike)), None):

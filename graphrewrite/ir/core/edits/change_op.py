@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from graphrewrite import ops
 from graphrewrite.ir.core import type_checks
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
@@ -21,11 +20,6 @@ def join_contexts(nodes: Iterable[Node], *, like: Node) -> None:
     """Lists `nodes` in the TF1 control flow contexts of `like`, which gradients rely on."""
     for node in nodes:
         node._graph._model._names.join_contexts(node, like=like)
-
-
-def forward(node: Node, values: Sequence[Value]) -> None:
-    """Turns `node`, in place, into an Identity, IdentityN or NoOp that returns `values`."""
-    node.become(ops.forwarding_op(len(values)), values)
 
 
 def become_identity(node: Node, value: Value, *, port: int = 0) -> None:
