@@ -1,0 +1,1 @@
+"""The benchmark of public applications. `manifest.json` lists them."""
