@@ -111,6 +111,9 @@ ELEMENTWISE = frozenset(
     StringToNumber Sub Tan Tanh Xdivy Xlogy ZerosLike""".split()  # noqa: SIM905
 )
 """Each element of the result comes from the operands' elements at that place, once broadcast."""
+ACTIVATIONS = frozenset(
+    {"Elu", "LeakyRelu", "Relu", "Relu6", "Selu", "Sigmoid", "Softplus", "Softsign", "Tanh"}
+)
 FUSED_BATCH_NORMS = frozenset({"FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"})
 BATCH_NORMS = FUSED_BATCH_NORMS | {"BatchNormWithGlobalNormalization"}
 BATCH_MATMULS = frozenset({"BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"})

@@ -13,11 +13,14 @@ from .control_flow.sink_into_branches import SinkIntoBranches
 from .devices.assign_const_devices import AssignConstDevices
 from .devices.clear_devices import ClearDevices
 from .devices.fold_device_index import FoldDeviceIndex
+from .devices.move_channels_last import MoveChannelsLast
 from .devices.move_to_cpu import MoveToCpu
 from .devices.remap_devices import RemapDevices
 from .devices.set_device import SetDevice
 from .folding.fold_batch_norms import FoldBatchNorms
 from .folding.fold_constants import FoldConstants
+from .folding.fold_fake_quants import FoldFakeQuants
+from .folding.fold_input_norms import FoldInputNorms
 from .folding.simplify_ops import SimplifyOps
 from .functions.inline_functions import InlineFunctions
 from .functions.select_implementations import SelectImplementations
@@ -26,8 +29,10 @@ from .fusion.fuse_attention import FuseAttention
 from .fusion.fuse_embeddings import FuseEmbeddings
 from .fusion.fuse_rnns import FuseRnns
 from .fusion.merge_shapes import MergeShapes
+from .fusion.simplify_convs import SimplifyConvs
 from .fusion.simplify_gelus import SimplifyGelus
 from .fusion.simplify_layer_norms import SimplifyLayerNorms
+from .fusion.simplify_prelus import SimplifyPrelus
 from .graph_transforms.edit_nodes import (
     BackportConcat,
     RemoveAttribute,
@@ -89,6 +94,8 @@ __all__ = [
     "FoldBranches",
     "FoldConstants",
     "FoldDeviceIndex",
+    "FoldFakeQuants",
+    "FoldInputNorms",
     "FormXlaClusters",
     "FreeBatch",
     "FreezeVariables",
@@ -105,6 +112,7 @@ __all__ = [
     "LowerUncommonOps",
     "MergeDuplicates",
     "MergeShapes",
+    "MoveChannelsLast",
     "MoveToCpu",
     "ObfuscateNames",
     "Portable",
@@ -129,9 +137,11 @@ __all__ = [
     "Serve",
     "SetDevice",
     "SetInputShapes",
+    "SimplifyConvs",
     "SimplifyGelus",
     "SimplifyLayerNorms",
     "SimplifyOps",
+    "SimplifyPrelus",
     "SinkIntoBranches",
     "SortByExecutionOrder",
     "StoreWeights",

@@ -12,7 +12,15 @@ import tensorflow as tf
 from tests.generated import saved_models
 from tests.generated.saved_models import Signature, Variable
 from tests.generated.scopes import READ_ONLY, Body, Program, Scope, Type, Value
-from tests.generated.spellings import attention, formulas, linear, lookups, placement, recurrent
+from tests.generated.spellings import (
+    attention,
+    formulas,
+    images,
+    linear,
+    lookups,
+    placement,
+    recurrent,
+)
 from tests.generated.spellings.network import ID_LIMIT, IDS_PER_EXAMPLE, Network
 
 LAYOUTS = ("layers_graph_def", "layers_tf1", "layers_tf2")
@@ -21,6 +29,8 @@ LAYERS = {  # With relative frequencies, simplest first.
     linear.normalized_dense: 3,
     linear.computed_weights: 2,
     linear.convolution: 6,
+    images.image_block: 8,
+    images.channels_first: 5,
     formulas.gelu: 13,
     formulas.rms_norm: 1,
     formulas.layer_norm: 14,
@@ -64,11 +74,12 @@ class GeneratedLayers:
 
 
 def needs_gpu(recipe):
-    return any(name == recurrent.cudnn_rnn.__name__ for name, _ in recipe.steps)
+    only_for_gpu = (recurrent.cudnn_rnn.__name__, images.channels_first.__name__)
+    return any(name in only_for_gpu for name, _ in recipe.steps)
 
 
 def build(recipe, *, has_gpu=False):
-    """Without a GPU, the model has loops in place of cuDNN's ops, and the same answers."""
+    """Without a GPU, the model has no cuDNN and no channels first, and the same answers."""
     rng = random.Random(recipe.seed)
     width = rng.choice([4, 4, 6])
     length = None if "any_length" in recipe.traits else rng.choice([1, 3, 4, width])

@@ -185,7 +185,8 @@ def check(recipe, pipeline, tally=None, folder=None, announce=lambda stage: None
     if recipe.layout == "export":
         pipeline = [*exports.first_steps(recipe, pipeline), *pipeline]
     if recipe.layout in layered.LAYOUTS and layered.needs_gpu(recipe):
-        pipeline = pipeline if pipeline[0] == _SERVE_ON_CPU else ["lower_cudnn_rnns", *pipeline]
+        lowering = ["lower_cudnn_rnns", "move_channels_last"]
+        pipeline = pipeline if pipeline[0] == _SERVE_ON_CPU else [*lowering, *pipeline]
     generated = _build(recipe, pipeline)
     with tempfile.TemporaryDirectory() as scratch:
         before, after = (Path(folder or scratch, name) for name in ("before", "after"))

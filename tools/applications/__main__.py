@@ -1,6 +1,6 @@
 """Times public applications as exported, after a pipeline, and in ONNX Runtime.
 
-    python tools/applications FOLDER [--models=NAME,...] [--passes=TEXT | --tune=FLAGS]
+    python -m tools.applications FOLDER [--models=NAME,...] [--passes=TEXT | --tune=FLAGS]
 
 The first run fetches them into FOLDER. No rewrite may be designed on one that is held out.
 """
@@ -15,16 +15,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-sys.path[0] = str(Path(__file__).parents[1])
-
 import numpy as np
 import onnxruntime
-import stopwatch
 import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2
 
 import graphrewrite as gr
-from applications.prepare import MANIFEST, SIGNATURE, prepare
+from tools import stopwatch
+from tools.applications.prepare import MANIFEST, SIGNATURE, prepare
 
 _TOLERANCE = 1e-3  # Of an output's largest value.
 _TURN_SECONDS = 0.02
@@ -135,25 +133,20 @@ def print_row(*cells) -> None:
 
 def print_means(title: str, rows: dict[str, list]) -> None:
     """Each application counts once, with the geometric mean of its requests."""
-    by_column = [
-        {
-            name: statistics.geometric_mean(gains)
-            for name, own in rows.items()
-            if all(isinstance(gain, float) for gain in (gains := [row[column] for row in own]))
-        }
-        for column in (0, 1)
-    ]
-    ours, theirs = by_column
-    for label, names in ((title, list(ours)), (f"{title}, in ONNX Runtime", ours.keys() & theirs)):
-        means = [
-            statistics.geometric_mean(column[name] for name in names)
-            if column.keys() >= set(names)
-            else ""
-            for column in by_column
-            if names
-        ]
-        if means:
-            print_row(f"**{label}** ({len(names)})", "", "", *means)
+
+    def has(name: str, column: int) -> bool:
+        return all(isinstance(gains[column], float) for gains in rows[name])
+
+    def mean(names: list[str], column: int) -> float:
+        return statistics.geometric_mean(
+            statistics.geometric_mean(gains[column] for gains in rows[name]) for name in names
+        )
+
+    if ours := [name for name in rows if has(name, 0)]:
+        print_row(f"**{title}** ({len(ours)})", "", "", mean(ours, 0), "")
+    if both := [name for name in ours if has(name, 1)]:
+        label = f"Those that ONNX Runtime runs ({len(both)})"
+        print_row(label, "", "", mean(both, 0), mean(both, 1))
 
 
 def main() -> int:

@@ -50,6 +50,18 @@ def read_step(node: Node, x: Value, channels: Channels) -> AffineOp:
     return AffineOp(node, shift=-other) if node.op == "Sub" else AffineOp(node, scale=1 / other)
 
 
+def compose(steps: list[AffineOp]) -> tuple[Array | None, Array | None]:
+    """The scale and the shift of steps that follow each other."""
+    scale = shift = None
+    for step in steps:
+        if step.scale is not None:
+            scale = step.scale if scale is None else scale * step.scale
+            shift = None if shift is None else shift * step.scale
+        if step.shift is not None:
+            shift = step.shift if shift is None else shift + step.shift
+    return scale, shift
+
+
 def _read_layer(node: Node, x: Value, channels: Channels) -> AffineOp:
     attrs = node.attrs
     if node.op in FUSED_BATCH_NORMS and attrs["is_training"]:

@@ -84,7 +84,7 @@ class Layer:
         for op, part, shape in zip(self.ops, parts, shapes, strict=True):
             b, inputs = Builder(op), list(op.inputs)
             key = (inputs[WEIGHTS].source.node, shape, part.tobytes())
-            weights = made.get(key) or _scaled(_weights(op).numpy(), part.reshape(shape))
+            weights = made.get(key) or scaled_weights(_weights(op).numpy(), part.reshape(shape))
             inputs[WEIGHTS] = b.constant(weights, name="weights")
             made[key] = inputs[WEIGHTS].node.attrs["value"]
             scaled[op] = getattr(b, op.op)(*inputs, **op.attrs)
@@ -106,7 +106,7 @@ def _channel_shape(node: Node) -> tuple[int, ...]:
     return (shape[-2], 1) if output_channel_axis(node, WEIGHTS) == -2 else shape[-1:]
 
 
-def _scaled(weights: Array, scale: Array) -> Array:
+def scaled_weights(weights: Array, scale: Array) -> Array:
     scale = scale.astype(weights.dtype)
     scaled = weights * scale
     if not np.isfinite(scaled).all():

@@ -25,6 +25,7 @@ from graphrewrite.passes.folding._channel_steps import (
     SCALES,
     STEPS,
     AffineOp,
+    compose,
     read_step,
 )
 from graphrewrite.passes.folding._linear_layers import (
@@ -188,7 +189,7 @@ def _can_take_bias(layer: Layer, steps: list[AffineOp], ctx: Context) -> bool:
 
 def _fold(layer: Layer, steps: list[AffineOp], made: ScaledWeights) -> None:
     last, result = steps[-1].node, layer.last.outputs[0]
-    scale, shift = _compose(steps)
+    scale, shift = compose(steps)
     scaled = {} if scale is None else layer.with_scaled_weights(scale, made)
     if shift is not None:
         b, layout = Builder(last), "NHWC" if layer.channels.are_last else "NCHW"
@@ -207,14 +208,3 @@ def _bias(shift: Array, layer: Layer) -> Array:
     if not np.isfinite(bias).all():
         raise Declined("the folded bias would not be finite")
     return bias
-
-
-def _compose(steps: list[AffineOp]) -> tuple[Array | None, Array | None]:
-    scale = shift = None
-    for step in steps:
-        if step.scale is not None:
-            scale = step.scale if scale is None else scale * step.scale
-            shift = None if shift is None else shift * step.scale
-        if step.shift is not None:
-            shift = step.shift if shift is None else shift + step.shift
-    return scale, shift

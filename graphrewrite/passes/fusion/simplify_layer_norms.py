@@ -48,7 +48,7 @@ class SimplifyLayerNorms(GraphPass):
 
     Options:
         device: The type that the model will run on. With 'CPU', the FusedBatchNorm that Keras 2
-            uses for a layer norm is rewritten too.
+            uses for a layer norm is rewritten too, even over several axes.
     """
 
     guarantee: ClassVar[Guarantee] = "inference"
@@ -156,14 +156,29 @@ def _from_batch_norm(norm: Node, ctx: Context) -> None:
     (back,) = norm.consumers
     ctx.require(back.op == "Reshape" and back.inputs[0].index == 0, "its result is not reshaped")
     dims = ctx.shape(back.outputs[0]).dims or (None,)
-    is_last = as_rows[:1] + as_rows[2:] == (1, dims[-1] or 0, 1)
-    ctx.require(is_last, "it normalizes along other axes than the last")
+    width = ctx.require(
+        len(as_rows) == 4 and as_rows[0] == as_rows[3] == 1 and (as_rows[2] or None),
+        "it does not normalize rows of a known width",
+    )
+    if width != dims[-1]:  # Several axes make up a row.
+        b = Builder(back)
+        result = _normalize(b, b.Reshape(x, [-1, width]), norm.attrs["epsilon"], True)
+        back.graph.replace(back, b.Reshape(result, back.inputs[1]))
+        ctx.count("layer norms")
+        return
     if ctx.dims(x) != ctx.dims(back.outputs[0]):
         x = Builder(back).Reshape(x, back.inputs[1])
     scaled = _last_match(back, _scaled, ctx, x=back.outputs[0])
     plain = Match(back.outputs[0], {"scale": 1.0, "offset": 0.0}, ())
     _rewrite(scaled or plain, x, norm.attrs["epsilon"], True, ctx)
     ctx.count("layer norms")
+
+
+def _normalize(b: Builder, x: Value, epsilon: float, is_centered: bool) -> Value:
+    centered = b.Sub(x, b.Mean(x, [-1], keep_dims=True)) if is_centered else x
+    square = b.Mean(b.Square(centered), [-1], keep_dims=True)
+    result: Value = b.Mul(centered, b.Rsqrt(b.AddV2(square, epsilon)))
+    return result
 
 
 def _rewrite(norm: Match, x: Value, epsilon: float, is_centered: bool, ctx: Context) -> None:
@@ -176,9 +191,7 @@ def _rewrite(norm: Match, x: Value, epsilon: float, is_centered: bool, ctx: Cont
     is_large = math.prod(s.factor if isinstance(s, Dim) else s for s in dims) >= _LARGE
 
     def in_few_kernels(b: Builder) -> Value:
-        centered = b.Sub(x, b.Mean(x, [-1], keep_dims=True)) if is_centered else x
-        square = b.Mean(b.Square(centered), [-1], keep_dims=True)
-        result: Value = b.Mul(centered, b.Rsqrt(b.AddV2(square, epsilon)))
+        result = _normalize(b, x, epsilon, is_centered)
         result = b.Mul(result, gamma) if (gamma != 1).any() else result
         return (b.BiasAdd if len(dims) > 1 else b.AddV2)(result, beta) if beta.any() else result
 

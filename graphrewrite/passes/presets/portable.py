@@ -38,6 +38,7 @@ from graphrewrite.passes.compatibility.lower_uncommon_ops import LowerUncommonOp
 from graphrewrite.passes.control_flow.fold_branches import FoldBranches
 from graphrewrite.passes.devices.clear_devices import ClearDevices
 from graphrewrite.passes.devices.fold_device_index import FoldDeviceIndex
+from graphrewrite.passes.devices.move_channels_last import MoveChannelsLast
 from graphrewrite.passes.folding.fold_batch_norms import FoldBatchNorms
 from graphrewrite.passes.folding.fold_constants import FoldConstants
 from graphrewrite.passes.functions.inline_functions import InlineFunctions
@@ -64,8 +65,8 @@ class Portable(Preset):
     Options:
         target: Adds what only one target needs: for 'tflite', Erf is spelled out, and for 'opencv',
             batch norms are folded, upsampling becomes a resize, and default attributes are written.
-            For both, a declared batch of 1 is folded, and the init op and the assets go if no
-            signature needs them.
+            For both, channels move last, a declared batch of 1 is folded, and the init op and the
+            assets go if no signature needs them.
     """
 
     guarantee: ClassVar[Guarantee] = "edit"
@@ -87,6 +88,7 @@ class Portable(Preset):
             FoldBranches(),
             Prune(),
             FoldConstants(trust_batch_size=self.target is not None),
+            *([MoveChannelsLast()] if self.target else []),
             FuseDilatedConvs(),
             LowerGroupedConvs(),
             LowerCudnnRnns(),

@@ -12,9 +12,12 @@ from graphrewrite.passes.compatibility.lower_cudnn_rnns import LowerCudnnRnns
 from graphrewrite.passes.compatibility.lower_grouped_convs import LowerGroupedConvs
 from graphrewrite.passes.control_flow.fold_branches import FoldBranches
 from graphrewrite.passes.devices.fold_device_index import FoldDeviceIndex
+from graphrewrite.passes.devices.move_channels_last import MoveChannelsLast
 from graphrewrite.passes.devices.move_to_cpu import MoveToCpu
 from graphrewrite.passes.folding.fold_batch_norms import FoldBatchNorms
 from graphrewrite.passes.folding.fold_constants import FoldConstants
+from graphrewrite.passes.folding.fold_fake_quants import FoldFakeQuants
+from graphrewrite.passes.folding.fold_input_norms import FoldInputNorms
 from graphrewrite.passes.folding.simplify_ops import SimplifyOps
 from graphrewrite.passes.functions.inline_functions import InlineFunctions
 from graphrewrite.passes.functions.select_implementations import SelectImplementations
@@ -23,8 +26,10 @@ from graphrewrite.passes.fusion.fuse_attention import FuseAttention
 from graphrewrite.passes.fusion.fuse_embeddings import FuseEmbeddings
 from graphrewrite.passes.fusion.fuse_rnns import FuseRnns
 from graphrewrite.passes.fusion.merge_shapes import MergeShapes
+from graphrewrite.passes.fusion.simplify_convs import SimplifyConvs
 from graphrewrite.passes.fusion.simplify_gelus import SimplifyGelus
 from graphrewrite.passes.fusion.simplify_layer_norms import SimplifyLayerNorms
+from graphrewrite.passes.fusion.simplify_prelus import SimplifyPrelus
 from graphrewrite.passes.weights.freeze_variables import FreezeVariables
 from graphrewrite.passes.weights.store_weights import StoreWeights
 from graphrewrite.pipeline.base import Pass, Step
@@ -43,7 +48,8 @@ class Serve(Preset):
     Options:
         device: The type, such as 'CPU', that the model will run on. With it, the alternatives for
             other devices go, as by `select_implementations` and `fold_device_index`. With 'CPU',
-            nothing stays placed on a GPU.
+            nothing stays placed on a GPU, and convolutions get the layout and the shapes that
+            suit a CPU.
     """
 
     guarantee: ClassVar[Guarantee] = "inference"
@@ -64,9 +70,11 @@ class Serve(Preset):
             FreezeVariables(),
             *for_device,
             InlineFunctions(),
+            *([MoveChannelsLast()] if is_for_cpu else []),
             LowerGroupedConvs(),
             RemoveIdentities(),
             FoldConstants(),
+            FoldFakeQuants(),
             FoldBranches(),
             Prune(),
         ]
@@ -87,6 +95,9 @@ class Serve(Preset):
             MergeShapes(),
             FuseAttention(),
             SimplifyGelus(),
+            SimplifyPrelus(),
+            FoldInputNorms(),
+            *([SimplifyConvs()] if is_for_cpu else []),
         ]
         return [
             *([MoveToCpu()] if is_for_cpu else []),

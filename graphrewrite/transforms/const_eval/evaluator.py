@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from graphrewrite.analysis.shapes.rules import MAX_ELEMENTS
 from graphrewrite.errors import Declined, EditError
@@ -33,11 +33,19 @@ class Evaluator:
     """Takes the nodes of one graph, producers first. The size of a result is judged before it runs.
 
     `reveals_shapes` tells whether a result may say something that shape analysis did not know.
+    `also` names ops to fold that are otherwise kept, as quantization is.
     """
 
-    def __init__(self, graph: Graph, ctx: Context, max_growth: int = DEFAULT_MAX_GROWTH) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        ctx: Context,
+        max_growth: int = DEFAULT_MAX_GROWTH,
+        *,
+        also: Container[str] = (),
+    ) -> None:
         self._graph, self._ctx, self._max_growth = graph, ctx, max_growth
-        self._blockers = FoldBlockers(graph)
+        self._blockers = FoldBlockers(graph, also)
         self._batch: dict[Node, int] = {}  # With the bytes that each node's results may take.
         self._batch_shapes: dict[Value, Shape] = {}
         self._originals: dict[Tensor, Tensor] = {}

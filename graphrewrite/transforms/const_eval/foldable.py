@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Container
 
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
@@ -35,7 +36,8 @@ def is_computed(node: Node) -> bool:
 class FoldBlockers:
     """Reasons to go on computing a node of one graph although its value is known."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, also: Container[str] = ()) -> None:
+        self._also = also
         writers = (node for node in graph if node.inputs and writes_in_place(node))
         self._overwritten = ancestors((node.inputs[0].node for node in writers), _aliased)
 
@@ -45,6 +47,8 @@ class FoldBlockers:
             return "another op overwrites its output"
         if marks := [mark for mark in special_marks(node) if mark not in _HARMLESS_MARKS]:
             return f"it has {marks[0]}"
+        if node.op in self._also:
+            return None
         return next((why for ops, why in _KEPT_OPS.items() if ops.fullmatch(node.op)), None)
 
 

@@ -56,7 +56,7 @@ def computed_weights(net, h):
     return net.bias(tf.einsum("bti,io->bto", h, computed) if net.chance(0.5) else h @ computed)
 
 
-def _batch_norm(net, x):
+def batch_norm(net, x):
     width = x.shape[-1]
     variance = net.stored(np.abs(net.array(width)) + 0.5)
     if x.shape.rank == 4 and net.chance(0.6):
@@ -74,9 +74,9 @@ def _batch_norm(net, x):
 @at_any_rank
 def normalized_dense(net, x):
     if net.chance(0.2):
-        return affine(net, _batch_norm(net, x), net.width)
+        return affine(net, batch_norm(net, x), net.width)
     y = net.near(net.shared, tf.nn.relu)(net.rounded(affine(net, x, net.width)))
-    return net.rounded(_batch_norm(net, y))
+    return net.rounded(batch_norm(net, y))
 
 
 def convolution(net, h):
@@ -84,7 +84,7 @@ def convolution(net, h):
     width, window = net.width, net.choose(1, 2, 3)
     image = tf.stack([h, tf.sin(h)], 1) if net.chance(0.5) else tf.expand_dims(h, 1)
     if net.chance(0.15):
-        image = _batch_norm(net, image)
+        image = batch_norm(net, image)
     padding = net.choose("SAME", "SAME", "by hand", "explicit")
     if padding != "SAME":
         before = net.near((window - 1) // 2, window - 1)
@@ -98,5 +98,5 @@ def convolution(net, h):
         padding = "SAME" if isinstance(padding, list) else padding  # oneDNN aborts on that one.
         y = tf.nn.depthwise_conv2d(image, net.weight(1, window, width, 1), [1] * 4, padding)
     y = net.bias(net.shared(y)) if net.chance(0.5) else y
-    y = _batch_norm(net, y) if net.chance(0.7) else y
+    y = batch_norm(net, y) if net.chance(0.7) else y
     return tf.reduce_mean(net.choose(tf.nn.relu6, tf.identity)(y), 1)
