@@ -22,6 +22,7 @@ SUITES = {
     "scale": "time and memory on graphs of 100,000 nodes and more",
     "checkpoint": "memory on a model that is too large for a protobuf",
     "serve": "served networks, beside TensorFlow's tools and ONNX Runtime",
+    "applications": "public applications, served and in ONNX Runtime",
     "load": "the time to a served model's first answer, in both Python loaders",
     "recommenders": "served recommenders",
     "compress": "the size, accuracy and speed of compressed models",

@@ -85,7 +85,7 @@ def load_callable(model: Path):
     keys = sorted(signature.inputs)
     options = CallableOptions(
         feed=[signature.inputs[key].name for key in keys],
-        fetch=[info.name for info in signature.outputs.values()],
+        fetch=[signature.outputs[key].name for key in sorted(signature.outputs)],
     )
     # The public `make_callable` looks up each feed in Python on every call.
     return session._make_callable_from_options(options), keys

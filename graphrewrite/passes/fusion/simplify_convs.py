@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -28,6 +27,7 @@ _SMALL_MATRIX = 2**16  # Reading more weights than the filter has slows a single
 _MAX_FILTERS = 8  # Half of the floats in the widest vector register.
 _MIN_PRODUCTS_PER_ADDEND = 32
 _MIN_PRODUCTS = 2**20  # For each filter and image.
+_FREE_SIZE = 128  # What a height or width that is not known counts as.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,8 +38,9 @@ class SimplifyConvs(GraphPass):
     whole image, it becomes a MatMul, which multiplies no padding. A larger image would need zeros
     in the matrix, and those would spread a NaN beyond its windows.
 
-    Kernels are vectorized across filters. So with eight or fewer, on a large image or one of free
-    size, each row of the window becomes a filter of its own, and the results are shifted and added.
+    Kernels are vectorized across filters. So with eight or fewer, on a large image, each row of the
+    window becomes a filter of its own, and the results are shifted and added. A free height or
+    width counts as 128.
     """
 
     guarantee: ClassVar[Guarantee] = "inference"
@@ -116,7 +117,7 @@ def _split_window_rows(conv: Node, ctx: Context) -> None:
         return
     (height, width, _), (rows, columns, channels, count) = shapes
     strides, is_padded = conv.attrs["strides"], conv.attrs["padding"] == "SAME"
-    pixels = height * width // strides[2] if height and width else math.inf
+    pixels = (height or _FREE_SIZE) * (width or _FREE_SIZE) // strides[2]
     if (
         rows < 3
         or strides[1] != 1

@@ -47,7 +47,7 @@ def image_block(net, h):
     if is_tiny:
         x = _image(net, h, net.choose(1, 2, 2, 3))
     else:
-        x = _convolve(net, tf.stack([h, tf.sin(h), -h], 2), [1, 1], 12)
+        x = _convolve(net, h[:, None] * tf.sin(h)[:, :, None], [1, 1], 12)
     x = linear.batch_norm(net, prelu(net, x) if net.chance(0.8) else tf.nn.relu(x))
     if net.chance(0.25):
         x = net.shared(net.choose(tf.nn.max_pool2d, tf.nn.avg_pool2d)(x, [1, 2], 1, "SAME"))
@@ -62,9 +62,10 @@ def channels_first(net, h):
     """A CPU cannot run these ops, so the model that gives the right answers transposes for each."""
 
     def windowed(op, x, *operands):
-        if net.has_gpu:
-            return op(x, *operands, data_format="NCHW")
-        return tf.transpose(op(tf.transpose(x, _TO_LAST), *operands), _TO_FIRST)
+        with tf.name_scope("windowed"):  # The two models must name their outputs alike.
+            if net.has_gpu:
+                return tf.identity(op(x, *operands, data_format="NCHW"))
+            return tf.identity(tf.transpose(op(tf.transpose(x, _TO_LAST), *operands), _TO_FIRST))
 
     def convolve(x):
         filters = _quantized(net, net.choose(1, 2), 2, x.shape[1], net.width)

@@ -252,6 +252,19 @@ def test_a_large_layer_norm():
     assert "StopGradient" not in ops(model)
 
 
+@pytest.mark.parametrize("size", [3, 256])
+def test_a_keras_2_layer_norm_over_two_axes(size):
+    def build(x):
+        rows = tf.reshape(x, [1, -1, size * size, 1])
+        ones = tf.ones(tf.shape(rows)[1:2])
+        y = tf.compat.v1.nn.fused_batch_norm(rows, ones, tf.zeros_like(ones), data_format="NCHW")
+        return tf.reshape(y[0], tf.shape(x)) * weights(size, size) + weights(size, size)
+
+    model, _ = run(build, "serve(device='CPU')", (None, size, size), (2, size, size))
+
+    assert "FusedBatchNormV3" not in ops(model)
+
+
 def test_a_layer_norm_whose_mean_is_read_gets_a_reason():
     def build(x):
         mean, variance = tf.nn.moments(x, [-1], keepdims=True)

@@ -60,7 +60,7 @@ def test_other_convolutions_stay(image, weights, options):
     [
         ([48, 48, 32], [5, 3, 32, 3], {}),
         ([48, 48, 32], [4, 4, 32, 1], {"padding": "VALID"}),
-        ([7, 6, 16], [4, 5, 16, 2], {"declared": [None, None, 16], "strides": [1, 2]}),
+        ([7, 64, 16], [4, 5, 16, 2], {"declared": [None, 64, 16], "strides": [1, 2]}),
         ([1, 1, 16], [3, 3, 16, 1], {"declared": [None, None, 16]}),
     ],
 )
