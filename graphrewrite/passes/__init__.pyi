@@ -29,7 +29,7 @@ from .fusion.fuse_attention import FuseAttention
 from .fusion.fuse_embeddings import FuseEmbeddings
 from .fusion.fuse_rnns import FuseRnns
 from .fusion.merge_shapes import MergeShapes
-from .fusion.simplify_convs import SimplifyConvs
+from .folding.simplify_convs import SimplifyConvs
 from .fusion.simplify_gelus import SimplifyGelus
 from .fusion.simplify_layer_norms import SimplifyLayerNorms
 from .fusion.simplify_prelus import SimplifyPrelus

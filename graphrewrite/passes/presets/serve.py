@@ -26,7 +26,7 @@ from graphrewrite.passes.fusion.fuse_attention import FuseAttention
 from graphrewrite.passes.fusion.fuse_embeddings import FuseEmbeddings
 from graphrewrite.passes.fusion.fuse_rnns import FuseRnns
 from graphrewrite.passes.fusion.merge_shapes import MergeShapes
-from graphrewrite.passes.fusion.simplify_convs import SimplifyConvs
+from graphrewrite.passes.folding.simplify_convs import SimplifyConvs
 from graphrewrite.passes.fusion.simplify_gelus import SimplifyGelus
 from graphrewrite.passes.fusion.simplify_layer_norms import SimplifyLayerNorms
 from graphrewrite.passes.fusion.simplify_prelus import SimplifyPrelus
