@@ -21,6 +21,7 @@ from .folding.fold_batch_norms import FoldBatchNorms
 from .folding.fold_constants import FoldConstants
 from .folding.fold_fake_quants import FoldFakeQuants
 from .folding.fold_input_norms import FoldInputNorms
+from .folding.simplify_convs import SimplifyConvs
 from .folding.simplify_ops import SimplifyOps
 from .functions.inline_functions import InlineFunctions
 from .functions.select_implementations import SelectImplementations
@@ -29,7 +30,6 @@ from .fusion.fuse_attention import FuseAttention
 from .fusion.fuse_embeddings import FuseEmbeddings
 from .fusion.fuse_rnns import FuseRnns
 from .fusion.merge_shapes import MergeShapes
-from .folding.simplify_convs import SimplifyConvs
 from .fusion.simplify_gelus import SimplifyGelus
 from .fusion.simplify_layer_norms import SimplifyLayerNorms
 from .fusion.simplify_prelus import SimplifyPrelus

@@ -18,6 +18,7 @@ from graphrewrite.passes.folding.fold_batch_norms import FoldBatchNorms
 from graphrewrite.passes.folding.fold_constants import FoldConstants
 from graphrewrite.passes.folding.fold_fake_quants import FoldFakeQuants
 from graphrewrite.passes.folding.fold_input_norms import FoldInputNorms
+from graphrewrite.passes.folding.simplify_convs import SimplifyConvs
 from graphrewrite.passes.folding.simplify_ops import SimplifyOps
 from graphrewrite.passes.functions.inline_functions import InlineFunctions
 from graphrewrite.passes.functions.select_implementations import SelectImplementations
@@ -26,7 +27,6 @@ from graphrewrite.passes.fusion.fuse_attention import FuseAttention
 from graphrewrite.passes.fusion.fuse_embeddings import FuseEmbeddings
 from graphrewrite.passes.fusion.fuse_rnns import FuseRnns
 from graphrewrite.passes.fusion.merge_shapes import MergeShapes
-from graphrewrite.passes.folding.simplify_convs import SimplifyConvs
 from graphrewrite.passes.fusion.simplify_gelus import SimplifyGelus
 from graphrewrite.passes.fusion.simplify_layer_norms import SimplifyLayerNorms
 from graphrewrite.passes.fusion.simplify_prelus import SimplifyPrelus
