@@ -9,6 +9,7 @@ from .compatibility.lower_grouped_convs import LowerGroupedConvs
 from .compatibility.lower_tensor_lists import LowerTensorLists
 from .compatibility.lower_uncommon_ops import LowerUncommonOps
 from .control_flow.fold_branches import FoldBranches
+from .control_flow.raise_tf1_loops import RaiseTf1Loops
 from .control_flow.sink_into_branches import SinkIntoBranches
 from .devices.assign_const_devices import AssignConstDevices
 from .devices.clear_devices import ClearDevices
@@ -120,6 +121,7 @@ __all__ = [
     "Prepend",
     "Prune",
     "QuantizeWeights",
+    "RaiseTf1Loops",
     "RemapDevices",
     "RemoveAttribute",
     "RemoveControlDependencies",

@@ -111,7 +111,8 @@ class TfLite(Converter):
     def pipelines(self, model: Model, entry: Entry) -> Iterator[list[Step]]:
         has_erf = any(node for graph in model.graphs for node in graph.find("Erf"))
         has_setup = any(node.op != "NoOp" for node in ancestors(model.initializers))
-        portable = Portable(target="tflite" if has_erf or has_setup else None)
+        has_tf1_loop = any(any(graph.find("LoopCond")) for graph in model.graphs)
+        portable = Portable(target="tflite" if has_erf or has_setup or has_tf1_loop else None)
         yield [portable]
         shapes = {name: port.shape for name, port in entry.inputs.items() if port.shape}
         if pinned := {name: [1, *dims[1:]] for name, dims in shapes.items() if dims[0] is None}:

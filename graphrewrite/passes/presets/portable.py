@@ -36,6 +36,7 @@ from graphrewrite.passes.compatibility.lower_grouped_convs import LowerGroupedCo
 from graphrewrite.passes.compatibility.lower_tensor_lists import LowerTensorLists
 from graphrewrite.passes.compatibility.lower_uncommon_ops import LowerUncommonOps
 from graphrewrite.passes.control_flow.fold_branches import FoldBranches
+from graphrewrite.passes.control_flow.raise_tf1_loops import RaiseTf1Loops
 from graphrewrite.passes.devices.clear_devices import ClearDevices
 from graphrewrite.passes.devices.fold_device_index import FoldDeviceIndex
 from graphrewrite.passes.devices.move_channels_last import MoveChannelsLast
@@ -63,10 +64,10 @@ class Portable(Preset):
     writes stay variables. A model whose weights pass 2 GiB is refused before they are read.
 
     Options:
-        target: Adds what only one target needs: for 'tflite', Erf is spelled out, and for 'opencv',
-            batch norms are folded, upsampling becomes a resize, and default attributes are written.
-            For both, channels move last, a declared batch of 1 is folded, and the init op and the
-            assets go if no signature needs them.
+        target: Adds what only one target needs: for 'tflite', Erf is spelled out and TF1 loops
+            become While nodes, and for 'opencv', batch norms are folded, upsampling becomes a
+            resize, and default attributes are written. For both, a declared batch of 1 is folded,
+            and the init op and the assets go if no signature needs them.
     """
 
     guarantee: ClassVar[Guarantee] = "edit"
@@ -75,7 +76,7 @@ class Portable(Preset):
 
     def steps(self) -> list[Step]:
         for_target: dict[str | None, list[Pass]] = {
-            "tflite": [LowerErf()],
+            "tflite": [LowerErf(), RaiseTf1Loops()],
             "opencv": [FoldBatchNorms(), RepeatToResize()],
         }
         simplify: list[Pass] = [

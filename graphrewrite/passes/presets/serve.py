@@ -11,6 +11,7 @@ from graphrewrite.passes.cleanup.remove_identities import RemoveIdentities
 from graphrewrite.passes.compatibility.lower_cudnn_rnns import LowerCudnnRnns
 from graphrewrite.passes.compatibility.lower_grouped_convs import LowerGroupedConvs
 from graphrewrite.passes.control_flow.fold_branches import FoldBranches
+from graphrewrite.passes.control_flow.raise_tf1_loops import RaiseTf1Loops
 from graphrewrite.passes.devices.fold_device_index import FoldDeviceIndex
 from graphrewrite.passes.devices.move_channels_last import MoveChannelsLast
 from graphrewrite.passes.devices.move_to_cpu import MoveToCpu
@@ -89,6 +90,7 @@ class Serve(Preset):
             FoldConstants(),
         ]
         fuse: list[Pass] = [
+            RaiseTf1Loops(),
             Canonicalize(),
             FuseRnns(device=self.device),
             SimplifyLayerNorms(device=self.device),

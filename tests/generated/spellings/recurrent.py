@@ -30,11 +30,16 @@ def _lstm(net):
     forget_bias, squash = net.choose(0, 0, 1), net.near(tf.tanh, tf.nn.softsign)
     gate, output = net.near(tf.sigmoid, tf.tanh), net.near("o", "i")
     reads_old_cell = net.near(False, True)
+    peepholes = {name: net.weight(net.width) for name in "ifo"} if net.chance(0.25) else {}
+    peeks_at_old_cell = net.near(False, True)
 
     def step(x, h, c):
         z = dict(zip(order, gates(x, h), strict=True))
+        z |= {name: z[name] + peepholes[name] * c for name in "if" if peepholes}
         kept = tf.sigmoid(z["f"] + forget_bias if forget_bias else z["f"])
         new = kept * c + gate(z["i"]) * tf.tanh(z["g"])
+        if peepholes:
+            z["o"] += peepholes["o"] * (c if peeks_at_old_cell else new)
         return tf.sigmoid(z[output]) * squash(c if reads_old_cell else new), new
 
     return step, 2
@@ -55,31 +60,54 @@ def _plain(net):
     return lambda x, h: (tf.tanh(*gates(x, x * h if reads_input_twice else h)),), 1
 
 
+def _stack(net):
+    (first, count), (second, more) = _lstm(net), net.usually(_lstm, _gru)(net)
+    passed_on = net.near(0, 1)
+
+    def step(x, *states):
+        lower = first(x, *states[more:])
+        return *second(lower[passed_on], *states[:more]), *lower
+
+    return step, count + more
+
+
+def _mask(net, length):
+    """At times, a function that gives the rows which a step leaves out their old values."""
+    x, kind = net.inputs["x"], net.choose("flags", "lengths", None, None, None)
+    if kind == "flags":
+        flags = tf.transpose(x[:, :, :1] > -0.5, _TIME_FIRST)
+        return lambda t, new, old: tf.where(flags[t], new, old)
+    if kind == "lengths":
+        lengths = tf.cast(net.inputs["ids"][:, 0], tf.int32) % (length + 1)
+        is_over = net.near(tf.greater_equal, tf.less)
+        return lambda t, new, old: tf.compat.v1.where(is_over(t, lengths), old, new)
+    return lambda t, new, old: new
+
+
 def recurrent(net, h):
-    cell, count = net.choose(_lstm, _lstm, _gru, _plain)(net)
+    cell, count = net.choose(_lstm, _lstm, _gru, _plain, _stack)(net)
     zeros = tf.zeros([net.size(h, 0), net.width])
     states = tuple(zeros if net.chance(0.7) else tf.tanh(h[:, 0]) for _ in range(count))
-    if h.shape[1] and net.chance(0.2):
-        outputs = []
-        for item in tf.unstack(h, axis=1):
-            states = tuple(map(net.shared, cell(item, *states)))
-            outputs.append(states[0])
-        return tf.stack(outputs, 1)
+    if net.chance(0.25):
+        return _unrolled(net, h, cell, states)
 
-    length, read = net.size(h, 1), _reader(net, h)
-    mask = tf.transpose(net.inputs["x"][:, :, :1] > -0.5, _TIME_FIRST) if net.chance(0.2) else None
+    length, is_tf1 = net.size(h, 1), net.chance(0.45)
+    with _tf1_control_flow() if is_tf1 else contextlib.nullcontext():
+        read = _reader(net, h)
+    masked, skips_steps = _mask(net, length), net.chance(0.15)
     keeps_all, shape = net.chance(0.6), zeros.shape
     first, stride = (0, 1) if keeps_all else net.near((0, 1), (1, 1), (0, 2))
     written = net.near(0, -1)
 
     def body(t, old, outputs):
-        new = cell(read(t), *old)
-        if mask is not None:
-            new = tuple(tf.where(mask[t], *pair) for pair in zip(new, old, strict=True))
+        def step():
+            return tuple(masked(t, *pair) for pair in zip(cell(read(t), *old), old, strict=True))
+
+        new = tf.compat.v1.cond(tf.equal(t, 1), lambda: old, step, True) if skips_steps else step()
         new = tuple(tf.ensure_shape(s, shape) if s.shape != shape else s for s in new)
         return t + stride, new, outputs.write(t, new[written]) if keeps_all else outputs
 
-    with _tf1_control_flow() if net.chance(0.15) else contextlib.nullcontext():
+    with _tf1_control_flow() if is_tf1 else contextlib.nullcontext():
         start = (first, states, tf.TensorArray(tf.float32, length) if keeps_all else ())
         _, states, outputs = tf.while_loop(lambda t, *_: t < length, body, start)
         last = net.choose(*states)[:, None]
@@ -87,6 +115,17 @@ def recurrent(net, h):
             return h + last
         sequence = tf.transpose(outputs.stack(), _TIME_FIRST)
     return sequence + last if net.chance(0.3) else sequence
+
+
+def _unrolled(net, h, cell, states):
+    count = net.choose(3, 5, 6)
+    items = tf.unstack(tf.gather(h, tf.range(count) % net.size(h, 1), axis=1), count, axis=1)
+    odd_step, outputs = net.near(None, 0, 2, count - 1), []
+    for t, item in enumerate(items[:: net.choose(1, 1, -1)]):
+        states = tuple(map(net.shared, cell(item, *states[:: -1 if t == odd_step else 1])))
+        outputs.append(states[0])
+    kept = net.choose(outputs, outputs[::-1], outputs[1::2], states)
+    return h + tf.reduce_sum(tf.cumsum(tf.stack(kept, 1), 1), 1, keepdims=True) / count**2
 
 
 def _reader(net, h):

@@ -213,7 +213,8 @@ def printing(x, *rest):
         (tf1_cell, {"width": 256}, "a loop is faster", True),
         (tf1_cell, {"condition": lambda i, n: i * 2 < n}, "more than a counter", False),
         (printing, {}, "effects", False),
-        (lambda x, h, c, w: tf1_cell(tf.abs(x), h, c, w), {}, "multiplies no input", False),
+        (lambda x, h, c, w: tf1_cell(tf.abs(x), h, c, w), {}, "not one LSTM cell", True),
+        (lambda x, h, c, w: tf1_cell(x, h, c, w * x[0, 0]), {}, "multiplies nothing", False),
     ],
 )
 def test_near_misses_get_a_reason(step, options, reason, is_rebuilt):

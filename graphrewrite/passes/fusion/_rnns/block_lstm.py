@@ -1,34 +1,19 @@
-"""Recognizes a scan as a standard LSTM, and computes it with one BlockLSTMV2."""
+"""Computes a scan of standard LSTM cells with one BlockLSTMV2 for each."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 from dataclasses import dataclass
 
 import numpy as np
 
-from graphrewrite import Builder, Context, Declined, DType, Linear, Node, Value
-from graphrewrite.formulas import Expr, sigmoid, tanh
-from graphrewrite.passes.fusion._rnns.scans import Scan, State, Write
+from graphrewrite import Builder, Context, Declined, DType, Node, Tensor, Value
+from graphrewrite.passes.fusion._rnns.lstm_cells import Mask, find_cells, selections
+from graphrewrite.passes.fusion._rnns.scans import Scan, Write
 
 # The kernel reads all its weights in each step. With more, it is faster to multiply the inputs by
 # theirs before a loop.
 _MAX_WEIGHTS = 2**18
-_SELECTS = {"Select", "SelectV2"}
-
-
-@dataclass(frozen=True)
-class _Cell:
-    """A cell with sigmoid gates and tanh activations. Its values are those of the scan's body."""
-
-    x: Value
-    h: State
-    c: State
-    new_h: Value
-    new_c: Value
-    gates: Linear  # Input, forget, cell and output, as BlockLSTMV2 orders them.
-    mask: Value | None  # Where it is false, a step keeps the old h and c.
 
 
 @dataclass(frozen=True)
@@ -40,106 +25,83 @@ class _StepOutput:
     fill: Value | None = None  # Or else it gives this.
 
 
-def resembles_lstm(scan: Scan) -> bool:
-    """Whether a scan computes with several states. One that only holds an output does not count."""
-    readers = ({node.op for node in state.argument.consumers} for state in scan.states)
-    return sum(bool(found - _SELECTS) for found in readers) > 1
-
-
-def _new_c(c: Expr, i: Expr, f: Expr, g: Expr) -> Expr:
-    return sigmoid(f) * c + sigmoid(i) * tanh(g)
-
-
-def _new_h(c: Expr, o: Expr) -> Expr:
-    return sigmoid(o) * tanh(c)
-
-
-def _find_cell(scan: Scan, ctx: Context) -> _Cell:
-    for h, c in itertools.permutations(scan.states, 2):
-        (mask, new_h), (c_mask, new_c) = _update(scan, h), _update(scan, c)
-        output = ctx.formula(new_h, _new_h, c=new_c) if mask is c_mask else None
-        if not output or not (update := ctx.formula(new_c, _new_c, c=c.argument)):
-            continue
-        gates = [*filter(None, map(scan.linear, [*(update[name] for name in "ifg"), output["o"]]))]
-        if len(gates) != 4 or len({frozenset(gate.terms) for gate in gates}) > 1:
-            continue
-        inputs = [operand for operand in gates[0].terms if operand is not h.argument]
-        if len(gates[0].terms) != 2 or len(inputs) != 1 or inputs[0] not in scan.sequences:
-            continue
-        if all(gate.width == len(gate.terms[h.argument]) for gate in gates):
-            return _Cell(inputs[0], h, c, new_h, new_c, Linear.concat(gates), mask)
-    raise Declined("it is not one LSTM cell with sigmoid gates, tanh and a mask for whole steps")
-
-
 class BlockLstm:
-    """Declines, before it adds any node, where the kernel cannot stand for the scan."""
+    """Declines where the kernel cannot stand for the scan."""
 
     def __init__(self, scan: Scan, ctx: Context) -> None:
         dtypes = {state.argument.dtype for state in scan.states}
         ctx.require(DType.FLOAT64 not in dtypes, "that op does not take float64")
-        cell = _find_cell(scan, ctx)
-        self._scan, self._cell, self._ctx, self._b = scan, cell, ctx, Builder(scan.loop)
-        self._units = cell.gates.width // 4
-        size = sum(matrix.size for matrix in cell.gates.terms.values())
-        ctx.require(
-            size <= _MAX_WEIGHTS, f"a loop is faster for more than {_MAX_WEIGHTS:,} weights"
-        )
+        self._scan, self._ctx, self._b = scan, ctx, Builder(scan.loop)
+        self._cells = cells = find_cells(scan, ctx)
+        size = sum(matrix.size for matrix in cells[0].gates.terms.values())
+        ctx.require(size <= _MAX_WEIGHTS, f"a loop is faster above {_MAX_WEIGHTS:,} weights")
+        self._mask = cells[0].mask
+        self._cell_of = {value: cell for cell in cells for value in (cell.new_h, cell.new_c)}
         kept = [*(state.result for state in scan.states), *(write.item for write in scan.writes)]
         self._outputs = {value: self._output(value) for value in kept}
-        starts = [v for o in self._outputs.values() for v in (o.initial, o.fill) if v]
-        self._rows = list(dict.fromkeys([cell.h.initial, cell.c.initial, *starts]))
-        fits = all((ctx.shape(v).dims or ())[1:] == (self._units,) for v in self._rows)
-        ctx.require(fits, f"its initial states are not known to be {self._units} wide")
+        rows = [(state.initial, cell) for cell in cells for state in (cell.h, cell.c)]
+        for output in self._outputs.values():
+            rows += [(v, self._cell_of[output.new]) for v in (output.initial, output.fill) if v]
+        for value, cell in rows:
+            fits = (ctx.shape(value).dims or ())[1:] == (cell.units,)
+            ctx.require(fits, f"its initial states are not known to be {cell.units} wide")
+        self._rows = list(dict.fromkeys(value for value, _ in rows))
 
     def _output(self, value: Value) -> _StepOutput:
-        scan, cell = self._scan, self._cell
-        if cell.mask is None and value in (cell.new_h, cell.new_c):
+        scan = self._scan
+        if self._mask is None and value in self._cell_of:
             return _StepOutput(value)
-        mask, new, old = _selection(scan, value)
-        if mask and mask is cell.mask and new in (cell.new_h, cell.new_c):
-            for state in scan.states:
-                if state.argument is old and state.result is value:
-                    return _StepOutput(new, initial=state.initial)
-            if old in scan.invariants:
-                return _StepOutput(new, fill=scan.invariants[old])
+        for mask, new, old in selections(scan, value):
+            if mask == self._mask and new in self._cell_of:
+                for state in scan.states:
+                    if state.argument is old and state.result is value:
+                        return _StepOutput(new, initial=state.initial)
+                if old in scan.invariants:
+                    return _StepOutput(new, fill=scan.invariants[old])
+                if old.constant:
+                    return _StepOutput(new, fill=self._b.constant(old.constant))
         raise Declined("its steps compute more than that op returns")
 
     def run(self) -> list[Value]:
         """The final states and lists."""
-        scan, b = self._scan, self._b
-        self._count = scan.step_count(b)
+        scan = self._scan
         steps = self._all_steps()
         states = [self._last(steps[state.result], state.initial) for state in scan.states]
         return [*states, *(self._written(write, steps[write.item]) for write in scan.writes)]
 
     def _all_steps(self) -> dict[Value, Value]:
         """For each value that the body keeps, its elements in all steps: [steps, batch, units]."""
-        scan, cell, b = self._scan, self._cell, self._b
-        sequences = [scan.sequences[read] for read in (cell.x, cell.mask) if read]
-        batch, fitted = self._with_one_batch_size(sequences)
-        x, states = fitted[sequences[0]], (fitted[cell.c.initial], fitted[cell.h.initial])
-        if cell.mask is None:
-            b.graph.remove_unused([batch.node])
-            new = self._kernel(x, self._count, *states)
+        scan, b, first = self._scan, self._b, self._cells[0]
+        x, mask = scan.sequences[first.x], self._mask and self._unmasked_rows(self._mask)
+        batch, fitted = self._with_one_batch_size([x, mask] if mask else [x])
+        if mask is None:
+            new = self._kernels(fitted[x], scan.count, fitted)
             return {value: new[output.new] for value, output in self._outputs.items()}
 
         # The kernel takes no mask. So each row's unmasked steps move to its front, and each step
         # then looks up the state after as many steps as were unmasked up to it.
-        mask, width = fitted[sequences[1]], len(cell.gates.terms[cell.x])
+        x, mask, width = fitted[x], fitted[mask], len(first.gates.terms[first.x])
         taken = b.Cumsum(b.Cast(b.Squeeze(mask, squeeze_dims=[2]), DstT=DType.INT32), 0)
         places = b.AddV2(b.Mul(taken, batch), b.Range(0, batch, 1))
         targets = b.SelectV2(b.Squeeze(mask, squeeze_dims=[2]), b.Sub(places, batch), -1)
-        moved = b.UnsortedSegmentSum(x, targets, b.Mul(self._count, batch))
+        moved = b.UnsortedSegmentSum(x, targets, b.Mul(self._scan.count, batch))
         longest = b.Maximum(b.Max(taken, [0, 1]), 0)
-        new = self._kernel(b.Reshape(moved, [self._count, batch, width]), longest, *states)
+        new = self._kernels(b.Reshape(moved, [scan.count, batch, width]), longest, fitted)
 
         def moved_back(output: _StepOutput) -> Value:
-            first = fitted[output.initial or cell.h.initial]
-            rows = b.ConcatV2([first, b.Reshape(new[output.new], [-1, self._units])], 0)
+            cell = self._cell_of[output.new]
+            start = fitted[output.initial or cell.h.initial]
+            rows = b.ConcatV2([start, b.Reshape(new[output.new], [-1, cell.units])], 0)
             repeated: Value = b.GatherV2(rows, places, 0)
             return b.SelectV2(mask, repeated, output.fill) if output.fill else repeated
 
         return {value: moved_back(output) for value, output in self._outputs.items()}
+
+    def _unmasked_rows(self, mask: Mask) -> Value:
+        """As [steps, batch, 1]."""
+        b, flags = self._b, self._scan.sequences[mask.flags]
+        flags = flags if self._ctx.shape(flags).rank == 3 else b.ExpandDims(flags, 2)
+        return flags if mask.takes_step else b.LogicalNot(flags)
 
     def _with_one_batch_size(self, sequences: list[Value]) -> tuple[Value, dict[Value, Value]]:
         """The batch size, and the sequences and initial states with it.
@@ -150,7 +112,7 @@ class BlockLstm:
         fitted = {value: value for value in (*sequences, *self._rows)}
         for sequence in sequences:
             if not length or (self._ctx.shape(sequence).dims or [None])[0] != length:
-                fitted[sequence] = b.Slice(sequence, [0, 0, 0], [self._count, -1, -1])
+                fitted[sequence] = b.Slice(sequence, [0, 0, 0], [self._scan.count, -1, -1])
         axes = dict.fromkeys(sequences, 1) | dict.fromkeys(self._rows, 0)
         sizes = {(self._ctx.dims(v) or ())[a : a + 1] or v: (v, a) for v, a in axes.items()}
         vectors = [b.Slice(b.Shape(value), [axis], [1]) for value, axis in sizes.values()]
@@ -162,18 +124,22 @@ class BlockLstm:
                 fitted[value] = b.BroadcastTo(fitted[value], shape)
         return batch, fitted
 
-    def _kernel(self, x: Value, steps: Value, c: Value, h: Value) -> dict[Value, Value]:
-        cell, b = self._cell, self._b
-        kernel = np.vstack([cell.gates.terms[cell.x], cell.gates.terms[cell.h.argument]])
-        peepholes = [b.constant(np.zeros(self._units, np.float32))] * 3
-        _, all_c, *_, all_h = b.BlockLSTMV2(
-            *(b.Cast(steps, DstT=DType.INT64), x, c, h),
-            *(b.constant(kernel, name="kernel"), *peepholes),
-            b.constant(cell.gates.bias, name="bias"),
-            cell_clip=0.0,  # No clipping. Unlike BlockLSTM, this op adds no forget bias.
-            use_peephole=False,
-        )
-        return {cell.new_h: all_h, cell.new_c: all_c}
+    def _kernels(self, x: Value, steps: Value, fitted: dict[Value, Value]) -> dict[Value, Value]:
+        """The new h and c of each cell, in all steps."""
+        b, new = self._b, {}
+        for cell in self._cells:
+            kernel = np.vstack([cell.gates.terms[cell.x], cell.gates.terms[cell.h.argument]])
+            peepholes = map(b.constant, cell.peepholes or [Tensor(np.zeros(cell.units, "f"))] * 3)
+            states = fitted[cell.c.initial], fitted[cell.h.initial]
+            _, new[cell.new_c], *_, x = b.BlockLSTMV2(
+                *(b.Cast(steps, DstT=DType.INT64), x, *states),
+                *(b.constant(kernel, name="kernel"), *peepholes),
+                b.constant(cell.gates.bias, name="bias"),
+                cell_clip=0.0,  # No clipping. Unlike BlockLSTM, this op adds no forget bias.
+                use_peephole=bool(cell.peepholes),
+            )
+            new[cell.new_h] = x
+        return new
 
     def _last(self, steps: Value, initial: Value) -> Value:
         b, length = self._b, self._scan.length
@@ -193,7 +159,7 @@ class BlockLstm:
             ):
                 written = b.TensorListFromTensor(items, shape)
             case _:
-                count = self._count if write.keeps_all else b.Minimum(self._count, 1)
+                count = self._scan.count if write.keeps_all else b.Minimum(self._scan.count, 1)
                 indices = b.Range(0, count, 1)
                 written = b.TensorListScatterIntoExistingList(write.initial, items, indices)
         return written
@@ -203,21 +169,3 @@ def _last_step(b: Builder, steps: Value) -> Value:
     """`steps[-1:]`."""
     last: Value = b.StridedSlice(steps, [-1], [0], [1], end_mask=1)
     return last
-
-
-def _selection(scan: Scan, value: Value) -> tuple[Value | None, Value, Value]:
-    """The parts of `where(mask, new, old)`, for a mask that is a sequence of single columns."""
-    if value.node.op in _SELECTS:
-        mask, new, old = map(scan.origin, value.node.inputs)
-        match mask.node:
-            case Node("Tile", [column, times]) if (times.literal or ())[:1] == (1,):
-                mask = scan.origin(column)
-        if mask in scan.sequences and (scan.dims(mask) or ())[1:] == (1,):
-            return mask, new, old
-    return None, value, value
-
-
-def _update(scan: Scan, state: State) -> tuple[Value | None, Value]:
-    """The mask on a state, if any, and the value that it takes in an unmasked step."""
-    mask, new, old = _selection(scan, state.result)
-    return (mask, new) if old is state.argument else (None, state.result)

@@ -4,14 +4,25 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from graphrewrite import Builder, Call, CallKind, Context, Declined, DType, Linear, Node, Value, ops
-
-PRODUCTS = ops.MATMULS | {"Einsum", "Conv2D"}
+from graphrewrite import (
+    Builder,
+    Call,
+    CallKind,
+    Context,
+    Declined,
+    DType,
+    Linear,
+    Node,
+    Value,
+    ancestors,
+    ops,
+)
+from graphrewrite.passes.fusion._rnns.sequences import Sequences
 
 
 @dataclass(frozen=True)
@@ -34,7 +45,10 @@ class Write:
 
 
 class Scan:
-    """The role of each variable of a loop. Declines a loop that is no scan."""
+    """The role of each variable of a loop. Declines a loop that is no scan.
+
+    It adds the number of steps and the sequences beside the loop.
+    """
 
     def __init__(self, loop: Node, ctx: Context) -> None:
         condition, body = Call(loop, CallKind.WHILE).functions
@@ -64,24 +78,22 @@ class Scan:
             else:
                 self.states.append(State(initial, argument, self.origin(result)))
 
-        self.sequences = dict(self._reads())  # From the element in the body to the whole tensor.
-        self._limits = self._read_limits()
-        known = [int(limit.constant.numpy()) for limit in self._limits if limit.constant]
-        self.length = max(min(known), 0) if len(known) == len(self._limits) else None
-
-    def step_count(self, b: Builder) -> Value:
-        """The number of steps, as a value beside the loop."""
-        if self.length is not None:
-            return b.constant(self.length, DType.INT32)
-        limits = [b.constant(v.constant) if v.constant else v for v in self._limits]
-        count: Value = b.Maximum(functools.reduce(b.Minimum, limits), 0)
-        return count
+        b = Builder(loop)
+        limits = self._limits(b)
+        known = [limit.literal for limit in limits]
+        self.length = None if None in known else max(min(known), 0)
+        self.count: Value = (
+            b.Maximum(functools.reduce(b.Minimum, limits), 0)
+            if self.length is None
+            else b.constant(self.length, DType.INT32)
+        )
+        self.sequences = Sequences(b, self.invariants, self.counters, self.count, ctx).of(body)
 
     def outputs(self, finals: Sequence[Value]) -> list[Value]:
         """What stands for each output of the loop, given the final states and lists."""
         carried = [state.argument for state in self.states] + [w.argument for w in self.writes]
         new = self.invariants | dict(zip(carried, finals, strict=True))
-        return [new.get(x) or self.step_count(Builder(self.loop)) for x in self.body.arguments]
+        return [new.get(x, self.count) for x in self.body.arguments]
 
     def dims(self, value: Value) -> tuple[int | None, ...] | None:
         """The dimensions of a value of the body."""
@@ -134,6 +146,8 @@ class Scan:
             case Node("ConcatV2", [*inputs, axis]) if axis.literal in (1, -1):
                 parts = [self.origin(value) for value in inputs]
                 widths = [(self.dims(part) or [0])[-1] or 0 for part in parts]
+                if widths.count(0) == 1:
+                    widths[widths.index(0)] = max(width - sum(widths), 0)
                 if all(widths) and sum(widths) == width:
                     return list(zip(parts, widths, strict=True))
         return [(x, width)]
@@ -148,17 +162,10 @@ class Scan:
                     return Write(initial, argument, self.origin(item), keeps_all)
         return None
 
-    def _reads(self) -> Iterator[tuple[Value, Value]]:
-        for read in self.body.find("TensorListGetItem"):
-            elements, index, _ = (value.source for value in read.inputs)
-            if elements in self.invariants and index in self.counters:
-                match self.invariants[elements].source.node:
-                    case Node("TensorListFromTensor", [tensor, _], can_be_fed=False):
-                        yield read.outputs[0], tensor
-
-    def _read_limits(self) -> list[Value]:
-        """The bounds in a condition of the form `counter < bound and ...`."""
+    def _limits(self, b: Builder) -> list[Value]:
+        """The bounds in a condition of the form `counter < bound and ...`, beside the loop."""
         in_body = dict(zip(self.condition.arguments, self.body.arguments, strict=True))
+        fixed = {x: self.invariants[y] for x, y in in_body.items() if y in self.invariants}
         limits: dict[Value, None] = {}
         pending = [self.condition.results[0]]
         while pending:
@@ -166,11 +173,12 @@ class Scan:
                 case Node("LogicalAnd", terms):
                     pending += terms
                 case Node("Less", [i, bound]) if in_body.get(i.source) in self.counters:
-                    limit = self.invariants.get(in_body.get(bound.source, bound), bound)
-                    is_outside = limit.constant or limit.node.graph is self.loop.graph
-                    is_fixed = bool(is_outside) and self._ctx.shape(limit).rank == 0
-                    self._ctx.require(is_fixed, "the bound on its counter is not a fixed scalar")
-                    limits[limit] = None
+                    above = ancestors([bound.node])
+                    is_fixed = all(x in fixed or x.node not in above for x in in_body)
+                    is_scalar = is_fixed and self._ctx.shape(bound).rank == 0
+                    self._ctx.require(is_scalar, "the bound on its counter is not a fixed scalar")
+                    inputs = {x: y for x, y in fixed.items() if x.node in above}
+                    limits.update(dict.fromkeys(b.copy([bound], inputs=inputs)))
                 case _:
                     raise Declined("its condition tests more than a counter that starts at 0")
         return list(limits)

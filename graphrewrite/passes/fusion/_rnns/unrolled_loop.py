@@ -14,8 +14,13 @@ from graphrewrite.passes.fusion._rnns.gates import (
     activate_before_split,
     interpolate_in_three_kernels,
 )
-from graphrewrite.passes.fusion._rnns.scans import PRODUCTS, Scan
+from graphrewrite.passes.fusion._rnns.scans import Scan
 
+REBUILT = "_graphrewrite_rebuilt"
+"""An attribute of the loops and calls that are built here."""
+
+_PRODUCTS = ops.MATMULS | {"Einsum", "Conv2D"}
+_EXECUTOR = "SINGLE_THREADED_EXECUTOR"
 _MAX_STEPS_PER_ROUND = 10
 _MAX_NODES_PER_ROUND = 300
 
@@ -35,15 +40,17 @@ class UnrolledLoop:
     """Adds the nodes that precede the loop. `run` adds the loop."""
 
     def __init__(self, scan: Scan, ctx: Context, *, is_on_cpu: bool) -> None:
-        self.scan, self._ctx, self._is_on_cpu = scan, ctx, is_on_cpu
+        self.scan, self._ctx = scan, ctx
+        # That executor takes no Switch or Merge, which an inner If or While may become.
+        is_flat = not (any(map(Call.of, scan.body)) or scan.body.has_v1_control_flow)
+        self._is_single_threaded = is_on_cpu and is_flat
         needed = _needed_values(scan)
         self._values = [v for node in scan.body.sorted() for v in node.outputs if v in needed]
         self._groups = _grouped({v: form for v in self._values if (form := scan.linear(v))})
         groups = list(dict.fromkeys(self._groups.values()))
-        _check_gain(scan, [group.form for group in groups], ctx)
+        self._check_gain([group.form for group in groups])
 
         b = Builder(scan.loop)
-        self.count = scan.step_count(b)
         self._invariants = {old: new for old, new in scan.invariants.items() if old in needed}
         self._reads = {old: new for old, new in scan.sequences.items() if old in needed}
         # Each operand that the loop still multiplies has one matrix, for all the groups.
@@ -53,7 +60,7 @@ class UnrolledLoop:
             for operand, matrix in group.form.terms.items():
                 if operand in scan.sequences:
                     projection = Linear({scan.sequences[operand]: matrix}, bias)
-                    group.projections.append(_project(b, projection))
+                    group.projections.append(_project(b, projection, ctx))
                     bias = np.zeros_like(bias)
                 else:
                     self._readers[operand].append(group)
@@ -65,11 +72,26 @@ class UnrolledLoop:
         }
         self._shapes = [ctx.shape(state.argument) for state in scan.states]
 
+    def _check_gain(self, forms: list[Linear]) -> None:
+        ctx, scan = self._ctx, self.scan
+        operands = {operand for form in forms for operand in form.terms}
+        ctx.require(bool(operands), "it multiplies nothing by constant float32 or float64 weights")
+        is_recurrent = self._is_single_threaded and bool(scan.states and scan.sequences)
+        ctx.require(
+            is_recurrent or not operands.isdisjoint(scan.sequences),
+            "it multiplies no input by constant weights",
+        )
+        products = {node for form in forms for node in form.nodes if node.op in _PRODUCTS}
+        old = sum(ctx.shape(node.inputs[1]).size or 0 for node in products)
+        ctx.require(
+            sum(matrix.size for form in forms for matrix in form.terms.values()) <= old,
+            "it uses one product in several sums, each of which would repeat it",
+        )
+
     def run(self) -> Sequence[Value]:
         """The final states and lists."""
-        loop, body = self.scan.loop, self.scan.body
-        # That executor takes no Switch or Merge, which an inner If or While may become.
-        if not self._is_on_cpu or any(map(Call.of, body)) or body.has_v1_control_flow:
+        loop = self.scan.loop
+        if not self._is_single_threaded:
             return self._loops(Builder(loop), lowered=bool(loop.attrs.get(ops.LOWERED)))
 
         def run(b: Builder) -> Sequence[Value]:
@@ -77,7 +99,15 @@ class UnrolledLoop:
             b.graph.attrs["_noinline"] = True
             return self._loops(b, lowered=False)
 
-        return Builder(loop).call(run, name="rnn", executor_type="SINGLE_THREADED_EXECUTOR")
+        finals = Builder(loop).call(run, name="rnn", executor_type=_EXECUTOR, **{REBUILT: True})
+        self._simplify_gates(finals[0].node)
+        return finals
+
+    def _simplify_gates(self, node: Node) -> None:
+        call = Call.of(node)
+        assert call is not None
+        rules = Rules([activate_before_split, interpolate_in_three_kernels])
+        rules.run(call.functions[-1], self._ctx)
 
     def _loops(self, b: Builder, *, lowered: bool) -> Sequence[Value]:
         """If `lowered`, TensorFlow makes TF1 loops of them."""
@@ -88,6 +118,8 @@ class UnrolledLoop:
             *(write.initial for write in scan.writes),
         ]
         size = self._steps_per_round()
+        if self._is_single_threaded and size == scan.length:
+            return self._round(size, b, *map(b.Identity, variables))[1:]
         variables = self._loop(b, variables, size, lowered)
         if size > 1 and (scan.length is None or scan.length % size):
             variables = self._loop(b, variables, 1, lowered)
@@ -103,7 +135,7 @@ class UnrolledLoop:
         return next((size for size in range(most, most // 3, -1) if length % size == 0), most)
 
     def _loop(self, b: Builder, variables: list[Value], size: int, lowered: bool) -> list[Value]:
-        last_start = b.Sub(self.count, size)
+        last_start = b.Sub(self.scan.count, size)
         shapes = [Shape(()), *self._shapes, *[Shape(())] * len(self.scan.writes)]
         finals = b.while_loop(
             lambda b, start, *_: b.LessEqual(start, last_start),
@@ -112,12 +144,9 @@ class UnrolledLoop:
             name="rnn",
             output_shapes=shapes,
             parallel_iterations=self.scan.loop.attrs["parallel_iterations"],
-            **({ops.LOWERED: True} if lowered else {}),
+            **dict.fromkeys([REBUILT, ops.LOWERED] if lowered else [REBUILT], True),
         )
-        call = Call.of(finals[0].node)
-        assert call is not None
-        rules = Rules([activate_before_split, interpolate_in_three_kernels])
-        rules.run(call.functions[1], self._ctx)
+        self._simplify_gates(finals[0].node)
         return list(finals)
 
     def _round(self, size: int, b: Builder, start: Value, *carried: Value) -> list[Value]:
@@ -169,7 +198,7 @@ class UnrolledLoop:
         # Nothing in the body has effects, so its control edges order nothing that can be seen.
         controls = dict.fromkeys(node.control_inputs, ())
         copy = b.graph.copy([node], values=inputs, controls=controls)[node]
-        if self._is_on_cpu:  # The single-threaded executor cannot send to another CPU device.
+        if self._is_single_threaded:  # That executor cannot send to another CPU device.
             copy.device = ""
         return copy
 
@@ -201,23 +230,14 @@ def _grouped(forms: dict[Value, Linear]) -> dict[Value, _Group]:
     return groups
 
 
-def _check_gain(scan: Scan, forms: list[Linear], ctx: Context) -> None:
-    ctx.require(
-        any(operand in scan.sequences for form in forms for operand in form.terms),
-        "it multiplies no input by constant float32 or float64 weights",
-    )
-    products = {node for form in forms for node in form.nodes if node.op in PRODUCTS}
-    old = sum(ctx.shape(node.inputs[1]).size or 0 for node in products)
-    ctx.require(
-        sum(matrix.size for form in forms for matrix in form.terms.values()) <= old,
-        "it uses one product in several sums, each of which would repeat it",
-    )
-
-
-def _project(b: Builder, form: Linear) -> Value:
+def _project(b: Builder, form: Linear, ctx: Context) -> Value:
     """A form of one sequence, for all steps in one product."""
-    steps_and_batch = b.Slice(b.Shape(*form.terms), [0], [2])
-    projected: Value = b.Reshape(b.linear(form), b.ConcatV2([steps_and_batch, [form.width]], 0))
+    (sequence,), rows = form.terms, b.linear(form)
+    leading = (ctx.dims(sequence) or ())[:2]
+    if any(isinstance(size, int) for size in leading):
+        return b.reshape(rows, [*leading, form.width])
+    shape = b.ConcatV2([b.Slice(b.Shape(sequence), [0], [2]), [form.width]], 0)
+    projected: Value = b.Reshape(rows, shape)
     return projected
 
 
