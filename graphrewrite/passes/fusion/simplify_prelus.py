@@ -22,6 +22,7 @@ from graphrewrite import (
 )
 
 _MAX_NODES = 10
+_KERAS_NODES = 5  # Grappler runs two of them as one kernel.
 _SELECTS = frozenset({"Select", "SelectV2"})
 _SIGN_TESTS = {"Greater": True, "GreaterEqual": True, "Less": False, "LessEqual": False}
 _NONLINEAR = _SELECTS | {"Abs", "Maximum", "Minimum", "Relu"}
@@ -34,7 +35,7 @@ class SimplifyPrelus(GraphPass):
 
     It finds any float32 function of Relu, Abs, Maximum, Minimum, Select and arithmetic that keeps
     positive values and multiplies negative ones by constants. With a slope of 0 or above 1 it takes
-    four kernels, and is rewritten only if it had more. A spelling that subtracts an infinite input
+    four kernels, and is rewritten only if it ran in more. A spelling that subtracts an infinite input
     from itself gave NaN, and now gives the limit.
     """
 
@@ -66,7 +67,7 @@ def _simplify_prelu(root: Node, ctx: Context) -> None:
     b = Builder(root)
     # A slope of 0 would turn an infinite input into NaN.
     if ((abs(alpha) < np.finfo(np.float32).tiny) | (alpha > 1)).any():
-        ctx.require(len(nodes) > 4, "this PReLU has a slope of 0 or above 1")
+        ctx.require(len(nodes) > _KERAS_NODES, "this PReLU has a slope of 0 or above 1")
         result = b.AddV2(b.Relu(x), b.Mul(b.Minimum(x, 0.0), alpha))
     elif alpha.ndim:
         result = b.Maximum(x, b.Mul(x, alpha))

@@ -38,7 +38,9 @@ def test_a_scalar_slope_makes_a_leaky_relu():
 
 @pytest.mark.parametrize("slope", [0, 1.5])
 def test_slopes_that_a_maximum_would_get_wrong(slope):
-    found = simplify(lambda x: SPELLINGS["keras"](x, np.float32([0.5, slope, 0.5])), EXTREMES)
+    slopes = np.float32([0.5, slope, 0.5])
+    assert "Maximum" not in simplify(lambda x: SPELLINGS["keras"](x, slopes), EXTREMES)
+    found = simplify(lambda x: SPELLINGS["abs"](x, slopes))
     assert found == {"AddV2": 1, "Relu": 1, "Mul": 1, "Minimum": 1}
 
 
