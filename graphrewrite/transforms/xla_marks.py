@@ -10,9 +10,17 @@ from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.types.attr_names import CLUSTER, MUST_COMPILE
+from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ops import GROUPABLE_CONVOLUTIONS
 from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.call_ordering import Fencer
 from graphrewrite.transforms.inline_call import Inliner, plain_call, protection
+
+# What Keras's wrapper holds besides the convolution and arithmetic on shapes.
+_SUPPORTING_OPS = frozenset(
+    {"Const", "ReadVariableOp", "Identity", "NoOp", "Cast", "Reshape", "ExpandDims", "Squeeze"}
+    | {"Transpose", "Pad", "SpaceToBatchND", "BatchToSpaceND", "Shape"}
+)
 
 
 def must_compile(graph: Graph) -> bool:
@@ -21,6 +29,18 @@ def must_compile(graph: Graph) -> bool:
         return False
     marked = (graph.attrs, *(caller.attrs for caller in graph.callers))
     return any(attrs.get(MUST_COMPILE) for attrs in marked)
+
+
+def is_convolution_wrapper(function: Function) -> bool:
+    """Whether XLA must compile a function that holds just one convolution, as Keras makes them."""
+
+    def is_supporting(node: Node) -> bool:
+        is_index = (value.dtype is DType.INT32 for value in (*node.inputs, *node.outputs))
+        return node.op in _SUPPORTING_OPS or (node.is_pure and all(is_index))
+
+    if not any(function.find(*GROUPABLE_CONVOLUTIONS)) or not must_compile(function):
+        return False
+    return sum(not is_supporting(node) for node in function) == 1
 
 
 def unmark_and_inline(functions: Sequence[Function], ctx: Context) -> None:

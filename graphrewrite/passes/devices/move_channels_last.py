@@ -6,7 +6,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from graphrewrite import Builder, Context, Graph, GraphPass, Guarantee, Node, Value, ops
+from graphrewrite import (
+    Builder,
+    Context,
+    Function,
+    Graph,
+    Guarantee,
+    Model,
+    ModelPass,
+    Node,
+    Value,
+    ops,
+)
+from graphrewrite.transforms.convolutions import group_count
+from graphrewrite.transforms.xla_marks import is_convolution_wrapper, unmark_and_inline
 
 _LAYOUTS = {"NCHW": "NHWC", "NCDHW": "NDHWC"}
 _WINDOWED = frozenset(
@@ -14,36 +27,63 @@ _WINDOWED = frozenset(
     | {"DepthToSpace", "SpaceToDepth"}
 )
 _PER_CHANNEL = ops.FUSED_BATCH_NORMS | {"BiasAdd"}
+_IMAGES_TO_FIRST = ((0, 3, 1, 2), (0, 4, 1, 2, 3))
 _PADS = frozenset({"MirrorPad", "Pad", "PadV2"})
 
 
 @dataclass(frozen=True, kw_only=True)
-class MoveChannelsLast(GraphPass):
+class MoveChannelsLast(ModelPass):
     """Runs a channels-first network with its channels last.
 
     Without oneDNN, a CPU has no channels-first convolution or pooling, and TFLite has none either.
     Each gets a Transpose on both sides. Those then move outward, past elementwise ops, biases,
     batch norms, pads, concatenations, splits and reductions, and cancel where they meet. Inputs and
-    outputs keep their layout. What XLA compiles is left as it is.
+    outputs keep their layout.
+
+    Keras 3 has XLA compile each such convolution, and those calls are inlined. Whatever else XLA
+    compiles is left as it is.
     """
 
     guarantee: ClassVar[Guarantee] = "inference"
 
-    def run(self, graph: Graph, ctx: Context) -> None:
-        if not any(map(_is_channels_first, graph.find(*_WINDOWED))):
-            return
-        made: set[Node] = set()  # The Transposes that put the channels first again.
-        for node in graph.sorted():
-            if node.is_removed or not node.is_well_formed or node.can_be_fed:
-                continue
-            is_start = node.op in _WINDOWED and _is_channels_first(node)
-            is_next = node.op in _MOVES and any(v.source.node in made for v in node.inputs)
-            if (is_start or is_next) and not ctx.is_compiled(node):
-                with ctx.attempt(node):
-                    move = _Move(node, ctx, made)
-                    if results := _MOVES[node.op](move):
-                        graph.replace(node, results)
-                        ctx.count("nodes")
+    def run(self, model: Model, ctx: Context) -> None:
+        if wrappers := [each for each in model.functions.values() if _only_needs_moving(each, ctx)]:
+            unmark_and_inline(wrappers, ctx)
+            ctx.count("XLA wrappers", len(wrappers))
+        for graph in model.graphs:
+            if any(map(_is_channels_first, graph.find(*_WINDOWED))):
+                _move_all(graph, ctx)
+
+
+def _only_needs_moving(function: Function, ctx: Context) -> bool:
+    """Whether a function is Keras's XLA wrapper of a convolution that a CPU can otherwise run."""
+    return is_convolution_wrapper(function) and all(
+        _is_channels_first(conv)
+        and group_count(conv, ctx.shape) == 1
+        and (conv.op == "Conv2D" or set(conv.attrs["dilations"]) == {1})
+        for conv in function.find(*ops.GROUPABLE_CONVOLUTIONS)
+    )
+
+
+def _move_all(graph: Graph, ctx: Context) -> None:
+    # The Transposes that put the channels first. Keras 2 has its own around some layers.
+    made = {
+        node
+        for node in graph.find("Transpose")
+        if node.is_well_formed
+        and not node.can_be_fed
+        and node.inputs[1].literal in _IMAGES_TO_FIRST
+    }
+    for node in graph.sorted():
+        if node.is_removed or not node.is_well_formed or node.can_be_fed:
+            continue
+        is_start = node.op in _WINDOWED and _is_channels_first(node)
+        is_next = node.op in _MOVES and any(value.source.node in made for value in node.inputs)
+        if (is_start or is_next) and not ctx.is_compiled(node):
+            with ctx.attempt(node):
+                if results := _MOVES[node.op](_Move(node, ctx, made)):
+                    graph.replace(node, results)
+                    ctx.count("nodes")
 
 
 def _is_channels_first(node: Node) -> bool:
@@ -163,6 +203,17 @@ def _pad(move: _Move) -> list[Value]:
     return [move.first(result, rank)]
 
 
+def _blocks(move: _Move) -> list[Value] | None:
+    """A dilated convolution takes blocks of one channel."""
+    x, block, margins = move.node.inputs
+    rank, sizes, amounts = move.rank(x), move.ctx.elements(block), move.ctx.elements(margins)
+    if not (sizes and amounts and sizes[0] == 1 and amounts[:2] == (0, 0) and len(sizes) > 1):
+        return None
+    spatial = (move.b.GatherV2(each, list(range(1, len(sizes))), 0) for each in (block, margins))
+    (result,) = move.apply(move.last(x, rank), *spatial)
+    return [move.first(result, rank)]
+
+
 def _reduction_or_squeeze(move: _Move) -> list[Value] | None:
     node, x = move.node, move.node.inputs[0]
     rank, is_squeeze = move.rank(x), node.op == "Squeeze"
@@ -199,6 +250,8 @@ def _transpose(move: _Move) -> list[Value]:
     x, listed = move.node.inputs
     rank = move.rank(x)
     order, moved = move.axes(move.ctx.elements(listed), rank), move.last(x, rank)
+    if order == _to_first(rank):
+        return [move.first(moved, rank)]
     return [moved if order == list(range(rank)) else move.b.Transpose(moved, order)]
 
 
@@ -208,6 +261,7 @@ _MOVES: dict[str, Callable[[_Move], list[Value] | None]] = {
     **dict.fromkeys(ops.REDUCTIONS | {"Squeeze"}, _reduction_or_squeeze),
     **dict.fromkeys(_PADS, _pad),
     **dict.fromkeys(("Split", "SplitV"), _split),
+    **dict.fromkeys(("BatchToSpaceND", "SpaceToBatchND"), _blocks),
     "ConcatV2": _concatenation,
     "ExpandDims": _expand_dims,
     "Shape": _shape,

@@ -35,8 +35,8 @@ class SimplifyPrelus(GraphPass):
 
     It finds any float32 function of Relu, Abs, Maximum, Minimum, Select and arithmetic that keeps
     positive values and multiplies negative ones by constants. With a slope of 0 or above 1 it takes
-    four kernels, and is rewritten only if it ran in more. A spelling that subtracts an infinite input
-    from itself gave NaN, and now gives the limit.
+    four kernels, and is rewritten only if it ran in more. A spelling that subtracts an infinite
+    input from itself gave NaN, and now gives the limit.
     """
 
     guarantee: ClassVar[Guarantee] = "inference"

@@ -52,6 +52,20 @@ def upsampled(x, at):
     )
 
 
+def dilated(x, at):
+    return nn.convolution(at.convolve(x), random(2, 2, 4, 3), 1, "SAME", at.name, [2, 2])
+
+
+def in_an_xla_wrapper(x, at):
+    return nn.relu(tf.function(at.convolve, jit_compile=at.name == "NCHW", autograph=False)(x))
+
+
+def with_its_own_transposes(x, at):
+    x = tf.transpose(at.convolve(x), [0, at.height, at.width, at.channels])
+    x = tf.transpose(tf.image.resize(x, [3, 5]), ["NHWC".index(axis) for axis in at.name])
+    return at.convolve(nn.bias_add(x, random(4), at.name))
+
+
 def one_dimensional(x, at):
     x, name = tf.reduce_max(at.convolve(x), at.height), at.name.replace("H", "")
     x = nn.bias_add(nn.conv1d(x, random(2, 4, 3), 1, "VALID", name), random(3), name)
@@ -65,7 +79,17 @@ def three_dimensional(x, at):
 
 
 @pytest.mark.parametrize(
-    "network", [residual, rearranged, upsampled, one_dimensional, three_dimensional]
+    "network",
+    [
+        residual,
+        rearranged,
+        upsampled,
+        one_dimensional,
+        three_dimensional,
+        dilated,
+        in_an_xla_wrapper,
+        with_its_own_transposes,
+    ],
 )
 def test_one_transpose_stays_at_each_end(network):
     def first():
