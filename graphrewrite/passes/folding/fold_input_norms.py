@@ -52,8 +52,8 @@ class FoldInputNorms(GraphPass):
     reshaping may come between, but max pooling only after a positive scale. Before a convolution
     that pads or has no bias, the shift stays as one addition.
 
-    Nothing is folded if another node reads the weights or a result on the way, if a shift is above
-    32, if a weight would not be finite, or in half precision.
+    Nothing is folded if another node reads a result on the way, or reads the weights without a
+    norm, if a shift is above 32, if a weight would not be finite, or in half precision.
     """
 
     guarantee: ClassVar[Guarantee] = "inference"
@@ -65,19 +65,17 @@ class FoldInputNorms(GraphPass):
 
 @rule(*_LAYERS, guarantee="inference")
 def _fold_input_norm(layer: Node, ctx: Context) -> None:
-    if not _is_plain(layer):
-        return
-    x = layer.inputs[0]
-    between: list[Node] = []
-    while x.sole_reader and _keeps_channels(x.node, ctx):
-        between.insert(0, x.node)
-        x = x.node.inputs[0]
-    if not (found := _norm_that_gives(x, ctx)):
+    y, between = _before_pooling(layer, ctx)
+    if not (y and (found := _norm_that_gives(y, ctx))):
         return
     source, steps = found
-    ctx.require(layer.inputs[1].sole_reader, "other nodes read the weights after this norm")
+    # Each signature has its own copy of a layer, and their new weights are merged again.
+    for reader in layer.inputs[1].consumers:
+        theirs, _ = _before_pooling(reader, ctx)
+        has_norm = theirs is not None and _norm_that_gives(theirs, ctx) is not None
+        ctx.require(has_norm, "a node without this norm reads the weights after it")
     weights, attrs = _weights(layer)
-    depth, count = weights.shape[-2], _width(x, ctx)
+    depth, count = weights.shape[-2], _width(y, ctx)
     widths = [_width(node.outputs[0], ctx) for node in between] or [count]
     ctx.require(
         widths[-1] == depth and all(width and width % count == 0 for width in widths),
@@ -110,8 +108,20 @@ def _fold_input_norm(layer: Node, ctx: Context) -> None:
     ctx.count("norms")
 
 
+def _before_pooling(layer: Node, ctx: Context) -> tuple[Value | None, list[Node]]:
+    """What a layer reads through pooling and reshaping, and those nodes; None for other nodes."""
+    if not _is_plain(layer):
+        return None, []
+    x = layer.inputs[0]
+    between: list[Node] = []
+    while x.sole_reader and _keeps_channels(x.node, ctx):
+        between.insert(0, x.node)
+        x = x.node.inputs[0]
+    return x, between
+
+
 def _is_plain(layer: Node) -> bool:
-    if not layer.is_well_formed or is_channels_first(layer):
+    if layer.op not in _LAYERS or not layer.is_well_formed or is_channels_first(layer):
         return False
     weights, rank = layer.inputs[1].constant, ops.CONVOLUTION_RANKS.get(layer.op, 2)
     return (

@@ -86,7 +86,8 @@ def _as_matrix_product(conv: Node, ctx: Context) -> None:
         depth * positions * count <= max(weights.size, _SMALL_MATRIX),
         "its matrix would be larger than its weights",
     )
-    ctx.require(filters.sole_reader or weights.size <= _SMALL_MATRIX, "its weights are shared")
+    is_alike = all(n.op == conv.op and _shapes(n, ctx) == shapes for n in filters.consumers)
+    ctx.require(is_alike or weights.size <= _SMALL_MATRIX, "another layer shares its weights")
     parts = [weights[i : i + height, j : j + width] for i, j in itertools.product(rows, columns)]
     b, last = Builder(conv), conv
     y = b.MatMul(b.Reshape(x, [-1, depth]), np.concatenate(parts, -1).reshape(depth, -1))

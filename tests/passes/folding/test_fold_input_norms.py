@@ -75,3 +75,13 @@ def test_what_cannot_be_folded_stays(layer, norm):
     assert computing_ops(rewrite(build, "fold_input_norms")[0]) == computing_ops(
         rewrite(build, "")[0]
     )
+
+
+@pytest.mark.parametrize(("other", "multiplications"), [(lambda x: x * SCALE, 0), (tf.sin, 1)])
+def test_shared_weights_are_copied_only_if_all_readers_have_a_norm(other, multiplications):
+    def build():
+        x, weights = placeholder("x", shape=[None, 3]), tf.constant(random(3, 2))
+        return (nn.relu(x) * SCALE) @ weights + other(tf.tanh(x)) @ weights
+
+    model, _ = rewrite(build, "fold_input_norms", random(4, 3), tolerance=1e-5)
+    assert computing_ops(model).get("Mul", 0) == multiplications
