@@ -58,6 +58,9 @@ from .interface.rename_inputs import RenameInputs
 from .interface.rename_outputs import RenameOutputs
 from .interface.rename_signatures import RenameSignatures
 from .interface.set_input_shapes import SetInputShapes
+from .motion.hoist_slices import HoistSlices
+from .motion.sink_tiles import SinkTiles
+from .motion.skip_padding import SkipPadding
 from .precision.compress_weights import CompressWeights
 from .precision.convert_precision import ConvertPrecision
 from .presets.portable import Portable
@@ -105,6 +108,7 @@ __all__ = [
     "FuseEmbeddings",
     "FuseRnns",
     "Grappler",
+    "HoistSlices",
     "InlineFunctions",
     "KeepSignatures",
     "LowerCudnnRnns",
@@ -145,6 +149,8 @@ __all__ = [
     "SimplifyOps",
     "SimplifyPrelus",
     "SinkIntoBranches",
+    "SinkTiles",
+    "SkipPadding",
     "SortByExecutionOrder",
     "StoreWeights",
     "StripDebugOps",

@@ -75,6 +75,7 @@ STEPS = [
     lambda d, x: nn.softmax(x),
     lambda d, x: nn.top_k(x, 1).values,
     lambda d, x: tf.cumsum(x, d.axis(x)),
+    lambda d, x: tf.linalg.band_part(x, -1, 0),
     lambda d, x: tf.reverse(x, d.axes(x)),
     lambda d, x: tf.transpose(x, d.sample(range(x.shape.rank), x.shape.rank)),
     lambda d, x: tf.reshape(x, d.regrouped(x)),

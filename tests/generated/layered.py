@@ -20,6 +20,7 @@ from tests.generated.spellings import (
     lookups,
     placement,
     recurrent,
+    rows,
 )
 from tests.generated.spellings.network import ID_LIMIT, IDS_PER_EXAMPLE, Network
 
@@ -37,6 +38,9 @@ LAYERS = {  # With relative frequencies, simplest first.
     attention.similarity: 4,
     attention.attention: 8,
     attention.stacked_heads: 1,
+    rows.last_layer: 6,
+    rows.ranker: 6,
+    rows.padded_encoder: 9,
     lookups.one_table: 4,
     lookups.embeddings: 6,
     lookups.sparse_embeddings: 4,
@@ -78,6 +82,10 @@ def needs_gpu(recipe):
     return any(name in only_for_gpu for name, _ in recipe.steps)
 
 
+def has_padding(recipe):
+    return any(name == rows.padded_encoder.__name__ for name, _ in recipe.steps)
+
+
 def build(recipe, *, has_gpu=False):
     """Without a GPU, the model has no cuDNN and no channels first, and the same answers."""
     rng = random.Random(recipe.seed)
@@ -93,21 +101,21 @@ def build(recipe, *, has_gpu=False):
     signature = _trace(net, recipe, specs)
     graph_def = net.graph.as_graph_def(add_shapes="annotations" in recipe.traits)
 
-    def feeds(rows):
+    def feeds(count):
         dice = np.random.default_rng(rng.getrandbits(32))
-        ids = dice.integers(ID_LIMIT, size=(rows, IDS_PER_EXAMPLE))
-        x = dice.uniform(-1.5, 1.5, (rows, length or rng.randint(1, 5), width))
+        ids = dice.integers(ID_LIMIT, size=(count, IDS_PER_EXAMPLE))
+        x = dice.uniform(-1.5, 1.5, (count, length or rng.randint(1, 5), width))
         return {"ids": ids.astype(specs["ids"].dtype.as_numpy_dtype), "x": np.float32(x)}
 
     inputs = [*map(saved_models.tensor_name, signature.inputs.values())]
     outputs = [*map(saved_models.tensor_name, signature.outputs.values())]
 
-    def call(rows):
+    def call(count):
         if not net.has_checkpoint:
-            return outputs, dict(zip(inputs, feeds(rows).values(), strict=True))
-        return "main", feeds(rows)
+            return outputs, dict(zip(inputs, feeds(count).values(), strict=True))
+        return "main", feeds(count)
 
-    calls = [call(batch or rows) for rows in (2, 1, 3)]
+    calls = [call(batch or count) for count in (2, 1, 3)]
     odd_calls = {None: [call(0)], 1: [call(3)]}.get(batch, [])
     stored = _saved(net, recipe, graph_def, signature) if net.has_checkpoint else ()
     interface = {"inputs": inputs, "outputs": outputs}

@@ -48,6 +48,7 @@ EXAMPLE_OPTIONS = {
     "serve": ["device='CPU'"],
     "set_device": ["device='CPU:1'"],
     "simplify_layer_norms": ["device='CPU'"],
+    "skip_padding": ["even_if_small=True"],
     "store_weights": ["min_bytes=4"],
 }
 
@@ -162,6 +163,9 @@ def _draw_pipeline_for_layers(rng, recipe):
     """Mostly `serve`. Its passes must also hold in any other order."""
     if layered.needs_gpu(recipe):
         return [_SERVE_ON_CPU]
+    if layered.has_padding(recipe) and rng.random() < 0.8:  # `serve` leaves such small layers.
+        before = rng.choice([[_SERVE_ON_CPU], ["serve"], ["portable"], FREEZING])
+        return [*before, "skip_padding(even_if_small=True)", *rng.choice([[], [_SERVE_ON_CPU]])]
     shuffled = [
         *FREEZING,
         *rng.choices([*passes_of_serve().values()], k=4),

@@ -352,6 +352,7 @@ _RULES: dict[str, Callable[[_Op], Labelling]] = {
     "ExpandDims": lambda op: _inserted(op, op.axes(1, op.rank)[0]),
     "GatherNd": _gather_nd,
     "LookupTableFindV2": _table_lookup,
+    "MatrixBandPart": lambda op: _along(op, "reduced", [op.rank - 2, op.rank - 1]),
     "OneHot": lambda op: _inserted(op, op.attrs["axis"]),
     "Pack": lambda op: _inserted(op, op.attrs["axis"], range(len(op.dims))),
     "Reshape": _reshape,

@@ -44,6 +44,9 @@ from graphrewrite.passes.folding.fold_batch_norms import FoldBatchNorms
 from graphrewrite.passes.folding.fold_constants import FoldConstants
 from graphrewrite.passes.functions.inline_functions import InlineFunctions
 from graphrewrite.passes.functions.select_implementations import SelectImplementations
+from graphrewrite.passes.motion.hoist_slices import HoistSlices
+from graphrewrite.passes.motion.sink_tiles import SinkTiles
+from graphrewrite.passes.motion.skip_padding import SkipPadding
 from graphrewrite.passes.weights.freeze_variables import FreezeVariables
 from graphrewrite.passes.xla.strip_xla import StripXla
 from graphrewrite.pipeline.base import Pass, Step
@@ -97,6 +100,8 @@ class Portable(Preset):
             LowerUncommonOps(),
             *for_target.get(self.target, ()),
             MergeDuplicates(),
+            SinkTiles(),
+            HoistSlices(),
         ]
         return [
             ClearDevices(),
@@ -104,6 +109,8 @@ class Portable(Preset):
             SelectImplementations(device="CPU"),
             FoldDeviceIndex(device="CPU"),
             UntilStable(simplify),
+            # The targets run fastest, or only, with sizes that do not depend on the data.
+            *([] if self.target else [UntilStable([SkipPadding(), *simplify])]),
             _DropInitOp(even_if_it_works=self.target is not None),
             *([AddDefaultAttrs()] if self.target == "opencv" else []),
         ]

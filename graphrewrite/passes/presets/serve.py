@@ -31,6 +31,9 @@ from graphrewrite.passes.fusion.merge_shapes import MergeShapes
 from graphrewrite.passes.fusion.simplify_gelus import SimplifyGelus
 from graphrewrite.passes.fusion.simplify_layer_norms import SimplifyLayerNorms
 from graphrewrite.passes.fusion.simplify_prelus import SimplifyPrelus
+from graphrewrite.passes.motion.hoist_slices import HoistSlices
+from graphrewrite.passes.motion.sink_tiles import SinkTiles
+from graphrewrite.passes.motion.skip_padding import SkipPadding
 from graphrewrite.passes.weights.freeze_variables import FreezeVariables
 from graphrewrite.passes.weights.store_weights import StoreWeights
 from graphrewrite.pipeline.base import Pass, Step
@@ -85,6 +88,7 @@ class Serve(Preset):
             FoldBatchNorms(),
             SimplifyOps(),
             RemoveIdentities(),
+            SinkTiles(),
             FuseEmbeddings(),
             MergeDuplicates(),
             FoldConstants(),
@@ -105,6 +109,7 @@ class Serve(Preset):
             *([MoveToCpu()] if is_for_cpu else []),
             UntilStable(simplify),
             UntilStable(tighten),
-            UntilStable([*fuse, *tighten, Prune()]),
+            # The last two put slices and gathers between nodes that would otherwise fuse.
+            UntilStable([*fuse, *tighten, Prune(), HoistSlices(), SkipPadding()]),
             StoreWeights(),
         ]

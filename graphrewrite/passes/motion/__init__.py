@@ -1,0 +1,1 @@
+"""Passes that move slices, tiles and masks across row-wise ops, so that fewer rows are computed."""
