@@ -6,7 +6,7 @@ ROOT = Path(__file__).parent
 
 setup(
     name="graphrewrite",
-    version="0.2.0",
+    version="0.3.0",
     description="Rewrite TensorFlow GraphDefs and SavedModels without the code that made them",
     long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

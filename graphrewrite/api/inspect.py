@@ -22,11 +22,6 @@ _NOT_TRIED = {
     *("add_signature", "add_warmup", "compile_with_xla", "obfuscate_names"),
     *("remove_control_dependencies", "sort_by_execution_order", "strip_unused_nodes"),
 }
-# These change most exports. They are tried last, so that the others can share one indexed copy.
-_TRIED_LAST = {
-    *("add_default_attrs", "assign_const_devices", "clear_devices", "freeze_variables"),
-    *("inline_functions", "merge_duplicates", "prune", "remove_identities"),
-}
 
 
 @collector_paused()
@@ -64,11 +59,10 @@ def inspect(
         graphs = model.graphs if function is None else [find_function(model, function)]
         return Listing(graphs={graph.name: format_graph(graph) for graph in graphs})
 
-    copy = model.copy()  # Summarizing indexes it, which the passes then need not do.
-    summary = summarize(copy)
+    summary = summarize(model)
     progress.report("Trying the passes")
     passes = passes_without_options(_worth_trying(table))
-    forecasts = forecast(model, sorted(passes, key=lambda step: step.name in _TRIED_LAST), copy)
+    forecasts = forecast(model, passes)
     return Inspection(
         _summary=summary,
         _forecasts=[(step, forecasts[step.name]) for step in passes],

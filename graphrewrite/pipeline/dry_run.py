@@ -6,7 +6,10 @@ import contextlib
 import dataclasses
 import enum
 import io
-from collections.abc import Iterable, Iterator
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from graphrewrite.errors import Error
@@ -39,20 +42,42 @@ def passes_without_options(steps: Iterable[type[Step]]) -> list[Pass]:
     return passes
 
 
-def forecast(
-    model: Model, passes: Iterable[Pass], copy: Model | None = None
-) -> dict[str, Forecast]:
-    """What each pass would do, if it alone ran on the model as it is. `model` is left intact.
+def forecast(model: Model, passes: Sequence[Pass]) -> dict[str, Forecast]:
+    """What each pass would do, if it alone ran on the model as it is. `model` is left intact."""
+    results: list[Forecast] = []
+    while rest := passes[len(results) :]:
+        results += _try_in_fork(model, rest) or _try_until_edited(model.copy(), rest)
+    return {step.name: result for step, result in zip(passes, results, strict=True)}
 
-    `copy` is an unedited copy of it to use up first. Indexing a new one costs more than most tries.
-    """
-    results = {}
+
+def _try_in_fork(model: Model, passes: Sequence[Pass]) -> list[Forecast]:
+    """A fork is a copy that is already indexed. It is not safe beside TensorFlow's threads."""
+    if sys.platform != "linux" or tf_import.is_imported():
+        return []
+    reading, writing = os.pipe()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # It is about the progress thread.
+        child = os.fork()
+    if not child:
+        try:
+            os.write(writing, bytes(_try_until_edited(model, passes)))
+        finally:
+            os._exit(0)
+    os.close(writing)
+    with open(reading, "rb") as pipe:
+        results = pipe.read()
+    with contextlib.suppress(ChildProcessError):  # Where SIGCHLD is ignored, it is gone already.
+        os.waitpid(child, 0)
+    return list(map(Forecast, results))
+
+
+def _try_until_edited(model: Model, passes: Sequence[Pass]) -> list[Forecast]:
+    results = []
     for step in passes:
-        copy = copy or model.copy()
-        with recording(copy) as changes:
-            result = results[step.name] = _try(copy, step)
-        if changes or result in (Forecast.CHANGE, Forecast.FAILS):
-            copy = None  # Only an untouched copy is used again.
+        with recording(model) as changes:
+            results.append(_try(model, step))
+        if changes or results[-1] in (Forecast.CHANGE, Forecast.FAILS):
+            break
     return results
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from graphrewrite import ops
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.journal import Changes
 from graphrewrite.ir.tf_workarounds import opaque
 from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER
 from graphrewrite.pipeline.context import Context
@@ -19,8 +20,9 @@ _SCALES = frozenset({"Mul", "RealDiv", "Div"})
 _IDLE = ops.PASS_THROUGH | {"Cast", "Reshape"}
 
 
-def separate_broadcast_products(ctx: Context) -> None:
-    products = [node for graph in ctx.model.graphs for node in graph.find("BatchMatMulV2")]
+def separate_broadcast_products(changes: Changes[Node], ctx: Context) -> None:
+    graphs = dict.fromkeys(node.graph for node in (*changes.added, *changes.changed))
+    products = [node for graph in graphs for node in graph.find("BatchMatMulV2")]
     for total, slot in [use for node in products for use in _scaled_into_sums(node)]:
         scores, addend = total.inputs[slot], total.inputs[1 - slot]
         if _may_grow(scores, addend, ctx):

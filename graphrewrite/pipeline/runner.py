@@ -104,7 +104,7 @@ def run_pass(model: Model, step: Pass, analyses: Analyses | None = None) -> Pass
                 step.run(model, ctx)
             remove_orphaned_functions(model)
             if changes and step.guarantee != "exact":  # Grappler itself does what those do.
-                separate_broadcast_products(ctx)
+                separate_broadcast_products(changes, ctx)
             apply_workarounds(changes)
             if changes:
                 follow_signatures(ctx, signatures)

@@ -102,11 +102,17 @@ class Shapes:
 
     def _distrust_reshaped_variables(self, model: Model) -> None:
         """An assignment without `validate_shape` can give a variable another shape."""
-        stores = [
-            use
-            for use in resource_uses(model.graph if any(model.graph.find("VarHandleOp")) else ())
-            if _is_unchecked_store(use.node) and not use.restored
-        ]
+        graph = model.graph
+        graphs = (
+            [graph, *model.functions.reachable([graph])] if any(graph.find("VarHandleOp")) else []
+        )
+        suspects = {
+            node
+            for each in graphs
+            for node in each.find("AssignVariableOp")
+            if _is_unchecked_store(node) and node.inputs[1].source.node.op not in ops.RESTORES
+        }
+        stores = [use for use in resource_uses(graph if suspects else ()) if use.node in suspects]
         while reshaped := {
             resource_id(use.resource)
             for use in stores

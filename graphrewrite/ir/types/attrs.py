@@ -75,6 +75,10 @@ class Attrs(MutableMapping[str, Any]):
         """The attribute, or `default` if neither the node nor its op gives it a value."""
         return self[name] if name in self else default  # noqa: SIM401
 
+    def pop(self, name: str, *default: Any) -> Any:
+        """Deletes the attribute and returns it, or else the default."""
+        return super().pop(name) if name in self or not default else default[0]
+
     def __contains__(self, name: object) -> bool:
         return name in self._owner._attr_map() or name in self._owner._attr_defaults()
 
