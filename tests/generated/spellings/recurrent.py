@@ -47,10 +47,12 @@ def _lstm(net):
 
 def _gru(net):
     gates, candidate = _gates(net, 2), _gates(net, 1)
+    resets_input = net.near(False, True)
 
     def step(x, h):
         reset, update = map(tf.sigmoid, gates(x, h))
-        return (update * h + (1 - update) * tf.tanh(*candidate(x, reset * h)),)
+        kept = reset * (x if resets_input else h)
+        return (update * h + (1 - update) * tf.tanh(*candidate(x, kept)),)
 
     return step, 1
 

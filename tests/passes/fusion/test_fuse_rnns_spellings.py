@@ -70,7 +70,8 @@ def test_dynamic_rnn_with_lengths(number, name, tmp_path):
         return v1.nn.dynamic_rnn(cell, x, lengths, initial_state(cell, x))
 
     feeds = [feed(13, 13, 0, 5), feed(7, 2, 3), feed(1, 1), feed(3, 0), feed(2, 9, -1), feed(3)]
-    assert_fused(export(tmp_path / "model", build), feeds, kernels, number)
+    found = assert_fused(export(tmp_path / "model", build), feeds, kernels, number)
+    assert bool(found["GRUBlockCell"]) == (name == "gru")
 
 
 def test_bidirectional_dynamic_rnn(tmp_path):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graphrewrite import Builder, Context, Node, ops, rule
+from graphrewrite import Builder, Context, Match, Node, Value, ops, rule
 from graphrewrite.formulas import Expr
 
 
@@ -18,11 +18,16 @@ def activate_before_split(split: Node, ctx: Context) -> None:
 @rule(*ops.ADDS, guarantee="inference")
 def interpolate_in_three_kernels(node: Node, ctx: Context) -> None:
     """`z * h + (1 - z) * n` is `n + z * (h - n)`. A bounded `n` keeps the rounding error small."""
-    if all(term.node.op == "Mul" for term in node.inputs):
-        found = ctx.formula(node.outputs[0], _interpolation)
-        if found and found.is_exclusive and found["n"].node.op == "Tanh":
-            b, z, h, n = Builder(node), found["z"], found["h"], found["n"]
-            node.graph.replace(node, b.AddV2(n, b.Mul(z, b.Sub(h, n))))
+    if (found := interpolation(node.outputs[0], ctx)) and found.is_exclusive:
+        b, z, h, n = Builder(node), found["z"], found["h"], found["n"]
+        node.graph.replace(node, b.AddV2(n, b.Mul(z, b.Sub(h, n))))
+
+
+def interpolation(value: Value, ctx: Context) -> Match | None:
+    """Matches a sum of two products that is `z * h + (1 - z) * n`, where `n` is a Tanh."""
+    is_candidate = all(term.node.op == "Mul" for term in value.node.inputs)
+    found = ctx.formula(value, _interpolation) if is_candidate else None
+    return found if found and found["n"].node.op == "Tanh" else None
 
 
 def _interpolation(z: Expr, h: Expr, n: Expr) -> Expr:

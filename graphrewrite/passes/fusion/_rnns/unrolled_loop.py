@@ -14,6 +14,7 @@ from graphrewrite.passes.fusion._rnns.gates import (
     activate_before_split,
     interpolate_in_three_kernels,
 )
+from graphrewrite.passes.fusion._rnns.gru_cells import GruCell, find_gru_cells
 from graphrewrite.passes.fusion._rnns.scans import Scan
 
 REBUILT = "_graphrewrite_rebuilt"
@@ -44,11 +45,13 @@ class UnrolledLoop:
         # That executor takes no Switch or Merge, which an inner If or While may become.
         is_flat = not (any(map(Call.of, scan.body)) or scan.body.has_v1_control_flow)
         self._is_single_threaded = is_on_cpu and is_flat
-        needed = _needed_values(scan)
+        self._cells = find_gru_cells(scan, ctx) if is_on_cpu else {}
+        needed = _needed_values(scan, self._cells)
         self._values = [v for node in scan.body.sorted() for v in node.outputs if v in needed]
         self._groups = _grouped({v: form for v in self._values if (form := scan.linear(v))})
         groups = list(dict.fromkeys(self._groups.values()))
-        self._check_gain([group.form for group in groups])
+        if groups or not self._cells:
+            self._check_gain([group.form for group in groups])
 
         b = Builder(scan.loop)
         self._invariants = {old: new for old, new in scan.invariants.items() if old in needed}
@@ -182,7 +185,9 @@ class UnrolledLoop:
         for value in self._values:
             if value in values:
                 continue
-            if group := self._groups.get(value):
+            if cell := self._cells.get(value):
+                values[value] = b.GRUBlockCell(values[cell.x], values[cell.h], *cell.weights)[-1]
+            elif group := self._groups.get(value):
                 terms = [current[projection] for projection in group.projections]
                 terms += [products(x)[group] for x in group.form.terms if x in self._readers]
                 total = functools.reduce(b.AddV2, terms)
@@ -203,7 +208,7 @@ class UnrolledLoop:
         return copy
 
 
-def _needed_values(scan: Scan) -> set[Value]:
+def _needed_values(scan: Scan, cells: dict[Value, GruCell]) -> set[Value]:
     """What a step must have, given that products with the sequences precede the loop."""
     pending = [*(state.result for state in scan.states), *(write.item for write in scan.writes)]
     needed = set()
@@ -211,7 +216,9 @@ def _needed_values(scan: Scan) -> set[Value]:
         if (value := pending.pop()) in needed:
             continue
         needed.add(value)
-        if form := scan.linear(value):
+        if cell := cells.get(value):
+            pending += [cell.x, cell.h]
+        elif form := scan.linear(value):
             pending += [operand for operand in form.terms if operand not in scan.sequences]
         elif value not in scan.sequences:
             pending += map(scan.origin, value.node.inputs)
