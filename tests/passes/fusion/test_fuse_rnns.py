@@ -226,6 +226,14 @@ def test_near_misses_get_a_reason(step, options, reason, is_rebuilt):
     assert ("TensorListGetItem" not in ops(model)) == is_rebuilt
 
 
+@pytest.mark.parametrize("device", [None, "/device:CPU:1"])
+def test_grappler_can_fuse_the_product_of_a_rebuilt_loop_with_its_bias(device):
+    model, _ = fused(scan_graph(clipped, device=device), [scan_feed()])
+
+    sums = [node for function in model.functions.values() for node in function.find("BiasAdd")]
+    assert {(node.inputs[0].node.op, node.device) for node in sums} == {("MatMul", "/device:CPU:0")}
+
+
 def test_a_loop_on_another_device_gets_no_cpu_form():
     model, _ = fused(scan_graph(tf1_cell, device="/device:GPU:0"), [scan_feed()])
 

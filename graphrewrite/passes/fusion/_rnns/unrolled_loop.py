@@ -6,6 +6,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -34,7 +35,6 @@ class _Group:
     widths: list[int]
     form: Linear
     projections: list[Value] = field(default_factory=list)  # Its terms that precede the loop.
-    bias: Value | None = None  # Unless a projection includes it.
 
 
 class UnrolledLoop:
@@ -58,16 +58,19 @@ class UnrolledLoop:
         self._reads = {old: new for old, new in scan.sequences.items() if old in needed}
         # Each operand that the loop still multiplies has one matrix, for all the groups.
         self._readers: dict[Value, list[_Group]] = defaultdict(list)
+        biases: dict[Value, list[Any]] = defaultdict(list)
         for group in groups:
-            bias = group.form.bias
-            for operand, matrix in group.form.terms.items():
+            bias = group.form.bias  # It goes with the first product, in the loop if there is one.
+            for operand in sorted(group.form.terms, key=lambda x: x in scan.sequences):
                 if operand in scan.sequences:
-                    projection = Linear({scan.sequences[operand]: matrix}, bias)
+                    projection = Linear({scan.sequences[operand]: group.form.terms[operand]}, bias)
                     group.projections.append(_project(b, projection, ctx))
-                    bias = np.zeros_like(bias)
                 else:
                     self._readers[operand].append(group)
-            group.bias = b.constant(bias, name="bias") if bias.any() else None
+                    biases[operand].append(bias)
+                bias = np.zeros_like(bias)
+        joined = {operand: np.hstack(parts) for operand, parts in biases.items()}
+        self._biases = {x: b.constant(row, name="bias") for x, row in joined.items() if row.any()}
         self._sequences = [*self._reads.values(), *(p for g in groups for p in g.projections)]
         self._matrices = {
             operand: b.constant(np.hstack([g.form.terms[operand] for g in readers]), name="kernel")
@@ -103,14 +106,16 @@ class UnrolledLoop:
             return self._loops(b, lowered=False)
 
         finals = Builder(loop).call(run, name="rnn", executor_type=_EXECUTOR, **{REBUILT: True})
-        self._simplify_gates(finals[0].node)
+        self._simplified(finals[0].node)
         return finals
 
-    def _simplify_gates(self, node: Node) -> None:
+    def _simplified(self, node: Node) -> Function:
+        """The body of a new call or loop, with fewer kernels for its gates."""
         call = Call.of(node)
         assert call is not None
         rules = Rules([activate_before_split, interpolate_in_three_kernels])
         rules.run(call.functions[-1], self._ctx)
+        return call.functions[-1]
 
     def _loops(self, b: Builder, *, lowered: bool) -> Sequence[Value]:
         """If `lowered`, TensorFlow makes TF1 loops of them."""
@@ -149,7 +154,11 @@ class UnrolledLoop:
             parallel_iterations=self.scan.loop.attrs["parallel_iterations"],
             **dict.fromkeys([REBUILT, ops.LOWERED] if lowered else [REBUILT], True),
         )
-        self._simplify_gates(finals[0].node)
+        body = self._simplified(finals[0].node)
+        # Grappler fuses these only if they are placed, which nothing in an unlowered loop is.
+        # Unfused, a MatMul of one row wakes the thread pool, which takes longer than the product.
+        for node in body.find("MatMul", "BiasAdd") if self._is_single_threaded else ():
+            node.device = "/device:CPU:0"
         return list(finals)
 
     def _round(self, size: int, b: Builder, start: Value, *carried: Value) -> list[Value]:
@@ -179,6 +188,8 @@ class UnrolledLoop:
         def products(operand: Value) -> dict[_Group, Value]:
             readers = self._readers[operand]
             product = b.MatMul(values[operand], self._matrices[operand])
+            if bias := self._biases.get(operand):
+                product = b.BiasAdd(product, bias)
             parts = _split(b, product, [group.form.width for group in readers])
             return dict(zip(readers, parts, strict=True))
 
@@ -191,7 +202,6 @@ class UnrolledLoop:
                 terms = [current[projection] for projection in group.projections]
                 terms += [products(x)[group] for x in group.form.terms if x in self._readers]
                 total = functools.reduce(b.AddV2, terms)
-                total = b.AddV2(total, group.bias) if group.bias else total
                 values.update(zip(group.values, _split(b, total, group.widths), strict=True))
             else:
                 copy = self._copy(b, value.node, values)
