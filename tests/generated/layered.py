@@ -40,7 +40,7 @@ LAYERS = {  # With relative frequencies, simplest first.
     attention.stacked_heads: 1,
     rows.last_layer: 6,
     rows.ranker: 6,
-    rows.padded_encoder: 9,
+    rows.padded_encoder: 13,
     lookups.one_table: 4,
     lookups.embeddings: 6,
     lookups.sparse_embeddings: 4,
