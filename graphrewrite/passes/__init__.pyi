@@ -58,6 +58,12 @@ from .interface.rename_inputs import RenameInputs
 from .interface.rename_outputs import RenameOutputs
 from .interface.rename_signatures import RenameSignatures
 from .interface.set_input_shapes import SetInputShapes
+from .lowering.lower_combined_nms import LowerCombinedNms
+from .lowering.lower_feature_ops import LowerFeatureOps
+from .lowering.lower_signal_ops import LowerSignalOps
+from .lowering.lower_sparse_ops import LowerSparseOps
+from .lowering.lower_tables import LowerTables
+from .lowering.raise_tf1_conds import RaiseTf1Conds
 from .motion.hoist_slices import HoistSlices
 from .motion.sink_tiles import SinkTiles
 from .motion.skip_padding import SkipPadding
@@ -111,8 +117,13 @@ __all__ = [
     "HoistSlices",
     "InlineFunctions",
     "KeepSignatures",
+    "LowerCombinedNms",
     "LowerCudnnRnns",
+    "LowerFeatureOps",
     "LowerGroupedConvs",
+    "LowerSignalOps",
+    "LowerSparseOps",
+    "LowerTables",
     "LowerTensorLists",
     "LowerUncommonOps",
     "MergeDuplicates",
@@ -125,6 +136,7 @@ __all__ = [
     "Prepend",
     "Prune",
     "QuantizeWeights",
+    "RaiseTf1Conds",
     "RaiseTf1Loops",
     "RemapDevices",
     "RemoveAttribute",

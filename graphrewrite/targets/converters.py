@@ -17,9 +17,9 @@ from graphrewrite.errors import ModelError, UsageError
 from graphrewrite.execution.staging.copies import on_disk, path_of
 from graphrewrite.execution.staging.interface import Entry, interface_of
 from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.model import Model
 from graphrewrite.passes.interface.set_input_shapes import SetInputShapes
+from graphrewrite.passes.lowering.lower_feature_ops import LowerFeatureOps
 from graphrewrite.passes.presets.portable import Portable
 from graphrewrite.pipeline.base import Step
 from graphrewrite.runtime.worker import converters, other_runtimes
@@ -86,6 +86,11 @@ class Onnx(Converter):
     title = "ONNX"
     suffix = ".onnx"
 
+    def pipelines(self, model: Model, entry: Entry) -> Iterator[list[Step]]:
+        yield [Portable()]
+        if any(node for graph in model.graphs for node in graph.find("OneHot")):
+            yield [LowerFeatureOps()]  # tf2onnx alone is wrong for negative ids.
+
     def check_installed(self, *, to_run: bool) -> None:
         for module in ("tf2onnx", "onnx", "onnxruntime")[: 3 if to_run else 2]:
             _require(module, package=module, extra="converters")
@@ -109,10 +114,7 @@ class TfLite(Converter):
     suffix = ".tflite"
 
     def pipelines(self, model: Model, entry: Entry) -> Iterator[list[Step]]:
-        has_erf = any(node for graph in model.graphs for node in graph.find("Erf"))
-        has_setup = any(node.op != "NoOp" for node in ancestors(model.initializers))
-        has_tf1_loop = any(any(graph.find("LoopCond")) for graph in model.graphs)
-        portable = Portable(target="tflite" if has_erf or has_setup or has_tf1_loop else None)
+        portable = Portable(target="tflite")
         yield [portable]
         shapes = {name: port.shape for name, port in entry.inputs.items() if port.shape}
         if pinned := {name: [1, *dims[1:]] for name, dims in shapes.items() if dims[0] is None}:

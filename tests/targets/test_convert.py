@@ -110,7 +110,7 @@ def test_check_names_the_free_batch_that_stops_tflite(rnn):
     model = gr.load(rnn[1])
     gr.run(model, "keep_signatures(names=['serving_default'])")
     result = gr.check(model, target="tflite")
-    fix = "set_input_shapes(shapes={'x': [1, 5, 3]}),portable"
+    fix = "set_input_shapes(shapes={'x': [1, 5, 3]}),portable(target='tflite')"
     assert not result and {obstacle.fix for obstacle in result.obstacles} == {fix}
 
 
@@ -119,7 +119,7 @@ def test_a_keras_2_lstm_converts_to_tflite(tmp_path):
     model = keras.Sequential([keras.Input([5, 3]), keras.layers.LSTM(4, return_sequences=True)])
     source = export(tmp_path / "in", lambda x: model(x), tf.TensorSpec([2, 5, 3]), model=model)
     result = gr.convert(source, tmp_path / "model.tflite")
-    assert result and result.pipeline == "portable"
+    assert result and result.pipeline == "portable(target='tflite')"
 
 
 @needs_keras_3

@@ -75,7 +75,7 @@ def test_tflite_names_the_ops_that_are_not_built_in(cli, tmp_path):
     found = {(o["op"], o["path"].split("/", 2)[2], o["fix"]) for o in json.loads(out)["obstacles"]}
     assert status == 1
     assert found == {
-        ("Sinh", "PartitionedCall/sinh", "portable"),
+        ("Sinh", "PartitionedCall/sinh", "portable(target='tflite')"),
         ("BesselI0e", "PartitionedCall/bessel", ""),
     }
 

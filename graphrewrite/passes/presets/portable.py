@@ -44,9 +44,19 @@ from graphrewrite.passes.folding.fold_batch_norms import FoldBatchNorms
 from graphrewrite.passes.folding.fold_constants import FoldConstants
 from graphrewrite.passes.functions.inline_functions import InlineFunctions
 from graphrewrite.passes.functions.select_implementations import SelectImplementations
+from graphrewrite.passes.lowering._initialized_variables import InlineInitializedVariables
+from graphrewrite.passes.lowering._lookup_shapes import DeclareLookupShapes
+from graphrewrite.passes.lowering._old_placeholders import UpgradePlaceholders
+from graphrewrite.passes.lowering.lower_combined_nms import LowerCombinedNms
+from graphrewrite.passes.lowering.lower_feature_ops import LowerFeatureOps
+from graphrewrite.passes.lowering.lower_signal_ops import LowerSignalOps
+from graphrewrite.passes.lowering.lower_sparse_ops import LowerSparseOps
+from graphrewrite.passes.lowering.lower_tables import LowerTables
+from graphrewrite.passes.lowering.raise_tf1_conds import RaiseTf1Conds
 from graphrewrite.passes.motion.hoist_slices import HoistSlices
 from graphrewrite.passes.motion.sink_tiles import SinkTiles
 from graphrewrite.passes.motion.skip_padding import SkipPadding
+from graphrewrite.passes.presets._full_precision import WidenMixedPrecision
 from graphrewrite.passes.weights.freeze_variables import FreezeVariables
 from graphrewrite.passes.xla.strip_xla import StripXla
 from graphrewrite.pipeline.base import Pass, Step
@@ -59,18 +69,20 @@ class Portable(Preset):
     """One plain graph with its weights inside, for converters.
 
     It removes devices, XLA marks and debug ops, chooses the CPU implementations, turns the weights
-    into constants, inlines calls, and rewrites grouped convolutions, cuDNN's RNNs, tensor lists and
-    the ops that converters lack. Signatures, tensor names and Keras's endpoints stay, and other
+    into constants, inlines calls, and rewrites grouped convolutions, cuDNN's RNNs, tensor lists,
+    TF1 conditionals, lookup tables, the ops of features and signals, bfloat16 arithmetic and the
+    other ops that converters lack. Signatures, tensor names and Keras's endpoints stay, and other
     methods go. With `--output_format=graph_def` the result is a classic frozen graph.
 
     Functions marked `_implements` stay for the TFLite converter, and variables that a signature
     writes stay variables. A model whose weights pass 2 GiB is refused before they are read.
 
     Options:
-        target: Adds what only one target needs: for 'tflite', Erf is spelled out and TF1 loops
-            become While nodes, and for 'opencv', batch norms are folded, upsampling becomes a
-            resize, and default attributes are written. For both, a declared batch of 1 is folded,
-            and the init op and the assets go if no signature needs them.
+        target: Adds what only one target needs: for 'tflite', Erf and sparse ops are spelled out
+            and TF1 loops become While nodes, and for 'opencv', batch norms are folded, upsampling
+            becomes a resize, and default attributes are written. For both, channels move last,
+            float16 arithmetic becomes float32, a declared batch of 1 is folded, and the init op and
+            the assets go if no signature needs them.
     """
 
     guarantee: ClassVar[Guarantee] = "edit"
@@ -88,6 +100,7 @@ class Portable(Preset):
             StripXla(),
             _AllowInlining(),
             InlineFunctions(),
+            InlineInitializedVariables(),
             RemoveIdentities(),
             FoldBranches(),
             Prune(),
@@ -103,14 +116,26 @@ class Portable(Preset):
             SinkTiles(),
             HoistSlices(),
         ]
+        # These come second, since the simplifications know the ops that they spell out.
+        lower: list[Pass] = [
+            WidenMixedPrecision(keep_float16=self.target is None),
+            RaiseTf1Conds(),
+            LowerTables(),
+            LowerFeatureOps(),
+            *([LowerSparseOps()] if self.target == "tflite" else []),
+            LowerSignalOps(),
+            LowerCombinedNms(shared_boxes=self.target is not None),
+        ]
         return [
+            UpgradePlaceholders(),
             ClearDevices(),
             StripDebugOps(),
             SelectImplementations(device="CPU"),
             FoldDeviceIndex(device="CPU"),
             UntilStable(simplify),
             # The targets run fastest, or only, with sizes that do not depend on the data.
-            *([] if self.target else [UntilStable([SkipPadding(), *simplify])]),
+            UntilStable([*([] if self.target else [SkipPadding()]), *lower, *simplify]),
+            *([] if self.target else [DeclareLookupShapes()]),
             _DropInitOp(even_if_it_works=self.target is not None),
             *([AddDefaultAttrs()] if self.target == "opencv" else []),
         ]

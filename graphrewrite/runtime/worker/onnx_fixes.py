@@ -5,8 +5,6 @@ Each is a rewriter of tf2onnx's graph, whose nodes still have TensorFlow's ops.
 
 from typing import Any
 
-import numpy as np
-
 
 def keep_selects(graph: Any, nodes: list[Any]) -> list[Any]:
     """Has a Select of floats become a Where.
@@ -23,42 +21,23 @@ def keep_selects(graph: Any, nodes: list[Any]) -> list[Any]:
     return nodes
 
 
-def bound_one_hot_ids(graph: Any, nodes: list[Any]) -> list[Any]:
-    """Has an id that is out of range turn nothing on.
-
-    ONNX counts a negative id from the end. For other types than float32 tf2onnx gathers from an
-    identity matrix, which also fails on an id that is too large.
-    """
+def floor_integer_division(graph: Any, nodes: list[Any]) -> list[Any]:
+    """Has FloorDiv and FloorMod of signed integers round down. tf2onnx rounds toward zero."""
     from onnx import TensorProto
-    from tf2onnx.utils import make_name
 
-    def add(op: str, *inputs: str, **attrs: Any) -> Any:
-        return graph.make_node(op, list(inputs), attr=attrs).output[0]
-
-    def constant(value: np.generic) -> Any:
-        return graph.make_const(make_name("one_hot"), np.array(value)).output[0]
-
-    for node in [node for node in nodes if node.type == "OneHot"]:
-        ids, depth, on, off = node.input
-        ids, beyond = (add("Cast", each, to=TensorProto.INT64) for each in (ids, depth))
-        bounded = add("Where", add("Less", ids, constant(np.int64(0))), beyond, ids)
-        graph.copy_shape(node.input[0], bounded)
-        graph.replace_input(node, node.input[0], bounded, 0)
-        hot = node.output[0]
-        if (dtype := graph.get_dtype(hot)) != TensorProto.FLOAT:
-            readers = graph.find_output_consumers(hot)
-            flags = [constant(np.float32(flag)) for flag in (1, 0)]
-            graph.replace_inputs(node, [bounded, depth, *flags])
-            graph.set_dtype(hot, TensorProto.FLOAT)
-            select = graph.make_node(
-                "SelectV2",
-                [add("Cast", hot, to=TensorProto.BOOL), on, off],
-                dtypes=[dtype],
-                shapes=[graph.get_shape(hot)],
-                skip_conversion=False,
-            )
-            graph.replace_all_inputs(hot, select.output[0], ops=readers)
+    signed = (TensorProto.INT8, TensorProto.INT16, TensorProto.INT32, TensorProto.INT64)
+    for node in [node for node in nodes if node.type in ("FloorDiv", "FloorMod")]:
+        dtype, shape = graph.get_dtype(node.output[0]), graph.get_shape(node.output[0])
+        if dtype not in signed:
+            continue
+        if node.type == "FloorMod":
+            node.type, node.skip_conversion = "Mod", True
+            continue
+        result = {"dtypes": [dtype], "shapes": [shape]}
+        remainder = graph.make_node("Mod", list(node.input), **result).output[0]
+        multiple = graph.make_node("Sub", [node.input[0], remainder], **result).output[0]
+        graph.replace_input(node, node.input[0], multiple, 0)
     return list(graph.get_nodes())
 
 
-REWRITERS = (bound_one_hot_ids, keep_selects)
+REWRITERS = (floor_integer_division, keep_selects)

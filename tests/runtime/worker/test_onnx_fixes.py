@@ -16,9 +16,8 @@ def imputed(x):
 
 CASES = {
     "select": (imputed, np.float32([1, np.nan, -np.inf])),
-    "one_hot": (lambda x: tf.one_hot(x, 3), np.int32([-1, 0, 2, 3])),
-    "one_hot_of_integers": (lambda x: tf.one_hot(x, 3, 7, 2, axis=0), np.int64([-1, 0, 2])),
-    "one_hot_of_a_scalar": (lambda x: tf.one_hot(x, 3), np.array(-1, np.int32)),
+    "floor_div": (lambda x: x // [2, 2, -2, 2], np.int32([-3, -4, 3, 3])),
+    "floor_mod": (lambda x: x % [3, 3, -3, 3], np.int64([-4, -3, 4, 2**62])),
 }
 
 

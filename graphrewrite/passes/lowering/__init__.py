@@ -1,0 +1,1 @@
+"""Passes that spell out the ops of features, signals and detectors for converters."""

@@ -1,0 +1,103 @@
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import ClassVar, TypeAlias
+
+from graphrewrite import Builder, Context, Graph, GraphPass, Guarantee, Node, Value, ancestors, ops
+
+_Guard: TypeAlias = tuple[Value, int]
+"""A predicate, with the side of its Switch."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RaiseTf1Conds(GraphPass):
+    """Turns the Switch and Merge nodes of TF1 conditionals into If nodes, which converters take.
+
+    Each result of a conditional gets an If of its own, so fetching it needs the same inputs as
+    before. What several results share is computed for each. A conditional stays if it has effects,
+    other than drawing random numbers for one result. Freeze the variables and run `raise_tf1_loops`
+    first: a graph with a TF1 loop is left alone.
+    """
+
+    guarantee: ClassVar[Guarantee] = "inference"
+
+    def run(self, graph: Graph, ctx: Context) -> None:
+        merges = list(graph.find("Merge"))
+        if not merges:
+            return
+        if any(graph.find(*ops.ENTERS, *ops.NEXT_ITERATIONS)):
+            ctx.skip(merges[0], "its graph has a TF1 loop")
+            return
+        conditionals, released = _Conditionals(ctx), list[Node]()
+        for node in graph.sorted():
+            conditionals.visit(node)
+            if node.op == "Merge":
+                released += node.producers
+                with ctx.attempt(node):
+                    conditionals.raise_merge(node)
+                    ctx.count("conditionals raised")
+        graph.remove_unused(released)
+
+
+class _Conditionals:
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+        self._guards: dict[Node, frozenset[_Guard]] = {}
+
+    def visit(self, node: Node) -> None:
+        found = [self._guards_of(value) for value in node.inputs]
+        if node.op in ops.MERGES and found:
+            self._guards[node] = frozenset.intersection(*found)
+        else:
+            controls = (self._guards[control] for control in node.control_inputs)
+            self._guards[node] = frozenset().union(*found, *controls)
+
+    def raise_merge(self, merge: Node) -> None:
+        ctx, outer = self._ctx, self._guards[merge]
+        sides = {self._guards_of(value) - outer: value for value in merge.inputs}
+        predicate = next((predicate for side in sides for predicate, _ in side), merge.outputs[0])
+        true, false = (frozenset([(predicate, port)]) for port in (1, 0))
+        is_regular = len(merge.inputs) == 2 and sides.keys() == {true, false}
+        is_plain = not (merge.control_inputs or merge.outputs[1].use_count or merge.can_be_fed)
+        ctx.require(is_regular and is_plain, "it is not built as tf.cond builds one")
+        ctx.require(ctx.is_local(merge), "it is placed on an accelerator or on another task")
+        then, otherwise = (
+            functools.partial(self._branch, merge, sides[side], (predicate, port))
+            for side, port in ((true, 1), (false, 0))
+        )
+        (result,) = Builder(merge).cond(predicate, then, otherwise)
+        merge.become("Identity", [result])
+        self._guards[result.node] = outer
+
+    def _guards_of(self, value: Value) -> frozenset[_Guard]:
+        node = value.node
+        if node.op == "Switch":
+            return self._guards[node] | {(node.inputs[1].source, value.index)}
+        return self._guards[node]
+
+    def _branch(self, merge: Node, result: Value, guard: _Guard, b: Builder) -> tuple[Value, ...]:
+        def is_inside(value: Value) -> bool:
+            return guard in self._guards[value.node]
+
+        def step(node: Node) -> list[Node]:
+            return [*(v.node for v in node.inputs if is_inside(v)), *node.control_inputs]
+
+        nodes = ancestors([result.node] if is_inside(result) else [], step)
+        for node in nodes:
+            self._ctx.require(node.op not in ops.V1_CONTROL_FLOW, "it holds a Switch that stays")
+            if self._ctx.has_effects(node):
+                readers = ancestors([node], lambda n: () if n is merge else n.consumers)
+                is_own = all(n is merge or (n in nodes and not n.is_pinned) for n in readers)
+                is_allowed = node.op.startswith("Random") and is_own
+                self._ctx.require(is_allowed, f"its {node.op} has effects")
+        used = [result, *(value for node in nodes for value in node.inputs)]
+        entering = (v for v in used if v.node not in nodes)
+        return b.copy([result], inputs={v: self._operand(v, guard) for v in entering})
+
+    def _operand(self, value: Value, guard: _Guard) -> object:
+        """Converters need axes and shapes as constants of the branch itself."""
+        if guard in self._guards_of(value):
+            value = value.node.inputs[0]
+        is_small = value.constant and value.literal is not None and not value.node.producers
+        return value.constant if is_small else value

@@ -1,0 +1,43 @@
+import itertools
+
+import numpy as np
+import tensorflow as tf
+
+from tests.support.graphs import placeholder
+from tests.support.lowering import assert_lowered, reasons_to_stay
+from tests.support.tf1 import switch_and_merge, v1
+
+
+def test_nested_conditionals_with_several_results():
+    def build(x, p, q):
+        def inner():
+            same = tf.cond(p, lambda: x * 3, lambda: x)
+            constant = tf.cond(q, lambda: tf.constant(1.0), lambda: tf.constant(2.0))
+            return tf.cond(q, lambda: tf.gather(same, [1, 0]), lambda: -x), constant
+
+        def noisy():
+            return x + tf.floor(tf.random.uniform([2])), tf.constant(5.0)
+
+        first, second = tf.cond(p, inner, noisy)
+        return tf.cond(second > 1, lambda: first, lambda: first + second), second
+
+    flags = itertools.product(np.array([False, True]), repeat=2)
+    calls = [[np.float32([1, 2]), p, q] for p, q in flags]
+    with switch_and_merge():
+        assert_lowered("raise_tf1_conds", build, [[2], [], []], calls, ["Switch", "Merge"])
+
+
+def test_effects_stay():
+    def build():
+        p, count = placeholder("p", tf.bool), v1.get_variable("count", initializer=0.0)
+
+        def drawn_once():
+            number = tf.random.uniform([])
+            return number + 1, number + 2
+
+        tf.cond(p, lambda: count.assign_add(1.0), lambda: 0.0)
+        tf.cond(p, drawn_once, lambda: (0.0, 0.0))
+
+    with switch_and_merge():
+        reasons = reasons_to_stay("raise_tf1_conds", build)
+    assert len(reasons) == 3 and all("has effects" in reason for reason in reasons)
