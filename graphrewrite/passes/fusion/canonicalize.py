@@ -37,9 +37,9 @@ class Canonicalize(GraphPass):
     On floats, Add, Div, BatchMatMul and BiasAddV1 become their current synonyms, a constant becomes
     the second operand, `x / Sqrt(y)` becomes `x * Rsqrt(y)`, and a Sum over its count a Mean. A
     slice that only adds an axis becomes an ExpandDims. A chain of Reshape, Squeeze and ExpandDims
-    becomes one node or none, or the `keep_dims` of a reduction. A chain of Transposes becomes one,
-    and a matrix product takes over the swap of an operand's last two axes, and reads a stack of
-    one constant matrix as that matrix.
+    becomes one node or none, or the `keep_dims` of a reduction. A Pack of all that an Unpack makes
+    goes. A chain of Transposes becomes one, and a matrix product takes over the swap of an
+    operand's last two axes, and reads a stack of one constant matrix as that matrix.
     """
 
     guarantee: ClassVar[Guarantee] = "inference"
@@ -47,7 +47,7 @@ class Canonicalize(GraphPass):
     def run(self, graph: Graph, ctx: Context) -> None:
         arithmetic = [_use_synonym, _put_constant_last, _multiply_by_rsqrt, _sum_as_mean]
         layout = [_slice_as_expand_dims, _join_reshapes, _join_transposes, _absorb_transpose]
-        Rules([*arithmetic, *layout, _unstack_weights]).run(graph, ctx)
+        Rules([*arithmetic, *layout, _repack, _unstack_weights]).run(graph, ctx)
 
 
 def _is_float(node: Node) -> bool:
@@ -138,6 +138,15 @@ def _can_be_built(dims: tuple[int | Dim, ...], node: Node) -> bool:
         return True
     going = (node.inputs[0], node.outputs[0])
     return node.op == "Reshape" and not any(t in going for size in unknown for t in size.tensors)
+
+
+@rule("Pack")
+def _repack(node: Node, ctx: Context) -> None:
+    match node.inputs:
+        case [Value(Node("Unpack", [x]) as unpack), *_] if node.inputs == unpack.outputs:
+            is_plain = not (unpack.can_be_fed or x.is_ref)
+            if is_plain and node.attrs["axis"] == unpack.attrs["axis"]:
+                node.forward(x)
 
 
 @rule("Transpose")

@@ -21,6 +21,8 @@ SHAPE = [None, 3, 4]
         (lambda x: tf.expand_dims(tf.reshape(x, [-1, 12]), 0), {"Reshape": 1}),
         (lambda x: tf.transpose(tf.transpose(x, [1, 2, 0]), [0, 2, 1]), {"Transpose": 1}),
         (lambda x: x @ tf.transpose(x, [0, 2, 1]), {"BatchMatMulV2": 1}),
+        (lambda x: -tf.stack(tf.unstack(x, axis=1), 1), {"Neg": 1}),
+        (lambda x: tf.stack(tf.unstack(x, axis=1), 2), {"Unpack": 1, "Pack": 1}),
         (lambda x: x @ tf.stack([tf.constant(random(4, 2))]), {"BatchMatMulV2": 1}),
     ],
 )

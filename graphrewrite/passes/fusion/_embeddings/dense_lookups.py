@@ -15,6 +15,8 @@ from graphrewrite.passes.fusion._embeddings.ids import AlignedLanes, Lanes, Term
 from graphrewrite.passes.fusion._embeddings.matching import readers, view
 from graphrewrite.passes.fusion._embeddings.siblings import JoinedTable, Lookup
 
+_MIN_STACKED = 8  # The lookups for each concatenation that repay a gather of its own.
+
 
 class _Pooling(NamedTuple):
     """A Reshape or a reduction that treats each example by itself, and so can precede the split."""
@@ -77,10 +79,16 @@ class DenseLookup(Lookup):
         cls, b: Builder, lookups: Sequence[DenseLookup], table: JoinedTable
     ) -> Sequence[Value]:
         """Concatenates on the batch axis, unless the lookups must agree on it."""
-        columns = {lookup: lookup.column for lookup in lookups if lookup.column}
-        if len(columns) == len(lookups) and len({c.concat for c in columns.values()}) == 1:
-            ordered = sorted(lookups, key=lambda one: (one.ids.form, columns[one].position))
-            results = dict(zip(ordered, _stacked(b, ordered, table), strict=True))
+        by_concat: dict[Node | None, list[tuple[int, DenseLookup]]] = {}
+        for lookup in lookups:
+            concat, position = lookup.column or (None, 0)
+            by_concat.setdefault(concat, []).append((position, lookup))
+        is_worth_it = len(by_concat) == 1 or len(by_concat) * _MIN_STACKED <= len(lookups)
+        if None not in by_concat and is_worth_it:
+            results: dict[DenseLookup, Value] = {}
+            for columns in by_concat.values():
+                ordered = [one for _, one in sorted(columns, key=lambda c: (c[1].ids.form, c[0]))]
+                results.update(zip(ordered, _stacked(b, ordered, table), strict=True))
             return [results[lookup] for lookup in lookups]
         lanes = Lanes(b, [lookup.ids for lookup in lookups], lookups[0].rank)
         rows = _rows(b, lookups, table, lanes)
