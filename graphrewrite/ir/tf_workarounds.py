@@ -15,7 +15,7 @@ from graphrewrite.ir.core.tf1_frames import Frame
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value, is_handle
 from graphrewrite.ir.journal import Changes
-from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER, LOWERED
+from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER
 from graphrewrite.ops import RESULT
 
 
@@ -80,7 +80,7 @@ def _guard_effects_of_cases(graph: Graph) -> None:
     """Grappler folds a Case to a stateless call, which can lose its effects and its order."""
     for call in filter(None, map(Call.of, graph.find("Case"))):
         node, selector = call.node, call.selector.node
-        if node.attrs.get(LOWERED) or not any(f.control_outputs for f in call.functions):
+        if node.attrs.get(ops.LOWERED) or not any(f.control_outputs for f in call.functions):
             continue
         if selector.op == "DeviceIndex":  # This one is meant to be folded while loading.
             node.attrs[KEPT_BY_GRAPPLER] = True
@@ -183,7 +183,7 @@ def opaque(value: Value, name: str) -> Value:
 
 def _store_producers_first(function: Function) -> None:
     """Grappler crashes when it sinks a node that is stored after the conditional into a branch."""
-    if any(not node.attrs.get(LOWERED) for node in function.find(*ops.IFS, *ops.CASES)):
+    if any(not node.attrs.get(ops.LOWERED) for node in function.find(*ops.IFS, *ops.CASES)):
         function._nodes = dict.fromkeys(function.sorted())
         places = {id(node._proto): place for place, node in enumerate(function._nodes)}
         function._protos.sort(key=lambda proto: places.get(id(proto), len(places)))

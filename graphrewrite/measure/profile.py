@@ -14,7 +14,6 @@ from graphrewrite.execution.staging.copies import counterpart, reopened
 from graphrewrite.execution.staging.stage import Stage
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.types import attr_names
 from graphrewrite.measure.calls import (
     Harness,
     as_model_error,
@@ -102,7 +101,7 @@ def profile(
 
 def _hides_its_kernels(node: Node) -> bool:
     if node.op in _CONTROL_FLOW:
-        return not node.attrs.get(attr_names.LOWERED)
+        return not node.attrs.get(ops.LOWERED)
     return node.op in ops.PARTITIONED_CALLS and bool(node.attrs.get("executor_type"))
 
 
@@ -110,7 +109,7 @@ def _traceable_copy(stage: Stage, opaque: Iterable[Node], harness: Harness) -> L
     copy = reopened(stage.model)
     for node in (counterpart(node, copy) for node in opaque):
         if node.op in _CONTROL_FLOW:
-            node.attrs[attr_names.LOWERED] = True
+            node.attrs[ops.LOWERED] = True
         else:
             node.attrs["executor_type"] = ""
     return harness.prepare(harness.stage(_NAME, copy, stage.entries[0]))

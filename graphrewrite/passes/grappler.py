@@ -17,6 +17,7 @@ from graphrewrite import (
     Node,
     PassError,
     UsageError,
+    ops,
 )
 from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.control_deps import ControlDeps, Dependency
@@ -29,7 +30,7 @@ from graphrewrite.ir.query.node_facts import is_registered
 from graphrewrite.ir.saved_model import training_state
 from graphrewrite.ir.serde.swap_graph_def import exchange_graph_def
 from graphrewrite.ir.tf_workarounds import doubles_a_true_side
-from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER, LOWERED
+from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER
 from graphrewrite.runtime import grappler, tf_import
 from graphrewrite.transforms.call_ordering import Fencer
 from graphrewrite.transforms.control_edges import move_waiters
@@ -155,7 +156,7 @@ def _rejoin(graph: Graph, cuts: dict[str, str]) -> None:
 def _tie_calls_to_branches(graph: Graph, deps: ControlDeps) -> None:
     """Only a control edge keeps the constants of an inlined body inside a TF1 branch."""
     for node in graph if graph.has_v1_control_flow else ():
-        if plain_call(node) or node.attrs.get(LOWERED):
+        if plain_call(node) or node.attrs.get(ops.LOWERED):
             gates = [
                 value for value in node.inputs if deps.on(value.node) is Dependency.CONTROL_FLOW
             ]
@@ -189,7 +190,7 @@ def _restore_hidden(graph: Graph) -> None:
 def _fence_calls(graph: Graph, fencer: Fencer) -> None:
     """Grappler drops a control edge beside a data edge, as if every node ran as one step."""
     for node in graph:
-        if node.attrs.get(LOWERED):
+        if node.attrs.get(ops.LOWERED):
             fencer.add_edges(node)
         elif not node.can_be_fed:
             fencer.fence(node)

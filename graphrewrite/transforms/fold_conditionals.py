@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable
 
+from graphrewrite import ops
 from graphrewrite.analysis.effects import Effects, loose_effects
 from graphrewrite.errors import Declined
 from graphrewrite.ir.core.calls import Call, CallKind, function_refs
@@ -14,7 +15,6 @@ from graphrewrite.ir.types.attr_names import (
     COLOCATION,
     GRADIENT_OP_TYPE,
     KEPT_BY_GRAPPLER,
-    LOWERED,
     OUTPUT_SHAPES,
     READ_ONLY_INPUTS,
 )
@@ -25,7 +25,7 @@ from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.call_ordering import Fencer
 from graphrewrite.transforms.inline_call import HOST, in_control_flow, plain_call
 
-_NOT_FOR_CALLS = (COLOCATION, LOWERED, KEPT_BY_GRAPPLER, "_xla_propagate_compile_time_consts")
+_NOT_FOR_CALLS = (COLOCATION, ops.LOWERED, KEPT_BY_GRAPPLER, "_xla_propagate_compile_time_consts")
 # The types of scalar that If's kernel can test.
 _TESTABLE = frozenset(
     {DType.BOOL, DType.STRING, DType.FLOAT32, DType.FLOAT64}
@@ -60,23 +60,22 @@ def _fold(
     ctx.require(GRADIENT_OP_TYPE not in node.attrs, "it has a custom gradient")
     if loose_effects(branch, effects):
         raise Declined("its branch has an effect that nothing waits for, which a call drops")
-    if branch in overriding_devices and not node.attrs.get(LOWERED):
+    if branch in overriding_devices and not node.attrs.get(ops.LOWERED):
         raise Declined("it overrides the device of an XLA call that takes a variable")
-    if not node.attrs.get(LOWERED):
-        _clear_ignored_devices(call, index)
     is_stateless = node.op.startswith("Stateless") and not branch.is_stateful
     attrs = {"f": function_refs(call)[index], "Tout": node.attrs["Tout"], **_carried_attrs(node)}
     op = "PartitionedCall" if is_stateless else "StatefulPartitionedCall"
-    is_lowered = node.attrs.get(LOWERED)
+    is_lowered = node.attrs.get(ops.LOWERED)
     folded = node.graph.add(op, call.operands, attrs=attrs)
     node.graph.replace(node, folded)
     if not is_lowered:
+        _clear_ignored_devices(Call(folded, CallKind.PARTITIONED))
         fencer.fence(folded)
 
 
-def _clear_ignored_devices(conditional: Call, index: int) -> None:
-    """One that is not lowered runs its branch on its own device, but a call obeys the branch's."""
-    own, pending = parse_device(conditional.node.device), [(conditional, index)]
+def _clear_ignored_devices(folded: Call) -> None:
+    """A conditional that is not lowered runs on one device, but a call obeys its function's."""
+    own, pending = parse_device(folded.node.device), [(folded, 0)]
 
     def is_ignored(node: Node) -> bool:
         device = parse_device(node.device)

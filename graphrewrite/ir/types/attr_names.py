@@ -6,7 +6,6 @@ ASSIGNED_DEVICE = "_mlir_assigned_device"
 TPU_REPLICATE = "_tpu_replicate"
 COLOCATION = "_class"
 
-LOWERED = "_lower_using_switch_merge"  # TensorFlow turns the node into Switch and Merge nodes.
 READ_ONLY_INPUTS = "_read_only_resource_inputs"
 
 INPUT_SHAPES = "_input_shapes"

@@ -149,7 +149,7 @@ def _pack(
 ) -> None:
     first = next(iter(region.rows))
     ctx.require(not ctx.is_compiled(first), "XLA compiles it, and needs sizes that do not vary")
-    b, later = Builder(first), ancestors(region.rows, _successors)
+    b, later = Builder(first), ancestors(region.rows, lambda node: node.users)
     ends = [node for node in later if node.named_by or node.can_be_fed or not node.use_count]
     sizes = Sizes(b, later, ctx)
     entries = {use: with_all_rows(b, use, region, sizes, ctx) for use in region.entries}
@@ -169,10 +169,6 @@ def _pack(
     layers = sum(map(is_product, region.rows))
     region.shrink(rewired, packing.sizes, sizes, ctx, shape_readers=shape_readers)
     ctx.count("layers packed", layers)
-
-
-def _successors(node: Node) -> tuple[Node, ...]:
-    return (*node.consumers, *node.control_consumers)
 
 
 def _shape_readers_before(
@@ -195,7 +191,7 @@ def _require_same_inputs(live: Value, ends: Collection[Node], ctx: Context) -> N
     """No output may come to need an input or an effect that only another one needed."""
     for node in ancestors([live.node]):
         if node.can_be_fed or (node in node.graph and ctx.has_effects(node)):
-            after = ancestors([node], lambda n: (s for s in _successors(n) if not s.can_be_fed))
+            after = ancestors([node], lambda n: (s for s in n.users if not s.can_be_fed))
             ctx.require(
                 all(end in after for end in ends),
                 f"the live positions depend on '{node.name}', which not every output needs",

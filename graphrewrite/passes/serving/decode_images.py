@@ -18,10 +18,10 @@ from graphrewrite import (
     UsageError,
     Value,
     ancestors,
+    ops,
 )
 from graphrewrite.ir.saved_model.endpoint_io import IOTensor
 from graphrewrite.ir.saved_model.endpoints import endpoints_of
-from graphrewrite.ir.types.attr_names import LOWERED
 from graphrewrite.ir.types.shapes import completed
 from graphrewrite.passes.serving._endpoints import find_key, update_endpoint
 
@@ -182,7 +182,7 @@ def _decode_batch(b: Builder, encoded: Value, images: _Images) -> Value:
         [0, b.TensorListReserve(one, count, element_dtype=DType.FLOAT32)],
         name="decode_each_image",
         output_shapes=[(), ()],
-        **{LOWERED: True},  # Only a lowered loop runs its iterations in parallel.
+        **{ops.LOWERED: True},  # Only a lowered loop runs its iterations in parallel.
     )
     return b.Reshape(b.TensorListStack(done, one, element_dtype=DType.FLOAT32), [-1, *one])
 

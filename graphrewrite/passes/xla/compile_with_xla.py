@@ -26,7 +26,7 @@ from graphrewrite import (
     ops,
 )
 from graphrewrite.errors import suggestion
-from graphrewrite.ir.types.attr_names import LOWERED, MUST_COMPILE, NO_INLINE
+from graphrewrite.ir.types.attr_names import MUST_COMPILE, NO_INLINE
 from graphrewrite.ir.types.shapes import are_compatible
 from graphrewrite.passes.xla._compilable import Compilable
 from graphrewrite.passes.xla.form_xla_clusters import FormXlaClusters
@@ -262,7 +262,7 @@ def _outline(cluster: list[Node]) -> None:
     graph.remove(*cluster)
     graph.remove_unused(copied)
     for node in _with_callees([call]):  # Grappler would make Switch and Merge, which XLA rejects.
-        node.attrs.pop(LOWERED, None)
+        node.attrs.pop(ops.LOWERED, None)
 
 
 def _is_small_constant(value: Value) -> bool:
