@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from graphrewrite import Builder, Context, Declined, DType, Graph, Node, Value, ancestors, ops
+from graphrewrite.passes.lowering import _shared
 from graphrewrite.passes.lowering._fourier import Pair, multiply, transform
 
 _REAL_DTYPES = {DType.COMPLEX64: DType.FLOAT32, DType.COMPLEX128: DType.FLOAT64}
@@ -27,11 +28,11 @@ def lower_complex(graph: Graph, ctx: Context) -> None:
             known, op = dict(pairs), end.op
             for node in sorted(ancestors([end], _complex_producers), key=order.__getitem__):
                 ctx.require(not node.can_be_fed, f"'{node.name}' can be fed")
-                operands = [known.get(value, value) for value in node.inputs]
+                inputs = [known.get(value, value) for value in _shared.operands(node, ctx)]
                 if node is end:
-                    node.forward(_real_result(node, operands, ctx))
+                    node.forward(_real_result(node, inputs, ctx))
                 elif node.outputs[0] not in known:
-                    known.update(zip(node.outputs, _pairs(node, operands, ctx), strict=True))
+                    known.update(zip(node.outputs, _pairs(node, inputs, ctx), strict=True))
             pairs = known
             ctx.count(op)
     graph.remove_unused(part.node for pair in pairs.values() for part in pair)

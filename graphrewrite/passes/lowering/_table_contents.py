@@ -77,6 +77,7 @@ def _parse(text: bytes, initializer: Node, table: Node, ctx: Context) -> tuple[A
         if index == _LINE_NUMBER:
             ctx.require(dtype is DType.INT64, f"it takes line numbers as {dtype}")
             return np.arange(len(lines), dtype=np.int64) + int(attrs.get("offset", 0))
+        ctx.require(not (attrs.get("offset") and dtype.is_integer), "it offsets a column")
         fields = lines
         if index != _WHOLE_LINE:
             rows = [line.split(attrs["delimiter"].encode()) for line in lines]

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from graphrewrite import Builder, Context, DType, Graph, GraphPass, Guarantee, Node, Shape, Value
+from graphrewrite.passes.lowering._shared import operands
 
 _DEAD = -np.inf
 """The score of a candidate that can no longer be chosen, and of an empty place in the result."""
@@ -30,8 +31,9 @@ class LowerCombinedNms(GraphPass):
 
     def run(self, graph: Graph, ctx: Context) -> None:
         for node in graph.find("CombinedNonMaxSuppression"):
-            if self.shared_boxes or (ctx.shape(node.inputs[0]).dims or ())[2:3] != (1,):
-                with ctx.attempt(node):
+            with ctx.attempt(node):
+                boxes = ctx.shape(operands(node, ctx)[0]).dims or ()
+                if self.shared_boxes or boxes[2:3] != (1,):
                     node.forward(*_Suppression(node, ctx).results())
                     ctx.count("CombinedNonMaxSuppression")
 
@@ -62,7 +64,10 @@ class _Suppression:
         live = b.SelectV2(b.Greater(scores, least_score), scores, _DEAD)
         batch = b.StridedSlice(b.Shape(scores), [0], [1], [1], shrink_axis_mask=1)
         places = [batch, self._total]
+        # tf2onnx takes the first two variables of any loop for a counter and its limit.
         state = [
+            0,
+            -1,
             0,
             live,
             b.Fill([batch, self._classes], 0),
@@ -70,7 +75,7 @@ class _Suppression:
             b.Fill(places, _DEAD),
         ]
         rows = [[self._classes, self._box_count], [self._classes], [self._total], [self._total]]
-        shapes = [Shape([]), *(Shape([self._batch, *row]) for row in rows)]
+        shapes = [*[Shape([])] * 3, *(Shape([self._batch, *row]) for row in rows)]
         *_, chosen, scores = b.while_loop(self._goes_on, self._step, state, output_shapes=shapes)
 
         is_valid = b.Greater(scores, _DEAD)
@@ -87,12 +92,12 @@ class _Suppression:
             b.Sum(b.Cast(is_valid, DstT=DType.INT32), 1),
         ]
 
-    def _goes_on(self, b: Builder, step: Value, live: Value, *_: Value) -> Any:
+    def _goes_on(self, b: Builder, *state: Value) -> Any:
+        step, live = state[2:4]
         return b.LogicalAnd(b.Less(step, self._total), b.Greater(b.Max(live, [0, 1, 2]), _DEAD))
 
-    def _step(
-        self, b: Builder, step: Value, live: Value, counts: Value, chosen: Value, scores: Value
-    ) -> list[Value]:
+    def _step(self, b: Builder, counter: Value, limit: Value, *state: Value) -> list[Value]:
+        step, live, counts, chosen, scores = state
         flat = b.Reshape(live, [-1, self._classes * self._box_count])
         best = b.ExpandDims(b.ArgMax(flat, 1, output_type=DType.INT32), 1)
         label, box = b.FloorDiv(best, self._box_count), b.FloorMod(best, self._box_count)
@@ -113,6 +118,8 @@ class _Suppression:
         )
         is_its_place = b.Equal(step, np.arange(self._total)[None])
         return [
+            b.AddV2(counter, 1),
+            limit,
             b.AddV2(step, 1),
             b.SelectV2(is_out, _DEAD, live),
             counts,

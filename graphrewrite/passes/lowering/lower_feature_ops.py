@@ -21,7 +21,7 @@ from graphrewrite import (
     rule,
 )
 from graphrewrite.passes.lowering import _hashes
-from graphrewrite.passes.lowering._shapes import shaped_like
+from graphrewrite.passes.lowering._shared import operands, shaped_like
 
 _MAX_COMPARISONS = 2**18
 """For one row of a batch."""
@@ -56,9 +56,14 @@ def _count_true(b: Builder, flags: Value, dtype: DType) -> Value:
     return count
 
 
+def _is_class(b: Builder, ids: Value, classes: Any) -> Any:
+    """TFLite would turn a plain comparison into its OneHot, which cuts an id to 32 bits."""
+    return b.Equal(b.Sub(ids, classes), 0) if ids.dtype is DType.INT64 else b.Equal(ids, classes)
+
+
 @rule("Bucketize", guarantee="inference")
 def _bucketize(node: Node, ctx: Context) -> None:
-    b, (x,) = Builder(node), node.inputs
+    b, (x,) = Builder(node), operands(node, ctx)
     boundaries = np.array(node.attrs["boundaries"], np.float32)
     ctx.require(bool((boundaries[:-1] <= boundaries[1:]).all()), "its boundaries are not sorted")
     if x.dtype and x.dtype.is_integer:  # The kernel compares them as floats too.
@@ -70,7 +75,7 @@ def _bucketize(node: Node, ctx: Context) -> None:
 
 @rule("UpperBound", "LowerBound", guarantee="inference")
 def _search(node: Node, ctx: Context) -> None:
-    b, (boundaries, x) = Builder(node), node.inputs
+    b, (boundaries, x) = Builder(node), operands(node, ctx)
     rows = ctx.require(boundaries.constant, "its boundaries vary").numpy()
     is_sorted = rows.ndim == 2 and bool((rows[:, :-1] <= rows[:, 1:]).all())
     ctx.require(is_sorted, "its boundaries are not sorted")
@@ -86,21 +91,21 @@ def _search(node: Node, ctx: Context) -> None:
 @rule("OneHot", guarantee="inference")
 def _one_hot(node: Node, ctx: Context) -> None:
     """ONNX counts a negative id from the end, and TFLite fails on `one_hot(x) @ w`."""
-    b, (ids, depth, on, off), axis = Builder(node), node.inputs, node.attrs["axis"]
+    b, (ids, depth, on, off), axis = Builder(node), operands(node, ctx), node.attrs["axis"]
     if ids.dtype not in (DType.INT32, DType.INT64):
         ids = b.Cast(ids, DstT=DType.INT32)
     classes = b.Cast(b.Range(0, depth, 1), DstT=ids.dtype)
     if axis != -1:
         ones = b.Fill([b.Sub(b.Size(b.Shape(ids)), axis)], 1)
         classes = b.Reshape(classes, b.ConcatV2([[depth], ones], 0))
-    is_hot = b.Equal(b.ExpandDims(ids, axis), classes)
+    is_hot = _is_class(b, b.ExpandDims(ids, axis), classes)
     is_flag = on.literal == 1 and off.literal == 0
     _replace(node, b.Cast(is_hot, DstT=on.dtype) if is_flag else b.SelectV2(is_hot, on, off), ctx)
 
 
 @rule("DenseBincount", guarantee="inference")
 def _bincount(node: Node, ctx: Context) -> None:
-    b, (ids, size, weights) = Builder(node), node.inputs
+    b, (ids, size, weights) = Builder(node), operands(node, ctx)
     depth = ctx.require(_clamped_constant(size), "its number of bins varies")
     ctx.require(ctx.shape(weights).size == 0, "it has weights")
     dims = ctx.shape(ids).dims or ()
@@ -108,7 +113,7 @@ def _bincount(node: Node, ctx: Context) -> None:
     is_small = width == 1 or 0 < width * depth <= _MAX_COMPARISONS
     ctx.require(is_small, "it has too many ids and bins to compare each with each")
     rows = ids if width == 1 else b.ExpandDims(ids, -1)
-    counts = b.Cast(b.Equal(rows, np.arange(depth)), DstT=weights.dtype)
+    counts = b.Cast(_is_class(b, rows, np.arange(depth)), DstT=weights.dtype)
     if width > 1:
         counts = (b.Max if node.attrs["binary_output"] else b.Sum)(counts, 1)
     _replace(node, counts, ctx)
@@ -131,11 +136,11 @@ def _bucket_count(node: Node, ctx: Context) -> int:
 
 @rule("StringToHashBucketFast", guarantee="inference")
 def _hash(node: Node, ctx: Context) -> None:
-    b, text = Builder(node), node.inputs[0].source.node
-    is_decimal = text.op == "AsString" and text.attrs["T"] in (DType.INT32, DType.INT64)
+    b, text = Builder(node), operands(node, ctx)[0].source.node
+    is_decimal = text.op == "AsString" and text.attrs.get("T") in (DType.INT32, DType.INT64)
     ctx.require(is_decimal and not text.can_be_fed, "no converter has an op that hashes strings")
     ctx.require(text.attrs["width"] == -1 and not text.attrs["fill"], "its numbers are padded")
-    (x,) = text.inputs
+    (x,) = operands(text, ctx)
     flat = b.Cast(b.Reshape(x, [-1]), DstT=DType.INT64)
     hashed = _hashes.fingerprint_of_decimal(b, flat, fits_int32=x.dtype is DType.INT32)
     buckets = _hashes.unsigned_remainder(b, hashed, _bucket_count(node, ctx))
@@ -144,13 +149,13 @@ def _hash(node: Node, ctx: Context) -> None:
 
 @rule("SparseToDense", guarantee="inference")
 def _cross(node: Node, ctx: Context) -> None:
-    b, cross = Builder(node), node.inputs[0].source.node
+    b, cross = Builder(node), operands(node, ctx)[0].source.node
     if cross.op != "SparseCross" or cross.can_be_fed:
         return
     indices, values, shape = cross.outputs
     is_whole = [value.source for value in node.inputs[:3]] == [indices, shape, values]
     ctx.require(is_whole and not cross.attrs["N"], "its cross is sparse")
-    is_of_integers = all(column.dtype is DType.INT64 for column in cross.inputs)
+    is_of_integers = all(column.dtype is DType.INT64 for column in operands(cross, ctx))
     ctx.require(is_of_integers and cross.attrs["hashed_output"], "it crosses strings")
     shapes = [ctx.shape(column).dims or () for column in cross.inputs]
     widths = [

@@ -10,6 +10,7 @@ from graphrewrite import Builder, Context, Declined, Graph, GraphPass, Guarantee
 from graphrewrite.ir.types.tensors import Array
 from graphrewrite.passes.lowering._complex import lower_complex
 from graphrewrite.passes.lowering._fourier import transform
+from graphrewrite.passes.lowering._shared import operands
 
 _LEAST_MEL_ENERGY = 1e-12
 
@@ -36,12 +37,13 @@ class LowerSignalOps(GraphPass):
 
 @rule("AudioSpectrogram", guarantee="inference")
 def _spectrogram(node: Node, ctx: Context) -> None:
-    b, (audio,) = Builder(node), node.inputs
+    b, (audio,) = Builder(node), operands(node, ctx)
     size, stride = node.attrs["window_size"], node.attrs["stride"]
     ctx.require(size > 1 and stride > 0, "its window or its stride is too small")
-    samples, _ = ctx.require(ctx.dims(audio), "the rank of its audio is unknown")
+    dims = ctx.dims(audio) or ()
+    ctx.require(len(dims) == 2, "its audio is not known to be a matrix")
     # tf2onnx rounds an integer quotient toward zero, so the dividend must not be negative.
-    count = b.FloorDiv(b.Sub(b.Maximum(b.size(samples), size - stride), size - stride), stride)
+    count = b.FloorDiv(b.Sub(b.Maximum(b.size(dims[0]), size - stride), size - stride), stride)
     starts = b.Mul(b.Range(0, count, 1), stride)
     positions = b.AddV2(b.ExpandDims(starts, 1), np.arange(size, dtype=np.int32))
     hann = 0.5 - 0.5 * np.cos(2 * np.pi * np.arange(size) / size)
@@ -55,7 +57,7 @@ def _spectrogram(node: Node, ctx: Context) -> None:
 
 @rule("Mfcc", guarantee="inference")
 def _mfcc(node: Node, ctx: Context) -> None:
-    b, (power, rate) = Builder(node), node.inputs
+    b, (power, rate) = Builder(node), operands(node, ctx)
     ctx.require(isinstance(rate.literal, int) and rate.literal > 0, "its sample rate varies")
     *outer, bins = ctx.dims(power) or (None,)
     if not isinstance(bins, int) or bins < 2:

@@ -15,6 +15,7 @@ from graphrewrite import (
     Value,
     rule,
 )
+from graphrewrite.passes.lowering._shared import operands
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +39,7 @@ def _count_by_row(b: Builder, rows: Value, row_count: Value) -> Any:
 @rule("SparseReshape", guarantee="inference")
 def _reshape(node: Node, ctx: Context) -> None:
     """Any other would divide int64, which TFLite cannot."""
-    b, (indices, shape, new_shape) = Builder(node), node.inputs
+    b, (indices, shape, new_shape) = Builder(node), operands(node, ctx)
     old, new = (ctx.sizes(value) or () for value in (shape, new_shape))
     is_merge = len(old) >= len(new) == 2 and old[-1] == new[-1]
     ctx.require(is_merge, "it does more than merge all axes but the last")
@@ -55,7 +56,7 @@ def _reshape(node: Node, ctx: Context) -> None:
 
 @rule("SparseFillEmptyRows", guarantee="inference")
 def _fill_empty_rows(node: Node, ctx: Context) -> None:
-    b, (indices, values, shape, default) = Builder(node), node.inputs
+    b, (indices, values, shape, default) = Builder(node), operands(node, ctx)
     rank = ctx.require(ctx.shape(shape).size or None, "its rank is unknown")
     rows = b.Cast(b.GatherV2(indices, 0, 1), DstT=DType.INT32)
     row_count = b.Cast(b.GatherV2(shape, 0, 0), DstT=DType.INT32)
@@ -73,7 +74,7 @@ def _fill_empty_rows(node: Node, ctx: Context) -> None:
 
 @rule("SparseSegmentSum", "SparseSegmentMean", "SparseSegmentSqrtN", guarantee="inference")
 def _reduce_segments(node: Node, ctx: Context) -> None:
-    b, (data, picks, segments), op = Builder(node), node.inputs, node.op
+    b, (data, picks, segments), op = Builder(node), operands(node, ctx), node.op
     rank = ctx.require(ctx.shape(data).rank, "the rank of its data is unknown")
     ctx.require(data.dtype in (DType.FLOAT32, DType.FLOAT64), "it accumulates in a wider type")
     segments = b.Cast(segments, DstT=DType.INT32)

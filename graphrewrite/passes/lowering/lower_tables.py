@@ -24,7 +24,7 @@ from graphrewrite.ir.saved_model.init_op import add_initializers
 from graphrewrite.ir.saved_model.resources import resource_id, restore_steps
 from graphrewrite.ir.saved_model.savers import saver_of
 from graphrewrite.ir.types.tensors import Array
-from graphrewrite.passes.lowering._shapes import shaped_like
+from graphrewrite.passes.lowering._shared import operands, shaped_like
 from graphrewrite.passes.lowering._table_contents import (
     constant_behind,
     initial_contents,
@@ -65,7 +65,7 @@ class LowerTables(ModelPass):
             with ctx.attempt(handles[0]):
                 _lower_table(handles, ctx)
         finds = model.graph.find("LookupTableFindV2")
-        if model.initializers and any(node.attrs["Tin"] is DType.STRING for node in finds):
+        if model.initializers and any(node.attrs.get("Tin") is DType.STRING for node in finds):
             for node in model.graph.find("Equal", "NotEqual"):
                 with ctx.attempt(node):
                     _look_up_instead(node, ctx)
@@ -77,6 +77,8 @@ def _lower_table(handles: list[Node], ctx: Context) -> None:
     users = list(dict.fromkeys(node for each in aliases for node, _ in each.uses))
     readers = [node for node in users if node.op in (*_FINDS, *_SIZES)]
     writers = [node for node in users if node.op not in (*_FINDS, *_SIZES, *_EXPORTS)]
+    is_sound = all(node.is_well_formed for node in (*handles, *users))
+    ctx.require(is_sound, "the inputs or attributes of a node that uses it do not fit its op")
     has_strings = table.attrs["key_dtype"] is DType.STRING
     if not readers or (has_strings and _is_convertible(table, users)):
         return
@@ -84,6 +86,9 @@ def _lower_table(handles: list[Node], ctx: Context) -> None:
     is_alone = all(source.node in handles for each in aliases for source in each.sources)
     ctx.require(is_alone and not any(each.escapes for each in aliases), "its handle is passed on")
     ctx.require(not any(node.can_be_fed for node in readers), "the result of a lookup can be fed")
+    is_routed = any(v.node.op in ops.V1_CONTROL_FLOW for each in aliases for v in each.values)
+    needs_handle = has_strings or any(node.op in _SIZES for node in readers)
+    ctx.require(not (is_routed and needs_handle), "it is used inside TF1 control flow")
     keys, values = _contents(table, writers, ctx)
 
     finds = [node for node in readers if node.op in _FINDS]
@@ -198,10 +203,11 @@ def _add_string_table(keys: Array, model: Model) -> Value:
 
 def _look_up_instead(comparison: Node, ctx: Context) -> None:
     model = ctx.model
-    if comparison.attrs["T"] is not DType.STRING or comparison.can_be_fed:
+    if comparison.attrs.get("T") is not DType.STRING or comparison.can_be_fed:
         return
-    x, word = sorted(comparison.inputs, key=lambda value: isinstance(value.literal, bytes))
+    x, word = sorted(operands(comparison, ctx), key=lambda value: isinstance(value.literal, bytes))
     ctx.require(isinstance(word.literal, bytes), "it compares with no single constant string")
+    ctx.require(not any(model.graph.find(*ops.ENTERS)), "its graph has a TF1 loop")
     saver = saver_of(model)
     loading = ancestors([*model.initializers, *([saver.restore] if saver else [])])
     is_served = model.kind == "saved_model" and comparison not in loading

@@ -72,7 +72,7 @@ class _Conditionals:
 
     def _guards_of(self, value: Value) -> frozenset[_Guard]:
         node = value.node
-        if node.op == "Switch":
+        if node.op == "Switch" and len(node.inputs) == 2:
             return self._guards[node] | {(node.inputs[1].source, value.index)}
         return self._guards[node]
 

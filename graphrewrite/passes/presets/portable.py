@@ -45,8 +45,8 @@ from graphrewrite.passes.folding.fold_constants import FoldConstants
 from graphrewrite.passes.functions.inline_functions import InlineFunctions
 from graphrewrite.passes.functions.select_implementations import SelectImplementations
 from graphrewrite.passes.lowering._initialized_variables import InlineInitializedVariables
+from graphrewrite.passes.lowering._input_ranks import DeclareInputRanks
 from graphrewrite.passes.lowering._lookup_shapes import DeclareLookupShapes
-from graphrewrite.passes.lowering._old_placeholders import UpgradePlaceholders
 from graphrewrite.passes.lowering.lower_combined_nms import LowerCombinedNms
 from graphrewrite.passes.lowering.lower_feature_ops import LowerFeatureOps
 from graphrewrite.passes.lowering.lower_signal_ops import LowerSignalOps
@@ -118,6 +118,7 @@ class Portable(Preset):
         ]
         # These come second, since the simplifications know the ops that they spell out.
         lower: list[Pass] = [
+            DeclareInputRanks(),
             WidenMixedPrecision(keep_float16=self.target is None),
             RaiseTf1Conds(),
             LowerTables(),
@@ -127,7 +128,6 @@ class Portable(Preset):
             LowerCombinedNms(shared_boxes=self.target is not None),
         ]
         return [
-            UpgradePlaceholders(),
             ClearDevices(),
             StripDebugOps(),
             SelectImplementations(device="CPU"),
