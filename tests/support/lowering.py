@@ -24,6 +24,7 @@ def assert_lowered(passes, build, shapes, calls, gone, **tolerance):
         feeds = {f"{name}:0": array for name, array in zip("xyzw", arrays, strict=False)}
         expected, actual = (run_graph(g, fetches, feeds) for g in (original, model.to_proto()))
         assert_same_values(expected, actual, **tolerance)
+    return model
 
 
 def reasons_to_stay(passes, build):

@@ -8,8 +8,11 @@ import numpy as np
 from graphrewrite import Builder, Context, DType, Graph, GraphPass, Guarantee, Node, Shape, Value
 from graphrewrite.passes.lowering._shared import operands
 
-_DEAD = -np.inf
-"""The score of a candidate that can no longer be chosen, and of an empty place in the result."""
+_DEAD = np.finfo(np.float32).min
+"""The score of a candidate that can no longer be chosen, and of an empty place in the result.
+
+It is finite, since tf2onnx selects by multiplying with 0 and 1.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,4 +144,4 @@ def _overlaps(b: Builder, one: Value, others: Value) -> Any:
     (low, high), (lows, highs) = corners(one), corners(others)
     shared = area(b.Maximum(low, lows), b.Minimum(high, highs))
     union = b.Sub(b.AddV2(area(low, high), area(lows, highs)), shared)
-    return b.SelectV2(b.Greater(shared, 0), b.RealDiv(shared, union), 0)
+    return b.RealDiv(shared, b.SelectV2(b.Greater(shared, 0), union, 1))

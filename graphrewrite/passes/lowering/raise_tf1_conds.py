@@ -16,23 +16,23 @@ class RaiseTf1Conds(GraphPass):
 
     Each result of a conditional gets an If of its own, so fetching it needs the same inputs as
     before. What several results share is computed for each. A conditional stays if it has effects,
-    other than drawing random numbers for one result. Freeze the variables and run `raise_tf1_loops`
-    first: a graph with a TF1 loop is left alone.
+    other than drawing random numbers for one result. So does one that lies in a TF1 loop or
+    holds one. Freeze the variables first.
     """
 
     guarantee: ClassVar[Guarantee] = "inference"
 
     def run(self, graph: Graph, ctx: Context) -> None:
-        merges = list(graph.find("Merge"))
-        if not merges:
+        if not any(graph.find("Merge")):
             return
-        if any(graph.find(*ops.ENTERS, *ops.NEXT_ITERATIONS)):
-            ctx.skip(merges[0], "its graph has a TF1 loop")
-            return
+        in_loops = ancestors(
+            graph.find(*ops.ENTERS),
+            lambda node: () if node.op in ops.EXITS else (*node.consumers, *node.control_consumers),
+        )
         conditionals, released = _Conditionals(ctx), list[Node]()
         for node in graph.sorted():
             conditionals.visit(node)
-            if node.op == "Merge":
+            if node.op == "Merge" and node not in in_loops:
                 released += node.producers
                 with ctx.attempt(node):
                     conditionals.raise_merge(node)
@@ -46,11 +46,12 @@ class _Conditionals:
         self._guards: dict[Node, frozenset[_Guard]] = {}
 
     def visit(self, node: Node) -> None:
-        found = [self._guards_of(value) for value in node.inputs]
+        # A loop's back edges come from nodes that are yet to be visited.
+        found = [self._guards_of(value) for value in node.inputs if value.node in self._guards]
         if node.op in ops.MERGES and found:
             self._guards[node] = frozenset.intersection(*found)
         else:
-            controls = (self._guards[control] for control in node.control_inputs)
+            controls = (self._guards.get(control, ()) for control in node.control_inputs)
             self._guards[node] = frozenset().union(*found, *controls)
 
     def raise_merge(self, merge: Node) -> None:
@@ -72,7 +73,7 @@ class _Conditionals:
 
     def _guards_of(self, value: Value) -> frozenset[_Guard]:
         node = value.node
-        if node.op == "Switch" and len(node.inputs) == 2:
+        if node.op == "Switch" and len(node.inputs) == 2 and node.inputs[1].node.op != "LoopCond":
             return self._guards[node] | {(node.inputs[1].source, value.index)}
         return self._guards[node]
 

@@ -86,11 +86,11 @@ def test_only_an_old_empty_shape_means_any(producer, rank):
     assert model.graph["x"].attrs["shape"].rank == rank
 
 
-@pytest.mark.parametrize(("outputs", "rank"), [(["y"], 2), (["y", "scaled"], None)])
+@pytest.mark.parametrize(("outputs", "rank"), [(["z"], 2), (["z", "scaled"], None)])
 def test_an_input_gets_the_rank_that_every_output_needs(outputs, rank):
     def build():
         scaled = tf.multiply(placeholder("x", shape=None), 2.0, name="scaled")
-        tf.raw_ops.MatMul(a=scaled, b=uniform(3, 2), name="y")
+        tf.raw_ops.MatMul(a=scaled, b=uniform(3, 2), name="z")
 
     gr.run(model := gr.from_proto(graph_def(build), outputs=outputs), "portable")
     assert model.graph["x"].attrs["shape"].rank == rank

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import tensorflow as tf
 
-from tests.support.graphs import placeholder
+from tests.support.graphs import nodes_of, placeholder
 from tests.support.lowering import assert_lowered, reasons_to_stay
 from tests.support.tf1 import switch_and_merge, v1
 
@@ -41,3 +41,15 @@ def test_effects_stay():
     with switch_and_merge():
         reasons = reasons_to_stay("raise_tf1_conds", build)
     assert len(reasons) == 3 and all("has effects" in reason for reason in reasons)
+
+
+def test_conditionals_before_and_after_a_loop_that_stays():
+    def build(x, p):
+        start = tf.cond(p, lambda: x + 1, lambda: x)
+        end = tf.while_loop(lambda y: y < 9, lambda y: y * 2, [start])
+        return tf.cond(p, lambda: tf.negative(end), lambda: tf.identity(end))
+
+    calls = [[np.array(1, np.float32), np.array(p)] for p in (False, True)]
+    with switch_and_merge():
+        model = assert_lowered("raise_tf1_conds", build, [[], []], calls, [])
+    assert len(nodes_of(model, "Merge")) == 1 and len(nodes_of(model, "StatelessIf")) == 2
