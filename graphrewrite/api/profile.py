@@ -15,6 +15,7 @@ from graphrewrite.loaders.loading import (
 )
 from graphrewrite.measure import profile as profiling
 from graphrewrite.measure.profile_results import Profile
+from graphrewrite.passes.presets.serve import Serve
 from graphrewrite.writers import atomic
 from graphrewrite.writers.extra_files import check_extra_file
 
@@ -34,7 +35,7 @@ def profile(
     outputs: Names = (),
     op_libraries: OpLibraries = (),
 ) -> Profile:
-    """Finds where the time of one call goes: by op type, by name scope, and between kernels.
+    """Finds where the time of one call goes: by op type, by name scope, between kernels, to waste.
 
     `trace` names a file for the call's timeline, which Perfetto opens. The other options are
     `bench`'s.
@@ -45,7 +46,9 @@ def profile(
     [model] = open_models([model], tags, inputs, outputs, op_libraries)
     if trace is not None:
         check_extra_file(model, trace, "--trace")
-    result = profiling.profile(model, options, signature=signature, batch_size=batch_size)
+    result = profiling.profile(
+        model, options, serve=Serve(device="CPU"), signature=signature, batch_size=batch_size
+    )
     if trace is not None:
         atomic.write_file(trace, json.dumps(result.to_trace()).encode())
     return result

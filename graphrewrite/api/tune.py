@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 from graphrewrite import input_files, progress, urls
+from graphrewrite.api._tune_choices import variations
 from graphrewrite.execution.options import DEFAULT_TIMEOUT, Feeds, Options
 from graphrewrite.ir.model import Model
 from graphrewrite.loaders.loading import (
@@ -19,26 +21,12 @@ from graphrewrite.loaders.loading import (
 from graphrewrite.measure import tune as tuning
 from graphrewrite.measure.tune_config import format_config
 from graphrewrite.measure.tune_results import Tuning
-from graphrewrite.passes.registry import resolve_pipeline
 from graphrewrite.verification.verifier import compare_models
 from graphrewrite.writers import atomic
 from graphrewrite.writers.extra_files import check_extra_file
 from graphrewrite.writers.saving import check_destination, save
 
-DEFAULT_BATCH_SIZES = (1, 32)
 DEFAULT_SECONDS = 300.0
-
-# Of two that are equally fast the earlier is chosen, so those that assume less come first.
-_PIPELINES = (
-    "serve",
-    "serve(device='CPU')",
-    "serve(device='CPU'),freeze_variables",  # oneDNN reorders a constant filter only once.
-)
-_XLA_PIPELINES = (
-    "serve(device='CPU'),compile_with_xla",
-    # Without the fused LSTM kernel, which XLA cannot compile.
-    "select_implementations(device='CPU'),fold_device_index(device='CPU'),serve,compile_with_xla",
-)
 
 
 @input_files.protected
@@ -46,7 +34,7 @@ def tune(
     model: ModelOrPath,
     output: PathLike | None = None,
     *,
-    batch_sizes: Sequence[int] = DEFAULT_BATCH_SIZES,
+    batch_sizes: Sequence[int] | None = None,
     seconds: float = DEFAULT_SECONDS,
     allow_xla: bool = False,
     save_config: PathLike | None = None,
@@ -60,11 +48,12 @@ def tune(
     outputs: Names = (),
     op_libraries: OpLibraries = (),
 ) -> Tuning:
-    """Tries pipelines for `seconds`, verifies each, and writes the fastest result to `output`.
+    """Searches `seconds` for the fastest pipeline and server settings, and writes to `output`.
 
-    A `Model` is not changed; `run(model, result.pipeline)` applies the choice. `save_config` names
-    a file for `rewrite --config`. `allow_xla` adds the pipelines that compile with XLA. The other
-    options are those of `bench`.
+    A `Model` is not changed; `run(model, result.pipeline)` applies the choice, which is verified.
+    `batch_sizes` are by default those of the feeds, or 1 and 32. `save_config` names a file for
+    `rewrite --config`. `allow_xla` adds the choices that compile with XLA. The other options are
+    those of `bench`.
     """
     options = Options(
         feeds=feeds, timeout=timeout, allow_unsafe=allow_unsafe, op_libraries=op_libraries
@@ -82,7 +71,7 @@ def tune(
 
     result = tuning.tune(
         source,
-        [resolve_pipeline(text) for text in _PIPELINES + _XLA_PIPELINES * allow_xla],
+        functools.partial(variations, allow_xla=allow_xla),
         options,
         signature=signature,
         batch_sizes=batch_sizes,

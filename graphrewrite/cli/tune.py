@@ -5,9 +5,10 @@ from __future__ import annotations
 import argparse
 
 import graphrewrite as gr
-from graphrewrite.api.tune import DEFAULT_BATCH_SIZES, DEFAULT_SECONDS
+from graphrewrite.api.tune import DEFAULT_SECONDS
 from graphrewrite.cli import common, measuring, terminal
 from graphrewrite.cli.common import Exit
+from graphrewrite.measure.tune import DEFAULT_BATCH_SIZES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,17 +18,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--batch_sizes",
         action=common.Once,
         type=_sizes,
-        default=DEFAULT_BATCH_SIZES,
         metavar="N,...",
         help="the sizes that the model will get, which count equally "
-        f"(default: {','.join(map(str, DEFAULT_BATCH_SIZES))})",
+        f"(default: those of the feeds, or {','.join(map(str, DEFAULT_BATCH_SIZES))})",
     )
     parser.add_argument(
         "--seconds",
         type=float,
         default=DEFAULT_SECONDS,
         metavar="N",
-        help="for how long to try pipelines (default: %(default)g)",
+        help="for how long to search (default: %(default)g)",
     )
     parser.add_argument(
         "--allow_xla", action="store_true", help="also try XLA, which compiles for each new shape"

@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -94,6 +94,14 @@ def choose_call(
     model: Model, signature: str | None, options: Options
 ) -> tuple[Entry, Inputs | None]:
     """What to call, and the first inputs that the feeds have for it."""
+    entry, given = choose_calls(model, signature, options)
+    return entry, next(iter(given), None)
+
+
+def choose_calls(
+    model: Model, signature: str | None, options: Options
+) -> tuple[Entry, Sequence[Inputs]]:
+    """What to call, and all inputs that the feeds have for it."""
     interface = interface_of(model)
     given = assign(read_feeds(options.feeds), list(interface.entries.values()))
     fed = [key for key, entry in interface.entries.items() if given[entry.name]]
@@ -101,7 +109,7 @@ def choose_call(
         raise UsageError(f"The feeds have nothing for the signature {signature!r}.")
     offered = fed if fed and signature is None else interface.entries
     entry = interface.entries[choose_signature(signature, offered)]
-    return entry, next(iter(given[entry.name]), None)
+    return entry, given[entry.name]
 
 
 def notes_on_inputs(
@@ -114,6 +122,11 @@ def notes_on_inputs(
     generated = (port for name, port in entry.inputs.items() if name not in (given or {}))
     if any(port.shape is None or None in port.shape[1:] for port in generated):
         yield "Sizes that the model leaves open were made up; --feeds gives real ones"
+
+
+def batch_size_of(entry: Entry, inputs: Inputs) -> int:
+    """The most rows of an input whose first size is open, or 1."""
+    return max((len(inputs[name]) for name in _batched_inputs(entry) if name in inputs), default=1)
 
 
 def check_batch_size(batch_size: int | None) -> None:

@@ -2,13 +2,13 @@
 
 import bisect
 import itertools
-import re
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from graphrewrite import ops, progress
+from graphrewrite.errors import Error
 from graphrewrite.execution.options import Options
 from graphrewrite.execution.staging.copies import counterpart, reopened
 from graphrewrite.execution.staging.stage import Stage
@@ -24,6 +24,8 @@ from graphrewrite.measure.calls import (
 )
 from graphrewrite.measure.profile_advice import advise
 from graphrewrite.measure.profile_results import Cost, Profile
+from graphrewrite.measure.profile_waste import authors_name, find_waste
+from graphrewrite.pipeline.base import Step
 from graphrewrite.runtime.worker import profiling
 from graphrewrite.runtime.worker.messages import Load
 from graphrewrite.runtime.worker.profiling import NodeRun
@@ -39,18 +41,19 @@ _BOOKKEEPING = (
     | ops.IDENTITIES
     | {ops.ARGUMENT, ops.RESULT, "IdentityN", "NoOp", "VarHandleOp"}
 )
-# What inlining and lowering put in front of the names that a model's author chose.
-_ADDED_SCOPES = re.compile(
-    r"^.*/(?:body|cond|then|else|branch\d+)/_\d+/|(?:Stateful)?PartitionedCall(?:_\d+)?/"
-)
 _DOMINANT_SHARE = 0.8
 _MAX_DISPATCH_SHARE = 0.9
 
 
 def profile(
-    model: Model, options: Options, *, signature: str | None = None, batch_size: int | None = None
+    model: Model,
+    options: Options,
+    *,
+    serve: Step,
+    signature: str | None = None,
+    batch_size: int | None = None,
 ) -> Profile:
-    """Traces one call: the first of the feeds, or else a generated one."""
+    """Traces one call: the first of the feeds, or else a generated one. `serve` finds the waste."""
     check_batch_size(batch_size)
     entry, given = choose_call(model, signature, options)
     with open_harness(options) as harness:
@@ -63,6 +66,16 @@ def profile(
         with as_model_error(_NAME):
             run = entry.request(inputs)
             traces = harness.worker.ask(profiling.trace, load, traced, run, _TRACE_SECONDS)
+        notes = list(notes_on_inputs(entry, given, inputs, batch_size))
+        progress.report("Looking for wasted work")
+        ran = {run.name for run in _kernels(traces.calls[0], model)}
+        try:
+            waste = find_waste(harness.worker, stage.model, serve, ran)
+        except Error as error:
+            waste = ()
+            notes.append(
+                f"Wasted work is not known, since {serve} fails: {error}".removesuffix(".")
+            )
 
     calls = sorted((_kernels(call, model) for call in traces.calls), key=_busy_seconds)
     typical = calls[len(calls) // 2]
@@ -77,7 +90,6 @@ def profile(
     nodes = _scaled_to_fit(_costs_by_node(calls), (latency - dispatching) * parallelism)
     busy = sum(cost.seconds for cost in nodes.values()) / parallelism
     by_op = _grouped(nodes, lambda name, op: op)
-    notes = list(notes_on_inputs(entry, given, inputs, batch_size))
     if opaque:
         notes.append(
             "The kernels were timed in a copy whose loops and calls run on the default executor, "
@@ -93,7 +105,8 @@ def profile(
         share_between_kernels=max(0.0, 1 - busy / latency),
         ops=by_op,
         scopes=_by_scope(nodes),
-        advice=tuple(advise(model, stage.serving, by_op)),
+        waste=waste,
+        advice=tuple(advise(model, by_op, waste)),
         notes=tuple(notes),
         _timeline=typical,
     )
@@ -184,7 +197,7 @@ def _grouped(
 
 def _by_scope(nodes: Mapping[tuple[str, str], Cost]) -> tuple[Cost, ...]:
     """By outermost name scope, except that one with nearly all of the time is split further."""
-    paths = {name: _ADDED_SCOPES.sub("", name).split("/")[:-1] for name, _ in nodes}
+    paths = {name: authors_name(name).split("/")[:-1] for name, _ in nodes}
     split: list[str] = []
 
     def scope_of(name: str, op: str) -> str:

@@ -20,6 +20,14 @@ class Cost:
     kernels: int
 
 
+@dataclass(frozen=True, kw_only=True)
+class Waste:
+    """Work that a call need not do, and the pass of `serve` that removes it."""
+
+    description: str
+    pass_name: str
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Profile(Result):
     """Where the time of one call goes. `ops` and `scopes` have the costliest first."""
@@ -31,6 +39,7 @@ class Profile(Result):
     share_between_kernels: float
     ops: tuple[Cost, ...]
     scopes: tuple[Cost, ...]
+    waste: tuple[Waste, ...] = ()
     advice: tuple[Advice, ...] = ()
     notes: tuple[str, ...] = ()
     _timeline: Sequence[NodeRun] = ()
@@ -63,6 +72,9 @@ class Profile(Result):
         if self.ops:
             yield _table("Op", self.ops)
             yield _table("Name scope", self.scopes)
+        if self.waste:
+            rows = [[each.description, each.pass_name] for each in self.waste]
+            yield Table(["Wasted work", "Removed by"], rows)
         if self.notes:
             yield "\n".join(f"{note}." for note in self.notes)
         if self.advice:

@@ -79,6 +79,27 @@ def test_the_heavy_op_and_its_scope_come_first():
     assert "model/light" in kernels(result.scopes)
 
 
+def test_wasted_work_is_named_with_its_pass(tmp_path):
+    weights = tf.Variable(np.ones((32, 32), np.float32))
+
+    def call(x):
+        return tf.tanh(tf.einsum("btd,de->bte", x, tf.exp(weights)))[:, 0]
+
+    spec = tf.TensorSpec((None, 8, 32), name="x")
+    path = export(tmp_path / "model", {"serving_default": (call, spec)}, weights=weights)
+    result = gr.profile(path)
+    assert [each.pass_name for each in result.waste] == ["hoist_slices", "fold_constants"]
+    assert "never read" in str(result) and "serve(" in result.advice[0].command
+
+    served = gr.load(path)
+    gr.run(served, "serve(device='CPU')")
+    assert gr.profile(served).waste == ()
+
+
+def test_what_tensorflow_folds_itself_is_no_waste():
+    assert gr.profile(graph(lambda: placeholder() * tf.exp([1.0, 2.0, 3.0]))).waste == ()
+
+
 def test_the_command_prints_json_and_writes_a_trace(looping, cli, tmp_path):
     trace = tmp_path / "trace.json"
     status, out, _ = cli("profile", looping, "--batch_size=5", "--json", f"--trace={trace}")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from graphrewrite import Call, DType, Function, Node, Value, ancestors, ops
 from graphrewrite.ir.types.attr_names import CLUSTER_ATTRS, MUST_COMPILE
 from graphrewrite.ir.types.devices import parse_device
@@ -20,7 +22,8 @@ _INDEX_ARITHMETIC = ops.ADDS | {"Const", "Identity", "Sub", "Pack", ops.ARGUMENT
 class Compilable:
     """Judges nodes, and remembers its verdict on each function."""
 
-    def __init__(self) -> None:
+    def __init__(self, except_ops: Collection[str] = ()) -> None:
+        self._except_ops = except_ops
         self._obstacles: dict[Function, str | None] = {}
 
     def obstacle(self, node: Node) -> str | None:
@@ -30,6 +33,8 @@ class Compilable:
         return self._obstacle(node, may_read=False)
 
     def _obstacle(self, node: Node, *, may_read: bool) -> str | None:
+        if node.op in self._except_ops:
+            return f"except_ops has {node.op}"
         if (reason := difference(node)) and not _is_indexed_by_step(node):
             return reason
         if any(node.attrs.get(mark) for mark in (MUST_COMPILE, *CLUSTER_ATTRS)):

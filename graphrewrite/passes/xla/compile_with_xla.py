@@ -25,6 +25,7 @@ from graphrewrite import (
     ancestors,
     ops,
 )
+from graphrewrite.display import counted
 from graphrewrite.errors import suggestion
 from graphrewrite.ir.types.attr_names import MUST_COMPILE, NO_INLINE
 from graphrewrite.ir.types.shapes import are_compatible
@@ -56,25 +57,28 @@ class CompileWithXla(ModelPass):
     Options:
         signatures: The keys of the signatures to compile. By default all, and any other outputs.
         loops: Compile only the While nodes whose names match one of these patterns, such as '*'.
+        except_ops: Op types that stay outside, such as 'DepthwiseConv2dNative', where TensorFlow's
+            own kernel is faster.
+        regions: Compile only the regions with these numbers. A region is what would become one
+            call. They are numbered from 0, and the report counts them.
+        form_clusters: Without it the marked calls stay where they are, which saves a call of a
+            function for each.
     """
 
     guarantee: ClassVar[Guarantee] = "inference"
 
     signatures: Sequence[str] = ()
     loops: Sequence[str] = ()
+    except_ops: Sequence[str] = ()
+    regions: Sequence[int] = ()
+    form_clusters: bool = True
 
     def run(self, model: Model, ctx: Context) -> None:
-        # Slow to import, and listing the passes imports this module.
-        from graphrewrite.passes.xla._trial import failure_of
-
         for key in self.signatures:
             if key not in model.signatures:
                 hint = suggestion(key, model.signatures)
                 raise UsageError(f"There is no signature '{key}'.{hint}")
-        trial = model.copy()
-        if self._compile(trial, Context(trial)) and (
-            failure := failure_of(trial, original=model, ctx=ctx)
-        ):
+        if failure := self._try(model, ctx):
             return ctx.warn(f"Nothing is compiled, since XLA then fails: {failure}")
         if not self._compile(model, ctx):
             return ctx.warn("Nothing was left that XLA can compile; the report gives the reasons.")
@@ -83,6 +87,15 @@ class CompileWithXla(ModelPass):
             "TensorFlow Serving with --xla_cpu_compilation_enabled=true."
         )
 
+    def _try(self, model: Model, ctx: Context) -> str | None:
+        """How XLA fails on a compiled copy, if it does."""
+        # Slow to import, and listing the passes imports this module.
+        from graphrewrite.passes.xla._trial import failure_of
+
+        trial = model.copy()
+        is_compiled = self._compile(trial, Context(trial))
+        return failure_of(trial, original=model, ctx=ctx) if is_compiled else None
+
     def _compile(self, model: Model, ctx: Context) -> bool:
         """Says whether it found anything to compile."""
         outputs = {
@@ -90,16 +103,30 @@ class CompileWithXla(ModelPass):
             for key, signature in model.signatures.items()
         }
         outputs[""] = [value.node for value in model.outputs]
-        compiler = _Compiler(self.loops, ctx)
+        compiler = _Compiler(self, ctx)
         compiler.run(model.graph, outputs, self.signatures or outputs)
-        for graph in compiler.changed:
+        if absent := [n for n in self.regions if not 0 <= n < compiler.region_count]:
+            found = counted(compiler.region_count, "region")
+            raise UsageError(f"There is no region {absent[0]}: the model has {found}, from 0.")
+        for graph in compiler.changed if self.form_clusters else ():
             FormXlaClusters().run(graph, ctx)
         return bool(compiler.changed)
 
 
+class CompileWithoutTrial(CompileWithXla):
+    """For `tune`, which runs the result itself and would otherwise compile everything twice."""
+
+    name = CompileWithXla.name
+
+    def _try(self, model: Model, ctx: Context) -> None:
+        return None
+
+
 class _Compiler:
-    def __init__(self, loops: Sequence[str], ctx: Context) -> None:
-        self._loops, self._ctx, self._compilable = loops, ctx, Compilable()
+    def __init__(self, options: CompileWithXla, ctx: Context) -> None:
+        self._options, self._ctx = options, ctx
+        self._compilable = Compilable(options.except_ops)
+        self.region_count = 0
         self.changed: dict[Graph, None] = {}
 
     def run(self, top: Graph, outputs: dict[str, list[Node]], chosen: Collection[str]) -> None:
@@ -125,12 +152,16 @@ class _Compiler:
         for cluster in _clusters(graph, self._candidates(nodes), outputs):
             heavy = next((node for node in cluster if _is_heavy(node)), None)
             if heavy:
+                number, self.region_count = self.region_count, self.region_count + 1
+                self._ctx.count("regions")
                 with self._ctx.attempt(heavy):
+                    is_chosen = number in (self._options.regions or [number])
+                    self._ctx.require(is_chosen, f"it is in region {number}, which is not chosen")
                     self._compile(cluster)
         return callees
 
     def _candidates(self, nodes: list[Node]) -> set[Node]:
-        if self._loops:
+        if self._options.loops:
             chosen = ancestors(filter(self._is_chosen_loop, nodes), _along_tensor_lists)
             nodes = [node for node in nodes if node in chosen]
         candidates = set()
@@ -155,12 +186,14 @@ class _Compiler:
 
     def _is_chosen_loop(self, node: Node) -> bool:
         is_loop = any(inner.op in ops.WHILES for inner in _with_callees([node]))
-        return is_loop and any(fnmatchcase(node.name, pattern) for pattern in self._loops)
+        return is_loop and any(fnmatchcase(node.name, pattern) for pattern in self._options.loops)
 
     def _compile(self, cluster: list[Node]) -> None:
         _outline(cluster)
         self.changed[cluster[0].graph] = None
         self._ctx.count("nodes", len(cluster))
+        if depthwise := sum(node.op == "DepthwiseConv2dNative" for node in cluster):
+            self._ctx.count("depthwise layers", depthwise)  # XLA is slow at them on a CPU.
 
 
 def _up_to_feeds(node: Node) -> Sequence[Node]:

@@ -1,6 +1,7 @@
 """Times models. This code runs in the worker process, so that no pipe is part of a figure."""
 
 import functools
+import math
 import re
 import resource
 import statistics
@@ -48,6 +49,23 @@ def latency(host: Host, load: Load, run: Run, seconds: float, min_calls: int = 3
         call()
         times.append(time.perf_counter() - began)
     return statistics.median(times)
+
+
+def quickest(host: Host, load: Load, run: Run, *, enough: float, seconds: float) -> float:
+    """The time of the quickest call. It stops at one within `enough`, or after those seconds."""
+    call = session_for(load).bind(run)
+    best, end = math.inf, time.perf_counter() + seconds
+    while best > enough and ((began := time.perf_counter()) < end or best == math.inf):
+        call()
+        best = min(best, time.perf_counter() - began)
+    return best
+
+
+def uses_onednn(host: Host) -> bool:
+    """Whether TensorFlow has turned oneDNN on, which by default depends on the CPU."""
+    from tensorflow.python.util import _pywrap_util_port
+
+    return bool(_pywrap_util_port.IsMklEnabled())
 
 
 def unload(host: Host, *, keep: tuple[Load, ...] = ()) -> None:

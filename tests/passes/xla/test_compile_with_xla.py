@@ -64,6 +64,30 @@ def test_contract_and_clusters_around_what_xla_lacks():
     assert "AsString" not in compiled_ops(model)
 
 
+def test_one_region_is_compiled_without_a_cluster_around_it():
+    passes = "compile_with_xla(regions=[0], form_clusters=False)"
+    model = gr.from_proto(two_products_around_a_string(), outputs=["y"])
+
+    (report,) = gr.run(model, passes).passes
+
+    [call] = model.graph.find("PartitionedCall")
+    assert call.attrs["_XlaMustCompile"] and len(list(model.graph.find("MatMul"))) == 1
+    assert report.counts["regions"] == 2
+    assert gr.verify(gr.from_proto(two_products_around_a_string(), outputs=["y"]), model)
+
+
+def test_an_unknown_region_is_refused():
+    model = gr.from_proto(two_products_around_a_string(), outputs=["y"])
+    with pytest.raises(gr.UsageError, match="no region 2: the model has 2 regions"):
+        gr.run(model, "compile_with_xla(regions=[2])")
+
+
+def test_excepted_ops_stay_outside():
+    model = gr.from_proto(two_products_around_a_string(), outputs=["y"])
+    gr.run(model, "compile_with_xla(except_ops=['AddV2'])")
+    assert {"MatMul", "AddV2"} & compiled_ops(model) == {"MatMul"}
+
+
 def test_a_signature_does_not_come_to_need_the_inputs_of_another(tmp_path):
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         x, z = (tf.compat.v1.placeholder(tf.float32, [None, 2]) for _ in range(2))
