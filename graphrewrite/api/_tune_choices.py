@@ -32,6 +32,7 @@ _OPTIONAL = (
 # These add ops that XLA does not compile, such as BlockLSTMV2 and Where.
 _SPLITTING_REGIONS = ("fuse_rnns", "skip_padding")
 _SLOW_IN_XLA = ("DepthwiseConv2dNative",)
+_MAX_UNROLLED = 2000  # Nodes. XLA takes minutes to compile a long unrolled layer.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,14 +103,16 @@ def _with_one_less(plan: Plan, report: Report) -> Iterator[Plan]:
 
 
 def _with_xla(best: Plan, reports: Mapping[Plan, Report]) -> Iterator[Plan]:
-    compiled = replace(best, uses_xla=True)
+    compiled, report = replace(best, uses_xla=True), reports[best]
     yield compiled
-    if _count(reports[best], "fuse_rnns", "LSTMs fused"):
-        yield replace(compiled.without("fuse_rnns"), added=(FuseRnns(),))  # As a loop.
-    splitting = (name for name in _SPLITTING_REGIONS if _changed(reports[best], name))
-    yield replace(compiled.without(*splitting), added=())
     if compiled in reports and _count(reports[compiled], "compile_with_xla", "depthwise layers"):
         yield replace(compiled, except_ops=_SLOW_IN_XLA)
+    if _count(report, "fuse_rnns", "layers rolled up") and report.before.nodes > _MAX_UNROLLED:
+        return
+    if _count(report, "fuse_rnns", "LSTMs fused"):
+        yield replace(compiled.without("fuse_rnns"), added=(FuseRnns(),))  # As a loop.
+    splitting = (name for name in _SPLITTING_REGIONS if _changed(report, name))
+    yield replace(compiled.without(*splitting), added=())
 
 
 def _other_regions(best: Plan, reports: Mapping[Plan, Report]) -> Iterator[Plan]:

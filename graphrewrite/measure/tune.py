@@ -22,7 +22,7 @@ from graphrewrite.measure.calls import (
     open_harness,
 )
 from graphrewrite.measure.tune_pipelines import P, PipelineSearch, Variant, Variations
-from graphrewrite.measure.tune_results import ServerTrial, Tuning
+from graphrewrite.measure.tune_results import XLA_FLAG, ServerTrial, Tuning
 from graphrewrite.measure.tune_settings import SettingsSearch
 
 Verifier: TypeAlias = Callable[[Model, Model, Options], str | None]
@@ -69,7 +69,7 @@ def tune(
         [row] = (each for each in search.candidates if each.pipeline == best.pipeline)
         default = ServerTrial(
             environment={},
-            flags=("--xla_cpu_compilation_enabled=true",) * _needs_xla(best),
+            flags=(XLA_FLAG,) * _needs_xla(best),
             outcome="measured",
             latency_seconds=row.latency_seconds,
             speedups=row.speedups,

@@ -35,7 +35,7 @@ from graphrewrite.runtime.worker import timing
 from graphrewrite.runtime.worker.sessions import Host
 from graphrewrite.writers.saving import save
 
-SEARCH_TURNS = 16
+SEARCH_TURNS = 30
 CONFIRMATION_TURNS = 40
 _CONFIRMATION_SECONDS = 5.0
 _GRACE_SECONDS = 10.0  # What a step gets at least, however little time is left.

@@ -11,6 +11,8 @@ Outcome: TypeAlias = Literal[
     "measured", "duplicate", "too_slow", "not_verified", "failed", "out_of_time"
 ]
 
+XLA_FLAG = "--xla_cpu_compilation_enabled=true"
+
 _INPUT = "(the input)"
 
 
@@ -66,7 +68,7 @@ class Tuning(Result):
             (c.pipeline or _INPUT, c, c.pipeline == self.pipeline) for c in self.candidates
         ]
         settings = [
-            (_as_words(t), t, (t.environment, t.flags) == (self.environment, self.flags))
+            (_as_words(t).replace(f" {XLA_FLAG}", ""), t, (t.environment, t.flags) == (self.environment, self.flags))
             for t in self.server_trials
         ]
         if len(set(self.batch_sizes)) < len(self.batch_sizes):

@@ -84,7 +84,8 @@ def race(
         for each in list(latencies)[:: 1 if turn % 2 else -1]:
             latencies[each].append(each.turn())
         if turn >= _MIN_TURNS and not turn % 2:
-            is_decided = is_faster(ours, than=theirs) or _median_gain(ours, theirs) < 1
+            promising = 1 if turn < 2 * _MIN_TURNS else MIN_GAIN
+            is_decided = is_faster(ours, than=theirs) or _median_gain(ours, theirs) < promising
             if is_decided or time.monotonic() > deadline:
                 break
     return latencies

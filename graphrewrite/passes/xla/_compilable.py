@@ -26,9 +26,11 @@ class Compilable:
         self._except_ops = except_ops
         self._obstacles: dict[Function, str | None] = {}
 
-    def obstacle(self, node: Node) -> str | None:
-        """Why a node has to stay outside, if it does."""
-        if node.can_be_fed or node.named_by or node.colocated_nodes or node.colocated_with:
+    def obstacle(self, node: Node, *, is_output: bool) -> str | None:
+        """Why a node has to stay outside, if it does. An Identity can keep an output's name."""
+        can_leave_name = is_output and len(node.outputs) == 1 and node.op not in ops.IDENTITIES
+        is_named = node.named_by and not (can_leave_name and Call.of(node) is None)
+        if node.can_be_fed or is_named or node.colocated_nodes or node.colocated_with:
             return "it is named outside the graph, or colocated"
         return self._obstacle(node, may_read=False)
 

@@ -149,7 +149,8 @@ class _Compiler:
         needed = ancestors((node for key in chosen for node in outputs[key]), _up_to_feeds)
         nodes = [node for node in graph.sorted() if node in needed]
         callees = list(filter(None, map(_plain_callee, nodes)))
-        for cluster in _clusters(graph, self._candidates(nodes), outputs):
+        ends = {node for own in outputs.values() for node in own if not isinstance(graph, Function)}
+        for cluster in _clusters(graph, self._candidates(nodes, ends), outputs):
             heavy = next((node for node in cluster if _is_heavy(node)), None)
             if heavy:
                 number, self.region_count = self.region_count, self.region_count + 1
@@ -160,7 +161,7 @@ class _Compiler:
                     self._compile(cluster)
         return callees
 
-    def _candidates(self, nodes: list[Node]) -> set[Node]:
+    def _candidates(self, nodes: list[Node], outputs: set[Node]) -> set[Node]:
         if self._options.loops:
             chosen = ancestors(filter(self._is_chosen_loop, nodes), _along_tensor_lists)
             nodes = [node for node in nodes if node in chosen]
@@ -168,7 +169,8 @@ class _Compiler:
         for node in nodes:
             if node.op == "Const" or _plain_callee(node):
                 continue
-            if not (obstacle := self._compilable.obstacle(node) or self._changing_shape(node)):
+            obstacle = self._compilable.obstacle(node, is_output=node in outputs)
+            if not (obstacle := obstacle or self._changing_shape(node)):
                 candidates.add(node)
             elif _is_heavy(node) or node.op in _WORTH_A_REASON:
                 self._ctx.skip(node, obstacle)
@@ -262,7 +264,9 @@ def _outline(cluster: list[Node]) -> None:
     read = dict.fromkeys(v for node in cluster for v in node.inputs if v.node not in inside)
     copied = [value.node for value in read if _is_small_constant(value)]
     operands = [value for value in read if not _is_small_constant(value)]
-    results = [v for node in cluster for v in node.outputs if not inside.issuperset(v.consumers)]
+    named = [node for node in cluster if node.named_by]
+    computed = (value for node in cluster for value in node.outputs)
+    results = [v for v in computed if v.node in named or not inside.issuperset(v.consumers)]
     if any(value.dtype is DType.VARIANT for value in (*operands, *results)):
         raise Declined("it shares a TensorList with a node that XLA cannot compile")
     if any(value.dtype is DType.RESOURCE for value in results):
@@ -292,7 +296,10 @@ def _outline(cluster: list[Node]) -> None:
     for node in after:
         node.add_control_inputs([call])
         node.remove_control_inputs(cluster)
-    graph.remove(*cluster)
+    for node in named:
+        node.remove_control_inputs(node.control_inputs)
+        node.become("Identity", [outputs[results.index(node.outputs[0])]])
+    graph.remove(*(node for node in cluster if node not in named))
     graph.remove_unused(copied)
     for node in _with_callees([call]):  # Grappler would make Switch and Merge, which XLA rejects.
         node.attrs.pop(ops.LOWERED, None)

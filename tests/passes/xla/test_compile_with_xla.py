@@ -76,6 +76,20 @@ def test_one_region_is_compiled_without_a_cluster_around_it():
     assert gr.verify(gr.from_proto(two_products_around_a_string(), outputs=["y"]), model)
 
 
+def test_outputs_are_compiled_and_keep_their_names():
+    with tf.Graph().as_default() as graph:
+        x = tf.compat.v1.placeholder(tf.float32, [None, 2], name="x")
+        logits = tf.matmul(x, [[1.0, 2.0], [3.0, 5.0]], name="logits")
+        with tf.control_dependencies([logits]):
+            tf.argmax(tf.nn.softmax(logits), 1, name="best")
+    outputs = ["logits", "best"]
+
+    model = assert_pass_contract(graph.as_graph_def(), "compile_with_xla", outputs=outputs)
+
+    assert {"MatMul", "ArgMax"} <= compiled_ops(model)
+    assert {value.node.op for value in model.outputs} == {"Identity"}
+
+
 def test_an_unknown_region_is_refused():
     model = gr.from_proto(two_products_around_a_string(), outputs=["y"])
     with pytest.raises(gr.UsageError, match="no region 2: the model has 2 regions"):
