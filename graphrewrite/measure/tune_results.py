@@ -68,7 +68,11 @@ class Tuning(Result):
             (c.pipeline or _INPUT, c, c.pipeline == self.pipeline) for c in self.candidates
         ]
         settings = [
-            (_as_words(t).replace(f" {XLA_FLAG}", ""), t, (t.environment, t.flags) == (self.environment, self.flags))
+            (
+                _as_words(t).replace(f" {XLA_FLAG}", ""),
+                t,
+                (t.environment, t.flags) == (self.environment, self.flags),
+            )
             for t in self.server_trials
         ]
         if len(set(self.batch_sizes)) < len(self.batch_sizes):

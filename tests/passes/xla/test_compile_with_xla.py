@@ -81,12 +81,12 @@ def test_outputs_are_compiled_and_keep_their_names():
         x = tf.compat.v1.placeholder(tf.float32, [None, 2], name="x")
         logits = tf.matmul(x, [[1.0, 2.0], [3.0, 5.0]], name="logits")
         with tf.control_dependencies([logits]):
-            tf.argmax(tf.nn.softmax(logits), 1, name="best")
-    outputs = ["logits", "best"]
+            tf.nn.softmax(logits, name="scores")
+    outputs = ["logits", "scores"]
 
     model = assert_pass_contract(graph.as_graph_def(), "compile_with_xla", outputs=outputs)
 
-    assert {"MatMul", "ArgMax"} <= compiled_ops(model)
+    assert {"MatMul", "Softmax"} <= compiled_ops(model)
     assert {value.node.op for value in model.outputs} == {"Identity"}
 
 
