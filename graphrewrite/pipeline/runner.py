@@ -33,7 +33,7 @@ from graphrewrite.pipeline.base import (
     options_of,
 )
 from graphrewrite.pipeline.context import Context, names_of
-from graphrewrite.pipeline.onednn import separate_broadcast_products
+from graphrewrite.pipeline.onednn import prevent_wrong_fusions
 from graphrewrite.pipeline.option_types import check_types
 from graphrewrite.pipeline.report import PassReport, Report, Size, merge_rounds, without_changes
 from graphrewrite.pipeline.round_trips import served_state
@@ -104,7 +104,7 @@ def run_pass(model: Model, step: Pass, analyses: Analyses | None = None) -> Pass
                 step.run(model, ctx)
             remove_orphaned_functions(model)
             if changes and step.guarantee != "exact":  # Grappler itself does what those do.
-                separate_broadcast_products(changes, ctx)
+                prevent_wrong_fusions(changes, ctx)
             apply_workarounds(changes)
             if changes:
                 follow_signatures(ctx, signatures)

@@ -262,3 +262,15 @@ def test_dims_follow_an_edit():
     graph["n"].set_input(0, graph.value("y"))
 
     assert ctx.dims(graph.value("a")) == ctx.dims(graph.value("y")) != ctx.dims(graph.value("x"))
+
+
+def test_dims_follow_an_edit_that_makes_a_rank_known():
+    def build(x, y):
+        tf.reshape(tf.abs(tf.negative(x, "n")), [-1, 3], name="rows")
+
+    graph, ctx = context_of(build, x=None, y=[None, 3])
+    assert ctx.dims(graph.value("rows")) != ctx.dims(graph.value("y"))
+
+    graph["n"].set_input(0, graph.value("y"))
+
+    assert ctx.dims(graph.value("rows")) == ctx.dims(graph.value("y"))

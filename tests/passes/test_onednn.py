@@ -39,7 +39,11 @@ def layers(x):
     def depthwise(padding):
         return nn.depthwise_conv2d(x, weights(3, 3, 4, 1), [1] * 4, padding)
 
+    average, variance = nn.moments(rows, [1], keepdims=True)
+    spread = variance + 1e-3
     return {
+        "fetched_variance": spread,
+        "layer_norm": norm((rows - average) / tf.sqrt(spread)),
         "explicit_depthwise": nn.relu6(norm(depthwise(EXPLICIT))),
         "explicit_depthwise_scaled": nn.bias_add(
             depthwise(EXPLICIT) * v1.Variable(1.0), weights(4)

@@ -63,8 +63,16 @@ class Dims:
         return [consumer for consumer in node.consumers if consumer in self._facts]
 
     def _fact(self, value: Value) -> _Fact:
-        facts = self._facts.get(value.node) or self._analyse(value.node)
+        node = value.node
+        facts = self._facts[node] if self._is_current(node) else self._analyse(node)
         return facts[value.index] if value.index < len(facts) else _Fact(None, None)
+
+    def _is_current(self, node: Node) -> bool:
+        """Whether it is analysed, and edits elsewhere have not since made a rank known."""
+        return node in self._facts and all(
+            fact.dims is not None or self.shapes.of(value).dims is None
+            for value, fact in zip(node.outputs, self._facts[node], strict=False)
+        )
 
     def _analyse(self, node: Node) -> list[_Fact]:
         pending = [(node, False)]
@@ -72,10 +80,11 @@ class Dims:
             current, inputs_are_known = pending.pop()
             if inputs_are_known:
                 self._facts[current] = self._derive(current)
-            elif current not in self._facts:
+            elif not self._is_current(current):
                 # This stands for a cycle too.
                 self._facts[current] = facts = [self._own(value) for value in current.outputs]
                 has_unknowns = any(symbols_of(s) for fact in facts for f in fact for s in f or ())
+                has_unknowns |= any(fact.dims is None for fact in facts)
                 if has_unknowns and _is_followed(current):
                     pending += [(current, True), *((v.node, False) for v in current.inputs)]
         return self._facts[node]

@@ -95,6 +95,7 @@ class Serve(Preset):
         ]
         fuse: list[Pass] = [
             RaiseTf1Loops(),
+            InlineFunctions(),  # Calls within a TF1 loop had to stay.
             Canonicalize(),
             FuseRnns(device=self.device),
             SimplifyLayerNorms(device=self.device),

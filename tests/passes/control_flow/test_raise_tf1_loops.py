@@ -82,6 +82,13 @@ def test_portable_raises_loops_for_tflite_and_not_for_tf2onnx():
     assert "LoopCond" in ops(raised(conditionals, "portable", feeds=[])[0])
 
 
+def test_serve_inlines_the_calls_of_a_loop_that_it_raises():
+    step = tf.function(lambda total: tf.sin(total) + 1)
+    model, _ = raised(lambda x: counted(x, lambda i, total: [step(total)], x), "serve")
+
+    assert not {"LoopCond", "PartitionedCall"} & set(ops(model))
+
+
 def test_it_still_waits_for_a_check():
     def build(x):
         with tf.control_dependencies([tf.Assert(tf.shape(x)[0] < 5, ["too long"])]):
