@@ -10,10 +10,10 @@ from graphrewrite.errors import UsageError
 from graphrewrite.execution.options import DEFAULT_TIMEOUT, Feeds, Options
 from graphrewrite.loaders.loading import ModelOrPath, Names, OpLibraries, open_models, split_names
 from graphrewrite.passes.registry import Pipeline, resolve_pipeline
-from graphrewrite.targets.conversion import Conversion, convert_model
-from graphrewrite.targets.converters import CONVERTERS, Converter
-from graphrewrite.writers import atomic
-from graphrewrite.writers.saving import check_destination
+from graphrewrite.targets.conversion import Conversion, check_destinations, convert_model
+from graphrewrite.targets.converters import Converter
+from graphrewrite.targets.onnx.converter import Onnx
+from graphrewrite.targets.registry import CONVERTERS
 
 
 @input_files.protected
@@ -23,6 +23,8 @@ def convert(
     *,
     signature: str | None = None,
     passes: Pipeline = (),
+    opset: int | None = None,
+    preprocessing: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     feeds: Feeds | None = None,
     rtol: float | None = None,
@@ -42,7 +44,11 @@ def convert(
     `inputs` and `outputs` cut the model, as `extract` does. Then `passes` run, and what they leave
     is the reference. The result is run in the target's own runtime, and written only if it agrees;
     otherwise the returned object is false. A model that the converter refuses raises `ModelError`.
-    The other options are those of `verify`, and a `Model` that is passed stays as it is.
+
+    `opset` is that of an ONNX file; by default the lowest from 17 on that has the model's ops.
+    `preprocessing` is a folder for the front of the model that the target has no ops for, as a
+    SavedModel. The other options are those of `verify`, and a `Model` that is passed stays as it
+    is.
     """
     options = Options(
         feeds=feeds,
@@ -56,11 +62,14 @@ def convert(
         op_libraries=op_libraries,
     )
     converter = _converter_for(output)
+    if isinstance(converter, Onnx):
+        converter = Onnx(opset=opset, data_name=f"{Path(output).name}.data")
+    elif opset is not None:
+        raise UsageError(f"Only an ONNX file has an opset, and this one is for {converter.title}.")
     converter.check_installed(to_run=True)
     steps = resolve_pipeline(passes)
     (source,) = open_models([model], tags, (), (), op_libraries)
-    check_destination(source, output, format="graph_def", overwrite=overwrite)
-    atomic.check_writable(output)
+    check_destinations(source, output, preprocessing, overwrite=overwrite)
     return convert_model(
         converter,
         source.copy() if source is model else source,
@@ -71,6 +80,7 @@ def convert(
         inputs=split_names(inputs),
         outputs=split_names(outputs),
         overwrite=overwrite,
+        preprocessing=preprocessing,
     )
 
 

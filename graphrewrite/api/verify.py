@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from graphrewrite.errors import UsageError
 from graphrewrite.execution.options import DEFAULT_TIMEOUT, Feeds, Options
+from graphrewrite.execution.staging.converted_files import is_converted_file
 from graphrewrite.ir.model import Model
 from graphrewrite.loaders.loading import Names, load
 from graphrewrite.runtime import tf_import
@@ -42,6 +43,8 @@ def verify(
     `allow_unsafe` lets a model touch files, Python or the network. `tags`, `inputs` and `outputs`
     are for opening paths, as in `load`.
 
+    `b` may also be the path of an `.onnx` or `.tflite` file, which runs in its own runtime.
+
     If the results differ, `locate` finds the first inner tensor that does, as `first_difference`.
     """
     options = Options(
@@ -76,6 +79,10 @@ def verify(
     if b is None:
         assert feeds is not None and expected is not None
         return compare_with_answers(a, feeds, expected, options)
+    if not isinstance(b, Model) and is_converted_file(b):
+        from graphrewrite.targets.verify_file import verify_file  # It imports every pass.
+
+        return verify_file(a, os.fspath(b), options, shared=shared)
     b = b if isinstance(b, Model) else _load_like(a, b)
     return compare_models(a, b, options, may_change_interface=shared, follow_renames=not shared)
 

@@ -12,7 +12,9 @@ from graphrewrite.measure.bench import DEFAULT_ROUNDS
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("a", metavar="A", help="a model")
-    parser.add_argument("b", metavar="B", nargs="?", help="another, to compare it with")
+    parser.add_argument(
+        "b", metavar="B", nargs="?", help="another, or an .onnx or .tflite file, to compare it with"
+    )
     measuring.add_batch_size_flag(parser)
     parser.add_argument(
         "--rounds",

@@ -26,6 +26,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TEXT",
         help="passes to run first, such as \"set_input_shapes(shapes={'x': [8, 100]})\"",
     )
+    parser.add_argument(
+        "--opset",
+        type=int,
+        metavar="N",
+        help="for ONNX (default: the lowest from 17 on that has the model's ops)",
+    )
+    parser.add_argument(
+        "--preprocessing",
+        metavar="DIR",
+        help="write what the target has no ops for, such as parsing, as a SavedModel to run first",
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace an existing output")
     common.add_plugin_flag(parser)
     common.add_json_flag(parser)

@@ -9,7 +9,7 @@ import sys
 from graphrewrite.api.reduce import DEFAULT_SECONDS, reduce
 from graphrewrite.cli import common, terminal, verify
 from graphrewrite.cli.common import Exit
-from graphrewrite.targets.converters import CONVERTERS
+from graphrewrite.targets.registry import CONVERTERS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

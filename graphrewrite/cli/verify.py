@@ -20,7 +20,9 @@ EXITS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds the arguments of `verify`."""
     parser.add_argument("a", metavar="A", help="the model that is trusted")
-    b = parser.add_argument("b", metavar="B", help="the model that should compute the same")
+    b = parser.add_argument(
+        "b", metavar="B", help="the model, or .onnx or .tflite file, that should compute the same"
+    )
     b.required = False  # With nargs="?", a flag between A and B would hide B before Python 3.12.
     parser.add_argument(
         "--expected", metavar="FILE", help="in place of B: the answers to --feeds, by output key"

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from graphrewrite import progress
 from graphrewrite.errors import UsageError
 from graphrewrite.execution.options import Options
+from graphrewrite.execution.staging.converted_files import match_file
 from graphrewrite.execution.staging.interface import Entry, Interface, correspond
 from graphrewrite.ir.model import Model
 from graphrewrite.measure.bench_results import Benchmark, Samples
@@ -44,21 +45,29 @@ class _Subject:
 
 def bench(
     a: Model,
-    b: Model | None,
+    b: Model | str | None,
     options: Options,
     *,
     signature: str | None = None,
     batch_size: int | None = None,
     rounds: int = DEFAULT_ROUNDS,
 ) -> Benchmark:
-    """Times one call: the first of the feeds, or else a generated one."""
+    """Times one call: the first of the feeds, or else a generated one.
+
+    A string for `b` is the path of an ONNX or TFLite file.
+    """
     if rounds < 1:
         raise UsageError(f"rounds must be at least 1, not {rounds}.")
     check_batch_size(batch_size)
-    entry, given = choose_call(a, signature, options)
+    file = match_file(a, b, signature) if isinstance(b, str) else None
+    entry, given = choose_call(a, file.entry.signature if file else signature, options)
+    if file:
+        if file.gaps:
+            raise UsageError(f"A and B cannot be given the same call: {'; '.join(file.gaps)}.")
+        entry = file.entry
     parts = [("A", a, entry)]
     notes: list[str] = []
-    if b is not None:
+    if isinstance(b, Model):
         ours, theirs, notes = _counterparts(entry, b)
         parts = [("A", a, ours), ("B", b, theirs)]
 
@@ -78,6 +87,8 @@ def bench(
                 notes.append(
                     f"{count} of {stage.name}'s variables had no value and got seeded ones"
                 )
+        if file:
+            subjects.append(_Subject("B", *file.requests(inputs)))
         for number in range(rounds):
             progress.report(f"Round {number + 1} of {rounds}")
             _measure_round(_in_turn(subjects, number), options)

@@ -26,8 +26,8 @@ from graphrewrite.pipeline.syntax import format_pipeline
 from graphrewrite.runtime.worker.process import shared_worker
 from graphrewrite.targets.attempts import attempt
 from graphrewrite.targets.conversion import convert_model
-from graphrewrite.targets.converters import CONVERTERS
 from graphrewrite.targets.obstacles import Obstacle
+from graphrewrite.targets.registry import CONVERTERS
 from graphrewrite.verification.results import Outcome, Verification
 from graphrewrite.verification.verifier import compare_models
 from graphrewrite.writers.saving import save

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from graphrewrite import progress
 from graphrewrite.errors import ModelError, PassBug, PassError, UsageError
 from graphrewrite.execution.staging.copies import scratch_folder
 from graphrewrite.execution.staging.interface import Entry, interface_of
+from graphrewrite.execution.staging.scope import Scope
 from graphrewrite.ir.model import Model
 from graphrewrite.loaders.loading import OpLibraries
 from graphrewrite.passes.interface.keep_signatures import KeepSignatures
@@ -18,8 +19,10 @@ from graphrewrite.pipeline.base import Step
 from graphrewrite.pipeline.runner import run_pipeline
 from graphrewrite.pipeline.syntax import format_pipeline
 from graphrewrite.runtime.worker.process import Worker, shared_worker
-from graphrewrite.targets.converters import CONVERTERS, Converted, Converter
-from graphrewrite.targets.obstacles import Obstacle
+from graphrewrite.targets.converters import Converted, Converter
+from graphrewrite.targets.obstacles import CallPaths, Obstacle
+from graphrewrite.targets.preprocessing import Front
+from graphrewrite.targets.registry import CONVERTERS
 
 _CONVERSION_SECONDS = 3600.0  # A converter takes far longer than a call of the model.
 
@@ -31,6 +34,10 @@ class Attempt:
     steps: list[Step]
     entry: Entry
     converted: Converted
+    is_optimized: bool = False
+    front: Front | None = None
+    """The preprocessing that was split off."""
+    written_variables: Sequence[str] = ()
 
 
 def attempt(
@@ -42,8 +49,28 @@ def attempt(
     scratch: Path,
     worker: Worker,
 ) -> Attempt:
-    """Converts one entry after `steps`. A pass that refuses the model is one more obstacle."""
-    steps, folder = list(steps), Path(tempfile.mkdtemp(dir=scratch))
+    """Converts one entry after `steps`, without the converter's optimizations."""
+    return next(
+        attempts(converter, model, entry, steps, op_libraries, scratch, worker, optimize=False)
+    )
+
+
+def attempts(
+    converter: Converter,
+    model: Model,
+    entry: Entry,
+    steps: Sequence[Step],
+    op_libraries: OpLibraries,
+    scratch: Path,
+    worker: Worker,
+    *,
+    optimize: bool = True,
+) -> Iterator[Attempt]:
+    """Converts one entry after `steps`: with the converter's optimizations, and then without.
+
+    A pass that refuses the model is one more obstacle.
+    """
+    steps = list(steps)
     if steps and entry.signature is not None and len(model.signatures) > 1:
         steps.insert(0, KeepSignatures(names=[entry.signature]))
     reasons: dict[tuple[str, str], str] = {}
@@ -55,23 +82,63 @@ def attempt(
         except PassBug:
             raise
         except (ModelError, PassError, UsageError) as error:
-            refused = Converted(path=folder, obstacles=[Obstacle(message=str(error))])
-            return Attempt(steps, entry, refused)
+            refused = Converted(path=scratch, obstacles=[Obstacle(message=str(error))])
+            yield Attempt(steps, entry, refused)
+            return
         entry = interface_of(model).entries[entry.signature]
         reasons = {
             (skip.function, skip.node): f"; {each.name} left it, since {skip.reason}"
             for each in report.passes
             for skip in each.skips
         }
-    progress.report(f"Converting to {converter.title}")
-    worker.configure(op_libraries, timeout=_CONVERSION_SECONDS)
-    convert = converter.convert if steps else converter.convert_alone
-    converted = convert(model, entry, folder, worker)
-    obstacles = [
-        replace(each, message=each.message + reasons.get((each.function, each.node), ""))
-        for each in converted.obstacles
-    ]
-    return Attempt(steps, entry, replace(converted, obstacles=obstacles))
+    scope = Scope.of(model, [entry])
+    written = {node.attrs.get("shared_name") or node.name: node for node in scope.updated_variables}
+    if steps and written and not converter.keeps_state:
+        paths = CallPaths(model, model.graph, device_type="CPU")
+        found = [
+            paths.obstacle(node, _state_message(name, converter)) for name, node in written.items()
+        ]
+        yield Attempt(
+            steps, entry, Converted(path=scratch, obstacles=found), written_variables=list(written)
+        )
+        return
+
+    def converted(source: Model, *, is_optimized: bool) -> Attempt:
+        progress.report(f"Converting to {converter.title}")
+        worker.configure(op_libraries, timeout=_CONVERSION_SECONDS)
+        convert = converter.convert if steps else converter.convert_alone
+        result = convert(source, entry, Path(tempfile.mkdtemp(dir=scratch)), worker)
+        obstacles = [
+            replace(each, message=each.message + reasons.get((each.function, each.node), ""))
+            for each in result.obstacles
+        ]
+        result = replace(result, obstacles=obstacles)
+        return Attempt(steps, entry, result, is_optimized, written_variables=list(written))
+
+    if optimize and steps and (optimized := _optimized(converter, model)):
+        yield (first := converted(optimized, is_optimized=True))
+        missing = first.converted.missing_ops
+        if missing and missing <= {node.op for node in scope.nodes}:
+            return
+    yield converted(model, is_optimized=False)
+
+
+def _state_message(variable: str, converter: Converter) -> str:
+    return (
+        f"The model writes the variable '{variable}', and {converter.title} keeps no state between "
+        "calls. Export the model with that state as an input and an output"
+    )
+
+
+def _optimized(converter: Converter, model: Model) -> Model | None:
+    """A copy after the converter's optimizations, if they apply."""
+    steps, model = converter.optimizations(), model.copy()
+    try:
+        return model if steps and run_pipeline(model, steps).changed else None
+    except PassBug:
+        raise
+    except (ModelError, PassError):
+        return None
 
 
 def obstacles_to(target: str, model: Model, op_libraries: OpLibraries) -> list[Obstacle]:

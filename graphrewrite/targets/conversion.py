@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import os
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from graphrewrite import ops, progress, urls
-from graphrewrite.display import Block, Preformatted, Result, Table
+from graphrewrite import ops, urls
+from graphrewrite.display import Block, Preformatted, Result, Table, listed
 from graphrewrite.errors import ModelError, UsageError
 from graphrewrite.execution.options import Options
 from graphrewrite.execution.staging.copies import scratch_folder
 from graphrewrite.execution.staging.interface import Entry, choose_signature, interface_of
+from graphrewrite.ir.core.module import Kind
 from graphrewrite.ir.model import Model
 from graphrewrite.loaders.loading import PathLike
 from graphrewrite.passes.interface.extract import Extract
@@ -21,14 +24,14 @@ from graphrewrite.passes.interface.set_input_shapes import SetInputShapes
 from graphrewrite.pipeline.base import Step
 from graphrewrite.pipeline.runner import run_pipeline
 from graphrewrite.pipeline.syntax import format_pipeline
-from graphrewrite.runtime.worker.process import Worker, shared_worker
-from graphrewrite.targets.attempts import Attempt, attempt
+from graphrewrite.runtime.worker.process import shared_worker
+from graphrewrite.targets.attempts import Attempt
 from graphrewrite.targets.converters import Converter
-from graphrewrite.targets.obstacles import obstacle_lines
-from graphrewrite.targets.reference import ReferenceModel
-from graphrewrite.verification.results import Outcome, Verification
+from graphrewrite.targets.refusals import Command, refusal
+from graphrewrite.targets.search import Search
+from graphrewrite.verification.results import Verification
 from graphrewrite.writers import atomic
-from graphrewrite.writers.saving import check_destination
+from graphrewrite.writers.saving import check_destination, save
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -46,6 +49,12 @@ class Conversion(Result):
     outputs: Mapping[str, str]
     verification: Verification
     """A is the model in TensorFlow, and B the converted one in its own runtime."""
+    preprocessing: str | None = None
+    """The path of the SavedModel that was split off, if any."""
+    preprocessed: tuple[str, ...] = ()
+    """The inputs of the file that it computes. The others are inputs of the original model."""
+    external_data: str | None = None
+    """The path of the file that holds the large weights, if there is one."""
 
     def __bool__(self) -> bool:
         return bool(self.verification)
@@ -62,7 +71,10 @@ class Conversion(Result):
         sides = (("Input", self.inputs), ("Output", self.outputs))
         yield Table((), [(side, *each) for side, tensors in sides for each in tensors.items()])
         yield Preformatted(str(self.verification))
-        yield f"Wrote {self.path}" if self else "Nothing was written."
+        if self.preprocessing:
+            yield f"The preprocessing computes {', '.join(self.preprocessed)}."
+        paths = filter(None, (self.path, self.external_data, self.preprocessing))
+        yield f"Wrote {' and '.join(paths)}" if self else "Nothing was written."
 
 
 def convert_model(
@@ -76,20 +88,25 @@ def convert_model(
     inputs: Sequence[str] = (),
     outputs: Sequence[str] = (),
     overwrite: bool = False,
+    preprocessing: PathLike | None = None,
 ) -> Conversion:
     """Cuts `model` and runs `steps` on it in place. Writes `output` if the conversion agrees."""
+    command = Command.of(model, output, signature, steps, inputs, outputs)
     if cut := _cut(model, signature, list(inputs), list(outputs)):
         steps, signature = [*cut, *steps], None
     run_pipeline(model, steps)
     entry = _choose_entry(model, signature)
 
+    may_split = preprocessing is not None
     with scratch_folder() as folder, shared_worker() as worker:
-        chosen, verification = _search(converter, model, entry, options, folder, worker)
+        search = Search(converter, model, entry, options, folder, worker)
+        chosen, verification = search.best(may_split=may_split)
+        if verification is None:
+            raise ModelError(refusal(search, chosen, command, has_split=may_split))
         if verification:
-            check_destination(model, output, format="graph_def", overwrite=overwrite)
-            atomic.write_file(output, chosen.converted.path.read_bytes())
-    names_in, names_out = chosen.converted.inputs, chosen.converted.outputs
-    notes = (*_notes(converter, chosen), *verification.notes)
+            _write(model, chosen, output, preprocessing, overwrite)
+    names_in, names_out, front = chosen.converted.inputs, chosen.converted.outputs, chosen.front
+    notes = (*_notes(converter, chosen, may_split=may_split), *verification.notes)
     return Conversion(
         target=converter.name,
         path=urls.redacted(output),
@@ -98,6 +115,9 @@ def convert_model(
         inputs={names_in[key]: port.type for key, port in chosen.entry.inputs.items()},
         outputs={names_out[key]: port.type for key, port in chosen.entry.outputs.items()},
         verification=replace(verification, notes=notes),
+        preprocessing=urls.redacted(preprocessing) if front and preprocessing else None,
+        preprocessed=tuple(front.entry.outputs) if front else (),
+        external_data=urls.redacted(_data_path(output)) if chosen.converted.data else None,
     )
 
 
@@ -134,50 +154,63 @@ def _choose_entry(model: Model, signature: str | None) -> Entry:
     return entry
 
 
-def _search(
-    converter: Converter, model: Model, entry: Entry, options: Options, folder: Path, worker: Worker
-) -> tuple[Attempt, Verification]:
-    """The first attempt that agrees with the model, or else the last that gave a file."""
-    reference = ReferenceModel(model, entry, options, folder, worker)
-    refused: list[Attempt] = []
-    judged: list[tuple[Attempt, Verification]] = []
-    # Last comes the converter alone, so that no rewrite can cost a model its conversion.
-    pipelines: list[list[Step]] = [*converter.pipelines(model, entry), []]
-    for steps in pipelines:
-        tried = attempt(converter, model, entry, steps, options.op_libraries, folder, worker)
-        if tried.converted.obstacles:
-            refused += [tried] if steps or not refused else []
-            continue
-        progress.report("Comparing the result with the model")
-        verification = reference.compare(tried.entry, tried.converted)
-        if verification.outcome is not Outcome.DIFFERENT:
-            return tried, verification
-        judged += [(tried, verification)] if steps or not judged else []
-    if judged:
-        return judged[-1]
-    raise ModelError(_refusal(converter, refused[-1]))
+def _check_writable(model: Model, path: PathLike, kind: Kind, *, overwrite: bool) -> None:
+    check_destination(model, path, format=kind, overwrite=overwrite)
+    if not os.path.isdir(path):
+        atomic.check_writable(path)
 
 
-def _notes(converter: Converter, chosen: Attempt) -> Iterator[str]:
+def check_destinations(
+    model: Model, output: PathLike, preprocessing: PathLike | None, *, overwrite: bool
+) -> None:
+    """Refuses places that would change an input, or each other."""
+    _check_writable(model, output, "graph_def", overwrite=overwrite)
+    if preprocessing is not None:
+        places = [Path(urls.localized(path)).resolve() for path in (output, preprocessing)]
+        file, folder = places
+        if (
+            file.is_relative_to(folder)
+            or folder.is_relative_to(file)
+            or folder == Path(f"{file}.data")
+        ):
+            raise UsageError(
+                f"{urls.redacted(output)} and the preprocessing would overwrite each other. Give "
+                "the preprocessing a folder of its own."
+            )
+        _check_writable(model, preprocessing, "saved_model", overwrite=overwrite)
+
+
+def _write(
+    model: Model, chosen: Attempt, output: PathLike, preprocessing: PathLike | None, overwrite: bool
+) -> None:
+    """The file comes last, so that what it needs is there once it is."""
+    check_destinations(model, output, preprocessing if chosen.front else None, overwrite=overwrite)
+    data, data_path = chosen.converted.data, _data_path(output)
+    if data:
+        _check_writable(model, data_path, "graph_def", overwrite=overwrite)
+    if chosen.front and preprocessing is not None:
+        save(chosen.front.model, preprocessing, overwrite=overwrite)
+    if data and urls.is_url(urls.localized(data_path)):
+        atomic.write_file(data_path, data.read_bytes())
+    elif data:
+        target = Path(urls.localized(data_path)).absolute()
+        with atomic.staging_folder(target) as staging:
+            Path(shutil.move(data, staging / "draft")).replace(target)
+    atomic.write_file(output, chosen.converted.path.read_bytes())
+
+
+def _data_path(output: PathLike) -> str:
+    return f"{os.fspath(output)}.data"
+
+
+def _notes(converter: Converter, chosen: Attempt, *, may_split: bool) -> Iterator[str]:
     if any(isinstance(step, SetInputShapes) for step in chosen.steps):
         yield (
             f"The batch size is pinned to 1, since {converter.title} needs a fixed one here. For "
             "another, give set_input_shapes in --passes"
         )
+    if may_split and not chosen.front:
+        yield "The whole model converts, so no preprocessing was split off"
+    if chosen.written_variables:
+        yield f"It writes the variables {listed(list(map(repr, chosen.written_variables)))}"
     yield from converter.notes(chosen.entry)
-
-
-def _refusal(converter: Converter, tried: Attempt) -> str:
-    lines = [
-        f"The model does not convert to {converter.title}, after {format_pipeline(tried.steps)}.",
-        *obstacle_lines(tried.converted.obstacles),
-        "To leave an op out, name the tensors around it with --inputs and --outputs, and do that "
-        "step in the application.",
-    ]
-    ports = tried.entry.inputs.values()
-    if free := [f"{p.name} {p.type}" for p in ports if p.shape is None or None in p.shape]:
-        lines.append(
-            f"A converter knows more with fixed shapes. Pin {', '.join(free[:3])} with "
-            '--passes="set_input_shapes(shapes={...})".'
-        )
-    return "\n".join(lines)

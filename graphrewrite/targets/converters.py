@@ -1,4 +1,4 @@
-"""The three targets that need a file of their own: how it is made, and how it is run."""
+"""What a target with a file of its own has to offer, and those of TFLite and OpenCV."""
 
 from __future__ import annotations
 
@@ -18,10 +18,18 @@ from graphrewrite.execution.staging.copies import on_disk, path_of
 from graphrewrite.execution.staging.interface import Entry, interface_of
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.model import Model
+from graphrewrite.passes.cleanup.merge_duplicates import MergeDuplicates
+from graphrewrite.passes.cleanup.prune import Prune
+from graphrewrite.passes.cleanup.remove_identities import RemoveIdentities
+from graphrewrite.passes.folding.fold_batch_norms import FoldBatchNorms
+from graphrewrite.passes.folding.fold_constants import FoldConstants
+from graphrewrite.passes.folding.fold_input_norms import FoldInputNorms
+from graphrewrite.passes.folding.simplify_ops import SimplifyOps
 from graphrewrite.passes.interface.set_input_shapes import SetInputShapes
-from graphrewrite.passes.lowering.lower_feature_ops import LowerFeatureOps
+from graphrewrite.passes.motion.hoist_slices import HoistSlices
+from graphrewrite.passes.motion.sink_tiles import SinkTiles
 from graphrewrite.passes.presets.portable import Portable
-from graphrewrite.pipeline.base import Step
+from graphrewrite.pipeline.base import Pass, Step, UntilStable
 from graphrewrite.runtime.worker import converters, other_runtimes
 from graphrewrite.runtime.worker.converters import ConverterInput, Refusal
 from graphrewrite.runtime.worker.messages import Crashed, Rejected, Stopped
@@ -49,6 +57,12 @@ class Converted:
     outputs: Mapping[str, str] = field(default_factory=dict)
     run: Runner | None = None
     """What a worker calls to run the file."""
+    missing_ops: frozenset[str] = frozenset()
+    """Those of the obstacles' ops that the converter never takes."""
+    data: Path | None = None
+    """A file of weights, which has to stay beside the other under its name."""
+    loops: int = 0
+    """How many loops the file has that might have been one op."""
 
 
 class Converter(abc.ABC):
@@ -57,10 +71,16 @@ class Converter(abc.ABC):
     name: ClassVar[str]
     title: ClassVar[str]
     suffix: ClassVar[str]
+    keeps_state: ClassVar[bool] = False
+    """Whether its files can have variables."""
 
     def pipelines(self, model: Model, entry: Entry) -> Iterator[list[Step]]:
         """The ways to prepare a model, in the order in which to try them."""
         yield [Portable()]
+
+    def optimizations(self) -> list[Step]:
+        """What may follow a pipeline, to make the file faster."""
+        return []
 
     @abc.abstractmethod
     def check_installed(self, *, to_run: bool) -> None:
@@ -79,39 +99,13 @@ class Converter(abc.ABC):
         yield from ()
 
 
-class Onnx(Converter):
-    """Through tf2onnx, for ONNX Runtime."""
-
-    name = "onnx"
-    title = "ONNX"
-    suffix = ".onnx"
-
-    def pipelines(self, model: Model, entry: Entry) -> Iterator[list[Step]]:
-        yield [Portable()]
-        if any(node for graph in model.graphs for node in graph.find("OneHot")):
-            yield [LowerFeatureOps()]  # tf2onnx alone is wrong for negative ids.
-
-    def check_installed(self, *, to_run: bool) -> None:
-        for module in ("tf2onnx", "onnx", "onnxruntime")[: 3 if to_run else 2]:
-            _require(module, package=module, extra="converters")
-
-    def convert(self, model: Model, entry: Entry, folder: Path, worker: Worker) -> Converted:
-        convert = _convert_graph if model.kind == "graph_def" else _convert_saved_model
-        converted = convert(converters.convert_to_onnx, model, entry, folder, worker)
-        run = functools.partial(
-            other_runtimes.run_in_onnx,
-            path=str(converted.path),
-            outputs=list(converted.outputs.values()),
-        )
-        return replace(converted, run=run)
-
-
 class TfLite(Converter):
     """Through TensorFlow's converter, with built-in ops only."""
 
     name = "tflite"
     title = "TFLite"
     suffix = ".tflite"
+    keeps_state = True
 
     def pipelines(self, model: Model, entry: Entry) -> Iterator[list[Step]]:
         portable = Portable(target="tflite")
@@ -120,12 +114,17 @@ class TfLite(Converter):
         if pinned := {name: [1, *dims[1:]] for name, dims in shapes.items() if dims[0] is None}:
             yield [SetInputShapes(shapes=pinned), portable]
 
+    def optimizations(self) -> list[Step]:
+        return [removing_work()]
+
     def check_installed(self, *, to_run: bool) -> None:
         """TensorFlow brings both the converter and an interpreter."""
 
     def convert(self, model: Model, entry: Entry, folder: Path, worker: Worker) -> Converted:
-        converted = _convert_saved_model(converters.convert_to_tflite, model, entry, folder, worker)
-        run = functools.partial(other_runtimes.run_in_tflite, path=str(converted.path))
+        converted = convert_saved_model(
+            converters.convert_to_tflite, model, entry, folder / "converted.tflite", worker
+        )
+        run = functools.partial(other_runtimes.run_file, path=str(converted.path))
         return replace(converted, run=run)
 
 
@@ -141,7 +140,7 @@ class OpenCv(Converter):
 
     def check_installed(self, *, to_run: bool) -> None:
         if not to_run:  # A file can be made without OpenCV, but only OpenCV can say what it reads.
-            _require("cv2", package="OpenCV", extra="opencv")
+            require_package("cv2", package="OpenCV", extra="opencv")
 
     def convert(self, model: Model, entry: Entry, folder: Path, worker: Worker) -> Converted:
         path = folder / "converted"
@@ -175,12 +174,12 @@ class OpenCv(Converter):
             for key, port in entry.outputs.items()
         }
         zeros = {
-            frozen.inputs[key]: np.zeros(_trial_shape(port.shape or ()))
+            frozen.inputs[key]: np.zeros(trial_shape(port.shape or ()))
             for key, port in entry.inputs.items()
         }
         ask = functools.partial(worker.ask, other_runtimes.refusals_of_opencv, str(path), zeros)
         run = functools.partial(other_runtimes.run_in_opencv, path=str(path), outputs=types)
-        return replace(converted, obstacles=_located(model, ask), run=run)
+        return with_refusals(replace(converted, run=run), model, ask)
 
     def notes(self, entry: Entry) -> Iterator[str]:
         if not other_runtimes.is_installed("cv2"):
@@ -193,59 +192,60 @@ class OpenCv(Converter):
             yield "OpenCV takes and gives images with their channels first (NCHW)"
 
 
-CONVERTERS: dict[str, Converter] = {each.name: each for each in (Onnx(), TfLite(), OpenCv())}
+def removing_work(*more: Pass) -> Step:
+    """The passes of `serve` that save arithmetic in any runtime, and add no op that one lacks."""
+    folding: list[Pass] = [
+        FoldBatchNorms(),
+        FoldInputNorms(),
+        SimplifyOps(),
+        SinkTiles(),
+        HoistSlices(),
+    ]
+    cleanup: list[Pass] = [RemoveIdentities(), MergeDuplicates(), FoldConstants(), Prune()]
+    return UntilStable([*more, *folding, *cleanup])
 
 
-def _require(module: str, *, package: str, extra: str) -> None:
+def require_package(module: str, *, package: str, extra: str) -> None:
     if not other_runtimes.is_installed(module):
         raise UsageError(f"{package} is not installed. Run: pip install 'graphrewrite[{extra}]'")
 
 
-def _trial_shape(dims: Sequence[int | None]) -> list[int]:
+def trial_shape(dims: Sequence[int | None]) -> list[int]:
     return [size or (_TRIAL_SIZE if axis else 1) for axis, size in enumerate(dims)]
 
 
-def _convert_graph(
-    convert: _Convert, model: Model, entry: Entry, folder: Path, worker: Worker
-) -> Converted:
-    path, source = folder / "converted", path_of(on_disk(model, folder / "graph.pb"))
-    given = ConverterInput(source, inputs=list(entry.inputs), outputs=list(entry.outputs))
-    return Converted(
-        path=path,
-        obstacles=_located(model, lambda: worker.ask(convert, given, str(path))),
-        inputs={name: name for name in entry.inputs},
-        outputs={name: name for name in entry.outputs},
-    )
-
-
-def _convert_saved_model(
+def convert_saved_model(
     convert: _Convert,
     model: Model,
     entry: Entry,
-    folder: Path,
+    path: Path,
     worker: Worker,
 ) -> Converted:
     """A model without signatures gets one as it is saved, and so new names."""
-    path, saved = folder / "converted", on_disk(model, folder / "model", kind="saved_model")
+    saved = on_disk(model, path.with_name("model"), kind="saved_model")
     signature = interface_of(saved).entries[entry.signature or "serving_default"]
     given = ConverterInput(path_of(saved), saved.tags, signature.signature, list(signature.inputs))
     inputs, outputs = (
         {key if entry.signature else port.address.tensor: key for key, port in ports.items()}
         for ports in (signature.inputs, signature.outputs)
     )
-    obstacles = _located(model, lambda: worker.ask(convert, given, str(path)))
-    return Converted(path=path, obstacles=obstacles, inputs=inputs, outputs=outputs)
+    converted = Converted(path=path, obstacles=[], inputs=inputs, outputs=outputs)
+    return with_refusals(converted, model, lambda: worker.ask(convert, given, str(path)))
 
 
-def _located(model: Model, ask: Callable[[], list[Refusal]]) -> list[Obstacle]:
-    """A converter's refusals, each at its node in `model`."""
+def with_refusals(
+    converted: Converted, model: Model, ask: Callable[[], list[Refusal]]
+) -> Converted:
+    """Asks a converter, and adds its refusals, each at its node in `model`."""
     try:
         refusals = ask()
     except Crashed as error:
         refusals = [Refusal(f"the converter does not survive it: {error}")]
     except (Rejected, Stopped) as error:
         raise UsageError(f"The converter could not be run: {error}") from None
-    return list(dict.fromkeys(map(_Locator(model).obstacle, refusals))) if refusals else []
+    obstacles = list(dict.fromkeys(map(_Locator(model).obstacle, refusals))) if refusals else []
+    missing = frozenset(refusal.op for refusal in refusals if refusal.lacks_op)
+    return replace(converted, obstacles=obstacles, missing_ops=missing)
 
 
 class _Locator:

@@ -24,6 +24,8 @@ from graphrewrite.pipeline.runner import run_pipeline
 from graphrewrite.runtime.worker.messages import Crashed, Loader, Rejected, Stopped
 from graphrewrite.runtime.worker.process import Worker
 from graphrewrite.targets.converters import Converted
+from graphrewrite.targets.preprocessing import Front
+from graphrewrite.targets.ties import without_ties
 from graphrewrite.verification.results import Findings, Verification
 from graphrewrite.verification.runs import Runner
 from graphrewrite.verification.stored_answers import AnsweredCall, judge_answers
@@ -47,13 +49,18 @@ class ReferenceModel:
         self._given = assign(read_feeds(options.feeds), [entry])[entry.name]
         self._notes: list[str] = []
 
-    def compare(self, entry: Entry, converted: Converted) -> Verification:
-        """Runs both on calls that fit `entry`, as it was converted, and judges as `verify` does."""
+    def compare(
+        self, entry: Entry, converted: Converted, front: Front | None = None
+    ) -> Verification:
+        """Runs both on calls that fit `entry`, as it was converted, and judges as `verify` does.
+
+        With `front`, the calls go through that first.
+        """
         try:
             stage, plan = self._plan(entry)
             if plan.obstacles and self._lower_cudnn_rnns():
                 stage, plan = self._plan(entry)
-            findings = Findings() if plan.obstacles else self._judge(stage, plan, converted)
+            findings = Findings() if plan.obstacles else self._judge(stage, plan, converted, front)
         except (Crashed, Stopped) as error:
             return Verification(obstacles=(str(error),))
         finally:
@@ -83,24 +90,39 @@ class ReferenceModel:
         filled = [step for step in plan.steps if all(v.size for v in step.inputs.values())]
         return stage, replace(plan, steps=filled or plan.steps)
 
-    def _judge(self, stage: Stage, plan: Plan, converted: Converted) -> Findings:
+    def _judge(
+        self, stage: Stage, plan: Plan, converted: Converted, front: Front | None
+    ) -> Findings:
         worker, names = self._worker, converted.inputs
-        calls = [{names[key]: value for key, value in step.inputs.items()} for step in plan.steps]
+        calls: list[Inputs] = [step.inputs for step in plan.steps]
+        keys = front.keys if front else {}
         worker.activity, worker.timeout = "running B", self._options.timeout * (len(calls) + 1)
         try:
             assert converted.run is not None
+            calls = front.run(calls, worker) if front else calls
+            calls = [{names[k]: value for k, value in call.items() if k in names} for call in calls]
             runtime, answers = worker.ask(converted.run, calls)
         except (Crashed, Rejected) as error:
             return Findings(differences=[f"The converted model does not run: {error}"])
         worker.timeout = self._options.timeout
-        answered = [
-            (step, {key: answer[name] for key, name in converted.outputs.items()})
+        answered: list[AnsweredCall] = [
+            (
+                step,
+                {key: answer[converted.outputs[keys.get(key, key)]] for key in self._entry.outputs},
+            )
             for step, answer in zip(plan.steps, answers, strict=True)
         ]
         for loader in _loaders(stage):
             findings = self._judge_answers(stage, answered, loader)
             if findings.comparisons:
                 break
+        untied = None
+        if findings.differences and findings.comparisons:
+            untied = without_ties(stage, answered, worker, self._scratch())
+            if untied is not None:
+                answered, findings = untied.calls, self._judge_answers(stage, untied.calls, loader)
+                findings.notes += untied.notes
+                findings.obstacles += untied.obstacles
         if findings.differences and findings.comparisons and self._options.atol is None:
             lenient = self._judge_answers(stage, self._denoised(stage, answered, loader), loader)
             if not lenient.differences:
@@ -111,6 +133,8 @@ class ReferenceModel:
                 lenient.notes.append(
                     f"Some values exceed the usual tolerance, but are within {_KERNEL_NOISE:g}"
                 )
+                lenient.notes += untied.notes if untied else ()
+                lenient.obstacles += untied.obstacles if untied else ()
                 findings = lenient
         findings.comparisons = [replace(each, loader=runtime) for each in findings.comparisons]
         return findings

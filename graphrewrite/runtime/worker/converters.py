@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from graphrewrite.runtime import tf_import
-from graphrewrite.runtime.worker import onnx_fixes
+from graphrewrite.runtime import schema, tf_import
+from graphrewrite.runtime.worker import onnx_files, onnx_fixes
+from graphrewrite.runtime.worker.onnx_files import OnnxOptions
+from graphrewrite.runtime.worker.onnx_markers import expand_markers
 from graphrewrite.runtime.worker.sessions import Host
 
+LOWEST_DEFAULT_OPSET = 17
 _MAX_REASON_LENGTH = 400
 
 
@@ -33,33 +37,41 @@ class Refusal(NamedTuple):
     op: str = ""
     node: str = ""
     """As the converter names it, after its own inlining."""
+    lacks_op: bool = False
 
 
-def convert_to_onnx(host: Host, entry: ConverterInput, output: str) -> list[Refusal]:
+def convert_to_onnx(
+    host: Host, entry: ConverterInput, output: str, options: OnnxOptions | None = None
+) -> list[Refusal]:
     """Writes `output`, with a signature's keys as its names, or else says why not."""
-    import onnx
+    options, failure = options or OnnxOptions(), None
+    # To survive a failing optimizer, tf2onnx copies the graph for each, which takes most of its
+    # time. So that is left for a second try.
+    for copies_graph in (False, True):
+        # It logs what it cannot translate, and goes on to build an invalid model.
+        with _errors_logged_by("tf2onnx") as records:
+            try:
+                model, opset = _onnx_model(entry, options, copies_graph=copies_graph)
+                onnx_files.write(model, opset, options, output)
+                failure = None
+            except Exception as error:  # It raises any type.
+                failure = Refusal(f"tf2onnx fails: {brief(error)}")
+        refusals = [refusal for record in records if (refusal := _refusal_in(record))]
+        if refusals or not failure:
+            return refusals
+    return [failure] if failure else []
 
-    failure = None
-    # tf2onnx logs what it cannot translate, and goes on to build an invalid model.
-    with _errors_logged_by("tf2onnx") as records:
-        try:
-            onnx.save(_onnx_model(entry), output)
-            onnx.checker.check_model(output)
-        except Exception as error:  # It raises any type.
-            failure = Refusal(f"tf2onnx fails: {brief(error)}")
-    refusals = [refusal for record in records if (refusal := _refusal_in(record))]
-    return refusals or ([failure] if failure else [])
 
-
-def _onnx_model(entry: ConverterInput) -> Any:
+def _onnx_model(
+    entry: ConverterInput, options: OnnxOptions, *, copies_graph: bool
+) -> tuple[Any, int]:
+    """tf2onnx's result, and the opset that the file is to declare."""
     tf = tf_import.tensorflow()
-    from tf2onnx import optimizer, tf_loader, tfonnx
+    from tf2onnx import constants, convert, optimizer, tf_loader, tfonnx
 
-    tables = keys = None
     if entry.signature is None:
-        graph_def, inputs, outputs = tf_loader.from_graphdef(
-            entry.path, list(entry.inputs), list(entry.outputs)
-        )
+        graph_def = schema.GraphDef.FromString(Path(entry.path).read_bytes())
+        inputs, outputs, keys = list(entry.inputs), list(entry.outputs), dict(options.names)
     else:
         graph_def, inputs, outputs, tables, keys = tf_loader.from_saved_model(
             *(entry.path, None, None, list(entry.tags), [entry.signature]),
@@ -69,18 +81,37 @@ def _onnx_model(entry: ConverterInput) -> Any:
         # It names an input as the Python parameter that TensorFlow makes of the key.
         by_parameter = {_loosely(key): key for key in entry.inputs}
         keys |= {t: by_parameter.get(_loosely(keys[t]), keys[t]) for t in inputs if t in keys}
+    opset = options.opset or _lowest_opset(graph_def)
+    arguments = {
+        "input_names": inputs,
+        "output_names": outputs,
+        "tensors_to_rename": keys,
+        "opset": min(opset, max(constants.OPSET_TO_IR_VERSION)),
+        "custom_rewriter": [lambda g, _: expand_markers(g, opset), *onnx_fixes.REWRITERS],
+    }
+    if entry.signature is None:
+        os.environ.pop(constants.ENV_TF2ONNX_CATCH_ERRORS, None)
+        if not copies_graph:
+            os.environ[constants.ENV_TF2ONNX_CATCH_ERRORS] = "FALSE"
+        return convert.from_graph_def(graph_def, **arguments)[0], opset
+    # No function of `tf2onnx.convert` takes a SavedModel, or the contents of tables.
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(graph_def, name="")
         converted = tfonnx.process_tf_graph(
-            graph,
-            continue_on_error=True,
-            input_names=inputs,
-            output_names=outputs,
-            initialized_tables=tables,
-            tensors_to_rename=keys,
-            custom_rewriter=onnx_fixes.REWRITERS,
+            graph, continue_on_error=True, initialized_tables=tables, **arguments
         )
-        return optimizer.optimize_graph(converted).make_model("converted by tf2onnx")
+        optimized = optimizer.optimize_graph(converted, catch_errors=copies_graph)
+        return optimized.make_model("converted by tf2onnx"), opset
+
+
+def _lowest_opset(graph_def: Any) -> int:
+    """The first from `LOWEST_DEFAULT_OPSET` on in which tf2onnx translates most of the ops."""
+    from tf2onnx import constants, handler
+
+    bodies = (function.node_def for function in graph_def.library.function)
+    used = {node.op for nodes in (graph_def.node, *bodies) for node in nodes}
+    opsets = range(LOWEST_DEFAULT_OPSET, max(constants.OPSET_TO_IR_VERSION) + 1)
+    return min(opsets, key=lambda n: len(used - handler.tf_op.create_mapping(n, []).keys()))
 
 
 def _loosely(name: str) -> str:
@@ -90,7 +121,7 @@ def _loosely(name: str) -> str:
 def _refusal_in(record: logging.LogRecord) -> Refusal | None:
     match str(record.msg), record.args:
         case text, (str(node), str(op)) if "not supported" in text:
-            return Refusal(f"tf2onnx cannot translate {op}", op, node)
+            return Refusal(f"tf2onnx cannot translate {op}", op, node, lacks_op=True)
         case text, (str(node), *_) if text.startswith("Failed to convert") and record.exc_info:
             return Refusal(f"tf2onnx fails on it: {brief(record.exc_info[1])}", node=node)
     return None
@@ -132,7 +163,7 @@ def _tflite_refusal(data: Any) -> Refusal:
     steps = [call.name.partition("@")[0] for call in reversed(data.location.call)]
     node = "/".join(step for step in steps if step and not step.endswith(":"))
     if data.error_code in (data.ERROR_NEEDS_FLEX_OPS, data.ERROR_NEEDS_CUSTOM_OPS):
-        return Refusal(f"TFLite has no built-in op for this {op}", op, node)
+        return Refusal(f"TFLite has no built-in op for this {op}", op, node, lacks_op=True)
     return Refusal(f"the TFLite converter fails: {brief(data.error_message)}", op, node)
 
 

@@ -20,6 +20,7 @@ class Loader(enum.Enum):
     OBJECTS = "tf.saved_model.load"
     META_GRAPH = "import_meta_graph"
     GRAPH_DEF = "import_graph_def"
+    OTHER_RUNTIME = "its own runtime"  # Of an ONNX or TFLite file, for timing.
 
     @property
     def title(self) -> str:

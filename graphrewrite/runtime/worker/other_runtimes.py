@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,6 +14,7 @@ import numpy as np
 from graphrewrite.runtime import schema, tf_import
 from graphrewrite.runtime.worker.converters import Refusal, brief
 from graphrewrite.runtime.worker.messages import Array, Rejected
+from graphrewrite.runtime.worker.onnx_files import SIGNATURE_PROPERTY
 from graphrewrite.runtime.worker.sessions import Host
 
 Arrays: TypeAlias = Mapping[str, Array]
@@ -31,39 +34,105 @@ def is_installed(module: str) -> bool:
     return importlib.util.find_spec(module) is not None
 
 
-def run_in_onnx(
-    host: Host, calls: Sequence[Arrays], *, path: str, outputs: Sequence[str]
-) -> Answers:
-    """Makes the calls in ONNX Runtime, on the CPU."""
-    import onnxruntime
+class FileInterface(NamedTuple):
+    """What an ONNX or TFLite file takes and gives."""
 
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    needed = {each.name for each in session.get_inputs()}  # tf2onnx drops unread inputs.
+    signature: str | None
+    inputs: Mapping[str, tuple[int | None, ...] | None]  # The shape of each.
+    outputs: Sequence[str]
+
+
+class OnnxFile:
+    """A model in ONNX Runtime, on the CPU."""
+
+    def __init__(self, path: str) -> None:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4  # It raises its errors too.
+        # Its idle threads would spin while another model is timed.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        self._session, self.runtime = session, f"ONNX Runtime {onnxruntime.__version__}"
+        self.interface = FileInterface(
+            session.get_modelmeta().custom_metadata_map.get(SIGNATURE_PROPERTY),
+            {  # It reports an unknown rank as it does a scalar.
+                each.name: tuple(n if isinstance(n, int) else None for n in each.shape) or None
+                for each in session.get_inputs()
+            },
+            [each.name for each in session.get_outputs()],
+        )
+
+    def bind(self, inputs: Arrays) -> Callable[[], Mapping[str, Any]]:
+        """The call with its inputs. tf2onnx drops those that nothing reads."""
+        feeds = {name: _decoded(x) for name, x in inputs.items() if name in self.interface.inputs}
+        names = self.interface.outputs
+        return lambda: dict(zip(names, self._session.run(None, feeds), strict=True))
+
+
+class TfLiteFile:
+    """A model in LiteRT, or without that in TensorFlow's own interpreter."""
+
+    def __init__(self, path: str) -> None:
+        if is_installed("ai_edge_litert"):
+            import ai_edge_litert
+            from ai_edge_litert.interpreter import Interpreter
+
+            self.runtime, load = f"LiteRT {ai_edge_litert.__version__}", Interpreter
+        else:
+            tf = tf_import.tensorflow()
+            self.runtime, load = f"TFLite {tf.__version__}", tf.lite.Interpreter
+        self._interpreter = interpreter = load(path, num_threads=os.cpu_count())
+        keys = sorted(interpreter.get_signature_list(), key=lambda key: key != "serving_default")
+        self._runner = interpreter.get_signature_runner(keys[0]) if keys else None
+        if self._runner:
+            ends = [self._runner.get_input_details(), self._runner.get_output_details()]
+        else:
+            sides = (interpreter.get_input_details(), interpreter.get_output_details())
+            ends = [{each["name"]: each for each in side} for side in sides]
+        self._inputs, self._outputs = ends
+        shapes = {
+            name: tuple(None if n < 0 else int(n) for n in each["shape_signature"]) or None
+            for name, each in self._inputs.items()
+        }
+        self.interface = FileInterface(keys[0] if keys else None, shapes, list(self._outputs))
+
+    def bind(self, inputs: Arrays) -> Callable[[], Mapping[str, Any]]:
+        """The call with its inputs."""
+        feeds = {name: np.asarray(x) for name, x in inputs.items() if name in self._inputs}
+        return functools.partial(self._runner or self._run_without_signature, **feeds)
+
+    def _run_without_signature(self, /, **feeds: Array) -> Arrays:
+        interpreter = self._interpreter
+        for name, value in feeds.items():
+            interpreter.resize_tensor_input(self._inputs[name]["index"], value.shape)
+        interpreter.allocate_tensors()
+        for name, value in feeds.items():
+            interpreter.set_tensor(self._inputs[name]["index"], value)
+        interpreter.invoke()
+        return {name: interpreter.get_tensor(each["index"]) for name, each in self._outputs.items()}
+
+
+FILE_TYPES: Mapping[str, type[OnnxFile | TfLiteFile]] = {".onnx": OnnxFile, ".tflite": TfLiteFile}
+
+
+def open_file(path: str) -> OnnxFile | TfLiteFile:
+    """Loads a file in the runtime that its suffix names."""
+    return FILE_TYPES[Path(path).suffix.lower()](path)
+
+
+def interface_of_file(host: Host, path: str) -> FileInterface:
+    return open_file(path).interface
+
+
+def run_file(host: Host, calls: Sequence[Arrays], *, path: str) -> Answers:
+    """Makes the calls on an ONNX or TFLite file."""
+    file = open_file(path)
 
     def run(inputs: Arrays) -> Arrays:
-        feeds = {name: _decoded(value) for name, value in inputs.items() if name in needed}
-        results = session.run(list(outputs), feeds)
-        return dict(zip(outputs, map(_encoded, results), strict=True))
+        return {name: _encoded(value) for name, value in file.bind(inputs)().items()}
 
-    return Answers(f"ONNX Runtime {onnxruntime.__version__}", list(map(run, calls)))
-
-
-def run_in_tflite(host: Host, calls: Sequence[Arrays], *, path: str) -> Answers:
-    """Makes the calls in LiteRT, or without that in TensorFlow's own interpreter."""
-    if is_installed("ai_edge_litert"):
-        import ai_edge_litert
-        from ai_edge_litert.interpreter import Interpreter
-
-        runtime, interpreter = f"LiteRT {ai_edge_litert.__version__}", Interpreter(path)
-    else:
-        tf = tf_import.tensorflow()
-        runtime, interpreter = f"TFLite {tf.__version__}", tf.lite.Interpreter(path)
-    runner = interpreter.get_signature_runner()
-
-    def run(inputs: Arrays) -> Arrays:
-        return {name: _encoded(value) for name, value in runner(**inputs).items()}
-
-    return Answers(runtime, list(map(run, calls)))
+    return Answers(file.runtime, list(map(run, calls)))
 
 
 def run_in_opencv(
@@ -163,6 +232,7 @@ def _opencv_reason(error: Any) -> str:
 
 def _decoded(array: Array) -> Array:
     """ONNX Runtime takes text where TensorFlow has bytes."""
+    array = np.asarray(array)
     if array.dtype != object:
         return array
     texts = [item.decode(errors="replace") for item in array.flat]

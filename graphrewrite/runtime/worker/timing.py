@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphrewrite.runtime import tf_import
+from graphrewrite.runtime.worker import other_runtimes
 from graphrewrite.runtime.worker.messages import Load, Loader, Run
 from graphrewrite.runtime.worker.sessions import Host, SessionModel
 
-_sessions: dict[str, "TimedSession"] = {}
+_sessions: dict[str, "TimedSession | TimedFile"] = {}
 """The models that are loaded for timing, by path."""
 
 
@@ -119,9 +120,23 @@ class TimedSession:
         return functools.partial(self._callables[key], *feeds.values())
 
 
-def session_for(load: Load) -> TimedSession:
+class TimedFile:
+    """An ONNX or TFLite file in its own runtime. A request's keys are the names in the file."""
+
+    def __init__(self, load: Load) -> None:
+        self._file = other_runtimes.open_file(load.path)
+
+    def close(self) -> None:
+        del self._file
+
+    def bind(self, run: Run, *, traced: bool = False) -> Callable[..., object]:
+        return self._file.bind({key.key: value for key, value in run.feeds.items()})
+
+
+def session_for(load: Load) -> TimedSession | TimedFile:
     if load.path not in _sessions:
-        _sessions[load.path] = TimedSession(load)
+        is_file = load.loader is Loader.OTHER_RUNTIME
+        _sessions[load.path] = TimedFile(load) if is_file else TimedSession(load)
     return _sessions[load.path]
 
 

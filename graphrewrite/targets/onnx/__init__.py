@@ -1,0 +1,1 @@
+"""What an ONNX file gets beyond the translation of each op."""
