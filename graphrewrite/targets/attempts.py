@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from graphrewrite import progress
+from graphrewrite.display import listed
 from graphrewrite.errors import ModelError, PassBug, PassError, UsageError
 from graphrewrite.execution.staging.copies import scratch_folder
 from graphrewrite.execution.staging.interface import Entry, interface_of
@@ -95,12 +96,13 @@ def attempts(
     written = {node.attrs.get("shared_name") or node.name: node for node in scope.updated_variables}
     if steps and written and not converter.keeps_state:
         paths = CallPaths(model, model.graph, device_type="CPU")
-        found = [
-            paths.obstacle(node, _state_message(name, converter)) for name, node in written.items()
-        ]
-        yield Attempt(
-            steps, entry, Converted(path=scratch, obstacles=found), written_variables=list(written)
+        message = (
+            f"{describe_writes(written)}, and {converter.title} keeps no state between calls. "
+            "Export the model with that state as inputs and outputs"
         )
+        found = [paths.obstacle(node, message) for node in written.values()]
+        refused = Converted(path=scratch, obstacles=found)
+        yield Attempt(steps, entry, refused, written_variables=list(written))
         return
 
     def converted(source: Model, *, is_optimized: bool) -> Attempt:
@@ -123,11 +125,9 @@ def attempts(
     yield converted(model, is_optimized=False)
 
 
-def _state_message(variable: str, converter: Converter) -> str:
-    return (
-        f"The model writes the variable '{variable}', and {converter.title} keeps no state between "
-        "calls. Export the model with that state as an input and an output"
-    )
+def describe_writes(variables: Collection[str]) -> str:
+    names = listed([repr(name) for name in variables])
+    return f"The model writes the variable{'s' * (len(variables) > 1)} {names}"
 
 
 def _optimized(converter: Converter, model: Model) -> Model | None:

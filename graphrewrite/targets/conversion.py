@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from graphrewrite import ops, urls
-from graphrewrite.display import Block, Preformatted, Result, Table, listed
+from graphrewrite.display import Block, Preformatted, Result, Table
 from graphrewrite.errors import ModelError, UsageError
 from graphrewrite.execution.options import Options
 from graphrewrite.execution.staging.copies import scratch_folder
@@ -25,7 +25,7 @@ from graphrewrite.pipeline.base import Step
 from graphrewrite.pipeline.runner import run_pipeline
 from graphrewrite.pipeline.syntax import format_pipeline
 from graphrewrite.runtime.worker.process import shared_worker
-from graphrewrite.targets.attempts import Attempt
+from graphrewrite.targets.attempts import Attempt, describe_writes
 from graphrewrite.targets.converters import Converter
 from graphrewrite.targets.refusals import Command, refusal
 from graphrewrite.targets.search import Search
@@ -212,5 +212,5 @@ def _notes(converter: Converter, chosen: Attempt, *, may_split: bool) -> Iterato
     if may_split and not chosen.front:
         yield "The whole model converts, so no preprocessing was split off"
     if chosen.written_variables:
-        yield f"It writes the variables {listed(list(map(repr, chosen.written_variables)))}"
+        yield describe_writes(chosen.written_variables)
     yield from converter.notes(chosen.entry)

@@ -19,7 +19,7 @@ from graphrewrite.pipeline.base import Step
 from graphrewrite.pipeline.runner import run_pipeline
 from graphrewrite.pipeline.syntax import format_pipeline
 from graphrewrite.runtime.worker.converters import LOWEST_DEFAULT_OPSET
-from graphrewrite.targets.attempts import Attempt
+from graphrewrite.targets.attempts import Attempt, describe_writes
 from graphrewrite.targets.converters import TfLite, trial_shape
 from graphrewrite.targets.obstacles import obstacle_lines
 from graphrewrite.targets.onnx.converter import Onnx
@@ -63,9 +63,7 @@ def refusal(search: Search, tried: Attempt, command: Command, *, has_split: bool
         *obstacle_lines(tried.converted.obstacles),
     ]
     if tried.written_variables and search.converter.keeps_state:
-        lines.append(
-            f"It writes the variables {listed([repr(n) for n in tried.written_variables])}."
-        )
+        lines.append(f"{describe_writes(tried.written_variables)}.")
     lines += next(_remedies(search, tried, command, has_split=has_split), [])
     lines.append(
         "To leave an op out, name the tensors around it with --inputs and --outputs, and do that "

@@ -12,6 +12,7 @@ from graphrewrite.execution.staging.interface import Entry
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model.endpoint_io import parameter_name
 from graphrewrite.runtime.worker.onnx_files import NamedDims
+from graphrewrite.runtime.worker.onnx_markers import MARKER_OP
 
 
 def named_shapes(model: Model, entry: Entry) -> Mapping[str, NamedDims]:
@@ -58,6 +59,8 @@ class _EqualSizes:
         return size
 
     def _join(self, node: Node) -> None:
+        if node.op == MARKER_OP:
+            self._join_rnn(node)
         axes = self._ctx.axes(node)
         if axes is None or not axes.outputs:
             return
@@ -70,5 +73,16 @@ class _EqualSizes:
                 if (dims := self._ctx.dims(node.inputs[slot]))
             ]
             if operands and not (axes.broadcasts and len(set(operands)) > 1):
-                for size in {*operands, self.representative(result)} - {operands[0]}:
-                    self._parents[size] = operands[0]
+                self._unite(*operands, result)
+
+    def _join_rnn(self, marker: Node) -> None:
+        """Its results are [steps, 1, batch, units] and [1, batch, units]."""
+        steps, batch, _ = self._ctx.dims(marker.inputs[0]) or (0, 0, 0)
+        for stated in marker.consumers:
+            if batch and stated.op == "EnsureShape" and (dims := self._ctx.dims(stated.outputs[0])):
+                self._unite(batch, dims[-2])
+                self._unite(steps, *dims[:-3])
+
+    def _unite(self, *sizes: int | Dim) -> None:
+        first, *others = dict.fromkeys(map(self.representative, sizes))
+        self._parents.update(dict.fromkeys(others, first))

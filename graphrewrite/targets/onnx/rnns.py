@@ -52,7 +52,7 @@ class MarkRnns(GraphPass):
                     _mark_loop(call, ctx)
         while any(_mark_unrolled(chain, ctx) for chain in chains(graph)):
             pass
-        Rules([_stack_of_tensor, stack_without_unpacking]).run(graph, ctx)
+        Rules([_stack_of_tensor, stack_without_unpacking, _stack_of_split]).run(graph, ctx)
 
 
 def _mark_loop(call: Call, ctx: Context) -> None:
@@ -100,6 +100,16 @@ def _stack_of_tensor(stack: Node, ctx: Context) -> None:
     match stack.inputs[0].source.node:
         case Node("TensorListFromTensor", [tensor, _], can_be_fed=False):
             stack.graph.replace(stack, tensor)
+
+
+@rule("Pack")
+def _stack_of_split(pack: Node, ctx: Context) -> None:
+    """TF1 models give an unrolled layer its steps by splitting one matrix."""
+    parts = tuple(value.source for value in pack.inputs)
+    match parts[0].node, ctx.shape(parts[0]).dims:
+        case Node("Split", [axis, whole], can_be_fed=False) as split, (_, int(width)) if width:
+            if split.outputs == parts and axis.literal == pack.attrs["axis"] == 0:
+                pack.graph.replace(pack, Builder(pack).Reshape(whole, [len(parts), -1, width]))
 
 
 class _Kept(NamedTuple):
