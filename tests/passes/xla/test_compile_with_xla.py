@@ -37,6 +37,12 @@ def test_a_served_signature_is_compiled_except_for_its_embedding(tagger):
     assert not compiled_ops(model)
 
 
+def test_calls_without_clusters_run_in_every_loader(tagger):
+    model, _ = rewritten(tagger, "serve,compile_with_xla(form_clusters=False)", FEEDS)
+
+    assert any(node.attrs.get("_XlaMustCompile") for node in model.graph)
+
+
 def test_only_the_loop_of_an_export_is_compiled(tagger):
     model, _ = rewritten(tagger, "compile_with_xla(loops=['*'])", FEEDS, loaders=["v2", "cc"])
 
