@@ -67,7 +67,8 @@ class _Conditionals:
             functools.partial(self._branch, merge, sides[side], (predicate, port))
             for side, port in ((true, 1), (false, 0))
         )
-        (result,) = Builder(merge).cond(predicate, then, otherwise)
+        shapes = [ctx.shape(merge.outputs[0])]
+        (result,) = Builder(merge).cond(predicate, then, otherwise, output_shapes=shapes)
         merge.become("Identity", [result])
         self._guards[result.node] = outer
 
