@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from graphrewrite.passes.fusion.fuse_rnns import FuseRnns
 from graphrewrite.passes.motion.skip_padding import SkipPadding
 from graphrewrite.passes.presets.serve import Serve
-from graphrewrite.passes.presets.serve_without import ServeWithout
 from graphrewrite.passes.weights.store_weights import StoreWeights
 from graphrewrite.passes.xla.compile_with_xla import CompileWithoutTrial
 from graphrewrite.pipeline.base import Pass, Step
@@ -48,10 +47,7 @@ class Plan:
 
     def steps(self) -> list[Step]:
         names = sorted(self.left_out | {StoreWeights.name} if self.added else self.left_out)
-        steps: list[Step] = [
-            ServeWithout(device=self.device, passes=names) if names else Serve(device=self.device),
-            *self.added,
-        ]
+        steps: list[Step] = [Serve(device=self.device, without=names or ()), *self.added]
         if self.added and StoreWeights.name not in self.left_out:
             steps.append(StoreWeights())
         if self.uses_xla:

@@ -1,11 +1,10 @@
 """The settings of TF Serving that change a model's speed, and a worker process that has them."""
 
-import contextlib
 import contextvars
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from graphrewrite.runtime.worker.process import Worker
 
@@ -57,13 +56,8 @@ class ServerWorker(Worker):
     """TensorFlow reads these settings once, so each combination needs a process of its own."""
 
     def __init__(self, settings: Settings) -> None:
-        super().__init__()
         threads = {f"TF_NUM_{k.upper()}OP_THREADS": str(n) for k, n in settings.threads.items()}
-        self._environment = settings.environment | threads
-
-    def ask(self, method: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
-        with _environment({} if self.is_running else self._environment):
-            return super().ask(method, *args, **kwargs)
+        super().__init__(settings.environment | threads)
 
     def run_as_shared(self, work: Callable[[], _T]) -> _T:
         """Calls `work`, for which this is the `shared_worker`, and ends the process."""
@@ -73,16 +67,3 @@ class ServerWorker(Worker):
                 return work()
 
         return contextvars.copy_context().run(within)
-
-
-@contextlib.contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
-    """For a child process that is started in the block."""
-    earlier = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables:
-            del os.environ[name]
-        os.environ.update(earlier)

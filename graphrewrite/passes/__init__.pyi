@@ -72,7 +72,6 @@ from .precision.convert_precision import ConvertPrecision
 from .presets.portable import Portable
 from .presets.prepare import Prepare
 from .presets.serve import Serve
-from .presets.serve_without import ServeWithout
 from .serving.add_top_k import AddTopK
 from .serving.add_warmup import AddWarmup
 from .serving.decode_images import DecodeImages
@@ -154,7 +153,6 @@ __all__ = [
     "RoundWeights",
     "SelectImplementations",
     "Serve",
-    "ServeWithout",
     "SetDevice",
     "SetInputShapes",
     "SimplifyConvs",

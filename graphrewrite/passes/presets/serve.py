@@ -1,9 +1,11 @@
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from graphrewrite import Guarantee, Preset, UntilStable
+from graphrewrite import Guarantee, Preset, UntilStable, UsageError
+from graphrewrite.errors import suggestion
 from graphrewrite.ir.types.devices import parse_device_type
 from graphrewrite.passes.cleanup.merge_duplicates import MergeDuplicates
 from graphrewrite.passes.cleanup.prune import Prune
@@ -36,7 +38,7 @@ from graphrewrite.passes.motion.sink_tiles import SinkTiles
 from graphrewrite.passes.motion.skip_padding import SkipPadding
 from graphrewrite.passes.weights.freeze_variables import FreezeVariables
 from graphrewrite.passes.weights.store_weights import StoreWeights
-from graphrewrite.pipeline.base import Pass, Step
+from graphrewrite.pipeline.base import Pass, Step, passes_in
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,12 +56,30 @@ class Serve(Preset):
             other devices go, as by `select_implementations` and `fold_device_index`. With 'CPU',
             nothing stays placed on a GPU, and convolutions get the layout and the shapes that
             suit a CPU.
+        without: The names of passes to leave out, such as ['fuse_rnns'], for a host or a batch size
+            on which they lose. `tune` finds out which those are.
     """
 
     guarantee: ClassVar[Guarantee] = "inference"
     device: str | None = None
+    without: Sequence[str] = ()
 
     def steps(self) -> list[Step]:
+        steps = self._all_steps()
+        names = dict.fromkeys(each.name for each in passes_in(steps))
+        for name in self.without:
+            if name not in names:
+                whole = replace(self, without=())
+                raise UsageError(f"{whole} has no pass '{name}'.{suggestion(name, names)}")
+        return [
+            replace(step, passes=[each for each in step.passes if each.name not in self.without])
+            if isinstance(step, UntilStable)
+            else step
+            for step in steps
+            if step.name not in self.without
+        ]
+
+    def _all_steps(self) -> list[Step]:
         is_for_cpu = self.device is not None and parse_device_type(self.device) == "CPU"
         for_device: list[Pass] = []
         if self.device is not None:

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from graphrewrite.errors import UsageError
@@ -37,7 +37,8 @@ def shared_worker() -> "Worker":
 class Worker:
     """Starts its process at the first request, and again after losing it."""
 
-    def __init__(self) -> None:
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        self._environment = dict(environment or {})
         self.timeout = _START_SECONDS
         self.activity = ""  # What the requests are for, to say if the process is lost.
         self._op_libraries: list[str] = []
@@ -74,7 +75,7 @@ class Worker:
         """Calls a method of the process's `Host`, for at most `timeout` seconds."""
         try:
             if self._child is None:
-                self._child = _Child()
+                self._child = _Child(self._environment)
                 self._child.exchange((Host.unload, (), {}), _START_SECONDS)
             for path in self._op_libraries:
                 self._child.load_op_library(path)
@@ -105,7 +106,7 @@ class Worker:
 
 
 class _Child:
-    def __init__(self) -> None:
+    def __init__(self, environment: Mapping[str, str]) -> None:
         tf_import.check_not_withheld()
         self._op_libraries: set[str] = set()
         log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -118,7 +119,7 @@ class _Child:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
-            env={**os.environ, "TMPDIR": self._scratch.name},
+            env={**os.environ, **environment, "TMPDIR": self._scratch.name},
         )
         assert process.stdin and process.stdout
         self._channel = Channel(process, process.stdin, process.stdout, log)

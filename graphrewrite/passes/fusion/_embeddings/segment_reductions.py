@@ -20,7 +20,7 @@ from graphrewrite.passes.fusion._embeddings.sparse_inputs import (
     row_numbers,
 )
 
-COMBINERS = ("Sum", "Mean", "SqrtN")
+COMBINERS: tuple[str, ...] = ("Sum", "Mean", "SqrtN")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
