@@ -252,3 +252,21 @@ def test_keys_keep_their_case_and_unused_assets_are_no_obstacle(suffix, tmp_path
 
     assert result, result
     assert (list(result.inputs), list(result.outputs)) == (["My-Input"], ["Scores"])
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_onnx_computes_with_integers_exactly(tmp_path, dtype):
+    needs("onnx")
+    large = np.iinfo(dtype).max // 3
+
+    def build(x):
+        tests = [tf.cast(each, x.dtype) for each in (x < large, x > large)]
+        bounded = [tf.minimum(x, large), tf.maximum(x, large)]
+        return tf.stack([*tests, *bounded, x // 4, x % 4], 1)
+
+    source = export(tmp_path / "export", build, tf.TensorSpec([None], dtype, "x"))
+    np.savez(tmp_path / "feeds.npz", x=dtype([1, 2]))
+    gr.convert(source, tmp_path / "model.onnx", feeds=tmp_path / "feeds.npz")
+
+    x = dtype([large - 2**30, large - 1, large, large + 1, -large, -7, 0, 2**31 - 1, -(2**31)])
+    np.testing.assert_array_equal(run_file(tmp_path / "model.onnx", x), build(tf.constant(x)))

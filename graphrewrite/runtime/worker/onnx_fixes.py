@@ -5,6 +5,8 @@ Each is a rewriter of tf2onnx's graph, whose nodes still have TensorFlow's ops.
 
 from typing import Any
 
+_INTEGER_MIN_OPSET = 12
+
 
 def keep_selects(graph: Any, nodes: list[Any]) -> list[Any]:
     """Has a Select of floats become a Where.
@@ -40,4 +42,16 @@ def floor_integer_division(graph: Any, nodes: list[Any]) -> list[Any]:
     return list(graph.get_nodes())
 
 
-REWRITERS = (floor_integer_division, keep_selects)
+def compare_integers_exactly(graph: Any, nodes: list[Any]) -> list[Any]:
+    """tf2onnx would compare them as float32, in which large ids and timestamps come out equal."""
+    from onnx import TensorProto
+
+    onnx_ops = {"Less": "Less", "Greater": "Greater", "Minimum": "Min", "Maximum": "Max"}
+    integers = (TensorProto.INT32, TensorProto.INT64)
+    for node in nodes if graph.opset >= _INTEGER_MIN_OPSET else ():
+        if node.type in onnx_ops and graph.get_dtype(node.input[0]) in integers:
+            node.type, node.skip_conversion = onnx_ops[node.type], True
+    return nodes
+
+
+REWRITERS = (compare_integers_exactly, floor_integer_division, keep_selects)
