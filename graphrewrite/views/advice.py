@@ -18,6 +18,7 @@ from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.loaders.loading import command_for
 from graphrewrite.pipeline.dry_run import Forecast
 from graphrewrite.runtime.schema import MAX_MESSAGE_BYTES
+from graphrewrite.views.convertible_ops import CONVERTIBLE, PREPROCESSING
 from graphrewrite.views.summary import Summary
 from graphrewrite.views.words import format_bytes
 
@@ -25,14 +26,6 @@ from graphrewrite.views.words import format_bytes
 _SIGNS_OF_TRAINING = ("prune", "fold_batch_norms", "fold_branches")
 _MIN_WEIGHT_BYTES = 10**6
 _MIN_WEIGHT_SHARE = 0.7
-# Parsing and text, tables, sparse and ragged tensors, audio, trees, input pipelines, compiled
-# programs, Python, files, state, random numbers (which cannot be compared), and linear algebra.
-_UNCONVERTIBLE = re.compile(
-    r"(Parse|Decode|Encode|String|Regex|Unicode|Substr|AsString|LookupTable|Sparse(?!ToDense)"
-    r"|Ragged|Audio|Mfcc|BoostedTrees|Iterator|Queue|XlaCallModule|ReadFile|WriteFile|Assign"
-    r"|(Resource)?Apply|ResourceScatter|Multinomial|TruncatedNormal|Svd|Qr|Cholesky|Eig"
-    r"|SelfAdjointEig|Matrix(Inverse|Solve|TriangularSolve)).*|.*(PyFunc|Dataset|Random).*"
-)
 
 
 def advise(model: Model, summary: Summary, forecasts: Mapping[str, Forecast]) -> Iterator[Advice]:
@@ -61,12 +54,13 @@ def advise(model: Model, summary: Summary, forecasts: Mapping[str, Forecast]) ->
             f"Most of it is weights ({format_bytes(size)}), which would fit in about a quarter.",
             rewrite("serve,compress_weights"),
         )
-    if _may_convert(summary):
+    if (flags := _flags_to_convert(summary)) is not None:
         keys = list(model.signatures)
-        is_chosen = len(keys) < 2 or DEFAULT_SIGNATURE in keys
-        flags = [] if is_chosen else [shlex.quote(f"--signature={keys[0]}")]
+        if len(keys) > 1 and DEFAULT_SIGNATURE not in keys:
+            flags.append(shlex.quote(f"--signature={keys[0]}"))
+        fits_tflite = summary.variable_bytes + summary.constant_bytes < MAX_MESSAGE_BYTES
         yield Advice(
-            "For ONNX Runtime, or with OUT.tflite for LiteRT:",
+            f"For ONNX Runtime{', or with OUT.tflite for LiteRT' * fits_tflite}:",
             command_for("convert", model, "OUT.onnx", *flags),
         )
 
@@ -78,14 +72,20 @@ def _lacks_weights(model: Model, summary: Summary) -> bool:
     return reads_variables and checkpoint_of(model).is_empty and not model.initializers
 
 
-def _may_convert(summary: Summary) -> bool:
-    """Judged by what the converters never take, since asking them takes as long as converting."""
+def _flags_to_convert(summary: Summary) -> list[str] | None:
+    """None unless all ops are known to convert. Asking a converter takes as long as converting."""
     ports = [p for e in summary.entries.values() for p in (*e.inputs.values(), *e.outputs.values())]
-    are_numbers = all(p.kind == "dense" and p.dtype and p.dtype is not DType.STRING for p in ports)
-    fits = summary.variable_bytes + summary.constant_bytes < MAX_MESSAGE_BYTES
-    ops = summary.needed_ops
-    has_obstacle = any(op in summary.unregistered_ops or _UNCONVERTIBLE.fullmatch(op) for op in ops)
-    return are_numbers and fits and not has_obstacle
+    if not all(p.kind == "dense" and p.dtype and p.dtype.numpy is not None for p in ports):
+        return None
+    others = summary.needed_ops.keys() - CONVERTIBLE
+    if not others:
+        return []
+    takes_text = any(
+        p.dtype is DType.STRING for e in summary.entries.values() for p in e.inputs.values()
+    )
+    has_network = not ops.CONTRACTIONS.isdisjoint(summary.needed_ops)
+    can_split = takes_text and has_network and all(map(PREPROCESSING.fullmatch, others))
+    return ["--preprocessing=DIR"] if can_split else None
 
 
 def _needs_repair(model: Model) -> bool:

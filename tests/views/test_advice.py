@@ -74,12 +74,22 @@ def test_a_model_without_a_signature_gets_one(tmp_path, follow):
         (tf.float32, lambda x, v: tf.strings.to_hash_bucket_fast(tf.as_string(x), 4)),
         (tf.float32, lambda x, v: v.assign_add(x) + 0),
         (tf.float32, lambda x, v: x + tf.random.normal([])),
+        (tf.float32, lambda x, v: tf.math.bessel_i0e(x)),
     ],
 )
 def test_no_conversion_is_offered_that_cannot_work(tmp_path, dtype, function):
     v = tf.Variable(0.0)
     path = export(tmp_path / "saved", lambda x: function(x, v), tf.TensorSpec([], dtype), v=v)
     assert not any(" convert " in command for command in commands(path))
+
+
+def test_a_model_that_parses_is_offered_a_conversion_with_preprocessing(tmp_path):
+    def predict(x):
+        features = tf.io.parse_example(x, {"a": tf.io.FixedLenFeature([2], tf.float32)})
+        return features["a"] @ tf.ones([2, 3])
+
+    path = export(tmp_path / "saved", predict, tf.TensorSpec([None], tf.string))
+    assert commands(path)[-1].endswith(" OUT.onnx --preprocessing=DIR")
 
 
 def test_a_signature_is_named_where_convert_needs_one():
