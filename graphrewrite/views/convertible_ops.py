@@ -31,4 +31,4 @@ CONVERTIBLE = frozenset(
     for family in (*_STRUCTURE, *_ARITHMETIC, _OTHERS)
     for op in family
     if not PREPROCESSING.fullmatch(op)
-) - {"Conv", "ResizeArea"}
+) - {"Conv", "Mod", "ResizeArea", *ops.CASES}

@@ -59,7 +59,7 @@ def test_masked_rnns_become_one_op_each_and_take_any_mask(package, tmp_path):
     [
         (None, {"LayerNormalization", "Erf"}, {"Gelu", "FastGelu"}),
         (20, {"LayerNormalization", "Gelu"}, set()),
-        (15, {"ReduceMean"}, {"Gelu"}),
+        (15, {"Erf"}, {"Gelu"}),
     ],
 )
 def test_layer_norm_and_gelu_are_written_as_the_opset_allows(opset, wanted, fused, tmp_path):
@@ -67,7 +67,7 @@ def test_layer_norm_and_gelu_are_written_as_the_opset_allows(opset, wanted, fuse
         x = placeholder(shape=[None, 2, 3])
         mean, variance = tf.nn.moments(x, [-1], keepdims=True)
         x = tf.nn.batch_normalization(x, mean, variance, normal(3), normal(3) + 2, 1e-3)
-        return tf.nn.gelu(tf.nn.gelu(x), approximate=True)
+        return tf.nn.gelu(tf.nn.gelu(x) @ normal(3, 3), approximate=True)
 
     file = converted(graph(build), tmp_path / "model.onnx", opset=opset)
     assert file.opset_import[0].version == (opset or 17) and wanted <= set(ops_of(file))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-from graphrewrite import Builder, Context, Node, Rules, UntilStable, Value, ancestors, ops, rule
+from graphrewrite import Builder, Rules, UntilStable, Value, ancestors, ops
 from graphrewrite.errors import ModelError, UsageError
 from graphrewrite.execution.staging.interface import Entry
 from graphrewrite.execution.staging.scope import Scope
@@ -90,7 +90,7 @@ class Onnx(Converter):
         """Leaves markers and placeholders in `model`, which TensorFlow cannot run afterwards."""
         options = self._options(model, entry)  # The markers would hide which sizes are equal.
         norms = [mark_layer_norm] if (self.opset or LAYER_NORM_OPSET) >= LAYER_NORM_OPSET else []
-        run_pipeline(model, [Rules([*norms, mark_gelu]), Prune(), Rules([_state_shape_of_lookup])])
+        run_pipeline(model, [Rules([*norms, mark_gelu]), Prune()])
         weights = detach_weights(model, data := folder / self.data_name)
         options = replace(options, weights=list(weights.values()))
         scope = Scope.of(model, [entry])
@@ -123,16 +123,6 @@ class _PortableForOnnx(Portable):
             return replace(step, even_if_it_works=True) if step.name == "drop_init_op" else step
 
         return [adapted(step) for step in super().steps()]
-
-
-@rule("LookupTableFindV2")
-def _state_shape_of_lookup(find: Node, ctx: Context) -> None:
-    """TensorFlow's importer infers none for it, and tf2onnx needs one for many ops."""
-    shape = ctx.shape(find.outputs[0])
-    is_stated = all(reader.op == "EnsureShape" for reader in find.consumers) and not find.named_by
-    if not is_stated and shape.rank is not None:
-        twin = find.graph.copy([find])[find]
-        find.graph.replace(find, Builder(find).EnsureShape(twin.outputs[0], shape=shape))
 
 
 def _as_saved_model(
