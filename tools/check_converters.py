@@ -13,6 +13,7 @@ import argparse
 import contextlib
 import functools
 import json
+import logging
 import multiprocessing
 import os
 import statistics
@@ -41,7 +42,7 @@ from graphrewrite.targets import refusals
 from tests.support import corpus
 
 TARGETS = {"onnx": "ONNX", "tflite": "TFLite", "pb": "OpenCV"}
-CORPUS = [name for name, entry in corpus.ENTRIES.items() if entry["run"] == "plain"]
+CORPUS = {f"corpus-{name}": e for name, e in corpus.ENTRIES.items() if e["run"] == "plain"}
 _TURNS, _TURN_SECONDS = 9, 0.03
 _resources = contextlib.ExitStack()
 
@@ -86,14 +87,14 @@ def _keep_a_worker() -> None:
 
 
 def _megabytes(name: str, cache: Path) -> float:
-    path = cache / name if name in MANIFEST else corpus.path(corpus.ENTRIES[name])
+    path = cache / name if name in MANIFEST else corpus.path(CORPUS[name])
     return sum(file.stat().st_size for file in (path, *path.rglob("*"))) / 1e6
 
 
 def _subject(name: str, cache: Path) -> Subject:
     if name in MANIFEST:
         return Subject(gr.load(cache / name), SIGNATURE, _requests(cache / name))
-    entry = corpus.ENTRIES[name]
+    entry = CORPUS[name]
     model, calls = corpus.load(entry), corpus.calls(entry)
     key = min(model.signatures, key=lambda key: key != SIGNATURE, default=None)
     _, feeds = calls[key] if key else next(iter(calls.values()))
@@ -140,14 +141,14 @@ def _outcome(subject: Subject, output: Path) -> dict:
                 preprocessing=f"{output}.preprocessing",
                 overwrite=True,
             )
-    except gr.Error as error:
+    except Exception as error:  # A bug is one more cause, and does not end the run.
         lines = str(error).splitlines()
         causes = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
-        return {"converts": False, "cause": (causes or lines)[0]}
+        return {"converts": False, "cause": [*causes, *lines, repr(error)][0]}
     if not result:
         found = result.verification
         return {"converts": False, "cause": (found.differences or found.obstacles)[0]}
-    is_pinned = "set_input_shapes" in result.pipeline
+    is_pinned = any("pinned to 1" in note for note in result.verification.notes)
     return {"converts": True, "is_split": bool(result.preprocessing), "is_pinned": is_pinned}
 
 
@@ -157,6 +158,7 @@ def _convert_alone(export: Path, output: Path) -> None:
 
     words = ["", f"--saved-model={export}", f"--signature_def={SIGNATURE}", f"--output={output}"]
     quicker = {"TF2ONNX_CATCH_ERRORS": "FALSE"}  # The same file, without copies of the graph.
+    logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
     with (
         mock.patch.object(sys, "argv", words),
         mock.patch.dict(os.environ, quicker),

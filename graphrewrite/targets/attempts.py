@@ -16,6 +16,7 @@ from graphrewrite.execution.staging.scope import Scope
 from graphrewrite.ir.model import Model
 from graphrewrite.loaders.loading import OpLibraries
 from graphrewrite.passes.interface.keep_signatures import KeepSignatures
+from graphrewrite.passes.interface.set_input_shapes import SetInputShapes
 from graphrewrite.pipeline.base import Step
 from graphrewrite.pipeline.runner import run_pipeline
 from graphrewrite.pipeline.syntax import format_pipeline
@@ -39,6 +40,17 @@ class Attempt:
     front: Front | None = None
     """The preprocessing that was split off."""
     written_variables: Sequence[str] = ()
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether a step has fixed the batch size."""
+        shapes = (
+            s
+            for step in self.steps
+            if isinstance(step, SetInputShapes)
+            for s in step.shapes.values()
+        )
+        return any(shape and shape[0] == 1 for shape in shapes)
 
 
 def attempt(

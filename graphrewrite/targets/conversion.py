@@ -20,7 +20,6 @@ from graphrewrite.ir.model import Model
 from graphrewrite.loaders.loading import PathLike
 from graphrewrite.passes.interface.extract import Extract
 from graphrewrite.passes.interface.keep_signatures import KeepSignatures
-from graphrewrite.passes.interface.set_input_shapes import SetInputShapes
 from graphrewrite.pipeline.base import Step
 from graphrewrite.pipeline.runner import run_pipeline
 from graphrewrite.pipeline.syntax import format_pipeline
@@ -204,7 +203,7 @@ def _data_path(output: PathLike) -> str:
 
 
 def _notes(converter: Converter, chosen: Attempt, *, may_split: bool) -> Iterator[str]:
-    if any(isinstance(step, SetInputShapes) for step in chosen.steps):
+    if chosen.is_pinned:
         yield (
             f"The batch size is pinned to 1, since {converter.title} needs a fixed one here. For "
             "another, give set_input_shapes in --passes"

@@ -26,8 +26,6 @@ from graphrewrite.passes.folding.fold_constants import FoldConstants
 from graphrewrite.passes.folding.fold_input_norms import FoldInputNorms
 from graphrewrite.passes.folding.simplify_ops import SimplifyOps
 from graphrewrite.passes.interface.set_input_shapes import SetInputShapes
-from graphrewrite.passes.motion.hoist_slices import HoistSlices
-from graphrewrite.passes.motion.sink_tiles import SinkTiles
 from graphrewrite.passes.presets.portable import Portable
 from graphrewrite.pipeline.base import Pass, Step, UntilStable
 from graphrewrite.runtime.worker import converters, other_runtimes
@@ -174,7 +172,7 @@ class OpenCv(Converter):
             for key, port in entry.outputs.items()
         }
         zeros = {
-            frozen.inputs[key]: np.zeros(trial_shape(port.shape or ()))
+            frozen.inputs[key]: np.zeros(_trial_shape(port.shape or ()))
             for key, port in entry.inputs.items()
         }
         ask = functools.partial(worker.ask, other_runtimes.refusals_of_opencv, str(path), zeros)
@@ -194,13 +192,7 @@ class OpenCv(Converter):
 
 def removing_work(*more: Pass) -> Step:
     """The passes of `serve` that save arithmetic in any runtime, and add no op that one lacks."""
-    folding: list[Pass] = [
-        FoldBatchNorms(),
-        FoldInputNorms(),
-        SimplifyOps(),
-        SinkTiles(),
-        HoistSlices(),
-    ]
+    folding: list[Pass] = [FoldBatchNorms(), FoldInputNorms(), SimplifyOps()]
     cleanup: list[Pass] = [RemoveIdentities(), MergeDuplicates(), FoldConstants(), Prune()]
     return UntilStable([*more, *folding, *cleanup])
 
@@ -210,7 +202,7 @@ def require_package(module: str, *, package: str, extra: str) -> None:
         raise UsageError(f"{package} is not installed. Run: pip install 'graphrewrite[{extra}]'")
 
 
-def trial_shape(dims: Sequence[int | None]) -> list[int]:
+def _trial_shape(dims: Sequence[int | None]) -> list[int]:
     return [size or (_TRIAL_SIZE if axis else 1) for axis, size in enumerate(dims)]
 
 

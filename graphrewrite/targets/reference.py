@@ -70,6 +70,19 @@ class ReferenceModel:
         findings.notes[:0] = [*self._notes, *plan.notes]
         return findings.result()
 
+    def sample_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Those of one call that the model answers: the first of the feeds, if any."""
+        try:
+            steps = self._plan(self._entry)[1].steps
+        except (Crashed, Stopped):
+            return {}
+        finally:
+            self._worker.release()
+        call = next(iter(self._given), {})
+        return {
+            name: np.shape(x) for name, x in {**(steps[0].inputs if steps else {}), **call}.items()
+        }
+
     def _plan(self, converted: Entry) -> tuple[Stage, Plan]:
         options, ours = self._options, self._entry.inputs
         inputs = {k: replace(port, shape=converted.inputs[k].shape) for k, port in ours.items()}
@@ -80,7 +93,8 @@ class ReferenceModel:
             refusals.append(f"No checkpoint holds {count} of the model's variables")
         if refusals:
             return stage, Plan(obstacles=refusals)
-        pinned = [name for name in ours if inputs[name] != ours[name]]
+        changed = (name for name in ours if inputs[name] != ours[name])
+        pinned = [name for name in changed if (inputs[name].shape or ())[:1] == (1,)]
         given = {self._entry.name: [row for call in self._given for row in _rows(call, pinned)]}
         self._worker.configure(options.op_libraries, timeout=options.timeout)
         self._worker.activity = "trying inputs on A"

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from graphrewrite import urls
 from graphrewrite.display import listed
 from graphrewrite.errors import ModelError, PassBug, PassError, UsageError
-from graphrewrite.execution.inputs.feeds import assign, read_feeds
 from graphrewrite.execution.staging.interface import interface_of
 from graphrewrite.ir.model import Model
 from graphrewrite.loaders.loading import PathLike, command_for
@@ -20,7 +19,7 @@ from graphrewrite.pipeline.runner import run_pipeline
 from graphrewrite.pipeline.syntax import format_pipeline
 from graphrewrite.runtime.worker.converters import LOWEST_DEFAULT_OPSET
 from graphrewrite.targets.attempts import Attempt, describe_writes
-from graphrewrite.targets.converters import TfLite, trial_shape
+from graphrewrite.targets.converters import TfLite
 from graphrewrite.targets.obstacles import obstacle_lines
 from graphrewrite.targets.onnx.converter import Onnx
 from graphrewrite.targets.search import Search
@@ -106,14 +105,11 @@ def _remedies(
 
 
 def _pinning(search: Search) -> Step | None:
-    """With the shapes of the feeds, or else with made-up sizes."""
-    entry = search.entry
-    fed = next(iter(assign(read_feeds(search.options.feeds), [entry])[entry.name]), {})
-    shapes = {
-        key: list(fed[key].shape) if key in fed else trial_shape(port.shape or ())
-        for key, port in entry.inputs.items()
-        if (None in port.shape if port.shape is not None else key in fed)
-    }
+    free = [
+        k for k, port in search.entry.inputs.items() if port.shape is None or None in port.shape
+    ]
+    sample = search.reference.sample_shapes() if free else {}
+    shapes = {key: list(sample[key]) for key in free if key in sample}
     return SetInputShapes(shapes=shapes) if shapes else None
 
 

@@ -53,7 +53,7 @@ class Search:
 
     def __post_init__(self) -> None:
         folder = Path(tempfile.mkdtemp(dir=self.folder))
-        self._reference = ReferenceModel(self.model, self.entry, self.options, folder, self.worker)
+        self.reference = ReferenceModel(self.model, self.entry, self.options, folder, self.worker)
 
     def best(self, *, may_split: bool) -> Found:
         """The whole model if that agrees, else the earliest split that does, else a failure."""
@@ -115,6 +115,11 @@ class Search:
     def _prepared(self, model: Model, entry: Entry) -> Iterator[Attempt]:
         for steps in self.converter.pipelines(model, entry):
             yield from self._attempts(model, entry, steps)
+        unranked = [key for key, port in entry.inputs.items() if port.shape is None]
+        shapes = self.reference.sample_shapes() if unranked and model is self.model else {}
+        if ranks := {key: [None] * len(shapes[key]) for key in unranked if key in shapes}:
+            steps = next(self.converter.pipelines(model, entry))
+            yield from self._attempts(model, entry, [SetInputShapes(shapes=ranks), *steps])
 
     def _attempts(self, model: Model, entry: Entry, steps: list[Step]) -> Iterator[Attempt]:
         libraries = self.options.op_libraries
@@ -128,7 +133,7 @@ class Search:
             failures.append(found)
         # The first pipeline leaves the fewest obstacles, and a pinned batch may leave fewer still.
         wrong = [each for each in failures if each.verification is not None]
-        pinned = [each for each in failures if _is_pinned(each.attempt)]
+        pinned = [each for each in failures if each.attempt.is_pinned]
         same = [each for each in failures if each.attempt.steps == failures[0].attempt.steps]
         return (wrong or pinned or same)[-1]
 
@@ -138,12 +143,8 @@ class Search:
         progress.report("Comparing the result with the model")
         entry = tried.entry
         if tried.front:
-            entry = _with_one_row(self.entry) if _is_pinned(tried) else self.entry
-        return Found(tried, self._reference.compare(entry, tried.converted, tried.front))
-
-
-def _is_pinned(tried: Attempt) -> bool:
-    return any(isinstance(step, SetInputShapes) for step in tried.steps)
+            entry = _with_one_row(self.entry) if tried.is_pinned else self.entry
+        return Found(tried, self.reference.compare(entry, tried.converted, tried.front))
 
 
 def _with_one_row(entry: Entry) -> Entry:

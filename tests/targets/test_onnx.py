@@ -35,8 +35,9 @@ def axes(ends):
 def test_masked_rnns_become_one_op_each_and_take_any_mask(package, tmp_path):
     keras = pytest.importorskip(package)
     layers, options = keras.layers, {"return_sequences": True, "bias_initializer": "normal"}
-    rnn = layers.GRU(3, reset_after=package == "keras", go_backwards=True, **options)
-    last = layers.LSTM(2, return_state=True)
+    gates = {"recurrent_activation": "sigmoid" if package == "keras" else "hard_sigmoid"}
+    rnn = layers.GRU(3, reset_after=package == "keras", go_backwards=True, **options, **gates)
+    last = layers.LSTM(2, return_state=True, **gates)
     x = keras.Input([None], dtype="int32")
     steps = rnn(layers.Embedding(5, 4, mask_zero=True)(x))
     start = layers.Dense(2, bias_initializer="normal")(steps[:, 0])
@@ -57,9 +58,9 @@ def test_masked_rnns_become_one_op_each_and_take_any_mask(package, tmp_path):
 @pytest.mark.parametrize(
     ("opset", "wanted", "fused"),
     [
-        (None, {"LayerNormalization", "Erf"}, {"Gelu", "FastGelu"}),
+        (None, {"LayerNormalization", "Erf"}, {"Erf", "Tanh"}),
         (20, {"LayerNormalization", "Gelu"}, set()),
-        (15, {"Erf"}, {"Gelu"}),
+        (15, {"Erf"}, {"Erf", "Tanh"}),
     ],
 )
 def test_layer_norm_and_gelu_are_written_as_the_opset_allows(opset, wanted, fused, tmp_path):
@@ -67,14 +68,14 @@ def test_layer_norm_and_gelu_are_written_as_the_opset_allows(opset, wanted, fuse
         x = placeholder(shape=[None, 2, 3])
         mean, variance = tf.nn.moments(x, [-1], keepdims=True)
         x = tf.nn.batch_normalization(x, mean, variance, normal(3), normal(3) + 2, 1e-3)
-        return tf.nn.gelu(tf.nn.gelu(x) @ normal(3, 3), approximate=True)
+        return tf.nn.gelu(tf.nn.gelu(x) @ normal(3, 3), approximate=True) @ normal(3, 2)
 
     file = converted(graph(build), tmp_path / "model.onnx", opset=opset)
     assert file.opset_import[0].version == (opset or 17) and wanted <= set(ops_of(file))
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
     onnxruntime.InferenceSession(tmp_path / "model.onnx", options)
-    assert fused <= set(ops_of(onnx.load(tmp_path / "optimized.onnx")))
+    assert fused.isdisjoint(ops_of(onnx.load(tmp_path / "optimized.onnx")))
 
 
 def test_the_opset_rises_with_the_ops_and_one_too_low_is_named(tmp_path):
@@ -121,6 +122,12 @@ def test_large_weights_go_into_external_data_which_overwrites_nothing(tmp_path, 
     assert path.stat().st_size < 5_000 < 30_000 < data.stat().st_size
     [y] = onnxruntime.InferenceSession(path).run(None, {"x": x})
     np.testing.assert_allclose(y, predict(x), rtol=1e-4, atol=1e-3)
+
+
+def test_an_unknown_rank_is_taken_from_the_feeds(tmp_path):
+    model = graph(lambda: tf.reverse(placeholder(shape=None), [-1]))
+    file = converted(model, tmp_path / "model.onnx", feeds={"x": normal(2, 3)})
+    assert axes(file.graph.input) == [["batch", "x_axis1"]]
 
 
 def test_a_written_variable_is_named(tmp_path):
