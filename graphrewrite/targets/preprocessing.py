@@ -40,6 +40,7 @@ from graphrewrite.targets.obstacles import Obstacle
 DECODERS = re.compile(r"(Parse|Decode|ReadFile|StringSplit|(Static)?Regex|Unicode).*")
 """No target has these ops."""
 _SPARSE_OPS = re.compile(r"(Sparse|Ragged|Unique).*")
+_RNN_OPS = re.compile(r".*(LSTM|GRU|RNN).*")
 _PADDING_OPS = ("RaggedTensorToTensor", "SparseToDense")
 _ID_TYPES = (DType.INT32, DType.INT64)
 
@@ -125,13 +126,14 @@ class Splitter:
 
     @property
     def leaves_the_network(self) -> bool:
-        """Whether the rest computes anything, and has products with weights if the model has."""
-        rest = [n for n in self._varying if n not in self._front and n not in self._fed]
-        found = {node.op for top in rest for node in self._inside(top)}
-        everywhere = {node.op for top in self._varying for node in self._inside(top)}
-        if everywhere & ops.CONTRACTIONS:
-            return bool(found & ops.CONTRACTIONS)
-        return bool(found - ops.PASS_THROUGH - {"IdentityN", "NoOp"})
+        """Whether the rest computes anything, and has most layers and all recurrent ones."""
+        front, rest = (
+            [node.op for top in part for node in self._inside(top)]
+            for part in (self._front, self._varying.keys() - self._front - self._fed)
+        )
+        before, after = (sum(op in ops.CONTRACTIONS for op in part) for part in (front, rest))
+        computes = set(rest) - ops.PASS_THROUGH - {"IdentityN", "NoOp"}
+        return bool(computes) and before <= after and not any(map(_RNN_OPS.fullmatch, front))
 
     def split(self) -> tuple[Front, Model]:
         """The front, and the rest as a model with one signature."""

@@ -90,7 +90,7 @@ def _remedies(
     found = None if has_split or is_stopped_by_state else search.split()
     if found and found.verification and (front := found.attempt.front):
         yield [
-            f"It converts from {listed(front.tensors)} on, with the rest as a SavedModel:",
+            f"It converts from {listed(front.tensors)} on, behind a SavedModel:",
             command.line(*kept, "--preprocessing=DIR"),
         ]
     step = None if is_stopped_by_state or tried.converted.missing_ops else _pinning(search)

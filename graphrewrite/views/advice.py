@@ -78,6 +78,8 @@ def _flags_to_convert(summary: Summary) -> list[str] | None:
     if not all(p.kind == "dense" and p.dtype and p.dtype.numpy is not None for p in ports):
         return None
     others = summary.needed_ops.keys() - CONVERTIBLE
+    if "DeviceIndex" in summary.needed_ops:  # Such a choice folds away.
+        others -= ops.CASES
     if not others:
         return []
     takes_text = any(

@@ -130,6 +130,23 @@ def test_an_unknown_rank_is_taken_from_the_feeds(tmp_path):
     assert axes(file.graph.input) == [["batch", "x_axis1"]]
 
 
+def test_the_lstm_kernel_that_serve_writes_converts(tmp_path):
+    def build():
+        state, peepholes = normal(2, 4), dict(zip(["wci", "wcf", "wco"], normal(3, 4), strict=True))
+        x, weights = placeholder(shape=[5, 2, 3]), {"w": normal(7, 16), "b": normal(16)}
+        return tf.raw_ops.BlockLSTMV2(
+            seq_len_max=4,
+            x=x,
+            cs_prev=state,
+            h_prev=-state,
+            use_peephole=True,
+            **weights,
+            **peepholes,
+        ).h
+
+    assert "LSTM" in ops_of(converted(graph(build), tmp_path / "model.onnx"))
+
+
 def test_a_written_variable_is_named(tmp_path):
     total = tf.Variable(0.0, name="total")
     source = export(tmp_path / "in", lambda x: total.assign_add(x) + 0, tf.TensorSpec([]), v=total)

@@ -40,6 +40,7 @@ from graphrewrite.targets.converters import (
     with_refusals,
 )
 from graphrewrite.targets.obstacles import Obstacle
+from graphrewrite.targets.onnx import cpu_kernels
 from graphrewrite.targets.onnx.axis_names import named_shapes
 from graphrewrite.targets.onnx.external_data import detach_weights
 from graphrewrite.targets.onnx.formulas import LAYER_NORM_OPSET, mark_gelu, mark_layer_norm
@@ -68,6 +69,7 @@ class Onnx(Converter):
 
     def optimizations(self) -> list[Step]:
         return [
+            Rules(cpu_kernels.RULES),
             *(RaiseTf1Loops(), FoldConstants(), MarkRnns(), Prune(), LowerTensorLists()),
             removing_work(
                 Canonicalize(), SimplifyLayerNorms(device="CPU"), MergeShapes(), FuseAttention()

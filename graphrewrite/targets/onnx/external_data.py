@@ -7,13 +7,14 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from graphrewrite import Builder, Node, Value
+from graphrewrite import Builder, Node, Value, ancestors
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.runtime.schema import MAX_MESSAGE_BYTES
 from graphrewrite.runtime.worker.onnx_files import ExternalTensor
 
 MAX_INLINE_BYTES = MAX_MESSAGE_BYTES - 2**26  # The rest is for the nodes.
+_MIN_BYTES = 512  # A smaller one may be a shape, which tf2onnx has to read.
 _ALIGNMENT = 2**16  # So that a runtime can map each weight into memory, on any system.
 
 
@@ -23,8 +24,10 @@ def detach_weights(model: Model, file: Path) -> dict[Value, ExternalTensor]:
     if total <= MAX_INLINE_BYTES:
         return {}
     detached: dict[Value, ExternalTensor] = {}
+    setup = ancestors(model.initializers)  # Nothing is fed to it.
+    candidates = [n for n in model.graph.find("Const") if n not in setup and _size(n) >= _MIN_BYTES]
     with file.open("wb") as stream:
-        for node in sorted(model.graph.find("Const"), key=_size, reverse=True):
+        for node in sorted(candidates, key=_size, reverse=True):
             # tf2onnx holds several copies of what stays, and Grappler may fold it into more.
             if total <= MAX_INLINE_BYTES // 4:
                 break
