@@ -147,6 +147,16 @@ def test_the_lstm_kernel_that_serve_writes_converts(tmp_path):
     assert "LSTM" in ops_of(converted(graph(build), tmp_path / "model.onnx"))
 
 
+def test_a_gru_kernel_converts(tmp_path):
+    def build():
+        weights = {"w_ru": normal(7, 8), "w_c": normal(7, 4), "b_ru": normal(8), "b_c": normal(4)}
+        return tf.raw_ops.GRUBlockCell(
+            x=placeholder(shape=[2, 3]), h_prev=normal(2, 4), **weights
+        ).h
+
+    assert "Tanh" in ops_of(converted(graph(build), tmp_path / "model.onnx"))
+
+
 def test_a_written_variable_is_named(tmp_path):
     total = tf.Variable(0.0, name="total")
     source = export(tmp_path / "in", lambda x: total.assign_add(x) + 0, tf.TensorSpec([]), v=total)
