@@ -157,6 +157,10 @@ def test_a_gru_kernel_converts(tmp_path):
     assert "Tanh" in ops_of(converted(graph(build), tmp_path / "model.onnx"))
 
 
+def test_a_graph_without_inputs_converts(tmp_path):
+    assert not converted(graph(lambda: tf.range(3) * 2), tmp_path / "model.onnx").graph.input
+
+
 def test_a_written_variable_is_named(tmp_path):
     total = tf.Variable(0.0, name="total")
     source = export(tmp_path / "in", lambda x: total.assign_add(x) + 0, tf.TensorSpec([]), v=total)

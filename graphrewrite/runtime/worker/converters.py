@@ -72,6 +72,9 @@ def _onnx_model(
     if entry.signature is None:
         graph_def = schema.GraphDef.FromString(Path(entry.path).read_bytes())
         inputs, outputs, keys = list(entry.inputs), list(entry.outputs), dict(options.names)
+        tables = None
+        if not inputs:
+            graph_def, *_ = tf_loader.from_graphdef(entry.path, inputs, outputs)
     else:
         graph_def, inputs, outputs, tables, keys = tf_loader.from_saved_model(
             *(entry.path, None, None, list(entry.tags), [entry.signature]),
@@ -89,12 +92,12 @@ def _onnx_model(
         "opset": min(opset, max(constants.OPSET_TO_IR_VERSION)),
         "custom_rewriter": [lambda g, _: expand_markers(g, opset), *onnx_fixes.REWRITERS],
     }
-    if entry.signature is None:
+    if entry.signature is None and inputs:
         os.environ.pop(constants.ENV_TF2ONNX_CATCH_ERRORS, None)
         if not copies_graph:
             os.environ[constants.ENV_TF2ONNX_CATCH_ERRORS] = "FALSE"
         return convert.from_graph_def(graph_def, **arguments)[0], opset
-    # No function of `tf2onnx.convert` takes a SavedModel, or the contents of tables.
+    # No function of `tf2onnx.convert` takes the contents of tables, or a graph without inputs.
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(graph_def, name="")
         converted = tfonnx.process_tf_graph(
