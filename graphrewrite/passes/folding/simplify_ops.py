@@ -8,6 +8,7 @@ import numpy as np
 from graphrewrite import (
     Builder,
     Context,
+    Dim,
     Guarantee,
     Model,
     ModelPass,
@@ -144,6 +145,8 @@ def _move_bias_up(node: Node, ctx: Context) -> None:
         product = product.node.inputs[0]
     if product is x or product.node.op != "MatMul" or not product.sole_reader:
         return
+    if any(_infers_a_size(reader, ctx) for reader in node.consumers):
+        return  # Grappler would join the two Reshapes.
     # With a computed second operand there is no form. The fused kernel may cache that as weights.
     dims, width = ctx.shape(x).dims or (), (ctx.shape(product).dims or [None])[-1]
     axes = next((n for n in range(1, len(dims) + 1) if Shape(dims[-n:]).size == width), None)
@@ -151,6 +154,14 @@ def _move_bias_up(node: Node, ctx: Context) -> None:
         product.redirect(Builder(product.node).BiasAdd(product, form.bias))
         node.forward(x)
         ctx.count("biases moved")
+
+
+def _infers_a_size(node: Node, ctx: Context) -> bool:
+    """Whether, on an empty batch, a Reshape may take what -1 stands for from its input's axes."""
+    if node.op != "Reshape" or node.inputs[1].constant:
+        return False
+    dims = ctx.dims(result := node.outputs[0])
+    return dims is None or any(isinstance(size, Dim) and result in size.tensors for size in dims)
 
 
 @rule(*ops.ADDS, "Sub", "Mul", "RealDiv")

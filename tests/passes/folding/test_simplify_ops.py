@@ -79,3 +79,17 @@ def test_a_bias_moves_up_if_its_axis_is_the_products(target, before):
 def test_a_constant_for_each_colour_is_repeated_along_the_row(width, constant, widened):
     model = simplify(lambda x: x / random(*constant), [None, 3, width, 3], random(2, 3, 32, 3))
     assert nodes_of(model, "RealDiv")[0].inputs[1].constant.shape == widened
+
+
+@pytest.mark.parametrize("is_inferred", [False, True])
+def test_a_bias_stays_before_a_reshape_that_infers_a_size(is_inferred):
+    def build(x):
+        batch, length = tf.shape(x)[0], tf.shape(x)[1]
+        rows = tf.matmul(tf.reshape(x, [-1, 4]), random(4, 4))
+        # No analysis knows that this is the batch size.
+        rows = tf.reshape(rows, [tf.abs(batch), length, 4]) + random(4)
+        return tf.reshape(rows, [batch, -1 if is_inferred else length, 2, 2])
+
+    model = simplify(build, [None, None, 4], np.zeros([0, 3, 4], np.float32))
+
+    assert ("AddV2" in computing_ops(model)) == is_inferred
