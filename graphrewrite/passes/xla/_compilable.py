@@ -45,6 +45,8 @@ class Compilable:
             return f"XLA takes no strings, nor the unknown types of a {node.op}"
         if node.op in ops.IFS and node.inputs[0].dtype is not DType.BOOL:
             return "XLA takes only a boolean as the condition of an If"
+        if node.op in ops.CASES and any(x.dtype is DType.RESOURCE for x in node.inputs):
+            return "XLA can abort on a Case that takes a variable"
         if call := Call.of(node):
             return next(filter(None, map(self._in_function, call.functions)), None)
         reads = may_read and node.op in ("ReadVariableOp", "Identity")

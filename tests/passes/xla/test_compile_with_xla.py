@@ -180,3 +180,15 @@ def test_a_loop_with_a_lookup_stays_since_xla_would_clamp_its_ids():
 
     (reason,) = reasons(report, "compile_with_xla")
     assert not report.changed and "clamps" in reason
+
+
+def test_a_case_that_takes_a_variable_stays_outside():
+    with tf.Graph().as_default() as graph:
+        x = tf.compat.v1.placeholder(tf.float32, [2, 2], name="x")
+        index = tf.compat.v1.placeholder(tf.int32, [], name="index")
+        weights = tf.Variable(tf.eye(2))
+        tf.identity(tf.switch_case(index, [lambda: x @ weights, lambda: x]), name="y")
+
+    report = gr.run(gr.from_proto(graph.as_graph_def(), outputs=["y"]), "compile_with_xla")
+
+    assert "a Case that takes a variable" in str(report)
