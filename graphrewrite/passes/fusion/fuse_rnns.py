@@ -78,13 +78,13 @@ class FuseRnns(GraphPass):
         Rules([_stack_of_unstacked, *tidy]).run(graph, ctx)
 
 
-def _remove_unneeded(graph: Graph, old: Container[Node], kept: Iterable[Value]) -> None:
+def remove_unneeded(graph: Graph, old: Container[Node], kept: Iterable[Value]) -> None:
     """Removes the new nodes that no kept value needs, such as the sequences that nothing reads."""
     needed = ancestors((v.node for v in kept), lambda node: () if node in old else node.producers)
     graph.remove(*(node for node in graph if node not in old and node not in needed))
 
 
-def _remove_uncalled(functions: Sequence[Function]) -> None:
+def remove_uncalled(functions: Sequence[Function]) -> None:
     unused = [f for f in dict.fromkeys(functions) if not (f.callers or f.named_by)]
     functions[0].model.functions.remove(*unused)
 
@@ -102,9 +102,9 @@ def _fuse_loop(call: Call, for_cpu: bool, ctx: Context) -> None:
         new if output.use_count or loop.named_by else None
         for output, new in zip(loop.outputs, outputs, strict=True)
     ]
-    _remove_unneeded(graph, old, filter(None, used))
+    remove_unneeded(graph, old, filter(None, used))
     graph.replace(loop, used, ignoring=[state.initial for state in scan.states])
-    _remove_uncalled(functions)
+    remove_uncalled(functions)
 
 
 def _roll_up(chain: Sequence[Node], for_cpu: bool, ctx: Context) -> bool:
@@ -117,8 +117,8 @@ def _roll_up(chain: Sequence[Node], for_cpu: bool, ctx: Context) -> bool:
         old, cell = set(graph.nodes), RepeatedCell(chain, ctx)
         scan = Scan(cell.add_loop(), ctx)
         outputs = _fused(scan, for_cpu, ctx)
-        _remove_unneeded(graph, old, outputs)
-        _remove_uncalled([scan.condition, scan.body])
+        remove_unneeded(graph, old, outputs)
+        remove_uncalled([scan.condition, scan.body])
         cell.replace(outputs)
         graph.remove_unused(value.node for value in outputs)
         ctx.count("layers rolled up")

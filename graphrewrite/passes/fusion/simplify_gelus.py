@@ -59,10 +59,10 @@ def _cubic(x: Expr, *, scale: Expr) -> Expr:
 @rule("Erf", "Erfc", "Tanh", "Sigmoid", guarantee="inference")
 def _simplify_gelu(node: Node, ctx: Context) -> None:
     is_exact = node.op in ("Erf", "Erfc")
-    if not node.is_well_formed or not (is_exact or _is_cubic(node.inputs[0], ctx)):
+    if not node.is_well_formed or not (is_exact or is_cubic(node.inputs[0], ctx)):
         return
-    ctx.require(_find(node, ctx, _NEAR_MISS), "it is not part of a GELU")
-    gelu = ctx.require(_find(node, ctx, 1e-5), "the constants of this GELU have too few digits")
+    ctx.require(find_gelu(node, ctx, _NEAR_MISS), "it is not part of a GELU")
+    gelu = ctx.require(find_gelu(node, ctx, 1e-5), "the constants of this GELU have too few digits")
     x, y, scale = gelu["x"], gelu.value, gelu["scale"]
     ctx.require(y.dtype is DType.FLOAT32, "TensorFlow fuses only a float32 GELU")
     ctx.require(gelu.is_exclusive, "other nodes read the intermediate results of this GELU")
@@ -72,25 +72,25 @@ def _simplify_gelu(node: Node, ctx: Context) -> None:
 
     b = Builder(y.node)
     result = b.Reshape(write(b), x.node.inputs[1]) if rows else write(b)
-    y.node.graph.replace(y.node, result if _is_one(gelu) else b.Mul(result, scale))
+    y.node.graph.replace(y.node, result if is_unscaled(gelu) else b.Mul(result, scale))
     ctx.count("GELUs")
 
 
-def _is_cubic(value: Value, ctx: Context) -> bool:
+def is_cubic(value: Value, ctx: Context) -> bool:
     # Most are activations of a layer, which need no search.
     is_arithmetic = value.source.node.op in ("Mul", "RealDiv", "Div", "Add", "AddV2", "AddN")
     return is_arithmetic and ctx.formula(value, _cubic, rtol=_NEAR_MISS) is not None
 
 
-def _find(node: Node, ctx: Context, rtol: float) -> Match | None:
+def find_gelu(node: Node, ctx: Context, rtol: float) -> Match | None:
     """The GELU around a node; or else the first multiple of one, which may lack its factor."""
     pattern = _exact if node.op in ("Erf", "Erfc") else _approximate
     matches = (ctx.formula(value, pattern, rtol=rtol) for value in followers(node))
     found = [match for match in matches if match and node in match.nodes]
-    return next(filter(_is_one, found), found[0] if found else None)
+    return next(filter(is_unscaled, found), found[0] if found else None)
 
 
-def _is_one(gelu: Match) -> bool:
+def is_unscaled(gelu: Match) -> bool:
     return isinstance(gelu["scale"], float) and math.isclose(gelu["scale"], 1, rel_tol=1e-6)
 
 

@@ -63,7 +63,7 @@ class SimplifyLayerNorms(GraphPass):
         Rules([_from_moments, _from_batch_norm] if for_cpu else [_from_moments]).run(graph, ctx)
 
 
-def _layer_norm(x: Expr, *, epsilon: Expr, scale: Expr, offset: Expr) -> Expr:
+def layer_norm(x: Expr, *, epsilon: Expr, scale: Expr, offset: Expr) -> Expr:
     return (x - mean(x)) * rsqrt(mean((x - mean(x)) ** 2) + epsilon) * scale + offset
 
 
@@ -85,7 +85,7 @@ def _scaled(x: Expr, *, scale: Expr, offset: Expr) -> Expr:
 
 @rule("Rsqrt", "Sqrt", "Pow", guarantee="inference")
 def _from_moments(root: Node, ctx: Context) -> None:
-    if not _is_root_of_reduction(root):
+    if not is_root_of_reduction(root):
         return
     variance = ctx.formula(root.inputs[0], _variance)
     moment = ctx.require(
@@ -96,7 +96,7 @@ def _from_moments(root: Node, ctx: Context) -> None:
     name = "layer norm" if is_centered else "RMS norm"
     ctx.require(moment.axes == (-1,), "it normalizes along other axes than the last")
     norm = ctx.require(
-        _last_match(root, _layer_norm if is_centered else _rms_norm, ctx),
+        last_match(root, layer_norm if is_centered else _rms_norm, ctx),
         f"it is not part of a {name} with a constant scale",
     )
     ctx.require(norm.is_exclusive, f"other nodes read the statistics of this {name}")
@@ -105,7 +105,7 @@ def _from_moments(root: Node, ctx: Context) -> None:
     ctx.count(f"{name}s")
 
 
-def _is_root_of_reduction(root: Node) -> bool:
+def is_root_of_reduction(root: Node) -> bool:
     if not root.is_well_formed or (root.op == "Pow" and root.inputs[1].literal not in (0.5, -0.5)):
         return False
     near = [root.inputs[0].node]
@@ -115,7 +115,7 @@ def _is_root_of_reduction(root: Node) -> bool:
     return any(node.op in ("Mean", "Sum") for node in near)
 
 
-def _last_match(
+def last_match(
     start: Node, pattern: Callable[..., Expr], ctx: Context, **given: Value
 ) -> Match | None:
     """The largest match after a node; of those, one that saves its intermediate results."""
@@ -168,7 +168,7 @@ def _from_batch_norm(norm: Node, ctx: Context) -> None:
         return
     if ctx.dims(x) != ctx.dims(back.outputs[0]):
         x = Builder(back).Reshape(x, back.inputs[1])
-    scaled = _last_match(back, _scaled, ctx, x=back.outputs[0])
+    scaled = last_match(back, _scaled, ctx, x=back.outputs[0])
     plain = Match(back.outputs[0], {"scale": 1.0, "offset": 0.0}, ())
     _rewrite(scaled or plain, x, norm.attrs["epsilon"], True, ctx)
     ctx.count("layer norms")

@@ -83,7 +83,7 @@ def _new_h(c: Expr, o: Expr) -> Expr:
 
 def _hard_lstm(scan: Scan, h: State, c: State, ctx: Context) -> OnnxCell | None:
     """One with hard sigmoids, which were the default of Keras before 2.3."""
-    (mask, new_h), (c_mask, new_c) = (lstm_cells._update(scan, state) for state in (h, c))
+    (mask, new_h), (c_mask, new_c) = (lstm_cells.masked_update(scan, state) for state in (h, c))
     output = ctx.formula(new_h, _new_h, c=new_c) if mask == c_mask else None
     if not output or not (update := ctx.formula(new_c, _new_c, c=c.argument)):
         return None
@@ -112,7 +112,7 @@ def _interpolation(z: Expr, h: Expr, n: Expr) -> Expr:
 
 
 def _gru(scan: Scan, state: State, gate: _GateReader, ctx: Context) -> OnnxCell | None:
-    (mask, new), h = lstm_cells._update(scan, state), state.argument
+    (mask, new), h = lstm_cells.masked_update(scan, state), state.argument
     step = ctx.formula(new, _interpolation, h=h)
     if not step or (candidate := step["n"].source.node).op != "Tanh":
         return None
@@ -148,15 +148,15 @@ def _candidates(
 ) -> Iterator[tuple[Linear, Linear, Linear, bool]]:
     """Each reading of what a GRU's tanh takes: the reset gate, the products of x and of h, and
     whether the gate applies after the product."""
-    for summand, product in lstm_cells._operands(total, *ops.ADDS):
-        for gate, factor in lstm_cells._operands(product, "Mul"):
+    for summand, product in lstm_cells.operand_pairs(total, *ops.ADDS):
+        for gate, factor in lstm_cells.operand_pairs(product, "Mul"):
             reset, of_x, of_h = read(scan, gate), scan.linear(summand), scan.linear(factor)
             if reset and of_x and of_h:
                 yield reset, of_x, of_h, True
     form = scan.linear(total)
     if form and x in form.terms and len(form.terms) == 2:
         (product,) = form.terms.keys() - {x}
-        for gate, factor in lstm_cells._operands(product, "Mul"):
+        for gate, factor in lstm_cells.operand_pairs(product, "Mul"):
             if scan.origin(factor) is h and (reset := read(scan, gate)):
                 of_h = Linear({h: form.terms[product]}, np.zeros_like(form.bias))
                 yield reset, Linear({x: form.terms[x]}, form.bias), of_h, False

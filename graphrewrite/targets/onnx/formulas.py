@@ -14,9 +14,9 @@ LAYER_NORM_OPSET = 17
 
 @rule("Rsqrt", "Sqrt", "Pow", guarantee="inference")
 def mark_layer_norm(root: Node, ctx: Context) -> None:
-    if root.outputs[0].dtype is not DType.FLOAT32 or not norms._is_root_of_reduction(root):
+    if root.outputs[0].dtype is not DType.FLOAT32 or not norms.is_root_of_reduction(root):
         return
-    norm = norms._last_match(root, norms._layer_norm, ctx)
+    norm = norms.last_match(root, norms.layer_norm, ctx)
     if not (norm and norm.axes == (-1,) and isinstance(norm["epsilon"], float)):
         return
     x, y = norm["x"], norm.value
@@ -37,12 +37,12 @@ def mark_gelu(node: Node, ctx: Context) -> None:
     is_exact = node.op in ("Erf", "Erfc")
     if node.outputs[0].dtype is not DType.FLOAT32:
         return
-    if not (is_exact or gelus._is_cubic(node.inputs[0], ctx)):
+    if not (is_exact or gelus.is_cubic(node.inputs[0], ctx)):
         return
-    if gelu := gelus._find(node, ctx, 1e-5):
+    if gelu := gelus.find_gelu(node, ctx, 1e-5):
         x, y = gelu["x"], gelu.value
         b, approximate = Builder(y.node), "none" if is_exact else "tanh"
         result: Value = onnx_op(b, "Gelu", [x], [ctx.shape(x)], approximate=approximate)[0]
         y.node.graph.replace(
-            y.node, result if gelus._is_one(gelu) else b.Mul(result, gelu["scale"])
+            y.node, result if gelus.is_unscaled(gelu) else b.Mul(result, gelu["scale"])
         )

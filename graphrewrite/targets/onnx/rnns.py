@@ -67,9 +67,9 @@ def _mark_loop(call: Call, ctx: Context) -> None:
         new if output.use_count or loop.named_by else None
         for output, new in zip(loop.outputs, outputs, strict=True)
     ]
-    fuse_rnns._remove_unneeded(graph, old, filter(None, used))
+    fuse_rnns.remove_unneeded(graph, old, filter(None, used))
     graph.replace(loop, used, ignoring=[state.initial for state in scan.states])
-    fuse_rnns._remove_uncalled(functions)
+    fuse_rnns.remove_uncalled(functions)
 
 
 def _mark_unrolled(chain: Sequence[Node], ctx: Context) -> bool:
@@ -78,8 +78,8 @@ def _mark_unrolled(chain: Sequence[Node], ctx: Context) -> bool:
         old, cell = set(graph.nodes), RepeatedCell(chain, ctx)
         scan = Scan(cell.add_loop(), ctx)
         outputs = _Layers(scan, ctx).outputs()
-        fuse_rnns._remove_unneeded(graph, old, outputs)
-        fuse_rnns._remove_uncalled([scan.condition, scan.body])
+        fuse_rnns.remove_unneeded(graph, old, outputs)
+        fuse_rnns.remove_uncalled([scan.condition, scan.body])
         cell.replace(outputs)
         graph.remove_unused(value.node for value in outputs)
         return True

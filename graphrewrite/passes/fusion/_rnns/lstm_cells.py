@@ -80,7 +80,7 @@ def _new_h(c: Expr, o: Expr) -> Expr:
 
 
 def _cell(scan: Scan, h: State, c: State, ctx: Context) -> Cell | None:
-    (mask, new_h), (c_mask, new_c) = _update(scan, h), _update(scan, c)
+    (mask, new_h), (c_mask, new_c) = masked_update(scan, h), masked_update(scan, c)
     output = ctx.formula(new_h, _new_h, c=new_c) if mask == c_mask else None
     if not output or not (update := ctx.formula(new_c, _new_c, c=c.argument)):
         return None
@@ -100,7 +100,7 @@ def _cell(scan: Scan, h: State, c: State, ctx: Context) -> Cell | None:
     return Cell(inputs[0], h, c, new_h, new_c, Linear.concat(gates), peepholes, mask)
 
 
-def _update(scan: Scan, state: State) -> tuple[Mask | None, Value]:
+def masked_update(scan: Scan, state: State) -> tuple[Mask | None, Value]:
     """The mask on a state, if any, and the value that it takes in an unmasked step."""
     for mask, new, old in selections(scan, state.result):
         if old is state.argument:
@@ -110,14 +110,14 @@ def _update(scan: Scan, state: State) -> tuple[Mask | None, Value]:
 
 def _peephole(scan: Scan, gate: Value, c: Value) -> tuple[Value, Tensor | None]:
     """`z` and `w`, if the gate is `z + w * c` with constant weights; else the gate alone."""
-    for z, product in _operands(gate, *ops.ADDS):
-        for weights, state in _operands(product, "Mul"):
+    for z, product in operand_pairs(gate, *ops.ADDS):
+        for weights, state in operand_pairs(product, "Mul"):
             if state is c and (tensor := scan.invariants.get(weights, weights).constant):
                 return z, tensor
     return gate, None
 
 
-def _operands(value: Value, *names: str) -> Iterator[tuple[Value, ...]]:
+def operand_pairs(value: Value, *names: str) -> Iterator[tuple[Value, ...]]:
     """Those of a commutative op, in both orders."""
     if value.node.op in names:
         yield from itertools.permutations(operand.source for operand in value.node.inputs)
