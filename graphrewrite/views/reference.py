@@ -67,8 +67,9 @@ def describe_step(step: type[Step]) -> Page:
 
 
 def _named_passes(preset: Step) -> list[str]:
-    """Not the helpers in a preset's own module, which no pipeline can name."""
-    passes = (each for each in passes_in([preset]) if each.__module__ != preset.__module__)
+    """Not the helpers in a preset's own module or in a private one, which no pipeline can name."""
+    modules = ((each, each.__module__) for each in passes_in([preset]))
+    passes = (each for each, name in modules if name != preset.__module__ and "._" not in name)
     return list(dict.fromkeys(each.name for each in passes))
 
 

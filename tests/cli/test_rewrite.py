@@ -76,7 +76,7 @@ def test_a_config_and_a_flagfile(cli, tmp_path, encoding):
         (["rewrite", DEMO, "--op_library=absent.so"], 2, "op library"),
         (["rewrite", DEMO, "--passes=prune", "--passes=serve"], 2, "--passes is given twice"),
         (["rewrite", DEMO, "--outputs=a", "--outputs=b"], 2, "--outputs is given twice"),
-        (["rewrite", DEMO, "--passes=serve('CPU')"], 2, "serve(device=...)"),
+        (["rewrite", DEMO, "--passes=serve('CPU')"], 2, "serve(device=..., without=...)"),
         (["rewrite", "gs:/bucket/model"], 3, "is a URL"),
         (["--pdb", "rewrite", DEMO], 2, "'--pdb' is not expected"),
         (["rewite", DEMO], 2, "Did you mean 'rewrite'"),

@@ -127,7 +127,7 @@ def choose_signature(wanted: str | None, offered: Collection[str | None]) -> str
     """The key that is wanted; or else None for declared outputs, the only key, or the default."""
     keys = [key for key in offered if key is not None]
     if wanted is not None and wanted not in keys:
-        hint = suggestion(wanted, keys) or f" It has {', '.join(keys) or 'none'}."
+        hint = suggestion(wanted, keys) or f" It has {', '.join(map(repr, keys)) or 'none'}."
         raise UsageError(f"The model has no signature {wanted!r}.{hint}")
     if wanted is not None or None in offered:
         return wanted

@@ -10,6 +10,7 @@ from graphrewrite import (
     Builder,
     Context,
     Dim,
+    DType,
     Graph,
     GraphPass,
     Guarantee,
@@ -61,9 +62,14 @@ class SinkTiles(GraphPass):
             region = _region_after(tiles, repetition, ctx)
             while separate_repeated_parts(region, repetition.follow, ctx):
                 region = _region_after(tiles, repetition, ctx)
-            if any(node.op not in _ONLY_REARRANGE for node in region.rows):
+            if any(map(_is_worth_saving, region.rows)):
                 with ctx.attempt(next(iter(tiles))):
                     _sink(region, tiles, repetition, ctx)
+
+
+def _is_worth_saving(node: Node) -> bool:
+    """Arithmetic on indices is cheap, and `fuse_embeddings` finds sparse features by it."""
+    return node.op not in _ONLY_REARRANGE and node.outputs[0].dtype is not DType.INT32
 
 
 class _Repetition(NamedTuple):

@@ -241,7 +241,7 @@ def test_siblings_may_have_different_batch_sizes(lookup):
     [
         lambda table, ids: tf.gather(table, ids[:, 0]),
         lambda table, ids: tf.squeeze(tf.gather(table, ids), 1),
-        lambda table, ids: tf.reduce_mean(tf.gather(table, tf.tile(ids, [1, 3])), -2),
+        lambda table, ids: tf.reduce_mean(tf.gather(table, tf.concat([ids] * 3, 1)), -2),
     ],
     ids=["vector", "squeezed", "pooled"],
 )
