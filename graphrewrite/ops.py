@@ -47,6 +47,8 @@ STATEFUL_FORMS = {
 """The op that a call must use once its function is stateful."""
 LOWERED = "_lower_using_switch_merge"
 """With this attribute, TensorFlow runs an If, Case or While as TF1 control flow."""
+EQUAL_BRANCHES = "_graphrewrite_equal_branches"
+"""With this attribute, an If's second branch is only a faster way to compute its first."""
 SWITCHES = frozenset({"Switch", "RefSwitch", "_SwitchN"})
 MERGES = frozenset({"Merge", "RefMerge", "_XlaMerge"})
 ENTERS = frozenset({"Enter", "RefEnter"})

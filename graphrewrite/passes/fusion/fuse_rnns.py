@@ -47,6 +47,7 @@ class FuseRnns(GraphPass):
     On CPU the loop also moves into a call that runs on one thread, which spares the scheduling of
     each small kernel. A float32 LSTM with the standard activations and at most 262,144 weights
     becomes one BlockLSTMV2 instead, with or without peepholes, and so does each cell of a stack.
+    A large batch is cut into blocks of rows, which run at the same time.
     Each step of TF1's GRUCell becomes one GRUBlockCell. Converters and XLA do not take those ops.
     A layer that was unrolled for four steps or more is rolled up for all this, on CPU only.
 

@@ -27,6 +27,7 @@ from graphrewrite.passes.cleanup.merge_duplicates import MergeDuplicates
 from graphrewrite.passes.cleanup.prune import Prune
 from graphrewrite.passes.cleanup.remove_identities import RemoveIdentities
 from graphrewrite.passes.cleanup.strip_debug_ops import StripDebugOps
+from graphrewrite.passes.compatibility._equal_branches import TakePlainBranches
 from graphrewrite.passes.compatibility._lower_erf import LowerErf
 from graphrewrite.passes.compatibility._repeat_to_resize import RepeatToResize
 from graphrewrite.passes.compatibility.default_attrs import AddDefaultAttrs
@@ -132,6 +133,7 @@ class Portable(Preset):
             StripDebugOps(),
             SelectImplementations(device="CPU"),
             FoldDeviceIndex(device="CPU"),
+            TakePlainBranches(),
             UntilStable(simplify),
             # The targets run fastest, or only, with sizes that do not depend on the data.
             UntilStable([*([] if self.target else [SkipPadding()]), *lower, *simplify]),

@@ -155,6 +155,16 @@ def test_a_handwritten_cell_keeps_its_edge_cases(passes):
     assert "TensorListGetItem" not in ops(model)
 
 
+def test_a_large_batch_runs_in_blocks_of_rows():
+    sizes = [(3, 16), (3, 17), (3, 48), (0, 40), (3, 0)]
+    feeds = [scan_feed(steps, batch, batch, width=80) for steps, batch in sizes]
+    model, _ = fused(scan_graph(tf1_cell, width=80), feeds)
+
+    assert "TensorListConcatV2" in ops(model)
+    gr.run(model, "portable")
+    assert ops(model).count("BlockLSTMV2") == 1
+
+
 def test_a_batch_of_one_is_broadcast():
     def cell(x, h, c, w):
         i, f, g, o = tf.split(x @ w[:FEATURES] + h @ w[FEATURES:], 4, 1)
@@ -189,7 +199,7 @@ def test_loops_that_share_a_body_keep_their_own_weights():
 
     model, _ = fused(graph.as_graph_def(), [feed], "inline_functions,fuse_rnns(device='CPU')")
 
-    assert ops(model).count("BlockLSTMV2") == 2
+    assert ops(model).count("BlockLSTMV2") == 2 * 2  # Each for a small and for a large batch.
 
 
 def test_contract():

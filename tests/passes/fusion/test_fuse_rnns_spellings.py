@@ -55,7 +55,7 @@ def assert_fused(source, feeds, kernels, number):
     found = collections.Counter(ops(model))
     why = reasons(report, "fuse_rnns") | reasons(report, "raise_tf1_loops")
     assert not found["Enter"] + found["TensorListGetItem"], why
-    assert found["BlockLSTMV2"] == kernels, why
+    assert found["BlockLSTMV2"] == 2 * kernels, why  # For a small and for a large batch.
     assert kernels or found["PartitionedCall"], why
     assert not [step.name for step in gr.run(model, ON_CPU).passes if step.changed]
     return found

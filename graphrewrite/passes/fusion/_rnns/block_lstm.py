@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from graphrewrite import Builder, Context, Declined, DType, Node, Tensor, Value
-from graphrewrite.passes.fusion._rnns.lstm_cells import Mask, find_cells, selections
+from graphrewrite.passes.fusion._rnns.lstm_cells import Cell, Mask, find_cells, selections
+from graphrewrite.passes.fusion._rnns.row_blocks import in_row_blocks
 from graphrewrite.passes.fusion._rnns.scans import Scan, Write
 
 # The kernel reads all its weights in each step. With more, it is faster to multiply the inputs by
@@ -33,8 +35,9 @@ class BlockLstm:
         ctx.require(DType.FLOAT64 not in dtypes, "that op does not take float64")
         self._scan, self._ctx, self._b = scan, ctx, Builder(scan.loop)
         self._cells = cells = find_cells(scan, ctx)
-        size = sum(matrix.size for matrix in cells[0].gates.terms.values())
-        ctx.require(size <= _MAX_WEIGHTS, f"a loop is faster above {_MAX_WEIGHTS:,} weights")
+        ctx.require(
+            _weights(cells[0]) <= _MAX_WEIGHTS, f"a loop is faster above {_MAX_WEIGHTS:,} weights"
+        )
         self._mask = cells[0].mask
         self._cell_of = {value: cell for cell in cells for value in (cell.new_h, cell.new_c)}
         kept = [*(state.result for state in scan.states), *(write.item for write in scan.writes)]
@@ -75,7 +78,7 @@ class BlockLstm:
         x, mask = scan.sequences[first.x], self._mask and self._unmasked_rows(self._mask)
         batch, fitted = self._with_one_batch_size([x, mask] if mask else [x])
         if mask is None:
-            new = self._kernels(fitted[x], scan.count, fitted)
+            new = self._kernels(fitted[x], scan.count, batch, fitted)
             return {value: new[output.new] for value, output in self._outputs.items()}
 
         # The kernel takes no mask. So each row's unmasked steps move to its front, and each step
@@ -86,7 +89,7 @@ class BlockLstm:
         targets = b.SelectV2(b.Squeeze(mask, squeeze_dims=[2]), b.Sub(places, batch), -1)
         moved = b.UnsortedSegmentSum(x, targets, b.Mul(self._scan.count, batch))
         longest = b.Maximum(b.Max(taken, [0, 1]), 0)
-        new = self._kernels(b.Reshape(moved, [scan.count, batch, width]), longest, fitted)
+        new = self._kernels(b.Reshape(moved, [scan.count, batch, width]), longest, batch, fitted)
 
         def moved_back(output: _StepOutput) -> Value:
             cell = self._cell_of[output.new]
@@ -124,22 +127,43 @@ class BlockLstm:
                 fitted[value] = b.BroadcastTo(fitted[value], shape)
         return batch, fitted
 
-    def _kernels(self, x: Value, steps: Value, fitted: dict[Value, Value]) -> dict[Value, Value]:
-        """The new h and c of each cell, in all steps."""
-        b, new = self._b, {}
-        for cell in self._cells:
-            kernel = np.vstack([cell.gates.terms[cell.x], cell.gates.terms[cell.h.argument]])
-            peepholes = map(b.constant, cell.peepholes or [Tensor(np.zeros(cell.units, "f"))] * 3)
-            states = fitted[cell.c.initial], fitted[cell.h.initial]
-            _, new[cell.new_c], *_, x = b.BlockLSTMV2(
-                *(b.Cast(steps, DstT=DType.INT64), x, *states),
-                *(b.constant(kernel, name="kernel"), *peepholes),
-                b.constant(cell.gates.bias, name="bias"),
-                cell_clip=0.0,  # No clipping. Unlike BlockLSTM, this op adds no forget bias.
-                use_peephole=bool(cell.peepholes),
-            )
-            new[cell.new_h] = x
-        return new
+    def _kernels(
+        self, x: Value, steps: Value, batch: Value, fitted: dict[Value, Value]
+    ) -> dict[Value, Value]:
+        """The new h and c that are kept, in all steps."""
+        cells, length = self._cells, self._b.Cast(steps, DstT=DType.INT64)
+        parameters = [self._parameters(cell) for cell in cells]
+        kept = list(dict.fromkeys(output.new for output in self._outputs.values()))
+
+        def kernels(b: Builder, x: Value, states: Sequence[Value]) -> list[Value]:
+            new = {}
+            for cell, c, h, own in zip(cells, states[::2], states[1::2], parameters, strict=True):
+                # No clipping. Unlike BlockLSTM, this op adds no forget bias.
+                _, new[cell.new_c], *_, x = b.BlockLSTMV2(
+                    length, x, c, h, *own, cell_clip=0.0, use_peephole=bool(cell.peepholes)
+                )
+                new[cell.new_h] = x
+            return [new[value] for value in kept]
+
+        results = in_row_blocks(
+            self._b,
+            kernels,
+            x,
+            [fitted[state.initial] for cell in cells for state in (cell.c, cell.h)],
+            batch=batch,
+            widths=[self._cell_of[value].units for value in kept],
+            weights=max(map(_weights, cells)),
+            ctx=self._ctx,
+        )
+        return dict(zip(kept, results, strict=True))
+
+    def _parameters(self, cell: Cell) -> list[Value]:
+        b, terms = self._b, cell.gates.terms
+        return [
+            b.constant(np.vstack([terms[cell.x], terms[cell.h.argument]]), name="kernel"),
+            *map(b.constant, cell.peepholes or [Tensor(np.zeros(cell.units, "f"))] * 3),
+            b.constant(cell.gates.bias, name="bias"),
+        ]
 
     def _last(self, steps: Value, initial: Value) -> Value:
         b, length = self._b, self._scan.length
@@ -163,6 +187,10 @@ class BlockLstm:
                 indices = b.Range(0, count, 1)
                 written = b.TensorListScatterIntoExistingList(write.initial, items, indices)
         return written
+
+
+def _weights(cell: Cell) -> int:
+    return sum(matrix.size for matrix in cell.gates.terms.values())
 
 
 def _last_step(b: Builder, steps: Value) -> Value:
