@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 from graphrewrite import ops
 from graphrewrite.analysis.aliases import aliases_of
@@ -46,8 +46,12 @@ _STORABLE = frozenset(
 _MAX_SHAPE_SIZE = 64  # Shape inference and XLA need shapes, axes and paddings to be constants.
 
 
-def store_weights(model: Model, ctx: Context, *, min_bytes: int = MIN_BYTES) -> None:
-    if model.kind == "graph_def" or not any(any(_weights(g, min_bytes)) for g in model.graphs):
+def store_weights(
+    model: Model, ctx: Context, *, min_bytes: int = MIN_BYTES, keep: Container[Node] = ()
+) -> None:
+    """`keep` has constants of the top graph that stay there."""
+    large = (node for graph in model.graphs for node in _weights(graph, min_bytes))
+    if model.kind == "graph_def" or all(node in keep for node in large):
         return
     if reason := _why_not(model):
         ctx.skip(model.graph, reason)
@@ -57,7 +61,7 @@ def store_weights(model: Model, ctx: Context, *, min_bytes: int = MIN_BYTES) -> 
     training_state.drop_gradients(model)
     remove_dead_code(model)
     hoist_weights(model, ctx, min_bytes=min_bytes)
-    if weights := list(_weights(model.graph, min_bytes)):
+    if weights := [node for node in _weights(model.graph, min_bytes) if node not in keep]:
         _store(model, weights, ctx)
         remove_dead_code(model)
 

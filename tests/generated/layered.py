@@ -48,7 +48,7 @@ LAYERS = {  # With relative frequencies, simplest first.
     placement.device_case: 5,
     placement.implementations: 5,
     recurrent.large_loop: 2,
-    recurrent.recurrent: 10,
+    recurrent.recurrent: 11,
     recurrent.cudnn_rnn: 4,
 }
 TRAITS = {  # How many models in ten have each.

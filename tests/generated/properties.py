@@ -49,7 +49,7 @@ EXAMPLE_OPTIONS = {
     "set_device": ["device='CPU:1'"],
     "simplify_layer_norms": ["device='CPU'"],
     "skip_padding": ["even_if_small=True"],
-    "store_weights": ["min_bytes=4"],
+    "store_weights": ["min_bytes=4", "min_bytes=4, filter_bytes=9999"],
 }
 
 # The passes that rewrite layers find them only once the weights are frozen and the calls inlined.

@@ -40,6 +40,9 @@ from graphrewrite.passes.weights.freeze_variables import FreezeVariables
 from graphrewrite.passes.weights.store_weights import StoreWeights
 from graphrewrite.pipeline.base import Pass, Step, passes_in
 
+# oneDNN is faster with constant filters, and this many add only milliseconds to loading.
+_CONSTANT_FILTER_BYTES = 2**22
+
 
 @dataclass(frozen=True, kw_only=True)
 class Serve(Preset):
@@ -132,5 +135,5 @@ class Serve(Preset):
             UntilStable(tighten),
             # The last two put slices and gathers between nodes that would otherwise fuse.
             UntilStable([*fuse, *tighten, Prune(), HoistSlices(), SkipPadding()]),
-            StoreWeights(),
+            StoreWeights(filter_bytes=_CONSTANT_FILTER_BYTES if is_for_cpu else 0),
         ]

@@ -3,7 +3,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite import Context, Guarantee, Model, ModelPass, UsageError
+from graphrewrite import Context, Guarantee, Model, ModelPass, UsageError, ops
 from graphrewrite.transforms.weight_storage import MIN_BYTES, store_weights
 
 
@@ -26,14 +26,19 @@ class StoreWeights(ModelPass):
 
     Options:
         min_bytes: Smaller constants stay in the graph.
+        filter_bytes: The filters of convolutions stay too, if together they take no more than this.
     """
 
     guarantee: ClassVar[Guarantee] = "inference"
     min_bytes: int = MIN_BYTES
+    filter_bytes: int = 0
 
     def __post_init__(self) -> None:
-        if self.min_bytes < 0:
-            raise UsageError("min_bytes cannot be negative.")
+        if min(self.min_bytes, self.filter_bytes) < 0:
+            raise UsageError("min_bytes and filter_bytes cannot be negative.")
 
     def run(self, model: Model, ctx: Context) -> None:
-        store_weights(model, ctx, min_bytes=self.min_bytes)
+        operands = (v for node in model.graph.find(*ops.CONVOLUTIONS) for v in node.inputs[1:2])
+        filters = {value.node: tensor.nbytes for value in operands if (tensor := value.constant)}
+        keep = filters if sum(filters.values()) <= self.filter_bytes else {}
+        store_weights(model, ctx, min_bytes=self.min_bytes, keep=keep)

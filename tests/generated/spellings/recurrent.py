@@ -93,7 +93,7 @@ def recurrent(net, h):
     if net.chance(0.25):
         return _unrolled(net, h, cell, states)
 
-    length, is_tf1 = net.size(h, 1), net.chance(0.45)
+    length, is_tf1 = net.size(h, 1), net.chance(0.6)
     with _tf1_control_flow() if is_tf1 else contextlib.nullcontext():
         read = _reader(net, h)
     masked, skips_steps = _mask(net, length), net.chance(0.15)

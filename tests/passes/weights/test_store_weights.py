@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import graphrewrite as gr
@@ -39,6 +40,21 @@ def test_constants_in_loops_branches_and_shared_functions_are_stored_once(tmp_pa
     assert len(nodes_of(model, "RestoreV2")) == 1
     assert {node.graph for node in nodes_of(model, "VarHandleOp")} == {model.graph}
     assert not gr.run(model, "store_weights").passes[0].changed
+
+
+@pytest.mark.parametrize(("spare_bytes", "stored"), [(0, 1), (-1, 2)])
+def test_filters_stay_constant_if_they_are_few(spare_bytes, stored, tmp_path):
+    kernel = tf.Variable(LARGE.reshape(1, 1, 2, -1))
+
+    def f(x):
+        return tf.reshape(tf.nn.conv2d(x[None, None, None], kernel, 1, "SAME"), [1, -1]) @ -LARGE
+
+    source = export(tmp_path / "m", f, X, kernel=kernel)
+    option = f"filter_bytes={LARGE.nbytes + spare_bytes}"
+    target, report = rewritten(source, f"serve(without=['store_weights']),store_weights({option})")
+
+    assert_same_results(source, target, TWICE, rtol=1e-4)
+    assert report.passes[-1].counts["weights stored"] == stored
 
 
 def test_a_weight_does_not_take_a_name_that_inlining_at_load_will_need(tmp_path):
