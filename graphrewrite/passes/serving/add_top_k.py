@@ -41,6 +41,8 @@ class AddTopK(ModelPass):
         labels: A text file with one label a line, or a list of labels, one for each class. Blank
             lines count only if the number of classes needs them. Without it there is no
             `top_labels`.
+        softmax: Takes the output for logits, and makes `top_scores` their softmax over all classes.
+            The output itself stays as it is.
     """
 
     guarantee: ClassVar[Guarantee] = "edit"
@@ -48,6 +50,7 @@ class AddTopK(ModelPass):
     output: str
     k: int
     labels: str | os.PathLike[str] | Sequence[str] | None = None
+    softmax: bool = False
 
     @retries_warmup
     def run(self, model: Model, ctx: Context) -> None:
@@ -68,6 +71,8 @@ class AddTopK(ModelPass):
         (scores,), shape = tensor.values, tensor.shape
         if not scores.dtype or not (scores.dtype.is_floating or scores.dtype.is_integer):
             raise UsageError(f"The output '{self.output}' is {scores.dtype}, so it has no scores.")
+        if self.softmax:
+            self._check_logits(scores, ctx)
         if _classes(shape) is None:
             shape = completed(shape, ctx.shape(scores, trust_batch_size=True))
         if shape.rank == 0:
@@ -75,6 +80,12 @@ class AddTopK(ModelPass):
         if (classes := _classes(shape)) is not None and self.k > classes:
             raise UsageError(f"k is {self.k}, but '{self.output}' has only {classes} classes.")
         return shape
+
+    def _check_logits(self, scores: Value, ctx: Context) -> None:
+        if scores.dtype and not scores.dtype.is_floating:
+            raise UsageError(f"softmax needs floats, and '{self.output}' is {scores.dtype}.")
+        if any(v.node.op == "Softmax" for v in ctx.aliases(scores, direction="backward").values):
+            ctx.warn(f"'{self.output}' is a softmax already, and top_scores now takes a second.")
 
     def _labels(self, classes: int | None) -> list[str] | None:
         if self.labels is None:
@@ -95,6 +106,8 @@ class AddTopK(ModelPass):
         b = Builder(scores.node.graph)
         k = b.constant(self.k, name="top_k/k")
         results = list(b.TopKV2(scores, k, name="top_k/TopKV2"))
+        if self.softmax:  # The logits still give the order, since small probabilities round to 0.
+            results[0], _ = b.TopKV2(b.Softmax(scores, name="top_k/Softmax"), k, name="top_k/best")
         if labels is not None:
             table = b.constant(labels, DType.STRING, name="top_k/labels")
             results.append(b.GatherV2(table, results[1], 0, name="top_k/GatherV2"))

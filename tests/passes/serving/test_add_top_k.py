@@ -37,6 +37,22 @@ def test_the_old_outputs_stay(tmp_path):
         assert_same_values(expected, answer)
 
 
+def test_softmax_is_over_all_classes_and_keeps_the_order_of_the_logits():
+    x = np.float32([[0.25, 3, 1], [-500, 0, -200]])
+    model = assert_pass_contract(scores(), "add_top_k(output='y', k=2, softmax=True)")
+    y, best, indices = run_graph(
+        model.to_proto(), ["y:0", "top_scores:0", "top_indices:0"], {"x:0": x}
+    )
+    assert y.tolist() == x.tolist() and indices.tolist() == [[1, 2], [1, 2]]
+    np.testing.assert_allclose(best, tf.nn.softmax(x)[:, 1:], rtol=1e-6)
+
+
+def test_a_second_softmax_is_mentioned(tmp_path):
+    source = export(tmp_path / "in", lambda x: tf.nn.softmax(x), tf.TensorSpec([None, 3]))
+    _, report = rewritten(source, "add_top_k(output='output_0', k=2, softmax=True)")
+    assert "is a softmax already" in str(report)
+
+
 @pytest.mark.parametrize(
     "data",
     [

@@ -8,7 +8,7 @@ import graphrewrite as gr
 from graphrewrite.testing import assert_pass_contract
 from tests.support.graphs import export, graph_def, placeholder, rewritten
 from tests.support.loaders import LOADERS, run_graph, run_saved_model
-from tests.support.serving import encoded_images, resized
+from tests.support.serving import encoded_images, pixels, resized
 
 IMAGES = encoded_images()
 
@@ -65,10 +65,36 @@ def test_every_format_can_be_made_grey():
     np.testing.assert_array_equal(decoded([None, 4, 4]), actual[..., 0])
 
 
-def test_integer_pixels_are_rounded_and_clipped():
-    expected = np.clip(np.round(resized(IMAGES, (4, 4)) * 2), 0, 255)
-    actual = decoded([None, None, None, 3], "size=4, scale=2", tf.uint8)
-    np.testing.assert_array_equal(actual, expected)
+def test_each_channel_has_its_own_scale_and_offset():
+    expected = resized(IMAGES, (4, 5)) * [1, 2, 0.5] + [0, -1, 3]
+    actual = decoded([None, 3, 4, 5], "scale=[1, 2, 0.5], offset=[0, -1, 3]")
+    np.testing.assert_allclose(actual, expected.transpose(0, 3, 1, 2), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("size", "share", "part"),
+    [
+        ((40, 60), 1, np.s_[:, 20:40]),
+        ((60, 20), 1, np.s_[10:50]),
+        ((40, 60), 0.5, np.s_[10:30, 25:35]),
+        ((1, 1), 0.1, np.s_[:]),
+    ],
+)
+def test_a_crop_is_central_and_has_the_models_aspect_ratio(size, share, part):
+    image = pixels(*size)
+    actual = decoded([None, 8, 4, 3], f"crop={share}", images=[tf.io.encode_png(image).numpy()])
+    np.testing.assert_array_equal(actual[0], tf.image.resize(image[part], (8, 4)))
+
+
+def test_integer_pixels_are_rounded():
+    actual = decoded([None, None, None, 3], "size=4, offset=-128", tf.int8)
+    np.testing.assert_array_equal(actual, np.round(resized(IMAGES, (4, 4)) - 128))
+
+
+@pytest.mark.parametrize("options", ["scale=2", "offset=[0, -1, 0]", "scale=0.00392157"])
+def test_pixels_that_an_integer_input_cannot_hold_are_refused(options):
+    with pytest.raises(gr.UsageError, match="uint8 input 'x' cannot hold"):
+        decoded([None, 4, 4, 3], options, tf.uint8)
 
 
 def test_a_declared_batch_of_one_is_not_baked_in(tmp_path):
@@ -89,6 +115,9 @@ def test_a_declared_batch_of_one_is_not_baked_in(tmp_path):
         ([None, 784], "input='x'", r"float32\[\?,784\], not a batch of images"),
         ([4, 4, 3], "input='x'", "not a batch of images"),
         ([None, 4, 4, 5], "input='x'", "1 or 3 channels"),
+        ([None, 4, 4, 1], "input='x', scale=[1, 2, 3]", "each channel, of which it has 1"),
+        ([None, 4, 4, 3], "input='x', offset=[1, 1e99, 3]", "offset must be finite"),
+        ([None, 4, 4, 3], "input='x', crop=87.5", "at most 1"),
     ],
 )
 def test_refusals(shape, options, message):
