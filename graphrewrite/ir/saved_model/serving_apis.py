@@ -48,4 +48,9 @@ def why_not_predict(
             return f"'{key}' takes {wanted.dtype}{wanted.shape}, not {given.dtype}{shape}"
     if unknown := set(outputs) - signature.outputs.keys():
         return f"there is no output '{min(unknown)}'"
+    for key in outputs or signature.outputs:
+        if list(outputs).count(key) > 1:
+            return f"it asks for the output '{key}' twice"
+        if signature.outputs[key].kind != "dense":
+            return f"Predict cannot return the output '{key}', which is no dense tensor"
     return None

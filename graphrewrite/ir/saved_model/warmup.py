@@ -5,15 +5,17 @@ It refuses to load a model if one of them fails, so they are part of the model's
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TypeAlias
 
 from google.protobuf.message import DecodeError
 
+from graphrewrite.errors import EditError
 from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.metadata.signatures import ServedSignature, ServedTensor, served_signatures
-from graphrewrite.ir.query.check import Problem
+from graphrewrite.ir.query.check import Problem, Severity
 from graphrewrite.ir.saved_model import warmup_pb2
 from graphrewrite.ir.saved_model.files import drop_side_file, read_side_file, write_side_file
 from graphrewrite.ir.saved_model.serving_apis import (
@@ -23,6 +25,7 @@ from graphrewrite.ir.saved_model.serving_apis import (
     why_not_predict,
 )
 from graphrewrite.ir.storage.tfrecord import read_records, write_records
+from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.types.tensors import Tensor, wrap_tensor, write_tensor
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
@@ -66,16 +69,26 @@ def signature_of(request: Proto) -> str:
 def inputs_of(request: Proto) -> dict[str, Tensor]:
     """What a Predict request feeds, by key. Raises ValueError if a tensor is damaged."""
     try:
-        return {
-            key: wrap_tensor(schema.TensorProto.FromString(request.inputs[key]))
-            for key in sorted(request.inputs)
-        }
+        return {key: _tensor(request.inputs[key], key) for key in sorted(request.inputs)}
     except DecodeError:
         raise ValueError("an input is not a TensorProto") from None
 
 
+def _tensor(data: bytes, key: str) -> Tensor:
+    stored = schema.TensorProto.FromString(data)
+    tensor = wrap_tensor(stored)
+    if stored.tensor_shape.unknown_rank or min(tensor.shape, default=0) < 0:
+        raise ValueError(f"the tensor for '{key}' has no definite shape")
+    if stored.tensor_content:  # Elements in a typed field are repeated to fill the shape.
+        try:
+            tensor.numpy()
+        except EditError:
+            raise ValueError(f"the bytes for '{key}' do not fit its shape") from None
+    return tensor
+
+
 def check_warmup(model: Module) -> Iterator[Problem]:
-    """The faults of the warm-up file, each of which stops TensorFlow Serving from loading."""
+    """The faults of the warm-up file. An error stops TensorFlow Serving from loading."""
     try:
         logs = _stored_logs(model)
     except ValueError as damage:
@@ -84,8 +97,16 @@ def check_warmup(model: Module) -> Iterator[Problem]:
     if len(logs) > MAX_REQUESTS:
         yield _problem(f"has {len(logs):,} requests, and at most {MAX_REQUESTS:,} are allowed")
     signatures = served_signatures(model) if logs else {}
-    for reason in dict.fromkeys(filter(None, (_misfit(log, signatures) for log in logs))):
-        yield _problem(f"has a request that does not fit the model: {reason}")
+    any_batch = {key: _with_any_batch(signature) for key, signature in signatures.items()}
+    found: dict[str, Severity] = {}
+    for log in logs:
+        if reason := _why_refused(log):
+            found[f"has a record that the server refuses: {reason}"] = "error"
+        elif reason := _misfit(log, any_batch):
+            found[f"has a request that does not fit the model: {reason}"] = "error"
+        elif reason := _misfit(log, signatures):
+            found[f"has a request of another batch size, which may fail: {reason}"] = "warning"
+    yield from (_problem(message, severity) for message, severity in found.items())
 
 
 def update_warmup(model: Module, before: Signatures) -> str | None:
@@ -132,9 +153,42 @@ def _stored_logs(model: Module) -> list[Proto]:
         raise ValueError(error.strerror) from None
 
 
-def _problem(message: str) -> Problem:
+def _problem(message: str, severity: Severity = "error") -> Problem:
     text = f"the warm-up file {WARMUP_FILE.as_posix()} {message}"
-    return Problem(severity="error", kind="warmup", message=text)
+    return Problem(severity=severity, kind="warmup", message=text)
+
+
+def _with_any_batch(signature: ServedSignature) -> ServedSignature:
+    """The server feeds a tensor whatever its input declares, and many models take more rows."""
+    inputs = {
+        key: t._replace(shape=Shape([None, *t.shape.dims[1:]])) if t.shape.dims else t
+        for key, t in signature.inputs.items()
+    }
+    return dataclasses.replace(signature, inputs=inputs)
+
+
+def _why_refused(log: Proto) -> str | None:
+    """Why a record fails on any model, if it does. The server skips one of an unknown kind."""
+    kind = log.WhichOneof("kind")
+    if kind in ("session_run_log", "predict_streamed_log"):
+        return f"it is a {kind}"
+    if kind in (None, "predict_log"):
+        return None
+    request = getattr(log, kind).request
+    if not (
+        request.input.example_list.examples or request.input.example_list_with_context.examples
+    ):
+        return f"a {kind} has no examples"
+    if kind != "multi_inference_log":
+        return None
+    if {task.method_name for task in request.tasks} - EXAMPLE_APIS.keys():
+        return "a task's method is neither Classify nor Regress"
+    names = {task.model_spec.name for task in request.tasks}
+    if len(names) != 1 or "" in names:
+        return f"the tasks of a {kind} do not name one model"
+    if len(set(map(signature_of, request.tasks))) < len(request.tasks):
+        return "two tasks call the same signature"
+    return None
 
 
 def _requests(log: Proto) -> list[tuple[Proto, ExampleApi | None]]:
@@ -187,7 +241,8 @@ def _follow(request: Proto, api: ExampleApi | None, before: Signatures, now: Sig
         fed = {inputs[name]: tensor for name, tensor in request.inputs.items() if name in inputs}
         request.inputs.clear()
         request.inputs.update(fed)
-        request.output_filter[:] = [outputs[k] for k in request.output_filter if k in outputs]
+        wanted = (outputs[name] for name in request.output_filter if name in outputs)
+        request.output_filter[:] = list(dict.fromkeys(wanted))
 
 
 def _tensors(signature: ServedSignature) -> list[set[tuple[str, ...]]]:

@@ -25,7 +25,7 @@ def retries_warmup(
     def run_and_retry(self: PassT, model: Model, ctx: Context) -> None:
         before = served_signatures(model)
         # A file that was damaged or did not fit is left for the check to report.
-        if "serve" not in model.tags or any(check_warmup(model)):
+        if "serve" not in model.tags or any(p.severity == "error" for p in check_warmup(model)):
             return run(self, model, ctx)
         run(self, model, ctx)
         if read_side_file(model, WARMUP_FILE):

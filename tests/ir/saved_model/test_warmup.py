@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import tensorflow as tf
+from google.protobuf import text_format
 
 import graphrewrite as gr
 from graphrewrite.ir.saved_model.warmup import check_warmup
@@ -27,10 +28,29 @@ def predict(signature, inputs, outputs=()):
     return log
 
 
+def record(text):
+    return text_format.Parse(text, apis.PredictionLog())
+
+
+def with_input(content, *shape):
+    log = predict("other", {})
+    tensor = text_format.Parse(f"dtype: DT_FLOAT {content}", log.predict_log.request.inputs["c"])
+    for size in shape:
+        tensor.tensor_shape.dim.add(size=size)
+    return log
+
+
+def tasks(*texts):
+    listed = " ".join(f"tasks {{{text}}}" for text in texts)
+    examples = "input {example_list {examples {}}}"
+    return record(f"multi_inference_log {{request {{{listed} {examples}}}}}")
+
+
 def logs(folder):
     return [apis.PredictionLog.FromString(record) for record in warmup_records(folder)]
 
 
+REGRESS = "method_name: 'tensorflow/serving/regress'"
 MAIN, OTHER = predict("", FEEDS, ["y"]), predict("other", {"c": A})
 
 
@@ -157,6 +177,15 @@ def test_classify_requests(tmp_path):
         ([predict("other", {"c": np.int32(A)})], "not int32[2,4]"),
         ([predict("other", {"c": A}, ["y"])], "no output 'y'"),
         ([OTHER] * 1001, "at most 1,000"),
+        ([predict("", FEEDS, ["y", "y"])], "the output 'y' twice"),
+        ([with_input("tensor_content: 'abcd'", 2, 4)], "bytes for 'c' do not fit its shape"),
+        ([with_input("", -1, 4)], "no definite shape"),
+        ([record("session_run_log {}")], "it is a session_run_log"),
+        ([record("predict_streamed_log {}")], "it is a predict_streamed_log"),
+        ([record("regress_log {}")], "a regress_log has no examples"),
+        ([tasks("method_name: 'tensorflow/serving/predict'")], "neither Classify nor Regress"),
+        ([tasks(REGRESS)], "do not name one model"),
+        ([tasks(*[f"{REGRESS} model_spec {{name: 'm'}}"] * 2)], "the same signature"),
     ],
 )
 def test_the_check_names_what_does_not_fit(source, stored, message):
@@ -164,6 +193,14 @@ def test_the_check_names_what_does_not_fit(source, stored, message):
     write_warmup(source, stored)
     (problem,) = check_warmup(gr.load(source))
     assert problem.severity == "error" and message in problem.message
+
+
+def test_what_the_server_accepts_is_no_error(source):
+    write_warmup(source, [record(""), with_input("float_val: 1", 2, 4)])
+    assert not list(check_warmup(gr.load(source)))
+    fixed, _ = rewritten(source, "set_input_shapes(shapes={'c': [1, 4]})")
+    write_warmup(fixed, [OTHER])
+    assert [problem.severity for problem in check_warmup(gr.load(fixed))] == ["warning"]
 
 
 def test_a_damaged_file_is_reported_and_left_alone(source):
