@@ -11,8 +11,8 @@ from typing import TypeAlias
 from graphrewrite.errors import UsageError
 from graphrewrite.execution.inputs.recipes import Inputs
 from graphrewrite.execution.options import Options
+from graphrewrite.execution.xla_use import XLA_FLAG, is_compiled_call
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.types.attr_names import MUST_COMPILE
 from graphrewrite.measure.calls import (
     as_model_error,
     batch_size_of,
@@ -22,7 +22,7 @@ from graphrewrite.measure.calls import (
     open_harness,
 )
 from graphrewrite.measure.tune_pipelines import P, PipelineSearch, Variant, Variations
-from graphrewrite.measure.tune_results import XLA_FLAG, ServerTrial, Tuning
+from graphrewrite.measure.tune_results import ServerTrial, Tuning
 from graphrewrite.measure.tune_settings import SettingsSearch
 
 Verifier: TypeAlias = Callable[[Model, Model, Options], str | None]
@@ -118,5 +118,4 @@ def _requests(
 
 
 def _needs_xla(variant: Variant) -> bool:
-    nodes = variant.stage.whole.nodes
-    return any(node.attrs.get(MUST_COMPILE) or node.op == "XlaCallModule" for node in nodes)
+    return any(map(is_compiled_call, variant.stage.whole.nodes))

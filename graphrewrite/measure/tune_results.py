@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from graphrewrite.display import Block, Preformatted, Result, Table
+from graphrewrite.execution.xla_use import XLA_FLAG
 from graphrewrite.measure.units import describe_call, format_seconds, rounded
 
 Outcome: TypeAlias = Literal[
     "measured", "duplicate", "too_slow", "not_verified", "failed", "out_of_time"
 ]
 
-XLA_FLAG = "--xla_cpu_compilation_enabled=true"
 
 _INPUT = "(the input)"
 

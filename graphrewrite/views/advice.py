@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 
 from graphrewrite import ops
 from graphrewrite.display import Advice
+from graphrewrite.execution.xla_use import XLA_FLAG, serves_with_xla
 from graphrewrite.ir.core.module import checkpoint_of, source_of
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.object_graph.traces import traced_functions
@@ -45,6 +46,11 @@ def advise(model: Model, summary: Summary, forecasts: Mapping[str, Forecast]) ->
         return
     if not summary.entries or _lacks_weights(model, summary):
         return
+    if serves_with_xla(model):
+        yield Advice(
+            f"It needs XLA, which TF Serving has only with {XLA_FLAG}. For the ways out:",
+            command_for("check", model, "--target=serving"),
+        )
     if any(forecasts[name] is Forecast.CHANGE for name in _SIGNS_OF_TRAINING):
         yield Advice("To load and answer faster:", rewrite("serve"))
     if (size := _compressible_bytes(summary)) >= _MIN_WEIGHT_BYTES and (

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Literal, TypeVar
 
-from graphrewrite import Context, Model, UsageError
+from graphrewrite import Context, DType, Model, UsageError
 from graphrewrite.ir.object_graph.carry_over import call_signatures_without_outputs
 from graphrewrite.ir.object_graph.objects import object_graph_of
 from graphrewrite.ir.saved_model.endpoint_io import check_input_keys
@@ -45,6 +45,8 @@ def rename_keys(
             keys = renamed(tensors, own, f"{side} of {endpoint}")
             if side == "inputs" and endpoint.key is not None:
                 check_input_keys(keys, own.values())
+            elif endpoint.key is not None:
+                _mention_base64(endpoint, own, ctx)
 
     if object_graph_of(model) and any(not endpoint.top.outputs for endpoint in changes):
         call_signatures_without_outputs(model)  # Their keys still tell which input is which.
@@ -56,3 +58,15 @@ def rename_keys(
                 endpoint.top, side, renamed(getattr(endpoint.top, side), changes[endpoint], side)
             )
         write_endpoints(model, group)
+
+
+def _mention_base64(endpoint: Endpoint, outputs: Mapping[str, str], ctx: Context) -> None:
+    """For an input the ending does not matter: a request marks each value that is in base64."""
+    for old, new in outputs.items():
+        is_text = endpoint.top.outputs[old].values[0].dtype is DType.STRING
+        if is_text and old.endswith("_bytes") != new.endswith("_bytes"):
+            form = '{"b64": ...}' if new.endswith("_bytes") else "plain text, unfit for binary data"
+            ctx.warn(
+                "TensorFlow Serving's REST API writes an output in base64 only if its key ends in "
+                f"'_bytes'. As '{new}', '{old}' now comes as {form}."
+            )

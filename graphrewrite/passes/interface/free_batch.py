@@ -45,7 +45,7 @@ class FreeBatch(ModelPass):
 
     No output changes its rank, so one that is computed from the batch but has no axis for it is
     refused. So is a model that stores its rows in a variable or a table. An output that depends on
-    no batched input stays as it is. The signatures lose any custom gradients.
+    no batched input stays as it is, with a warning. The signatures lose any custom gradients.
 
     Options:
         inputs: The inputs whose first axis is the batch, named as for `bind_inputs`. By default,
@@ -138,6 +138,7 @@ def _check_keeps_no_rows(inputs: Sequence[Value], ctx: Context) -> None:
 
 
 def _free_outputs(inputs: Sequence[Value], old_size: int, ctx: Context, *, may_map: bool) -> None:
+    _mention_outputs_without_rows(inputs, ctx)
     groups = _carry_outputs(inputs, ctx)
     needed = ancestors(output.carrier for group in groups for output in group)
     axes = BatchAxes((n for n in ctx.model.graph.sorted() if n in needed), inputs, old_size, ctx)
@@ -168,6 +169,19 @@ def _free_outputs(inputs: Sequence[Value], old_size: int, ctx: Context, *, may_m
     remove_dead_code(ctx.model)
     axes.apply()
     remove_dead_code(ctx.model)
+
+
+def _mention_outputs_without_rows(inputs: Sequence[Value], ctx: Context) -> None:
+    dependent = ancestors((value.node for value in inputs), lambda node: node.consumers)
+    for endpoint in endpoints_of(ctx.model):
+        if any(value in inputs for value in endpoint.top.input_values):
+            for key, tensor in endpoint.top.outputs.items():
+                if not any(value.source.node in dependent for value in tensor.values):
+                    ctx.warn(
+                        f"The output '{key}' does not depend on the batch, and keeps its shape. "
+                        "TensorFlow Serving needs a row for each in every output, both to batch "
+                        "and for REST's row format."
+                    )
 
 
 def _carry_outputs(inputs: Sequence[Value], ctx: Context) -> list[list[_Output]]:

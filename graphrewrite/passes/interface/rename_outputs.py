@@ -16,6 +16,9 @@ class RenameOutputs(ModelPass):
     at once, so two can swap. In a bare graph, an output whose node has several outputs or must
     keep its name gets an Identity with the new one.
 
+    TensorFlow Serving's REST API writes a string in base64 only if its key ends in `_bytes`, so
+    there is a warning where that changes.
+
     Options:
         mapping: The new name for each old one, as in `{'output_0': 'scores'}`.
     """

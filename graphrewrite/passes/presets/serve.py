@@ -36,6 +36,7 @@ from graphrewrite.passes.fusion.simplify_prelus import SimplifyPrelus
 from graphrewrite.passes.motion.hoist_slices import HoistSlices
 from graphrewrite.passes.motion.sink_tiles import SinkTiles
 from graphrewrite.passes.motion.skip_padding import SkipPadding
+from graphrewrite.passes.presets._mention_xla import MentionXla
 from graphrewrite.passes.weights.freeze_variables import FreezeVariables
 from graphrewrite.passes.weights.store_weights import StoreWeights
 from graphrewrite.pipeline.base import Pass, Step, passes_in
@@ -135,5 +136,6 @@ class Serve(Preset):
             UntilStable(tighten),
             # The last two put slices and gathers between nodes that would otherwise fuse.
             UntilStable([*fuse, *tighten, Prune(), HoistSlices(), SkipPadding()]),
+            MentionXla(),
             StoreWeights(filter_bytes=_CONSTANT_FILTER_BYTES if is_for_cpu else 0),
         ]

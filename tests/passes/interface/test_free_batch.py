@@ -212,3 +212,12 @@ def test_a_custom_gradient_does_not_hide_that_rows_stay_apart(tmp_path):
     for loader in LOADERS:
         (got,) = run_saved_model(free, [("serving_default", {"x": x, "n": 2})], loader)
         assert_same_values({"n": np.float32(2), "y": tf.nn.silu(x * 2).numpy()}, got, **CLOSE)
+
+
+def test_an_output_without_the_batch_is_named(tmp_path):
+    def predict(x):
+        return {"y": x * 2, "anchors": tf.ones([1, 5]) + 1}
+
+    source = export(tmp_path / "in", predict, tf.TensorSpec([1, 4], name="x"))
+    (entry,) = gr.run(gr.load(source), "free_batch").passes
+    assert ["'anchors' does not depend on the batch" in each for each in entry.warnings] == [True]

@@ -209,3 +209,13 @@ def test_a_join_checks_a_size_that_only_the_second_model_fixes(tmp_path, out):
     assert_answers(out, {"x": A[:1]}, {"y": -A[:1]})
     with pytest.raises(tf.errors.InvalidArgumentError, match="not compatible"):
         assert_answers(out, {"x": A}, {})
+
+
+def test_renaming_says_where_rest_starts_or_stops_using_base64(tmp_path):
+    def predict(x):
+        return {"a_bytes": x + "a", "b": x + "b", "c_bytes": tf.size(x), "d_bytes": x + "d"}
+
+    model = gr.load(export(tmp_path / "in", predict, tf.TensorSpec([None], tf.string)))
+    mapping = {"a_bytes": "a", "b": "b_bytes", "c_bytes": "c", "d_bytes": "e_bytes"}
+    first, second = gr.run(model, f"rename_outputs(mapping={mapping})").passes[0].warnings
+    assert "'a_bytes' now comes as plain text" in first and "'b' now comes as {\"b64\"" in second
