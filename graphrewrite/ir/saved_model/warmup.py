@@ -90,7 +90,7 @@ def _tensor(data: bytes, key: str) -> Tensor:
 def check_warmup(model: Module) -> Iterator[Problem]:
     """The faults of the warm-up file. An error stops TensorFlow Serving from loading."""
     try:
-        logs = _stored_logs(model)
+        logs = stored_logs(model)
     except ValueError as damage:
         yield _problem(f"cannot be read: {damage}")
         return
@@ -102,9 +102,9 @@ def check_warmup(model: Module) -> Iterator[Problem]:
     for log in logs:
         if reason := _why_refused(log):
             found[f"has a record that the server refuses: {reason}"] = "error"
-        elif reason := _misfit(log, any_batch):
+        elif reason := why_misfit(log, any_batch):
             found[f"has a request that does not fit the model: {reason}"] = "error"
-        elif reason := _misfit(log, signatures):
+        elif reason := why_misfit(log, signatures):
             found[f"has a request of another batch size, which may fail: {reason}"] = "warning"
     yield from (_problem(message, severity) for message, severity in found.items())
 
@@ -116,16 +116,16 @@ def update_warmup(model: Module, before: Signatures) -> str | None:
     warning if requests were lost.
     """
     try:
-        logs = _stored_logs(model)
+        logs = stored_logs(model)
     except ValueError:  # It was of no use before the edit either, and the check says so.
         return None
     now, original = served_signatures(model), serialize_logs(logs)
     kept, reasons = [], []
     for log in logs:
-        if not _misfit(log, before):
-            for request, api in _requests(log):
+        if not why_misfit(log, before):
+            for request, api in requests_of(log):
                 _follow(request, api, before, now)
-            if reason := _misfit(log, now):
+            if reason := why_misfit(log, now):
                 reasons.append(reason)
                 continue
         kept.append(log)
@@ -142,7 +142,7 @@ def update_warmup(model: Module, before: Signatures) -> str | None:
     )
 
 
-def _stored_logs(model: Module) -> list[Proto]:
+def stored_logs(model: Module) -> list[Proto]:
     # The file is for the MetaGraph that is served. Any others have signatures of their own.
     is_served = "serve" in model.tags or (
         model.kind == "saved_model" and len(model._message.meta_graphs) == 1
@@ -191,7 +191,7 @@ def _why_refused(log: Proto) -> str | None:
     return None
 
 
-def _requests(log: Proto) -> list[tuple[Proto, ExampleApi | None]]:
+def requests_of(log: Proto) -> list[tuple[Proto, ExampleApi | None]]:
     """Each part of a record that names a signature, with its API unless that is Predict."""
     match log.WhichOneof("kind"):
         case "predict_log":
@@ -204,8 +204,8 @@ def _requests(log: Proto) -> list[tuple[Proto, ExampleApi | None]]:
     return [(t, EXAMPLE_APIS[t.method_name]) for t in tasks if t.method_name in EXAMPLE_APIS]
 
 
-def _misfit(log: Proto, signatures: Signatures) -> str | None:
-    for request, api in _requests(log):
+def why_misfit(log: Proto, signatures: Signatures) -> str | None:
+    for request, api in requests_of(log):
         key = signature_of(request)
         if key not in signatures:
             return f"there is no signature '{key}'"

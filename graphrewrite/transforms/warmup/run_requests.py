@@ -37,7 +37,7 @@ def drop_failing_requests(edited: Container[str], ctx: Context) -> None:
     requests: dict[int, Proto] = {}
     reasons: dict[int, str] = {}
     for index, log in enumerate(logs):
-        for request, api in warmup._requests(log):
+        for request, api in warmup.requests_of(log):
             if warmup.signature_of(request) not in edited:
                 continue
             if api:
