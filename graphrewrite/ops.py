@@ -38,6 +38,8 @@ IFS = frozenset({"If", "StatelessIf"})
 CASES = frozenset({"Case", "StatelessCase"})
 WHILES = frozenset({"While", "StatelessWhile"})
 FUNCTIONAL_OPS = PARTITIONED_CALLS | IFS | CASES | WHILES
+BATCH_FUNCTION = "BatchFunction"
+"""It joins its first inputs with those of other requests, and passes the rest on as they are."""
 STATEFUL_FORMS = {
     "PartitionedCall": "StatefulPartitionedCall",
     "StatelessIf": "If",

@@ -19,9 +19,13 @@ class V1Regions:
         for node in graph.sorted() if graph.has_v1_control_flow else ():
             self._around[node] = self._enclosing(node)
 
+    def around(self, node: Node) -> frozenset[Region]:
+        """The loops and branches that `node` is in."""
+        return self._around.get(node, frozenset())
+
     def encloses(self, node: Node) -> bool:
         """Whether `node` may not run, or run many times."""
-        return bool(self._around.get(node))
+        return bool(self.around(node))
 
     def loop_around(self, value: Value) -> str | None:
         """The frame name of a loop that computes `value` anew in each iteration."""

@@ -102,11 +102,11 @@ def _why_fixed(owner: Node | Graph) -> str | None:
     """Why the types that a call passes, or that a function takes, cannot change."""
     if isinstance(owner, Function):
         for caller in owner.callers:
-            if Call.of(caller) is None:
+            if Call.of(caller, batched=True) is None:
                 return f"the {caller.op} '{caller.name}' also runs '{owner.name}'"
         if owner.named_by or API_IMPLEMENTS in owner.attrs:
             return f"'{owner.name}' must keep its signature"
-    if not isinstance(owner, Node) or (call := Call.of(owner)) is None:
+    if not isinstance(owner, Node) or (call := Call.of(owner, batched=True)) is None:
         return None
     if any(function.is_generic for function in call.functions):
         return f"it is passed to the generic function of '{owner.name}'"

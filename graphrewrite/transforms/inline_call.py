@@ -141,7 +141,8 @@ class Inliner:
             raise Declined("its function returns the output of an unknown op")
         if any(value.is_ref for value in function.results):
             raise Declined("its function returns a reference")
-        if any(member.attrs.get("shared_name") == "" for member in body):
+        # Under another name, a BatchFunction only gets another queue.
+        if any(n.attrs.get("shared_name") == "" and n.op != ops.BATCH_FUNCTION for n in body):
             raise Declined("its function owns a resource that is known by its node's name")
         if call.kind is CallKind.PARTITIONED:
             self._check_devices(node, [*body, *in_control_flow(body)])

@@ -116,7 +116,8 @@ def _forwarded(value: Value) -> list[Value]:
     if node.op != ops.ARGUMENT or node in node.graph:
         return forwarded_from(value)
     index = node.attrs["index"]
-    calls = [call for call in calls_of(node.graph) if index < len(call.operands)]
+    calls = calls_of(node.graph, batched=True)  # `fold_constants` moves their constants inside.
+    calls = [call for call in calls if call.batched_operands <= index < len(call.operands)]
     if all(call.kind is not CallKind.WHILE or _is_invariant(call, index) for call in calls):
         return [call.operands[index] for call in calls]
     return []

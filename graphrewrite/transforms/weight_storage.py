@@ -152,7 +152,7 @@ def _why_not(model: Model) -> str | None:
 
 def _pass_in(function: Function, weights: list[Node], ctx: Context) -> bool:
     """Moves constants into every caller, which passes them in. Says if any moved."""
-    calls = [Call.of(caller) for caller in function.callers]
+    calls = [Call.of(caller, batched=True) for caller in function.callers]
     try:
         is_substituted = API_IMPLEMENTS in function.attrs or "_implements" in function.attrs
         if None in calls or function.named_by or is_substituted:

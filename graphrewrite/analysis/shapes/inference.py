@@ -169,12 +169,13 @@ class Shapes:
         if graph.named_by:  # tf.saved_model.load enforces the recorded shapes.
             passed.append([Fact(a.shape, None, recorded_variable(a)) for a in graph.arguments])
         for caller in graph.callers:
-            call, facts = Call.of(caller), self._facts.get(caller.graph)
+            call, facts = Call.of(caller, batched=True), self._facts.get(caller.graph)
             if call is None or facts is None or graph not in call.functions:
                 return unknown
             # What a loop returns is what holds before each iteration.
             values = caller.outputs if call.kind is CallKind.WHILE else call.operands
-            passed.append([facts.get(value, UNKNOWN) for value in values])
+            own, count = [facts.get(value, UNKNOWN) for value in values], call.batched_operands
+            passed.append([*map(_with_any_batch, own[:count]), *own[count:]])
         if not passed or any(len(facts) != len(unknown) for facts in passed):
             return unknown
         return functools.reduce(_join, passed, tuple(passed[0]))
@@ -285,3 +286,8 @@ def _results(function: Function, arguments: tuple[Fact, ...]) -> _CallAnalysis:
 
 def _join(ours: Sequence[Fact], theirs: Sequence[Fact]) -> tuple[Fact, ...]:
     return tuple(map(Fact.join, ours, theirs))
+
+
+def _with_any_batch(fact: Fact) -> Fact:
+    dims = fact.shape.dims
+    return Fact(Shape((None, *dims[1:]))) if dims else UNKNOWN

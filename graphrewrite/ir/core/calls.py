@@ -33,6 +33,7 @@ class CallKind(enum.Enum):
     IF = "an If"
     CASE = "a Case"
     WHILE = "a While"
+    BATCHED = "a BatchFunction"
 
 
 _KINDS = {
@@ -43,6 +44,7 @@ _KINDS = {
 }
 _FUNCTION_ATTRS = {
     CallKind.PARTITIONED: ("f",),
+    CallKind.BATCHED: ("f",),
     CallKind.IF: ("then_branch", "else_branch"),
     CallKind.CASE: ("branches",),
     CallKind.WHILE: ("cond", "body"),
@@ -69,10 +71,15 @@ class Call:
         self.first_operand = int(kind in (CallKind.IF, CallKind.CASE))
 
     @staticmethod
-    def of(node: Node) -> Call | None:
-        """The view of `node`, if it is such a node and all its functions exist."""
+    def of(node: Node, *, batched: bool = False) -> Call | None:
+        """The view of `node`, if it is such a node and all its functions exist.
+
+        With `batched`, a BatchFunction has one too, for code that minds `batched_operands`.
+        """
         library = node._graph._model._functions
         kind = CallKind.DIRECT if node._op in library else _KINDS.get(node._op)
+        if batched and node._op == ops.BATCH_FUNCTION:
+            kind = CallKind.BATCHED
         if kind is None:
             return None
         call = Call(node, kind)
@@ -95,6 +102,11 @@ class Call:
     def operands(self) -> list[Value]:
         """The inputs that the functions receive: all but the selector."""
         return self.node._inputs[self.first_operand :]
+
+    @property
+    def batched_operands(self) -> int:
+        """How many operands, from the first, arrive joined with those of other requests."""
+        return len(self.node.attrs.get("Tin", ())) if self.kind is CallKind.BATCHED else 0
 
     def make_private(self) -> list[Function]:
         """Swaps each function that anything else uses for a copy, and returns `functions`."""
@@ -157,6 +169,8 @@ class Call:
             return
         is_loop = self.kind is CallKind.WHILE
         check_editable(self)
+        if min(indices) < self.batched_operands:
+            raise EditError("other nodes may put these operands into the same queue")
         for position, function in enumerate(self.functions):
             arguments = function.arguments
             going = {function._results[i] for i in indices} if is_loop and position else set()
@@ -184,8 +198,7 @@ class Call:
     def add_result(self, values: Sequence[Value]) -> Value:
         """Returns one more value from each private function, and gives the node's new output."""
         functions = self.functions
-        if self.kind is CallKind.WHILE:
-            raise EditError("a loop returns exactly its operands")
+        self._check_results_can_change()
         if self.make_private() != functions:
             raise EditError("the values must come from functions that were made private first")
         for function, value in zip(functions, values, strict=True):
@@ -203,13 +216,18 @@ class Call:
         indices = set(indices)
         if not indices:
             return
-        if self.kind is CallKind.WHILE:
-            raise EditError("a loop returns exactly its operands")
+        self._check_results_can_change()
         self._check_outputs_unused(indices)
         for function in self.make_private():
             function._remove_results(indices)
         self._drop_outputs(indices)
         self._store_types()
+
+    def _check_results_can_change(self) -> None:
+        if self.kind is CallKind.WHILE:
+            raise EditError("a loop returns exactly its operands")
+        if self.kind is CallKind.BATCHED:
+            raise EditError("other nodes may take these results from the same queue")
 
     def _function_names(self) -> list[str]:
         if self.kind is CallKind.DIRECT:
@@ -257,6 +275,9 @@ class Call:
         signature = self.functions[-1]._proto.signature
         if self.kind is CallKind.WHILE:
             self._store("T", [arg.type for arg in signature.input_arg], "list(type)")
+        elif self.kind is CallKind.BATCHED:
+            captured = signature.input_arg[self.batched_operands :]
+            self._store("Tcaptured", [arg.type for arg in captured], "list(type)")
         elif self.kind is not CallKind.DIRECT:
             self._store("Tin", [arg.type for arg in signature.input_arg], "list(type)")
             self._store("Tout", [arg.type for arg in signature.output_arg], "list(type)")

@@ -19,7 +19,8 @@ def forwarded_from(value: Value) -> list[Value]:
     if inputs := forwarded_inputs(value):
         return inputs
     if node._op == ops.ARGUMENT and node._is_boundary:
-        return [v for call in calls_of(node.graph) for v in _passed(call, node.attrs["index"])]
+        calls = calls_of(node.graph, batched=True)
+        return [v for call in calls for v in _passed(call, node.attrs["index"])]
     if call := Call.of(node):
         if call.kind is CallKind.WHILE:
             return _passed(call, index)
@@ -47,15 +48,16 @@ def forwarded_to(node: Node, slot: int) -> list[Value] | None:
         return list(node.outputs[slot : slot + 1])
     if node._op == ops.RESULT and node._is_boundary:
         return _returned(node.graph, node.attrs["index"])
-    call = Call.of(node)
-    return (
-        _received(call, slot - call.first_operand) if call and slot >= call.first_operand else None
-    )
+    call = Call.of(node, batched=True)
+    if call is None or slot < call.first_operand + call.batched_operands:
+        return None
+    return _received(call, slot - call.first_operand)
 
 
-def calls_of(graph: Graph) -> list[Call]:
-    """The calls, conditionals and loops that run a function."""
-    calls = map(Call.of, graph.callers if isinstance(graph, Function) else ())
+def calls_of(graph: Graph, *, batched: bool = False) -> list[Call]:
+    """The calls, conditionals and loops that run a function. `batched` is as for `Call.of`."""
+    callers = graph.callers if isinstance(graph, Function) else ()
+    calls = (Call.of(node, batched=batched) for node in callers)
     return [call for call in calls if call and graph in call.functions]
 
 
@@ -66,6 +68,8 @@ def has_hidden_callers(function: Function) -> bool:
 
 
 def _passed(call: Call, index: int) -> list[Value]:
+    if index < call.batched_operands:
+        return []
     slot = call.first_operand + index
     again = _result(call.functions[1], index) if call.kind is CallKind.WHILE else []
     return call.node._inputs[slot : slot + 1] + again

@@ -48,7 +48,8 @@ def retype(types: Mapping[Value, tuple[DType, Shape]], *, sources: Iterable[Node
             consumers[consumer] = None
             if consumer._op == RESULT and consumer._is_boundary:
                 _retype_boundary(consumer, *new)
-    for call in filter(None, map(Call.of, dict.fromkeys((*by_node, *consumers)))):
+    calls = (Call.of(node, batched=True) for node in dict.fromkeys((*by_node, *consumers)))
+    for call in filter(None, calls):
         call._store_types()
         if isinstance(slots := call.node.attrs.get(READ_ONLY_INPUTS), list):
             gone = {slot for slot, value in enumerate(call.node._inputs) if value in changed}

@@ -38,6 +38,7 @@ class Endpoint(abc.ABC):
         self.top = top
         self.key = key  # A signature's.
         self.method_name = method_name
+        self.targets: tuple[Node, ...] = ()  # What a signature without outputs runs.
 
     def key_for(self, name: str) -> str:
         """The key that a user means by `name`."""
@@ -65,6 +66,8 @@ class SignatureEndpoint(Endpoint):
             inputs[name].default = stored.defaults[name]
         top = EndpointIO(model.graph, inputs, _terminals(signature.outputs, stored.outputs))
         super().__init__(top, key=key, method_name=signature.method_name)
+        if target := model._signature_targets.get(key):
+            self.targets = (model.graph[target],)
 
     def __str__(self) -> str:
         return f"the signature '{self.key}'"

@@ -38,7 +38,7 @@ def can_narrow(call: Call, private: Set[Function]) -> bool:
 
 def drop_unused_results(call: Call, effects: Effects) -> int:
     """Drops the results that nothing reads, except those that alone keep an effect running."""
-    if call.kind is CallKind.WHILE or call.node.named_by:
+    if call.kind in (CallKind.WHILE, CallKind.BATCHED) or call.node.named_by:
         return 0
     unused = {value.index for value in call.node.outputs if not value.use_count}
     for function in call.functions if unused else ():
@@ -52,6 +52,7 @@ def drop_unused_arguments(call: Call, deps: ControlDeps) -> int:
         return 0
     rows = enumerate(zip(*(function.arguments for function in call.functions), strict=True))
     unused = [index for index, row in rows if not any(a.node.use_count for a in row)]
+    unused = [index for index in unused if index >= call.batched_operands]
     _remove_operands(call, unused, deps)
     return len(unused)
 

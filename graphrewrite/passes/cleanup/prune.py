@@ -59,6 +59,5 @@ def _narrow_calls(model: Model, ctx: Context) -> bool:
 
 def _calls_in(graph: Graph, calls: CallGraph, private: set[Function]) -> list[Call]:
     nodes = dict.fromkeys(node for node, _ in calls.calls_in(graph) if not node.is_removed)
-    return [
-        call for call in map(Call.of, nodes) if call and _unused_operands.can_narrow(call, private)
-    ]
+    calls_made = filter(None, (Call.of(node, batched=True) for node in nodes))
+    return [call for call in calls_made if _unused_operands.can_narrow(call, private)]

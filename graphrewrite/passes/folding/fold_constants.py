@@ -3,7 +3,19 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite import Context, DType, Graph, Guarantee, Model, ModelPass, Rules, UsageError
+from graphrewrite import (
+    Call,
+    Context,
+    DType,
+    Graph,
+    Guarantee,
+    Model,
+    ModelPass,
+    Rules,
+    UsageError,
+    ops,
+)
+from graphrewrite.ir.interprocedural.specialize_calls import bind_captured_constants
 from graphrewrite.passes.folding._dropout import fold_dropout_mask
 from graphrewrite.transforms.const_eval.evaluator import DEFAULT_MAX_GROWTH, Evaluator
 from graphrewrite.transforms.const_eval.static_shapes import fold_static_shapes
@@ -17,8 +29,9 @@ class FoldConstants(ModelPass):
     So does arithmetic on the dimensions that are the same on every run, which are inferred anew
     and never taken from recorded shapes. A Reshape whose target has one unknown size gets a
     constant target with -1. A PlaceholderWithDefault that is not an input of the model takes its
-    constant default. The random mask of a dropout that keeps everything becomes a Fill. The new
-    constants wait for all that the old nodes waited for.
+    constant default. The random mask of a dropout that keeps everything becomes a Fill. The
+    constants that a BatchFunction captures move into its function. The new constants wait for all
+    that the old nodes waited for.
 
     Ops that have effects, read files, draw random numbers or quantize are never run. A node also
     stays if its kernel fails, or if the size of its result cannot be told beforehand. Identity
@@ -51,7 +64,7 @@ class FoldConstants(ModelPass):
                 evaluator = Evaluator(graph, ctx, self.max_growth_bytes)
                 evaluator.fold(graph.sorted())
                 may_go_on |= _take_defaults(graph, ctx) or evaluator.reveals_shapes
-                may_go_on |= _fold_dropout(graph, ctx)
+                may_go_on |= _fold_dropout(graph, ctx) | _enter_batch_functions(graph)
         _warn_of_training_switches(model.graph, ctx)
 
 
@@ -69,6 +82,12 @@ def _fold_dropout(graph: Graph, ctx: Context) -> bool:
     if randoms:
         Rules([fold_dropout_mask]).run(graph, ctx)
     return any(node.op != "RandomUniform" for node in randoms)
+
+
+def _enter_batch_functions(graph: Graph) -> bool:
+    """Unlike a call, a BatchFunction is never inlined, so its weights would stay arguments."""
+    calls = [Call.of(node, batched=True) for node in graph.find(ops.BATCH_FUNCTION)]
+    return sum(map(bind_captured_constants, filter(None, calls))) > 0
 
 
 def _warn_of_training_switches(graph: Graph, ctx: Context) -> None:
