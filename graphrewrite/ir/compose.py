@@ -15,14 +15,15 @@ from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.module import Module, flush
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value, check_values
-from graphrewrite.ir.metadata.name_table import assets, editing_metadata, gather_assets
+from graphrewrite.ir.metadata.name_table import assets
 from graphrewrite.ir.object_graph.captures import asset_indices, new_resource
 from graphrewrite.ir.object_graph.carry_over import drop_object_graph, restore_captured_state
 from graphrewrite.ir.object_graph.training import training_of
 from graphrewrite.ir.saved_model import savers, training_state
+from graphrewrite.ir.saved_model.assets import ASSETS, add_asset
 from graphrewrite.ir.saved_model.endpoint_io import EndpointIO, IOTensor
 from graphrewrite.ir.saved_model.endpoints import find_endpoint
-from graphrewrite.ir.saved_model.files import find_side_file, write_side_file
+from graphrewrite.ir.saved_model.files import find_side_file
 from graphrewrite.ir.saved_model.init_op import add_initializers, implied_initializers, init_ops
 from graphrewrite.ir.saved_model.repair import add_implied_setup
 from graphrewrite.ir.saved_model.resources import (
@@ -46,7 +47,6 @@ from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.runtime import registry
 from graphrewrite.runtime.schema import Proto
 
-_ASSETS = Path("assets")
 # Attributes that join the nodes with equal values into one cluster.
 _CLUSTER_NAMES = ("_xla_compile_id", "_XlaScope")
 
@@ -95,7 +95,8 @@ def import_model(
             node._rewire(slot, new)
     _allow_deprecated_ops(model, other)
     _restore(model, {counterpart(handle): tensors for handle, tensors in state.items()})
-    _add_assets(model, {counterpart(path): file for path, file in files.items()}, scope)
+    for path, (file, contents) in files.items():
+        add_asset(model, counterpart(path), file, contents, prefix=scope)
     if setup:
         add_initializers(model, [copies[node] for node in setup])
     return {
@@ -166,7 +167,7 @@ def _asset_files(other: Module, needed: Iterable[Node]) -> dict[Value, tuple[str
     for path, index in asset_indices(other).items():
         name = assets(other._meta_graph)[index].filename
         if path.node in nodes:
-            if (found := find_side_file(other, _ASSETS / name)) is None:
+            if (found := find_side_file(other, ASSETS / name)) is None:
                 raise ModelError(f"The other model lacks its asset file '{name}'.")
             files[path] = name, found
     return files
@@ -283,20 +284,6 @@ def _restore(model: Module, state: Mapping[Value, list[Tensor]]) -> None:
         savers.extend_restore(model, lambda filename: add_restore_steps(filename, steps))
         if model._object_links is None:
             training_state.list_unlisted_variables(model)
-
-
-def _add_assets(model: Module, files: Mapping[Value, tuple[str, bytes | Path]], scope: str) -> None:
-    names = {}
-    for path, (name, contents) in files.items():
-        while find_side_file(model, _ASSETS / name) is not None:
-            name = f"{scope}_{name}"
-        write_side_file(model, _ASSETS / name, contents)
-        names[path] = name
-    if names:
-        with editing_metadata(model) as meta:
-            gather_assets(meta)
-            for path, name in names.items():
-                meta.asset_file_def.add(filename=name, tensor_info={"name": path.name})
 
 
 def _output(like: IOTensor, values: Sequence[Value], name: str) -> IOTensor:

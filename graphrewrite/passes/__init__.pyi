@@ -74,7 +74,9 @@ from .presets.prepare import Prepare
 from .presets.serve import Serve
 from .serving.add_top_k import AddTopK
 from .serving.add_warmup import AddWarmup
+from .serving.bundle_assets import BundleAssets
 from .serving.decode_images import DecodeImages
+from .serving.set_tags import SetTags
 from .weights.freeze_variables import FreezeVariables
 from .weights.repair_variables import RepairVariables
 from .weights.store_weights import StoreWeights
@@ -91,6 +93,7 @@ __all__ = [
     "AssignConstDevices",
     "BackportConcat",
     "BindInputs",
+    "BundleAssets",
     "Canonicalize",
     "ClearDevices",
     "CompileWithXla",
@@ -155,6 +158,7 @@ __all__ = [
     "Serve",
     "SetDevice",
     "SetInputShapes",
+    "SetTags",
     "SimplifyConvs",
     "SimplifyGelus",
     "SimplifyLayerNorms",

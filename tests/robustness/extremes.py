@@ -31,6 +31,8 @@ OPTIONS = {
     "append": "model=SELF, connect={'y': 'x'}",
     "prepend": "model=SELF, connect={'y': 'x'}",
     "bind_inputs": "values={'x': 1.0}",
+    "bundle_assets": "folder='.'",
+    "set_tags": "tags='other'",
     "convert_precision": "to='float16'",
     "decode_images": "input='x', size=2",
     "expose": "outputs={'seen': 'x'}",

@@ -12,6 +12,8 @@ _OPTIONS = {
     "add_top_k": "output={output!r}, k=1",
     "append": "model={other!r}",
     "bind_inputs": "values={{{scalar!r}: {value}}}",
+    "bundle_assets": "folder={other!r}",
+    "set_tags": "tags='other'",
     "convert_precision": "to='float16'",
     "decode_images": "input={input!r}, size={size}",
     "expose": "outputs={{'seen': {tensor!r}}}",
