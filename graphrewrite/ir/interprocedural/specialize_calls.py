@@ -63,11 +63,9 @@ def _is_invariant(body: Function, index: int) -> bool:
     return body.results[index].source is body.arguments[index]
 
 
-def _bind_argument(
-    call: Call, function: Function, index: int, tensor: Tensor, *, name: str | None = None
-) -> Value:
+def _bind_argument(call: Call, function: Function, index: int, tensor: Tensor) -> Value:
     argument = function.arguments[index]
-    constant = function.add_constant(tensor, name=name or f"{argument.node.name}/bound").outputs[0]
+    constant = function.add_constant(tensor, name=f"{argument.node.name}/bound").outputs[0]
     for node, slot in argument.uses:
         if node in function or call.kind is not CallKind.WHILE:
             node.set_input(slot, constant)
@@ -80,15 +78,19 @@ def loses_gradient(function: Function) -> bool:
 
 
 def bind_captured_constants(call: Call) -> bool:
-    """Copies the constants that a BatchFunction captures into its function. Says if it did."""
+    """Moves the constants that a BatchFunction captures into its function. Says if it did."""
     if not _can_specialize(call):
         return False
-    pairs = enumerate(zip(call.operands, call.functions[0].arguments, strict=True))
-    read = {i: x.constant for i, (x, argument) in pairs if argument.use_count and x.constant}
-    read = {index: tensor for index, tensor in read.items() if index >= call.batched_operands}
-    for function in call.make_private() if read else ():
-        for index, tensor in read.items():
-            # The constant keeps its name, which it takes back out when weights are stored.
-            function.arguments[index].node.name = function._unique_name("bound")
-            _bind_argument(call, function, index, tensor, name=call.operands[index].node.name)
-    return bool(read)
+    operands, arguments = call.operands, call.functions[0].arguments
+    moving = {
+        index: operands[index].node
+        for index in range(call.batched_operands, len(operands))
+        if operands[index].constant and not operands[index].node.producers
+        if not arguments[index].node.control_consumers
+    }
+    for function in call.make_private() if moving else ():
+        bound = {i: _bind_argument(call, function, i, n.attrs["value"]) for i, n in moving.items()}
+        call.remove_operands(moving)
+        for index, constant in bound.items():  # Stored again, a weight then has its old name.
+            constant.node.name = function._unique_name(moving[index].name)
+    return bool(moving)
