@@ -40,6 +40,7 @@ from .pipeline.rules import Rules, rule
 from .pipeline.siblings import siblings
 from .targets.conversion import Conversion
 from .verification.results import Verification
+from .writers.next_version import save_next_version
 from .writers.saving import save
 
 __version__: str
@@ -103,6 +104,7 @@ __all__ = [
     "rule",
     "run",
     "save",
+    "save_next_version",
     "siblings",
     "tune",
     "verify",

@@ -66,7 +66,7 @@ class PassBug(PassError):
 
 
 class ModelWarning(UserWarning):
-    """A model is written, but has a fault or lacks something that its input had."""
+    """A model is written with a fault or a loss, or is read from among several versions."""
 
 
 def suggestion(name: str, known: Iterable[str], *, most: int = 3) -> str:

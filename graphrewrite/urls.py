@@ -34,6 +34,11 @@ def localized(path: str | os.PathLike[str]) -> str | os.PathLike[str]:
     return re.sub(r"^(?:file|local)://", "", os.fspath(path)) if is_url(path) else path
 
 
+def joined(url: str, name: str) -> str:
+    path, mark, query = url.partition("?")
+    return f"{path.rstrip('/')}/{name}{mark}{query}"
+
+
 def redacted(text: str | os.PathLike[str]) -> str:
     """The text without the user, password and query of any URL in it."""
     return _QUERY.sub(rf"\1{_HIDDEN}", _USER.sub(_HIDDEN, os.fspath(text)))

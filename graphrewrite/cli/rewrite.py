@@ -24,6 +24,7 @@ from graphrewrite.pipeline.report import Report
 from graphrewrite.pipeline.runner import run_pipeline
 from graphrewrite.verification.results import Verification
 from graphrewrite.views.tensor_names import format_tensor_names, tensor_names
+from graphrewrite.writers.next_version import next_version_path, save_next_version
 from graphrewrite.writers.saving import check_destination, save
 
 _CONVERTED_ENDINGS = (".onnx", ".tflite", ".keras", ".h5")
@@ -52,8 +53,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     recording.add_arguments(parser)
     parser.add_argument("--dry_run", action="store_true", help="report, but write no model")
-    parser.add_argument(
+    placing = parser.add_mutually_exclusive_group()
+    placing.add_argument(
         "--overwrite", action="store_true", help="replace an existing output, or dumps"
+    )
+    placing.add_argument(
+        "--next_version", action="store_true", help="add a numbered version to the folder OUT"
     )
     parser.add_argument(
         "--verify", action="store_true", help="run input and result, and write only if they agree"
@@ -70,26 +75,28 @@ def run(args: argparse.Namespace) -> Exit:
     # What a plugin prints is no part of the result.
     with terminal.progress("Reading the model") as say, contextlib.redirect_stdout(sys.stderr):
         model = common.load_model(args.model, args)
-        if args.output_format is None:
-            _check_name_fits_kind(args.output, model.kind, args.model)
-        check_destination(model, args.output, format=args.output_format, overwrite=args.overwrite)
+        output = _checked_output(model, args)
         recorder = recording.Recorder(model, args, say)
         report, verification = _run_passes(model, steps, recorder, verifying, args.output_format)
         status = Exit.OK if verification is None else verify.EXITS[verification.outcome]
 
         is_written = status is Exit.OK and not args.dry_run
         if is_written:
-            say(f"Writing {args.output}")
-            save(model, args.output, format=args.output_format, overwrite=args.overwrite)
+            say(f"Writing {output}")
+            if args.next_version:
+                output = save_next_version(model, args.output)
+            else:
+                save(model, output, format=args.output_format, overwrite=args.overwrite)
         elif args.dry_run:
             kind = args.output_format or model.kind
             converted_message(for_files(model, kind), kind)  # Refuses what `save` would.
-        outcome = f"Wrote {urls.redacted(args.output)}" if is_written else "Nothing was written."
+        outcome = f"Wrote {urls.redacted(output)}" if is_written else "Nothing was written."
         summary = _summary(report, verification, model, args.output_format)
         recorder.write_report(report, summary, outcome)
 
     if args.json:
-        common.print_json(summary)
+        is_added = is_written and args.next_version
+        common.print_json(summary | ({"version_path": urls.redacted(output)} if is_added else {}))
     else:
         terminal.show(str(report))
         if verification is not None:
@@ -98,6 +105,15 @@ def run(args: argparse.Namespace) -> Exit:
             common.print_text(format_tensor_names(summary["tensor_names"]))
         common.print_text(outcome)
     return status
+
+
+def _checked_output(model: Model, args: argparse.Namespace) -> str:
+    if args.next_version:
+        return next_version_path(model, args.output, format=args.output_format)
+    if args.output_format is None:
+        _check_name_fits_kind(args.output, model.kind, args.model)
+    check_destination(model, args.output, format=args.output_format, overwrite=args.overwrite)
+    return str(args.output)
 
 
 def _check_name_fits_kind(output: str, kind: Kind, source: str) -> None:

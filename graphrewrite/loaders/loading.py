@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import shlex
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -12,11 +13,12 @@ from typing import Any, TypeAlias
 from google.protobuf.message import DecodeError, EncodeError
 
 from graphrewrite import urls
-from graphrewrite.errors import ModelError, UsageError
+from graphrewrite.errors import ModelError, ModelWarning, UsageError
 from graphrewrite.ir.core.module import KIND_OF_MESSAGE, is_modified, source_of
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.storage.remote import StagedSource, TemporaryFolder
 from graphrewrite.ir.storage.side_files import MESSAGE_FILES, VARIABLES, Source, checkpoint_beside
+from graphrewrite.ir.storage.versions import versions_among
 from graphrewrite.loaders import foreign
 from graphrewrite.loaders.downloading import SIDE_FOLDERS, Download
 from graphrewrite.loaders.parsing import read_message
@@ -39,6 +41,7 @@ def load(
 ) -> Model:
     """Opens a SavedModel, MetaGraphDef or GraphDef, binary or text, from a path or a URL.
 
+    Of a folder of numbered versions, the highest is read.
     `tags` chooses among a SavedModel's MetaGraphs. `inputs` and `outputs` name tensors that must
     survive, besides those of signatures. Lists of names may be comma-separated strings.
     """
@@ -171,14 +174,21 @@ def _find_message_file(path: Path) -> Path:
         return path
     if file := _message_file_in(path):
         return file
-    numbered = [child for child in path.iterdir() if child.name.isascii() and child.name.isdigit()]
-    versions = [file for child in numbered if (file := _message_file_in(child))]
-    if len(versions) > 1:
-        names = ", ".join(sorted((file.parent.name for file in versions), key=int))
-        raise UsageError(f"{path} holds the versions {names}. Pass the folder of one.")
-    if not versions:
+    versions = versions_among(child.name for child in path.iterdir() if child.is_dir())
+    if not any(_message_file_in(path / version) for version in versions):
         raise ModelError(f"{path} is {foreign.describe_folder(path)}")
-    return versions[0]
+    *older, highest = versions
+    if older and int(older[-1]) == int(highest):
+        raise UsageError(f"{path} holds the versions {older[-1]} and {highest}, which are equal.")
+    if not (file := _message_file_in(path / highest)):
+        raise ModelError(
+            f"{path / highest} is the highest version, but holds no model. TF Serving would fail "
+            "on it too. Pass the folder of an older one."
+        )
+    if older:
+        note = f"'{path.name}' holds {len(versions)} versions. The highest is read: {highest}."
+        warnings.warn(note, ModelWarning, stacklevel=2)
+    return file
 
 
 def _message_file_in(folder: Path) -> Path | None:

@@ -10,6 +10,7 @@ import tensorflow as tf
 from google.protobuf import text_format
 
 import graphrewrite as gr
+from graphrewrite.ir.core.module import source_of
 
 TESTDATA = Path(__file__).parents[2] / "testdata"
 DEMO = TESTDATA / "demo"
@@ -61,9 +62,20 @@ def test_the_ways_to_name_a_saved_model(tmp_path):
     for index, path in enumerate([f"{base}/", base / "007" / "saved_model.pb", tmp_path / "link"]):
         gr.save(gr.load(path), tmp_path / f"öut {index}")
         assert (tmp_path / f"öut {index}" / "variables" / "variables.index").exists()
-    shutil.copytree(DEMO, base / "12")
-    with pytest.raises(gr.UsageError, match="versions 007, 12"):
-        gr.load(base)
+
+
+def test_a_folder_of_versions_is_read_as_the_server_reads_it(tmp_path):
+    for name in ("9", "010", "newest"):
+        shutil.copytree(DEMO, tmp_path / name)
+    (tmp_path / "99").write_text("A file is no version.")
+    with pytest.warns(gr.ModelWarning, match="2 versions. The highest is read: 010"):
+        assert source_of(gr.load(tmp_path)).folder == tmp_path / "010"
+    (tmp_path / "10").mkdir()
+    with pytest.raises(gr.UsageError, match="versions 010 and 10"):
+        gr.load(tmp_path)
+    (tmp_path / "11").mkdir()
+    with pytest.raises(gr.ModelError, match="11 is the highest version, but holds no model"):
+        gr.load(tmp_path)
 
 
 def test_tags_choose_a_meta_graph_and_the_others_pass_through():

@@ -203,9 +203,10 @@ def test_the_commands_take_urls(memory, cli):
     assert f"graphrewrite rewrite {model} OUT" in cli("inspect", model)[1]
     assert json.loads(files_at(memory)["/report.json"])["changed"]
     assert files_at(memory)["/graph.dot"].startswith(b"digraph")
-    assert f"{memory} holds the versions 1, 2" in cli("inspect", memory)[2]
+    assert "The highest is read: 2" in cli("inspect", memory)[2]
     assert f"{memory}/3 is not there" in cli("inspect", f"{memory}/3")[2]
     assert "local folder" in cli("rewrite", DEMO, f"{memory}/3", f"--dump_dir={memory}/dumps")[2]
+    assert cli("rewrite", memory, memory, "--next_version")[1].endswith(f"Wrote {memory}/3\n")
 
 
 def test_a_file_url_is_a_local_path(models, tmp_path):
