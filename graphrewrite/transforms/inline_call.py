@@ -23,6 +23,7 @@ from graphrewrite.ir.types.attr_names import (
     IMPLEMENTS,
     MUST_COMPILE,
     NO_INLINE,
+    OUTLINED,
     TPU_REPLICATE,
 )
 from graphrewrite.ir.types.devices import Device, parse_device
@@ -92,9 +93,8 @@ class Inliner:
             for argument, value in values.items()
             if argument.node.control_consumers
         }
-        copies = graph.copy(
-            body, rename=lambda name: f"{node.name}/{name}", values=values, controls=controls
-        )
+        scope = "" if node.attrs.pop(OUTLINED, None) else f"{node.name}/"
+        copies = graph.copy(body, rename=scope.__add__, values=values, controls=controls)
         for original, copy in copies.items():
             _place(copy, call)
             if not self._keeps_gradients:

@@ -19,7 +19,7 @@ from graphrewrite.ir.object_graph.object_writer import Network, ObjectWriter, bi
 from graphrewrite.ir.object_graph.state_objects import StateObjects
 from graphrewrite.ir.object_graph.training import add_gradients
 from graphrewrite.ir.saved_model.init_op import implied_initializers, init_ops
-from graphrewrite.ir.types.attr_names import OUTPUT_SHAPES
+from graphrewrite.ir.types.attr_names import OUTLINED, OUTPUT_SHAPES
 from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.schema import Proto
@@ -105,6 +105,7 @@ def _call_on_top(model: Module, key: str, network: Network) -> None:
     if not all(_is_only_output_of(key, node, positions) for node in ends):
         return
     call = add_call(model._graph, network.function, [*subgraph.inputs, *subgraph.captures.values()])
+    call.attrs[OUTLINED] = True
     # Grappler inlines a stateful call only if a control edge leaves it, and only by inlining does
     # it soft-place the devices inside.
     done = [model._graph.add("NoOp", control_inputs=[call])] if network.function.is_stateful else []

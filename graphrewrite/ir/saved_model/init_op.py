@@ -66,7 +66,10 @@ def add_initializers(model: Module, nodes: Sequence[Node]) -> None:
     """Has the init op run `nodes` too, in no order with what it already runs."""
     if model._meta_graph is None:
         raise EditError("a GraphDef has no init op")
-    waits = [*init_ops(model), *implied_initializers(model), *nodes]
+    old = init_ops(model)
+    groups = [node for node in old if node.op == "NoOp" and not node.use_count]
+    waits = [each for node in old for each in (node.control_inputs if node in groups else [node])]
+    waits += [*implied_initializers(model), *nodes]
     root = model._graph.add("NoOp", name="init", control_inputs=waits)
     with editing_metadata(model) as meta:
         for key in INIT_COLLECTIONS[:-1]:
@@ -74,6 +77,7 @@ def add_initializers(model: Module, nodes: Sequence[Node]) -> None:
         meta.collection_def[MAIN_OP].node_list.value.append(root.name)
         if INIT_SIGNATURE in meta.signature_def:
             meta.signature_def[INIT_SIGNATURE].outputs[INIT_SIGNATURE].name = root.name
+    model._graph.remove(*(node for node in groups if not node.named_by))
 
 
 def drop_init_op(model: Module) -> None:

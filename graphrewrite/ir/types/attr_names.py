@@ -9,6 +9,7 @@ COLOCATION = "_class"
 READ_ONLY_INPUTS = "_read_only_resource_inputs"
 
 INPUT_SHAPES = "_input_shapes"
+OUTLINED = "_graphrewrite_outlined"  # On a call of nodes that the writer took from the top graph.
 CLUSTER = "_graphrewrite_xla_cluster"
 
 NO_INLINE = "_noinline"

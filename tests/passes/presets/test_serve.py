@@ -19,6 +19,21 @@ def served(entry, folder):
     return folder / FILE_NAMES[model.kind]
 
 
+@pytest.mark.parametrize("passes", ["serve", "serve,compress_weights"])
+def test_serving_a_served_file_again_writes_the_same_model(passes, tmp_path):
+    w = tf.Variable(np.random.default_rng(0).normal(size=(160, 160)).astype("f"))
+    table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([1, 2], [3.0, 4.0]), 0.0)
+
+    def f(x):
+        return tf.tanh(x @ w + 1) * table.lookup(tf.shape(x)[0])
+
+    source = export(tmp_path / "m", f, tf.TensorSpec([None, 160], name="x"), w=w, table=table)
+    once, _ = rewritten(source, passes, name="once")
+    twice, _ = rewritten(once, "serve", name="twice")
+
+    assert "The models are the same" in str(gr.diff(once, twice))
+
+
 def test_a_variable_that_only_a_dead_branch_writes_is_frozen(tmp_path):
     mean = tf.Variable([1.0, 2.0])
 
