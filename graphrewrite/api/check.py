@@ -18,7 +18,7 @@ from graphrewrite.targets.outside_files import file_problems
 from graphrewrite.views.problems import format_problems, problems_to_dict
 
 _HOSTS = ("cpu", "gpu")
-TARGETS = (*_HOSTS, "onnx", "tflite", "opencv")
+TARGETS = (*_HOSTS, "serving", "onnx", "tflite", "opencv")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -67,8 +67,9 @@ def check(
 ) -> Check:
     """Finds what is broken in a model, and with `target` also what would stop it there.
 
-    A target is a host, `cpu` or `gpu`, or one of `onnx`, `tflite` and `opencv`, whose converter is
-    then run. `tags`, `inputs` and `outputs` are for opening a path, as in `load`.
+    A target is a host, `cpu` or `gpu`; `serving`, for a stock TensorFlow Serving on a CPU; or one
+    of `onnx`, `tflite` and `opencv`, whose converter is then run. `tags`, `inputs` and `outputs`
+    are for opening a path, as in `load`.
     """
     if target not in (None, *TARGETS):
         raise UsageError(f"There is no target {target!r}. There are: {', '.join(TARGETS)}.")
@@ -80,6 +81,10 @@ def check(
         from graphrewrite.targets.hosts import obstacles_on_host
 
         obstacles = obstacles_on_host(model, target.upper())
+    elif target == "serving":
+        from graphrewrite.targets.serving.verdict import check_serving
+
+        problems, obstacles = check_serving(model, problems)
     elif target:
         from graphrewrite.targets.attempts import obstacles_to
 

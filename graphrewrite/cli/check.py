@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--target",
         choices=TARGETS,
-        help="also list what would stop the model on such a host or in that converter",
+        help="also list what would stop the model on such a host, in TF Serving or in a converter",
     )
     common.add_json_flag(parser)
     common.add_model_flags(parser)

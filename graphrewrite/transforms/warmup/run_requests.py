@@ -45,7 +45,9 @@ def drop_failing_requests(edited: Container[str], ctx: Context) -> None:
             else:
                 requests[index] = request
     if requests:
-        reasons |= _failures(ctx.model, requests)
+        failed, untried = try_requests(ctx.model, requests)
+        reasons |= {index: f"a request now fails: {why}" for index, why in failed.items()}
+        reasons |= {index: f"a request cannot be tried: {why}" for index, why in untried.items()}
     if not reasons:
         return
     if kept := [log for index, log in enumerate(logs) if index not in reasons]:
@@ -58,7 +60,8 @@ def drop_failing_requests(edited: Container[str], ctx: Context) -> None:
     )
 
 
-def _failures(model: Model, requests: dict[int, Proto]) -> dict[int, str]:
+def try_requests(model: Model, requests: dict[int, Proto]) -> tuple[dict[int, str], dict[int, str]]:
+    """The Predict requests that fail and those that cannot be tried, each with the reason."""
     known = interface_of(model).entries
     entries: dict[str, Entry] = {
         key: known[key] for key in map(warmup.signature_of, requests.values())
@@ -66,7 +69,7 @@ def _failures(model: Model, requests: dict[int, Proto]) -> dict[int, str]:
     with tempfile.TemporaryDirectory(prefix="graphrewrite-") as folder:
         stage = Stage("the model", on_disk(model, Path(folder, "model")), list(entries.values()))
         if reason := why_not_run(stage):
-            return dict.fromkeys(requests, f"its requests cannot be tried: {reason}")
+            return {}, dict.fromkeys(requests, reason)
         failures: dict[int, str] = {}
         untried = dict(requests)
         with shared_worker() as worker:
@@ -78,10 +81,10 @@ def _failures(model: Model, requests: dict[int, Proto]) -> dict[int, str]:
                     try:
                         worker.ask(Host.run, entries[warmup.signature_of(request)].request(inputs))
                     except Rejected as error:
-                        failures[index] = f"a request now fails: {error}"
+                        failures[index] = str(error)
                     del untried[index]
             except (Rejected, Crashed, Stopped) as error:
-                failures |= dict.fromkeys(untried, f"a request cannot be tried: {error}")
+                return failures, dict.fromkeys(untried, str(error))
             finally:
                 worker.release()
-    return failures
+    return failures, {}

@@ -1,0 +1,1 @@
+"""What stops a model in a stock TensorFlow Serving, beyond what stops its loader."""
