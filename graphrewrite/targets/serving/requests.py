@@ -132,8 +132,10 @@ def _of_rows(
         else:
             dims = signature.outputs[key].shape.dims
             has_rows = dims is None or dims[:1] in ((None,), (fixed_size,))
-            doubts += [traced.role] if traced and isinstance(traced.role, Unproven) else []
-        unfit += [] if has_rows else [key]
+        if not has_rows:
+            unfit.append(key)
+        elif traced and isinstance(traced.role, Unproven):
+            doubts.append(traced.role)
     for key in unfit:
         message = f"the output '{key}' does not have the batch as its first axis, {_NEEDS_ROWS}"
         yield Obstacle(message=message, fix=_extract_without(signature, unfit))
