@@ -3,7 +3,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from graphrewrite import Call, Context, Function, Graph, GraphPass, ops
-from graphrewrite.ir.core.value import is_handle
 from graphrewrite.ir.query.check import first_error
 from graphrewrite.ir.types.attr_names import CLUSTER, MUST_COMPILE
 
@@ -52,8 +51,8 @@ def _wrap(call: Call) -> None:
     )[node]
     inner.inputs = arguments  # One value may be passed twice.
     inner.colocated_with = ()
-    if any(map(is_handle, arguments)):  # It ran beside its variables, whatever it asked for.
-        inner.requested_device = ""
+    # It runs where the outer call is placed. A device of its own might not be soft-placed.
+    inner.requested_device = ""
     inner.attrs[CLUSTER] = True
     cluster.control_outputs = (inner,)
     for value in inner.outputs:
