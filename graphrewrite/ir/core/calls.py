@@ -267,7 +267,9 @@ class Call:
         kept = list(kept)
         self.node._proto.ClearField("experimental_type")
         for name in ("output_shapes", OUTPUT_SHAPES):
-            if shapes := self.node.attrs.get(name):
+            shapes = self.node.attrs.get(name)
+            # An empty `output_shapes` means unknown ones. The other has one for each output.
+            if shapes or (shapes is not None and name == OUTPUT_SHAPES):
                 is_whole = all(index < len(shapes) for index in kept)
                 self._store(name, [shapes[index] for index in kept] + added if is_whole else None)
 
