@@ -135,7 +135,7 @@ class Serve(Preset):
             UntilStable(simplify),
             UntilStable(tighten),
             # The last two put slices and gathers between nodes that would otherwise fuse.
-            UntilStable([*fuse, *tighten, Prune(), HoistSlices(), SkipPadding()]),
+            UntilStable([*fuse, *tighten, FoldBranches(), Prune(), HoistSlices(), SkipPadding()]),
             MentionXla(),
             StoreWeights(filter_bytes=_CONSTANT_FILTER_BYTES if is_for_cpu else 0),
         ]
