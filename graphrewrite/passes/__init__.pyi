@@ -69,6 +69,7 @@ from .motion.sink_tiles import SinkTiles
 from .motion.skip_padding import SkipPadding
 from .precision.compress_weights import CompressWeights
 from .precision.convert_precision import ConvertPrecision
+from .precision.quantize import Quantize
 from .presets.portable import Portable
 from .presets.prepare import Prepare
 from .presets.serve import Serve
@@ -138,6 +139,7 @@ __all__ = [
     "Prepare",
     "Prepend",
     "Prune",
+    "Quantize",
     "QuantizeWeights",
     "RaiseTf1Conds",
     "RaiseTf1Loops",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from graphrewrite import ops
 from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.kernels import missing_kernel
 from graphrewrite.analysis.shapes.inference import Shapes
@@ -13,6 +14,7 @@ from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.query.node_facts import is_registered
 from graphrewrite.ir.types.devices import Device, parse_device
+from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.runtime import kernels
 from graphrewrite.targets.obstacles import CallPaths, Obstacle
 from graphrewrite.transforms import cpu_limits
@@ -28,6 +30,19 @@ def obstacles_on_host(model: Model, device_type: str) -> list[Obstacle]:
             "which ops have one."
         )
     return list(_Host(model, device_type).obstacles())
+
+
+def _need_of(node: Node) -> tuple[str, str] | None:
+    """What a product in lower precision needs of a CPU, and a pipeline that ends the need."""
+    if node.op == "_QuantizedMatMul":
+        slower = "can be hundreds of times slower than float32, or less accurate"
+        return f"oneDNN's int8 product needs an x86 CPU with VNNI; on another it {slower}", ""
+    if node.op == "XlaDotV2":
+        return "TF Serving runs XLA's product only with --xla_cpu_compilation_enabled=true", ""
+    if node.op in ops.CONTRACTIONS and node.attrs.get("T") is DType.BFLOAT16:
+        message = "bfloat16 needs oneDNN and a CPU with AVX512-BF16 or AMX; on another it is slow"
+        return message, "convert_precision(to='float32')"
+    return None
 
 
 class _Host:
@@ -48,6 +63,8 @@ class _Host:
             is_compiled = node.graph in self._compiled or "_xla_compile_id" in node.attrs
             if not is_compiled or not is_registered(node):
                 yield from self._of_kernel(node)
+            if self._type == "CPU" and node in self._serving and (need := _need_of(node)):
+                yield self._paths.obstacle(node, *need, severity="warning")
 
     def _of_device(self, node: Node) -> Iterator[Obstacle]:
         device, report = parse_device(node.requested_device), self._paths.obstacle

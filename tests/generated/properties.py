@@ -38,6 +38,7 @@ EXAMPLE_OPTIONS = {
     "fuse_rnns": ["device='CPU'"],
     "inline_functions": ["protected=True"],
     "prepare": ["device='CPU'"],
+    "quantize": ["kernel='xla', min_bytes=0"],
     "quantize_weights": ["minimum_size=4"],
     "remap_devices": ["mapping={'CPU:1': 'CPU:2', 'CPU:2': 'CPU:1'}", "mapping={'GPU': ''}"],
     "remove_attribute": ["attribute='_output_shapes'"],

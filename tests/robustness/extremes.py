@@ -34,6 +34,7 @@ OPTIONS = {
     "bundle_assets": "folder='.'",
     "set_tags": "tags='other'",
     "convert_precision": "to='float16'",
+    "quantize": "kernel='xla', min_bytes=0",
     "decode_images": "input='x', size=2",
     "expose": "outputs={'seen': 'x'}",
     "extract": "outputs=['y']",

@@ -15,6 +15,7 @@ _OPTIONS = {
     "bundle_assets": "folder={other!r}",
     "set_tags": "tags='other'",
     "convert_precision": "to='float16'",
+    "quantize": "kernel='xla'",
     "decode_images": "input={input!r}, size={size}",
     "expose": "outputs={{'seen': {tensor!r}}}",
     "extract": "outputs=[{output!r}]",

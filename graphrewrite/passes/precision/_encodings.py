@@ -16,7 +16,7 @@ from graphrewrite.passes.precision._weights import blocks, normal_range
 from graphrewrite.transforms.rounding_error import RoundingError
 from graphrewrite.transforms.weight_readers import Need
 
-_INT8_MAX = 127
+INT8_MAX = 127
 _FLOAT16_TOP = 2**14  # Leaves the most room below it.
 _HEADROOM = 2**10  # Elements that are this much smaller than the largest must keep their digits.
 _EXACT_INTEGERS = 2**24
@@ -60,7 +60,7 @@ def encode(
 
     encoded, error = attempt(_scales(peaks, to))
     if grid is not None and encoded.error > _GRID_TOLERANCE:
-        steps = min(round(peak / np.diff(np.union1d(grid, 0)).min()), _INT8_MAX)
+        steps = min(round(peak / np.diff(np.union1d(grid, 0)).min()), INT8_MAX)
         encoded, error = attempt([np.asarray(peak / steps, peaks.dtype)])
         if encoded.error > _GRID_TOLERANCE:
             raise Declined("it is on a grid of its own already, which int8 would not keep")
@@ -95,7 +95,7 @@ def _encoded_blocks(
         with np.errstate(all="ignore"):
             scaled = functools.reduce(np.divide, reversed(factors), block)
             if to is DType.INT8:
-                scaled = _round(scaled, channels).clip(-_INT8_MAX, _INT8_MAX)
+                scaled = _round(scaled, channels).clip(-INT8_MAX, INT8_MAX)
             small = scaled.astype(to.numpy)
             restored = functools.reduce(np.multiply, factors, small.astype(block.dtype))
             error.add(block, restored.astype(tensor.dtype.numpy))
@@ -135,7 +135,7 @@ def _is_whole(tensor: Tensor) -> bool:
 
 def _scales(peaks: Array, to: DType) -> list[Array]:
     if to is DType.INT8:
-        return [_normal(peaks / _INT8_MAX)]
+        return [_normal(peaks / INT8_MAX)]
     peak = float(peaks.max())
     lowest, highest = normal_range(to)
     if not peak or lowest * _HEADROOM <= peak <= highest:
@@ -156,7 +156,7 @@ def _scales_for_two_axes(
             counts = _along(axis, np.add, (block != 0 for block in blocks(tensor)))
             typical = np.exp(_along(axis, np.add, logs) / np.maximum(counts, 1).astype(np.float32))
             second = [_normal(slice_peaks(tensor, other, [_normal(typical)]) ** share)]
-        top = _INT8_MAX if to is DType.INT8 else _FLOAT16_TOP
+        top = INT8_MAX if to is DType.INT8 else _FLOAT16_TOP
         return [_normal(slice_peaks(tensor, axis, second) / top), *second]
 
 

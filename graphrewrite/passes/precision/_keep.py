@@ -1,4 +1,4 @@
-"""The option `keep`: ops and name scopes that a pass leaves as they are."""
+"""The option `keep`: ops, name scopes and tensors that a pass leaves as they are."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def kept_nodes(model: Model, keep: Sequence[str]) -> set[Node]:
 
 def _matches(node: Node, entry: str) -> bool:
     # A constant that moves out of a function is reported with underscores for its slashes.
-    is_named = entry in (node.op, node.name.replace("/", "_"))
+    is_named = entry in (node.op, node.name.replace("/", "_"), f"{node.name}:0")
     # A stored weight loses the suffix of its variable as it is frozen.
     was_stored = node.op == "Const" and f"/{node.name}{STORED_SUFFIX}".endswith(f"/{entry}")
     return is_named or (was_stored and "/" in entry) or f"/{entry.strip('/')}/" in f"/{node.name}/"

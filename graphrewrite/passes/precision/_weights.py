@@ -1,4 +1,4 @@
-"""What both passes need to see weights as constants, and to read ones of any size."""
+"""What these passes need to see weights as constants, and to read ones of any size."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Set
 
 import numpy as np
 
-from graphrewrite import Context, DType, Model, Node, Tensor, ancestors
+from graphrewrite import Context, DType, Model, Node, Tensor, ancestors, ops
 from graphrewrite.ir.saved_model.endpoints import endpoints_of
 from graphrewrite.ir.types.tensors import Array, row_blocks, stored_bytes
 from graphrewrite.transforms.freezing import freeze_variables
@@ -21,6 +21,10 @@ def frozen_copy(model: Model) -> Model:
     copy = model.copy()
     freeze_variables(copy, Context(copy))
     return copy
+
+
+def count_variables(model: Model) -> int:
+    return sum(1 for graph in model.graphs for _ in graph.find(*ops.VARIABLES))
 
 
 def served_nodes(model: Model) -> Set[Node]:

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from graphrewrite import Context, DType, EditError, Guarantee, Model, ModelPass, Node, Tensor, ops
+from graphrewrite import Context, DType, EditError, Guarantee, Model, ModelPass, Node, Tensor
 from graphrewrite.ir.core.module import scratch_of
 from graphrewrite.ir.interprocedural.retype_values import convert_dtypes
 from graphrewrite.ir.query.node_facts import registered_op
@@ -16,6 +16,7 @@ from graphrewrite.passes.precision._keep import check_keep, kept_nodes
 from graphrewrite.passes.precision._type_groups import TypeGroup, find_type_groups
 from graphrewrite.passes.precision._weights import (
     blocks,
+    count_variables,
     frozen_copy,
     is_worth_decoding,
     served_nodes,
@@ -63,11 +64,11 @@ class ConvertPrecision(ModelPass):
         trial = frozen_copy(model)
         if not any(self._choose(trial, target, ctx) for target in targets):
             return
-        variables = _count_variables(model)
+        variables = count_variables(model)
         freeze_variables(model, ctx)
         for target in targets:
             _convert(model, self._choose(model, target, ctx), target, ctx)
-        if _count_variables(model) < variables:
+        if count_variables(model) < variables:
             store_weights(model, ctx)
 
     def _choose(self, model: Model, target: DType, ctx: Context) -> list[TypeGroup]:
@@ -77,10 +78,6 @@ class ConvertPrecision(ModelPass):
             return choose_half_precision(groups, target, ctx)
         halves = [g for g in groups if g.dtype in _HALVES and str(g.dtype) != self.to]
         return _choose_full_precision(halves)
-
-
-def _count_variables(model: Model) -> int:
-    return sum(1 for graph in model.graphs for _ in graph.find(*ops.VARIABLES))
 
 
 def _choose_full_precision(halves: list[TypeGroup]) -> list[TypeGroup]:

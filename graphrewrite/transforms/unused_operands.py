@@ -4,19 +4,66 @@ from __future__ import annotations
 
 from collections.abc import Set
 
-from graphrewrite import Call, CallKind, EditError, Function, Node, ancestors
+from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.control_deps import ControlDeps
 from graphrewrite.analysis.effects import Effects, loose_effects, may_write
-from graphrewrite.ir.core.calls import check_editable, has_custom_gradient
-from graphrewrite.ir.core.node import producers
+from graphrewrite.errors import EditError
+from graphrewrite.ir.core.calls import Call, CallKind, check_editable, has_custom_gradient
+from graphrewrite.ir.core.function import Function
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node, producers
+from graphrewrite.ir.core.traversal import ancestors
+from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
 from graphrewrite.ops import RESULT
+from graphrewrite.transforms.dead_code import remove_dead_code, remove_dead_nodes
 
 # The gradient of a While takes these for the loop's counter and its limit.
 _FIXED_LOOP_VARIABLES = 2
 
 
-def is_private(function: Function) -> bool:
+def prune(model: Model) -> int:
+    """Removes dead code, across calls too. Returns how many arguments and results went."""
+    total = 0
+    remove_dead_code(model)
+    while dropped := _narrow_calls(model):
+        total += dropped
+        remove_dead_code(model)
+    return total
+
+
+def _narrow_calls(model: Model) -> int:
+    """Unread results are found from the top down, and unread arguments from the bottom up."""
+    if not model.functions:
+        return 0
+    effects = Effects.of(model)
+    calls, deps = CallGraph.of(model), ControlDeps(effects)
+    ordered = calls.callees_first()
+    ordered += [graph for graph in [model.graph] if graph not in ordered]
+    private = set(filter(_is_private, model.functions.values()))
+    dropped = 0
+    for graph in reversed(ordered):
+        if found := _calls_in(graph, calls, private):
+            remove_dead_nodes(graph, effects)
+        for call in found:
+            if not call.node.is_removed:
+                dropped += _drop_unused_results(call, effects)
+    for graph in ordered:
+        for call in _calls_in(graph, calls, private):
+            dropped += _drop_unused_arguments(call, deps)
+            dropped += _drop_unused_loop_variables(call, effects, deps)
+        if dropped:
+            remove_dead_nodes(graph, effects)
+    return dropped
+
+
+def _calls_in(graph: Graph, calls: CallGraph, private: set[Function]) -> list[Call]:
+    nodes = dict.fromkeys(node for node, _ in calls.calls_in(graph) if not node.is_removed)
+    calls_made = filter(None, (Call.of(node, batched=True) for node in nodes))
+    return [call for call in calls_made if _can_narrow(call, private)]
+
+
+def _is_private(function: Function) -> bool:
     """Whether one call alone runs it. Copying any other to narrow it would grow the model."""
     return (
         len(function.callers) == 1
@@ -25,7 +72,7 @@ def is_private(function: Function) -> bool:
     )
 
 
-def can_narrow(call: Call, private: Set[Function]) -> bool:
+def _can_narrow(call: Call, private: Set[Function]) -> bool:
     functions = call.functions
     if len(private & set(functions)) < len(functions):
         return False
@@ -36,7 +83,7 @@ def can_narrow(call: Call, private: Set[Function]) -> bool:
     return not has_custom_gradient(call)
 
 
-def drop_unused_results(call: Call, effects: Effects) -> int:
+def _drop_unused_results(call: Call, effects: Effects) -> int:
     """Drops the results that nothing reads, except those that alone keep an effect running."""
     if call.kind in (CallKind.WHILE, CallKind.BATCHED) or call.node.named_by:
         return 0
@@ -47,7 +94,7 @@ def drop_unused_results(call: Call, effects: Effects) -> int:
     return len(unused)
 
 
-def drop_unused_arguments(call: Call, deps: ControlDeps) -> int:
+def _drop_unused_arguments(call: Call, deps: ControlDeps) -> int:
     if call.kind is CallKind.WHILE:
         return 0
     rows = enumerate(zip(*(function.arguments for function in call.functions), strict=True))
@@ -57,7 +104,7 @@ def drop_unused_arguments(call: Call, deps: ControlDeps) -> int:
     return len(unused)
 
 
-def drop_unused_loop_variables(call: Call, effects: Effects, deps: ControlDeps) -> int:
+def _drop_unused_loop_variables(call: Call, effects: Effects, deps: ControlDeps) -> int:
     """Drops the variables that feed only themselves and each other."""
     if call.kind is not CallKind.WHILE or call.node.named_by:
         return 0
