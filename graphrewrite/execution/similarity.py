@@ -1,6 +1,7 @@
 """Cosine similarity and top-1 agreement, which judge a change that was meant to move values."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -49,17 +50,21 @@ class Thresholds:
             yield "top-1 agreement", similarity.top1, self.min_top1
 
 
-def measure(expected: Sequence[Array], actual: Sequence[Array]) -> Similarity:
+def measure(
+    expected: Sequence[Array], actual: Sequence[Array], *, is_ranking: bool = False
+) -> Similarity:
     """Measures the values that one output took in a series of calls.
 
-    Neither measure applies if a shape differs, or if only one side has a NaN or an infinity.
+    Neither measure applies if a shape differs, or if only one side has a NaN or an infinity. With
+    `is_ranking`, the ids along the last axis count as a set.
     """
     pairs = list(zip(expected, actual, strict=True))
     if not all(is_alike(a, b) for a, b in pairs):
         return Similarity()
     pairs = [(a, b) for a, b in pairs if a.size]
     if not all(is_inexact(a) for a, _ in pairs):  # These are labels already.
-        return Similarity(top1=_share([np.asarray(a == b) for a, b in pairs]))
+        same = _also_ranked if is_ranking else np.equal
+        return Similarity(top1=_share([np.asarray(same(a, b)) for a, b in pairs]))
     pairs = [(widen(a), widen(b)) for a, b in pairs]
     if not all(np.array_equal(_non_finite(a), _non_finite(b), equal_nan=True) for a, b in pairs):
         return Similarity()
@@ -77,6 +82,13 @@ def _non_finite(array: Array) -> Array:
 def _share(matches: Sequence[Array]) -> float | None:
     total = sum(each.size for each in matches)
     return sum(int(each.sum()) for each in matches) / total if total else None
+
+
+def _also_ranked(a: Array, b: Array) -> Array:
+    """For each id of `a`, whether `b` has it in the same row. A repeated id needs its own match."""
+    rows = (np.atleast_2d(x).reshape(-1, np.atleast_1d(x).shape[-1]).tolist() for x in (a, b))
+    found = sum((Counter(x) & Counter(y)).total() for x, y in zip(*rows, strict=True))
+    return np.arange(a.size) < found
 
 
 def _same_class(a: Array, b: Array) -> Array:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from graphrewrite.execution.options import Options
+from graphrewrite.execution.rankings import is_ranking
 from graphrewrite.execution.similarity import Similarity, Thresholds, measure
 from graphrewrite.execution.staging.stage import Stage
 from graphrewrite.execution.tolerance import Tolerance, compare, emptiness, summary
@@ -119,7 +120,9 @@ class Comparer:
             if _are_few(compare(ours, variant, self._coarse).wrong_elements, elements)
         ]
         result = compare(ours, theirs, self.tolerance, nudged, variants, other=self.other)
-        similarity = measure(ours, theirs) if self.thresholds or result.mismatch else Similarity()
+        similarity = Similarity()
+        if self.thresholds or result.mismatch:
+            similarity = measure(ours, theirs, is_ranking=self._is_ranking(quantity))
         if quantity.entry is None:  # A variable has no classes.
             similarity = replace(similarity, top1=None)
         mismatch, wrong_elements = result.mismatch, result.wrong_elements
@@ -151,6 +154,11 @@ class Comparer:
         wrong_elements *= outcome is Outcome.DIFFERENT
         is_slight = bool(wrong_elements) and not compare(ours, theirs, self._coarse).mismatch
         return Verdict(comparison, wrong_elements, elements, is_empty, is_slight=is_slight)
+
+    def _is_ranking(self, quantity: Quantity) -> bool:
+        if quantity.entry is None:
+            return False
+        return is_ranking(self.a.serving, self.a.entries[quantity.entry].outputs[quantity.name])
 
     @property
     def _coarse(self) -> Tolerance:

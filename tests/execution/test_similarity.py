@@ -51,3 +51,9 @@ def test_no_measure_excuses_another_shape():
 
 def test_zeros_are_not_similar_to_anything_else():
     assert measure([SCORES], [0 * SCORES]).cosine == 0
+
+
+def test_ranked_ids_count_as_a_set_in_each_row():
+    a, b = np.array([[1, 2, 3, 3], [5, 6, 7, 8]]), np.array([[3, 2, 1, 9], [8, 7, 6, 5]])
+    assert measure([a], [b]).top1 == 1 / 8
+    assert measure([a], [b], is_ranking=True).top1 == 7 / 8

@@ -75,3 +75,19 @@ def test_the_bound_gives_no_cover_to_other_passes():
         assert_pass_contract(model, [RoundWeightsSilently()], min_cosine=0.999)
     with pytest.raises(AssertionError, match="does not confirm"):
         assert_pass_contract(model, [RoundWeightsSilently(), RoundWeights()], min_cosine=0.999)
+
+
+@pytest.mark.parametrize(
+    ("select", "is_equal"),
+    [
+        (lambda scores: tf.gather(np.arange(300) * 7, tf.math.top_k(scores, 20).indices), True),
+        (lambda scores: tf.argsort(scores, direction="DESCENDING"), False),
+    ],
+    ids=["best ids", "whole order"],
+)
+def test_the_best_ids_may_swap_places(select, is_equal):
+    rng = np.random.default_rng(0)
+    items, noise = rng.normal(size=(2, 3, 300)).astype(np.float32)
+    a, b = (graph(lambda w=w: select(placeholder() @ w)) for w in (items, items + noise / 50))
+    result = gr.verify(a, b, feeds={"x:0": rng.normal(size=(50, 3))}, min_top1=0.95)
+    assert bool(result) is is_equal, str(result)
