@@ -139,6 +139,10 @@ class _Layers:
         dims = ctx.dims(x) or ()
         ctx.require(len(dims) == 3, "the rank of its input is not known")
         self._steps, self._batch = dims[:2]
+        initial = (ctx.shape(s.initial).dims for cell in cells for s in cell.states.values())
+        rows = max((sizes[0] or 1 for sizes in initial if sizes), default=1)
+        if rows not in (1, self._batch):  # Unlike the op, the loop broadcasts a batch of 1.
+            x, self._batch = self._b.BroadcastTo(x, self._b.shape([dims[0], rows, dims[2]])), rows
         lengths = None
         if self._mask:
             x, lengths = self._move_to_front(x, cells[0].kernel.shape[1])
