@@ -142,7 +142,9 @@ def _adapted(
     results = _successors(old.results, outputs)
     fields = set(trace.output_signature.dict_value.fields)
     is_by_key = bool(fields) and fields == {slot.key for slot in old.results}
-    if None in results or (is_by_key and set(results) != set(outputs)):
+    # A caller who has to send new inputs changes anyway, and may need the new outputs for them.
+    takes_more = len(inputs) > len(old.arguments)
+    if None in results or ((is_by_key or takes_more) and set(results) != set(outputs)):
         results, nest = _by_key(outputs, always=is_by_key)
         trace.output_signature.CopyFrom(structures.encode(nest))
     elif set(results) != set(outputs):
