@@ -11,6 +11,7 @@ from typing import Any
 
 from graphrewrite import ops
 from graphrewrite.analysis.call_graph import CallGraph
+from graphrewrite.display import plain
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.module import is_modified, meta_graph_of, source_of
 from graphrewrite.ir.core.node import Node
@@ -29,6 +30,7 @@ from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.runtime.checkpoint import bundle
+from graphrewrite.views.example_features import FeatureSummary, features_of
 
 _LARGEST = 3
 
@@ -55,6 +57,7 @@ class Summary:
     tags: list[str]
     tensorflow_version: str
     entries: dict[str, ServedSignature]  # See `entries_of`.
+    features: list[FeatureSummary]
     graphs: dict[str, GraphSummary]  # The top graph's name is empty.
     ops: dict[str, int]
     needed_ops: dict[str, int]  # Of the nodes that the outputs depend on.
@@ -81,6 +84,7 @@ class Summary:
             "tags": self.tags,
             "tensorflow_version": self.tensorflow_version,
             "entries": entries_to_dicts(self.entries),
+            "features": plain(self.features),
             "nodes": self.nodes,
             "functions": [{"name": n, "nodes": g.nodes} for n, g in self.graphs.items() if n],
             "ops": self.ops,
@@ -113,6 +117,7 @@ def summarize(model: Model) -> Summary:
         tags=list(model.tags),
         tensorflow_version="" if meta is None else meta.meta_info_def.tensorflow_version,
         entries=entries_of(model),
+        features=features_of(model),
         graphs={
             graph.name: GraphSummary(
                 nodes=graph.node_count,

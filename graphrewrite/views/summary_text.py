@@ -12,6 +12,7 @@ from graphrewrite.ir.metadata.signatures import ServedSignature, ServedTensor
 from graphrewrite.ir.serde.canonical_model import function_stem
 from graphrewrite.pipeline.base import Guarantee, Pass
 from graphrewrite.pipeline.dry_run import Forecast
+from graphrewrite.views.example_features import feature_lines
 from graphrewrite.views.summary import Summary
 from graphrewrite.views.words import PAGE_WIDTH, format_bytes, shortened
 
@@ -29,11 +30,12 @@ class _Limits:
     callees: int | None = 6
     call_lines: int | None = 9
     list_lines: int | None = 3
+    features: int | None = 20
     name: int = 44
     width: int = PAGE_WIDTH - _LABEL_WIDTH
 
 
-_NO_LIMITS = _Limits(None, None, None, None, None, 10**9)
+_NO_LIMITS = _Limits(None, None, None, None, None, None, 10**9)
 
 
 def format_summary(
@@ -103,9 +105,11 @@ def _sections(
         return listed(f"{name or 'no device'} {count:,}" for name, count in counts.items())
 
     is_placed = any(summary.devices)
+    features = list(feature_lines(summary.features, limits.features))
     sections = {
         "Model": list(_heading(summary)),
         "Interface": list(_interface(summary.entries, limits)),
+        **({"Features": features} if features else {}),
         "Calls": list(_call_tree(summary, limits)),
         "Needed ops": tally(summary.needed_ops),
         "Unregistered": tally(summary.unregistered_ops),
