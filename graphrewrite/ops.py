@@ -30,6 +30,7 @@ TABLE_INITIALIZERS = frozenset(
     for version in ("", "V2")
 )
 TABLE_READS = frozenset({"LookupTableFindV2", "LookupTableSizeV2"})
+TABLE_WRITES = frozenset({"LookupTableInsert", "LookupTableInsertV2", "LookupTableRemoveV2"})
 
 # Calls and control flow
 

@@ -1,5 +1,6 @@
 """Runs the commands of each section of docs/recipes.md, and checks what the section promises."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 import tensorflow as tf
 
 import graphrewrite as gr
+from tests.support.examples import example
 from tests.support.graphs import nodes_of
 from tests.support.loaders import PYTHON_LOADERS, assert_same_values, run_graph, run_saved_model
 from tests.support.serving import warmup_records
@@ -43,6 +45,11 @@ def test_recipe(title, models, cli, monkeypatch):
         assert (program, status) == ("graphrewrite", int("# Exits with 1" in line)), out + err
         printed.append(out)
     getattr(Promises, re.sub(r"\W+", "_", title.lower()))(*printed)
+
+
+def block(title, language):
+    (text,) = (text for each, text in SECTIONS.items() if each.startswith(title))
+    return re.search(rf"```{language}\n(.*?)```", text, re.S)[1]
 
 
 def answers(folder, key, feeds, expected, **settings):
@@ -108,6 +115,23 @@ class Promises:
         orange = tf.io.encode_jpeg(np.full((30, 50, 3), [255, 128, 0], np.uint8)).numpy()
         (result,) = run_saved_model("labeller", [("serving_default", {"image": [orange]})], "cc")
         assert result["top_labels"].tolist() == [[b"red", b"green"]]
+
+    def take_named_features_in_place_of_tf_examples(inspected, _):
+        assert re.search(r"riders +int64\[\] +default 1\n +tolls +int64\[\?\] +list", inspected)
+        rows = json.loads(block("Take named features", "json"))["instances"]
+        feeds = {key: [row[key] for row in rows] for key in rows[0]}
+        answers("named", "serving_default", feeds, {"fare": np.float32([13, 27])})
+
+    def take_tf_examples_in_place_of_named_inputs(*_):
+        trips = {"examples": [example(miles=[2.0], tolls=[3, -1]), example(miles=[8.0])]}
+        answers("and_back", "serving_default", trips, {"fare": np.float32([8, 21])})
+        feeds = {"examples": [example(x=row) for row in X.tolist()], "training": False}
+        answers("from_examples", "predict", feeds, {"output_0": SCORES})
+
+    def let_each_client_hold_the_state(_):
+        exec(block("Let each client", "python"), client := {})
+        assert client["state"]["average"].numpy().tolist() == [[7, 7]]
+        assert client["answer"]["deviation"].numpy().tolist() == [[-3, -6]]
 
     def warm_a_model_up_in_tensorflow_serving(*_):
         assert [b"pixels" in record for record in warmup_records(Path("warm_renamed"))] == [

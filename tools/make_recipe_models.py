@@ -86,6 +86,32 @@ class Decision(tf.Module):
         return {"is_sure": tf.reduce_max(scores, 1) > self.threshold}
 
 
+class Fares(tf.Module):
+    """Takes serialized tf.Examples, as the exports of Estimators and TFX do."""
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "examples")], autograph=False)
+    def predict(self, examples):
+        features = {
+            "miles": tf.io.FixedLenFeature([], tf.float32),
+            "riders": tf.io.FixedLenFeature([], tf.int64, 1),
+            "tolls": tf.io.VarLenFeature(tf.int64),
+        }
+        trip = tf.io.parse_example(examples, features)
+        extras = trip["riders"] + tf.sparse.reduce_sum(trip["tolls"], 1)
+        return {"fare": 2.5 * trip["miles"] + tf.cast(extras, tf.float32)}
+
+
+class Smoother(tf.Module):
+    """Keeps a moving average of its input from one call to the next."""
+
+    def __init__(self):
+        self.average = tf.Variable([[10.0, 10.0]], name="average")
+
+    @tf.function(input_signature=[tf.TensorSpec([1, 2], name="x")], autograph=False)
+    def predict(self, x):
+        return {"deviation": x - self.average.assign(0.75 * self.average + 0.25 * x)}
+
+
 def frozen_graph():
     with tf.Graph().as_default() as graph:
         x = v1.placeholder(tf.float32, [None, 4], name="Placeholder")
@@ -105,6 +131,10 @@ def write_models(folder):
     tf.saved_model.save(model, str(folder / "colours"), signatures=model.predict)
     model = Normalizer()
     tf.saved_model.save(model, str(folder / "normalizer"), signatures=model.predict)
+    model = Fares()
+    tf.saved_model.save(model, str(folder / "fares"), signatures=model.predict)
+    model = Smoother()
+    tf.saved_model.save(model, str(folder / "smoother"), signatures=model.predict)
     tf.saved_model.save(Decision(), str(folder / "decision"), signatures={})
     (folder / "labels.txt").write_text("".join(f"{name}\n" for name in COLOURS))
     (folder / "frozen.pb").write_bytes(frozen_graph().SerializeToString())

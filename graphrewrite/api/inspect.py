@@ -21,6 +21,7 @@ from graphrewrite.views.summary import summarize
 _NOT_TRIED = {
     *("add_signature", "add_warmup", "compile_with_xla", "obfuscate_names"),
     *("remove_control_dependencies", "sort_by_execution_order", "strip_unused_nodes"),
+    *("parse_examples", "unparse_examples"),
 }
 
 

@@ -77,7 +77,10 @@ from .serving.add_top_k import AddTopK
 from .serving.add_warmup import AddWarmup
 from .serving.bundle_assets import BundleAssets
 from .serving.decode_images import DecodeImages
+from .serving.expose_state import ExposeState
+from .serving.parse_examples import ParseExamples
 from .serving.set_tags import SetTags
+from .serving.unparse_examples import UnparseExamples
 from .weights.freeze_variables import FreezeVariables
 from .weights.repair_variables import RepairVariables
 from .weights.store_weights import StoreWeights
@@ -102,6 +105,7 @@ __all__ = [
     "ConvertPrecision",
     "DecodeImages",
     "Expose",
+    "ExposeState",
     "Extract",
     "FlattenAtrousConvs",
     "FoldBatchNorms",
@@ -135,6 +139,7 @@ __all__ = [
     "MoveChannelsLast",
     "MoveToCpu",
     "ObfuscateNames",
+    "ParseExamples",
     "Portable",
     "Prepare",
     "Prepend",
@@ -175,4 +180,5 @@ __all__ = [
     "StripDefaultAttrs",
     "StripUnusedNodes",
     "StripXla",
+    "UnparseExamples",
 ]

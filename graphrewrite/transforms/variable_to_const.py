@@ -65,7 +65,7 @@ def make_constant(webs: Sequence[Web], values: Mapping[Node, Tensor]) -> None:
                 node.assigned_device = ""
                 node.requested_device = home.requested_device if node.graph is home.graph else ""
         for reader in web.readers:
-            _read_plainly(reader)
+            read_plainly(reader, reader.inputs[0])
 
 
 def _hold(variable: Node, tensor: Tensor) -> None:
@@ -78,15 +78,17 @@ def _hold(variable: Node, tensor: Tensor) -> None:
             follower.colocated_with = [n for n in follower.colocated_with if n is not variable]
 
 
-def _read_plainly(reader: Node) -> None:
+def read_plainly(reader: Node, value: Value) -> None:
+    """Turns an op that reads a variable into one that reads `value`."""
+    inputs = [value, *reader.inputs[1:]]
     if reader.op in _PLAIN_OPS:
-        reader.become(_PLAIN_OPS[reader.op], reader.inputs)
+        reader.become(_PLAIN_OPS[reader.op], inputs)
     elif reader.op == "ResourceGather":
         axis = Builder(reader).constant(reader.attrs["batch_dims"], name="axis").node
         _stay_beside(axis, reader.inputs[1])
-        reader.become("GatherV2", [*reader.inputs, *axis.outputs])
+        reader.become("GatherV2", [*inputs, *axis.outputs])
     else:
-        _stay_beside(reader, reader.inputs[0])
+        _stay_beside(reader, value)
         if reader.outputs:
             reader.become("Const", [], attrs={"value": True})
         else:

@@ -24,6 +24,7 @@ RENAMES = {
 }
 TOP_K = "add_top_k(output='y', k=1, labels=['first', 'second'])"
 DECODE = "decode_images(input='pixels')"
+THROUGH_EXAMPLES = "parse_examples(features=['rows']),unparse_examples"
 _OTHER = "IDENTITY"  # Stands for a path, so that a saved case can be replayed.
 JOINS = [
     f"prepend(model='{_OTHER}/x', connect={{'x': 'x'}}, signature='main')",
@@ -36,6 +37,7 @@ FOR_EXPORTS = [*JOINS, TOP_K, DECODE, UNORDER, "add_warmup"]
 STEPS = [
     TOP_K,
     DECODE,
+    THROUGH_EXAMPLES,
     *JOINS,
     BIND,
     EXPOSE,

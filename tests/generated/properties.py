@@ -64,6 +64,7 @@ _FOR_EXPORTS += [",".join([*FREEZING, "flatten_atrous_convs", "backport_concat"]
 
 # `exports.first_steps` and `interface_edits` have these.
 _NOT_FOR_ANY_MODEL = ("add_signature", "free_batch", "remove_control_dependencies")
+_NOT_FOR_ANY_MODEL += ("parse_examples", "unparse_examples", "expose_state")
 
 SETTINGS = hypothesis.settings(
     database=None,

@@ -12,6 +12,7 @@ from tests.robustness import extremes
 MAY_REFUSE = {"keep_signatures", "rename_signatures", "set_input_shapes", "free_batch"}
 MAY_REFUSE |= {"add_signature", "add_top_k", "add_warmup", "append", "decode_images", "prepend"}
 MAY_REFUSE |= {"bind_inputs", "bundle_assets", "set_tags"}
+MAY_REFUSE |= {"parse_examples", "unparse_examples"}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory is Linux's")

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Literal
 
-from graphrewrite import Model, UsageError, Value
+from graphrewrite import Model, Node, UsageError, Value
 from graphrewrite.errors import suggestion
 from graphrewrite.ir.saved_model.endpoint_io import IOTensor
 from graphrewrite.ir.saved_model.endpoints import (
@@ -14,6 +14,7 @@ from graphrewrite.ir.saved_model.endpoints import (
     endpoints_of,
     write_endpoints,
 )
+from graphrewrite.ir.saved_model.resources import nodes_needed
 
 
 def find_key(
@@ -33,6 +34,12 @@ def find_key(
         if not tensor.is_dense:
             raise UsageError(f"The {what} '{name}' of {endpoint} is not a dense tensor.")
     return found
+
+
+def nodes_run_by(endpoint: Endpoint) -> Set[Node]:
+    """The nodes of the top graph that a call runs, when all its inputs are fed."""
+    top = endpoint.top
+    return nodes_needed(top.output_values, endpoint.targets, fed=set(top.input_values))
 
 
 def update_endpoint(

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from graphrewrite import Context, Model, ModelError, Tensor, UsageError
+from graphrewrite import Context, Model, ModelError, Tensor, UsageError, ops
 from graphrewrite.errors import suggestion
 from graphrewrite.execution.inputs.feeds import assign, read_feeds
 from graphrewrite.execution.inputs.recipes import Inputs
@@ -23,8 +23,6 @@ from graphrewrite.runtime.worker.messages import Crashed, Loader, Rejected, Stop
 from graphrewrite.runtime.worker.process import Worker, shared_worker
 from graphrewrite.runtime.worker.sessions import Host
 from graphrewrite.transforms.warmup.run_requests import why_not_run
-
-_TABLE_WRITES = ("LookupTableInsert", "LookupTableInsertV2", "LookupTableRemoveV2")
 
 
 @dataclass(frozen=True)
@@ -80,7 +78,7 @@ def _why_not(model: Model, entry: Entry, ctx: Context, *, is_asked_for: bool) ->
     if not signature.outputs:
         return "Predict needs an output"
     scope = Scope.of(model, [entry])
-    if scope.updated_variables or scope.find(*_TABLE_WRITES):
+    if scope.updated_variables or scope.find(*ops.TABLE_WRITES):
         if not is_asked_for:
             return "it changes the model's state"
         ctx.warn(f"The {entry.name} changes the model's state, and will do so at every load.")
