@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from graphrewrite.passes.cleanup.prune import Prune
 from graphrewrite.passes.fusion.fuse_rnns import FuseRnns
+from graphrewrite.passes.lowering.raise_tf1_conds import RaiseTf1Conds
 from graphrewrite.passes.motion.skip_padding import SkipPadding
 from graphrewrite.passes.presets.serve import Serve
 from graphrewrite.passes.weights.store_weights import StoreWeights
@@ -31,6 +33,7 @@ _OPTIONAL = (
 # These add ops that XLA does not compile, such as BlockLSTMV2 and Where.
 _SPLITTING_REGIONS = ("fuse_rnns", "skip_padding")
 _SLOW_IN_XLA = ("DepthwiseConv2dNative",)
+_TF1_GRAPHS = "graphs with TF1 control flow"
 _MAX_UNROLLED = 2000  # Nodes. XLA takes minutes to compile a long unrolled layer.
 
 
@@ -42,6 +45,7 @@ class Plan:
     left_out: frozenset[str] = frozenset()
     added: tuple[Pass, ...] = ()  # They run while the weights are still constant.
     uses_xla: bool = False
+    raises_conds: bool = False  # For XLA, which takes no TF1 conditional.
     except_ops: tuple[str, ...] = ()
     regions: tuple[int, ...] = ()
 
@@ -51,6 +55,7 @@ class Plan:
         if self.added and StoreWeights.name not in self.left_out:
             steps.append(StoreWeights())
         if self.uses_xla:
+            steps += [RaiseTf1Conds(), Prune()] if self.raises_conds else []
             steps.append(
                 CompileWithoutTrial(
                     except_ops=[*self.except_ops] or (),
@@ -83,7 +88,7 @@ def variations(
         yield from _with_xla(best, reports)
     yield from _with_one_less(best, report)
     if best.uses_xla:
-        yield replace(best, uses_xla=False, except_ops=())
+        yield replace(best, uses_xla=False, raises_conds=False, except_ops=())
     if best.device is None:
         yield replace(best, device="CPU")
     elif not best.uses_xla:
@@ -101,11 +106,13 @@ def _with_one_less(plan: Plan, report: Report) -> Iterator[Plan]:
 def _with_xla(best: Plan, reports: Mapping[Plan, Report]) -> Iterator[Plan]:
     compiled, report = replace(best, uses_xla=True), reports[best]
     yield compiled
+    if compiled in reports and _count(reports[compiled], "compile_with_xla", _TF1_GRAPHS):
+        yield (compiled := replace(compiled, raises_conds=True))
     if compiled in reports and _count(reports[compiled], "compile_with_xla", "depthwise layers"):
         yield replace(compiled, except_ops=_SLOW_IN_XLA)
     if _count(report, "fuse_rnns", "layers rolled up") and report.before.nodes > _MAX_UNROLLED:
         return
-    if _count(report, "fuse_rnns", "LSTMs fused"):
+    if _changed(report, "fuse_rnns"):
         yield replace(compiled.without("fuse_rnns"), added=(FuseRnns(),))  # As a loop.
     splitting = (name for name in _SPLITTING_REGIONS if _changed(report, name))
     yield replace(compiled.without(*splitting), added=())

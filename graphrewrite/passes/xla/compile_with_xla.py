@@ -34,6 +34,8 @@ from graphrewrite.passes.xla.form_xla_clusters import FormXlaClusters
 
 _HEAVY_OPS = ops.CONTRACTIONS | ops.WHILES
 _WORTH_A_REASON = ("BlockLSTM", "BlockLSTMV2", "GatherV2", "ResourceGather")
+# In a loop's body, Grappler would make a _FusedMatMul or the like of these, which XLA rejects.
+_FUSED_IF_PLACED = ops.CONTRACTIONS | ops.BIAS_ADDS
 _MAX_COPIED_BYTES = 1024  # A larger constant is passed in, so that it can stay in the checkpoint.
 
 
@@ -144,7 +146,8 @@ class _Compiler:
     ) -> list[Function]:
         """Compiles within one graph, and returns the functions that it plainly calls."""
         if graph.has_v1_control_flow:
-            self._ctx.skip(graph, "it has TF1 control flow")
+            self._ctx.skip(graph, "it has TF1 control flow; see raise_tf1_conds")
+            self._ctx.count("graphs with TF1 control flow")
             return []
         needed = ancestors((node for key in chosen for node in outputs[key]), _up_to_feeds)
         nodes = [node for node in graph.sorted() if node in needed]
@@ -303,6 +306,8 @@ def _outline(cluster: list[Node]) -> None:
     graph.remove_unused(copied)
     for node in _with_callees([call]):  # Grappler would make Switch and Merge, which XLA rejects.
         node.attrs.pop(ops.LOWERED, None)
+        if node is not call and node.op in _FUSED_IF_PLACED:
+            node.device = ""
 
 
 def _is_small_constant(value: Value) -> bool:

@@ -25,6 +25,17 @@ def compiled_ops(model):
     return {node.op for function in marked for node in function}
 
 
+def test_a_loop_that_was_rebuilt_for_a_cpu_compiles(tmp_path):
+    keras = keras_version(2)
+    x = keras.Input((30, 3), name="x")
+    y = keras.layers.GRU(4, bias_initializer="ones")(x)
+    source, feeds = export(keras, x, y, tmp_path / "model"), [{"x": np.ones((2, 30, 3))}]
+
+    _, report = rewritten(source, "serve(device='CPU'),compile_with_xla", feeds)
+
+    assert report.passes[-1].counts["regions"] == 1
+
+
 def test_a_served_signature_is_compiled_except_for_its_embedding(tagger):
     model, report = rewritten(tagger, "serve,compile_with_xla", FEEDS)
 
