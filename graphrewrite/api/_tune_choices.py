@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from graphrewrite.passes.cleanup.prune import Prune
+from graphrewrite.passes.devices.bypass_onednn import BypassOnednn
 from graphrewrite.passes.fusion.fuse_rnns import FuseRnns
 from graphrewrite.passes.lowering.raise_tf1_conds import RaiseTf1Conds
 from graphrewrite.passes.motion.skip_padding import SkipPadding
@@ -46,6 +47,7 @@ class Plan:
     added: tuple[Pass, ...] = ()  # They run while the weights are still constant.
     uses_xla: bool = False
     raises_conds: bool = False  # For XLA, which takes no TF1 conditional.
+    bypasses_onednn: bool = False
     except_ops: tuple[str, ...] = ()
     regions: tuple[int, ...] = ()
 
@@ -63,7 +65,7 @@ class Plan:
                     form_clusters=False,
                 )
             )
-        return steps
+        return [*steps, BypassOnednn()] if self.bypasses_onednn else steps
 
     def without(self, *names: str) -> Plan:
         return replace(self, left_out=self.left_out.union(names))
@@ -86,6 +88,8 @@ def variations(
     report = reports[best]
     if allow_xla:
         yield from _with_xla(best, reports)
+    if best.device:
+        yield replace(best, uses_xla=False, raises_conds=False, except_ops=(), bypasses_onednn=True)
     yield from _with_one_less(best, report)
     if best.uses_xla:
         yield replace(best, uses_xla=False, raises_conds=False, except_ops=())
@@ -104,7 +108,7 @@ def _with_one_less(plan: Plan, report: Report) -> Iterator[Plan]:
 
 
 def _with_xla(best: Plan, reports: Mapping[Plan, Report]) -> Iterator[Plan]:
-    compiled, report = replace(best, uses_xla=True), reports[best]
+    compiled, report = replace(best, uses_xla=True, bypasses_onednn=False), reports[best]
     yield compiled
     if compiled in reports and _count(reports[compiled], "compile_with_xla", _TF1_GRAPHS):
         yield (compiled := replace(compiled, raises_conds=True))

@@ -12,6 +12,7 @@ from .control_flow.fold_branches import FoldBranches
 from .control_flow.raise_tf1_loops import RaiseTf1Loops
 from .control_flow.sink_into_branches import SinkIntoBranches
 from .devices.assign_const_devices import AssignConstDevices
+from .devices.bypass_onednn import BypassOnednn
 from .devices.clear_devices import ClearDevices
 from .devices.fold_device_index import FoldDeviceIndex
 from .devices.move_channels_last import MoveChannelsLast
@@ -98,6 +99,7 @@ __all__ = [
     "BackportConcat",
     "BindInputs",
     "BundleAssets",
+    "BypassOnednn",
     "Canonicalize",
     "ClearDevices",
     "CompileWithXla",

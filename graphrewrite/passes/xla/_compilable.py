@@ -9,6 +9,7 @@ from graphrewrite.ir.types.attr_names import CLUSTER_ATTRS, MUST_COMPILE
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.passes.xla._differences import difference
 from graphrewrite.runtime.xla_kernels import xla_kernels_for
+from graphrewrite.transforms.regions import can_move
 
 # XLA needs every shape while it compiles.
 _SHAPED_BY_DATA = frozenset(
@@ -27,10 +28,8 @@ class Compilable:
         self._obstacles: dict[Function, str | None] = {}
 
     def obstacle(self, node: Node, *, is_output: bool) -> str | None:
-        """Why a node has to stay outside, if it does. An Identity can keep an output's name."""
-        can_leave_name = is_output and len(node.outputs) == 1 and node.op not in ops.IDENTITIES
-        is_named = node.named_by and not (can_leave_name and Call.of(node) is None)
-        if node.can_be_fed or is_named or node.colocated_nodes or node.colocated_with:
+        """Why a node has to stay outside, if it does."""
+        if not can_move(node, is_output=is_output):
             return "it is named outside the graph, or colocated"
         return self._obstacle(node, may_read=False)
 

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import ClassVar
 
 from graphrewrite import (
-    Builder,
     Call,
     Context,
-    Declined,
     DType,
     Function,
     Graph,
@@ -21,7 +18,6 @@ from graphrewrite import (
     ModelPass,
     Node,
     UsageError,
-    Value,
     ancestors,
     ops,
 )
@@ -31,12 +27,12 @@ from graphrewrite.ir.types.attr_names import MUST_COMPILE, NO_INLINE
 from graphrewrite.ir.types.shapes import are_compatible
 from graphrewrite.passes.xla._compilable import Compilable
 from graphrewrite.passes.xla.form_xla_clusters import FormXlaClusters
+from graphrewrite.transforms.regions import outline, outputs_by_signature, regions_of, up_to_feeds
 
 _HEAVY_OPS = ops.CONTRACTIONS | ops.WHILES
 _WORTH_A_REASON = ("BlockLSTM", "BlockLSTMV2", "GatherV2", "ResourceGather")
 # In a loop's body, Grappler would make a _FusedMatMul or the like of these, which XLA rejects.
 _FUSED_IF_PLACED = ops.CONTRACTIONS | ops.BIAS_ADDS
-_MAX_COPIED_BYTES = 1024  # A larger constant is passed in, so that it can stay in the checkpoint.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,11 +96,7 @@ class CompileWithXla(ModelPass):
 
     def _compile(self, model: Model, ctx: Context) -> bool:
         """Says whether it found anything to compile."""
-        outputs = {
-            key: [value.node for tensor in signature.outputs.values() for value in tensor.values]
-            for key, signature in model.signatures.items()
-        }
-        outputs[""] = [value.node for value in model.outputs]
+        outputs = outputs_by_signature(model)
         compiler = _Compiler(self, ctx)
         compiler.run(model.graph, outputs, self.signatures or outputs)
         if absent := [n for n in self.regions if not 0 <= n < compiler.region_count]:
@@ -149,11 +141,11 @@ class _Compiler:
             self._ctx.skip(graph, "it has TF1 control flow; see raise_tf1_conds")
             self._ctx.count("graphs with TF1 control flow")
             return []
-        needed = ancestors((node for key in chosen for node in outputs[key]), _up_to_feeds)
+        needed = ancestors((node for key in chosen for node in outputs[key]), up_to_feeds)
         nodes = [node for node in graph.sorted() if node in needed]
         callees = list(filter(None, map(_plain_callee, nodes)))
         ends = {node for own in outputs.values() for node in own if not isinstance(graph, Function)}
-        for cluster in _clusters(graph, self._candidates(nodes, ends), outputs):
+        for cluster in regions_of(graph, self._candidates(nodes, ends), outputs):
             heavy = next((node for node in cluster if _is_heavy(node)), None)
             if heavy:
                 number, self.region_count = self.region_count, self.region_count + 1
@@ -194,15 +186,15 @@ class _Compiler:
         return is_loop and any(fnmatchcase(node.name, pattern) for pattern in self._options.loops)
 
     def _compile(self, cluster: list[Node]) -> None:
-        _outline(cluster)
-        self.changed[cluster[0].graph] = None
+        call = outline(cluster, "xla", **{MUST_COMPILE: True})
+        for node in _with_callees([call]):
+            node.attrs.pop(ops.LOWERED, None)  # XLA rejects Switch and Merge.
+            if node.op in _FUSED_IF_PLACED:
+                node.device = ""
+        self.changed[call.graph] = None
         self._ctx.count("nodes", len(cluster))
         if depthwise := sum(node.op == "DepthwiseConv2dNative" for node in cluster):
             self._ctx.count("depthwise layers", depthwise)  # XLA is slow at them on a CPU.
-
-
-def _up_to_feeds(node: Node) -> Sequence[Node]:
-    return () if node.can_be_fed else node.producers
 
 
 def _along_tensor_lists(node: Node) -> list[Node]:
@@ -230,86 +222,3 @@ def _with_callees(nodes: Iterable[Node]) -> Iterable[Node]:
 
 def _is_heavy(node: Node) -> bool:
     return any(inner.op in _HEAVY_OPS for inner in _with_callees([node]))
-
-
-def _clusters(
-    graph: Graph, candidates: set[Node], outputs: dict[str, list[Node]]
-) -> Iterable[list[Node]]:
-    """Groups of candidates that can each be one call, producers first.
-
-    A group serves one set of signatures, or else one of them would need another's inputs. Its nodes
-    have one stage, which rises with each boundary on the way to the outputs, so that no path leaves
-    a group and comes back.
-    """
-    served: dict[Node, set[str | None]] = defaultdict(set)
-    for key, nodes in outputs.items():
-        for node in ancestors(nodes, _up_to_feeds):
-            served[node].add(key)
-    for node in ancestors((node for node in graph if node not in served), _up_to_feeds):
-        served[node].add(None)
-
-    def kind(node: Node) -> object:
-        return (frozenset(served[node]), node.device) if node in candidates else None
-
-    stages: dict[Node, int] = {}
-    groups: dict[object, list[Node]] = defaultdict(list)
-    for node in reversed(graph.sorted()):
-        own = kind(node)
-        stages[node] = max((stages.get(n, 0) + (kind(n) != own) for n in node.users), default=0)
-        if own:
-            groups[own, stages[node]].append(node)
-    return [group[::-1] for group in groups.values()]
-
-
-def _outline(cluster: list[Node]) -> None:
-    """Moves nodes into a function, and calls it with the marks that `jit_compile=True` sets."""
-    graph, inside = cluster[0].graph, set(cluster)
-    read = dict.fromkeys(v for node in cluster for v in node.inputs if v.node not in inside)
-    copied = [value.node for value in read if _is_small_constant(value)]
-    operands = [value for value in read if not _is_small_constant(value)]
-    named = [node for node in cluster if node.named_by]
-    computed = (value for node in cluster for value in node.outputs)
-    results = [v for v in computed if v.node in named or not inside.issuperset(v.consumers)]
-    if any(value.dtype is DType.VARIANT for value in (*operands, *results)):
-        raise Declined("it shares a TensorList with a node that XLA cannot compile")
-    if any(value.dtype is DType.RESOURCE for value in results):
-        raise Declined("it returns a resource handle")
-    before = dict.fromkeys(c for n in (*cluster, *copied) for c in n.control_inputs)
-    before = {node: None for node in before if node not in inside and node not in copied}
-    after = dict.fromkeys(c for node in cluster for c in node.control_consumers if c not in inside)
-
-    def body(b: Builder, *arguments: Value) -> list[Value]:
-        assert isinstance(b.graph, Function)
-        b.graph.attrs.update({MUST_COMPILE: True, NO_INLINE: True})
-        values = dict(zip(operands, arguments, strict=True))
-        copies = b.graph.copy(
-            [*copied, *cluster], values=values, controls=dict.fromkeys(before, ())
-        )
-        return [copies[value.node].outputs[value.index] for value in results]
-
-    if not results:
-        raise Declined("nothing reads its results")
-    outputs = Builder(cluster[-1]).call(body, *operands, name="xla", **{MUST_COMPILE: True})
-    call = outputs[0].node
-    call.add_control_inputs(before)
-    for old, new in zip(results, outputs, strict=True):
-        for reader, slot in old.uses:
-            if reader not in inside:
-                reader.set_input(slot, new)
-    for node in after:
-        node.add_control_inputs([call])
-        node.remove_control_inputs(cluster)
-    for node in named:
-        node.remove_control_inputs(node.control_inputs)
-        node.become("Identity", [outputs[results.index(node.outputs[0])]])
-    graph.remove(*(node for node in cluster if node not in named))
-    graph.remove_unused(copied)
-    for node in _with_callees([call]):  # Grappler would make Switch and Merge, which XLA rejects.
-        node.attrs.pop(ops.LOWERED, None)
-        if node is not call and node.op in _FUSED_IF_PLACED:
-            node.device = ""
-
-
-def _is_small_constant(value: Value) -> bool:
-    tensor = value.constant
-    return value.node.op == "Const" and tensor is not None and tensor.nbytes <= _MAX_COPIED_BYTES
