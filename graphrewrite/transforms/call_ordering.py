@@ -12,6 +12,7 @@ from graphrewrite.analysis.effects import Effects
 from graphrewrite.ir.core.edits import change_op
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.value import is_handle
 from graphrewrite.ir.types.attr_names import MUST_COMPILE, NO_INLINE
 from graphrewrite.transforms.control_edges import move_waiters
 from graphrewrite.transforms.inline_call import plain_call
@@ -34,6 +35,7 @@ class Fencer:
             call.retarget(0, function)
         else:
             self.add_edges(node)
+            _detach_from_arguments(call.functions[0])
 
     def add_edges(self, node: Node) -> None:
         """Makes a node wait for its inputs, and its users for all that it does."""
@@ -44,6 +46,13 @@ class Fencer:
     def fence_callers(self, function: Function) -> None:
         for node in function.callers:
             self.fence(node)
+
+
+def _detach_from_arguments(function: Function) -> None:
+    """Inlined, an argument stays on its producer's device, and may then clash with the call's."""
+    for argument in (value.node for value in function.arguments if not is_handle(value)):
+        for node in argument.colocated_nodes:
+            node.colocated_with = [other for other in node.colocated_with if other is not argument]
 
 
 def _hold_back_users(call: Node) -> None:

@@ -157,8 +157,9 @@ def draw_case(rng, guarantee, layouts=models.LAYOUTS, always=()):
 
 @functools.cache
 def passes_of_serve():
-    """As pipeline text, by name."""
-    return {step.name: str(step) for step in passes_in(resolve_pipeline(_SERVE_ON_CPU))}
+    """As pipeline text, by name. One that only warns has no public name."""
+    steps, public = passes_in(resolve_pipeline(_SERVE_ON_CPU)), PassTable().built_in
+    return {step.name: str(step) for step in steps if step.name in public}
 
 
 def _draw_pipeline_for_layers(rng, recipe):

@@ -413,3 +413,23 @@ def test_a_branch_stays_while_it_keeps_an_xla_call_beside_its_variable():
     (skip,) = gr.run(model, "fold_branches").passes[0].skips
     assert "overrides the device of an XLA call" in skip.reason
     assert not conditional.is_removed
+
+
+def test_a_chosen_implementation_may_be_colocated_with_an_argument_from_another_device():
+    @tf.function(experimental_attributes={"api_implements": "f", "api_preferred_device": "CPU"})
+    def twice(x):
+        with tf.compat.v1.colocate_with(x):
+            return x * 2
+
+    def build():
+        with tf.device("/cpu:2"):
+            x = tf.sin(tf.compat.v1.placeholder(tf.float32, [], name="x"))
+        with tf.device("/cpu:1"):
+            tf.identity(twice(x), "y")
+
+    model = model_of(build, outputs=["y"])
+    gr.run(model, "select_implementations(device='CPU')")
+
+    assert not [node for graph in model.graphs for node in graph if node.colocated_with]
+    with loaders.graph_session(model.to_proto(), cpus=3) as session:
+        assert session.run("y:0", {"x:0": 1}) == pytest.approx(2 * np.sin(1))
