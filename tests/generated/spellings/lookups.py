@@ -58,7 +58,10 @@ def one_table(net, h):
 def sparse_embeddings(net, h):
     """What feature columns run. Some rows have no ids, and a negative id counts as none."""
     for offset in range(net.choose(1, 1, 2)):
-        ids = tf.sparse.from_dense(tf.cast(net.inputs["ids"], tf.int64) - offset - 1)
+        ids = tf.sparse.from_dense(dense := tf.cast(net.inputs["ids"], tf.int64) - offset - 1)
+        if dense.shape[0] == 1:  # With that size as a constant, more rows would be invalid.
+            shape = tf.raw_ops.Shape(input=dense, out_type=tf.int64)
+            ids = tf.SparseTensor(ids.indices, ids.values, shape)
         weights = ids.with_values(tf.cos(tf.cast(ids.values, tf.float32)))
         found = tf.nn.safe_embedding_lookup_sparse(
             _table(net, net.width),
