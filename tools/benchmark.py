@@ -26,6 +26,7 @@ SUITES = {
     "load": "the time to a served model's first answer, in both Python loaders",
     "recommenders": "served recommenders",
     "compress": "the size, accuracy and speed of compressed models",
+    "batching": "what add_batching gains with concurrent callers",
     "sinking": "what sink_into_branches gains",
 }
 

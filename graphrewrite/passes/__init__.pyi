@@ -1,3 +1,5 @@
+from .batching.add_batching import AddBatching
+from .batching.remove_batching import RemoveBatching
 from .cleanup.merge_duplicates import MergeDuplicates
 from .cleanup.prune import Prune
 from .cleanup.remove_identities import RemoveIdentities
@@ -83,6 +85,7 @@ from .serving.parse_examples import ParseExamples
 from .serving.set_tags import SetTags
 from .serving.unparse_examples import UnparseExamples
 from .weights.freeze_variables import FreezeVariables
+from .weights.load_weights import LoadWeights
 from .weights.repair_variables import RepairVariables
 from .weights.store_weights import StoreWeights
 from .xla.compile_with_xla import CompileWithXla
@@ -90,6 +93,7 @@ from .xla.form_xla_clusters import FormXlaClusters
 from .xla.strip_xla import StripXla
 
 __all__ = [
+    "AddBatching",
     "AddDefaultAttrs",
     "AddSignature",
     "AddTopK",
@@ -127,6 +131,7 @@ __all__ = [
     "HoistSlices",
     "InlineFunctions",
     "KeepSignatures",
+    "LoadWeights",
     "LowerCombinedNms",
     "LowerCudnnRnns",
     "LowerFeatureOps",
@@ -152,6 +157,7 @@ __all__ = [
     "RaiseTf1Loops",
     "RemapDevices",
     "RemoveAttribute",
+    "RemoveBatching",
     "RemoveControlDependencies",
     "RemoveIdentities",
     "RemoveNodes",

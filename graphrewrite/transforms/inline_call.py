@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterable
 
 from graphrewrite import ops
@@ -28,6 +29,7 @@ from graphrewrite.ir.types.attr_names import (
 )
 from graphrewrite.ir.types.devices import Device, parse_device
 from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.pipeline.context import Context
 
 _PROTECTIONS = {
     MUST_COMPILE: "XLA compiles it",
@@ -170,6 +172,17 @@ class Inliner:
         node = call.graph.add(op, inputs, name=name, control_inputs=after)
         join_cluster(node, like=call)
         return node
+
+
+def inline_readers(inputs: Iterable[Value], ctx: Context) -> None:
+    """Inlines the calls that depend on some values, and those within them. Gradients may go."""
+    inliner = Inliner(ctx.model, keeps_gradients=False)
+    pending = deque(ancestors((value.node for value in inputs), lambda node: node.users))
+    while pending:
+        node = pending.popleft()
+        if not node.is_removed and (call := plain_call(node)) and not protection(call):
+            with ctx.attempt(node):
+                pending += inliner.inline(call).values()
 
 
 def in_control_flow(body: list[Node]) -> list[Node]:

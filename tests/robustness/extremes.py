@@ -27,6 +27,8 @@ STACK_CAP = 300
 DEPTH = STACK_CAP + 1
 TERA = [2**20, 2**20]
 OPTIONS = {
+    "add_batching": "max_batch_size=2",
+    "load_weights": "source=SELF",
     "add_top_k": "output='y', k=1",
     "append": "model=SELF, connect={'y': 'x'}",
     "prepend": "model=SELF, connect={'y': 'x'}",

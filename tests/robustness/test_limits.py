@@ -10,6 +10,7 @@ from tests.robustness import extremes
 
 # They do not suit these graphs, which have no signatures and whose shapes need not agree.
 MAY_REFUSE = {"keep_signatures", "rename_signatures", "set_input_shapes", "free_batch"}
+MAY_REFUSE |= {"add_batching", "load_weights"}
 MAY_REFUSE |= {"add_signature", "add_top_k", "add_warmup", "append", "decode_images", "prepend"}
 MAY_REFUSE |= {"bind_inputs", "bundle_assets", "set_tags"}
 MAY_REFUSE |= {"parse_examples", "unparse_examples"}

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import graphrewrite as gr
+from graphrewrite.ir.core.module import source_of
 from graphrewrite.passes.registry import PassTable
 from graphrewrite.runtime import schema
 
 # For the passes that cannot run without options.
 _OPTIONS = {
+    "add_batching": "max_batch_size=16",
     "add_top_k": "output={output!r}, k=1",
     "append": "model={other!r}",
     "bind_inputs": "values={{{scalar!r}: {value}}}",
@@ -20,6 +22,7 @@ _OPTIONS = {
     "expose": "outputs={{'seen': {tensor!r}}}",
     "extract": "outputs=[{output!r}]",
     "keep_signatures": "names=['serving_default']",
+    "load_weights": "source={source!r}",
     "prepend": "model={other!r}, connect={{'y': {input!r}}}",
     "remap_devices": "mapping={{'/device:CPU:0': '/device:CPU:2'}}",
     "remove_attribute": "attribute='_class'",
@@ -56,6 +59,7 @@ def pass_texts(model: gr.Model, folder: Path, names: Sequence[str] = NAMES) -> d
         "size": list((largest.shape.dims or ())[1:3]) if largest.shape.rank == 4 else 2,
         "scalar": scalar,
         "value": True if inputs[scalar].dtype is gr.DType.BOOL else 1.0,
+        "source": str(source_of(model).file),
         "other": str(_identity_model(folder / "identity")),
     }
     return {name: f"{name}({_OPTIONS.get(name, '').format(**facts)})" for name in names}

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -29,7 +28,7 @@ from graphrewrite.passes.interface._batch_axes import BatchAxes
 from graphrewrite.passes.interface._shared import find_inputs
 from graphrewrite.transforms.control_edges import move_waiters
 from graphrewrite.transforms.dead_code import remove_dead_code
-from graphrewrite.transforms.inline_call import Inliner, plain_call, protection
+from graphrewrite.transforms.inline_call import inline_readers
 from graphrewrite.transforms.input_shapes.change_shapes import change_input_shapes
 
 
@@ -71,7 +70,7 @@ class FreeBatch(ModelPass):
                 "the batch with `inputs`."
             )
         shapes = {_as_placeholder(value, Shape(dims)): dims for value, dims in shapes.items()}
-        _inline_readers(shapes, ctx)
+        inline_readers(shapes, ctx)
         _check_keeps_no_rows(list(shapes), ctx)
         _free_outputs(list(shapes), old_size, ctx, may_map=old_size == 1 or self.independent_rows)
         freed = {value: Shape([None, *dims[1:]]) for value, dims in shapes.items()}
@@ -110,16 +109,6 @@ class _Output:
 
 def _as_placeholder(value: Value, shape: Shape) -> Value:
     return value if value.node.op == "Placeholder" else cut_to_placeholder(value, shape)
-
-
-def _inline_readers(inputs: Iterable[Value], ctx: Context) -> None:
-    inliner = Inliner(ctx.model, keeps_gradients=False)
-    pending = deque(ancestors((value.node for value in inputs), lambda node: node.users))
-    while pending:
-        node = pending.popleft()
-        if not node.is_removed and (call := plain_call(node)) and not protection(call):
-            with ctx.attempt(node):
-                pending += inliner.inline(call).values()
 
 
 def _check_keeps_no_rows(inputs: Sequence[Value], ctx: Context) -> None:
