@@ -129,6 +129,8 @@ def write_models(folder):
     tf.saved_model.save(model, str(folder / "accelerated"), signatures=model.predict)
     model = Colours()
     tf.saved_model.save(model, str(folder / "colours"), signatures=model.predict)
+    model.kernel.assign(model.kernel * 2)
+    tf.train.Checkpoint(model=model).save(str(folder / "training" / "ckpt"))
     model = Normalizer()
     tf.saved_model.save(model, str(folder / "normalizer"), signatures=model.predict)
     model = Fares()
