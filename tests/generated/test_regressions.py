@@ -433,3 +433,18 @@ def test_a_chosen_implementation_may_be_colocated_with_an_argument_from_another_
     assert not [node for graph in model.graphs for node in graph if node.colocated_with]
     with loaders.graph_session(model.to_proto(), cpus=3) as session:
         assert session.run("y:0", {"x:0": 1}) == pytest.approx(2 * np.sin(1))
+
+
+def test_quantized_layers_do_not_share_a_constant_that_waits_for_one_of_them():
+    def build():
+        x, w = tf.compat.v1.placeholder(tf.float32, [None, 2], name="x"), np.eye(2, dtype="f")
+        first = x @ w
+        with tf.control_dependencies([first]):
+            later = tf.constant(w)
+        tf.add(tf.sin(first), x @ later, "y")
+
+    model = model_of(build, outputs=["y"])
+    report = gr.run(model, "quantize(kernel='xla', min_bytes=0)")
+
+    assert report.passes[0].counts["layers quantized"] == 2
+    assert not model.check()

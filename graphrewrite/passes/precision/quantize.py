@@ -193,7 +193,8 @@ class _Rewriter:
         if weights.input_scales is not None:
             x = b.Mul(x, weights.input_scales)
         integers = self._constants.get((node.graph, weights))
-        if integers is None or node.graph.has_v1_control_flow:
+        # An earlier layer's constant may have taken over what that layer waited for.
+        if integers is None or integers.node.control_inputs or node.graph.has_v1_control_flow:
             integers = b.constant(weights.integers, name="kernel_int8")
         product = _in_onednn if self._kernel == "onednn" else _in_xla
         y = product(b, x, integers, weights.output_scales)
