@@ -11,8 +11,8 @@ from graphrewrite.ir.core.calls import call_of
 class RemoveBatching(GraphPass):
     """Makes each `BatchFunction` a plain call, so that no request waits for others.
 
-    Run it before converting a model, or where the server batches. A function that is written for
-    the padded size of its batches stays as it is.
+    Run it where the server batches, or where calls come one at a time. A function that is written
+    for the padded size of its batches stays as it is.
     """
 
     guarantee: ClassVar[Guarantee] = "inference"

@@ -23,6 +23,7 @@ from graphrewrite.ir.saved_model.init_op import drop_assets, drop_init_op
 from graphrewrite.ir.saved_model.resources import nodes_needed
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
 from graphrewrite.ir.types.tensors import is_lazy
+from graphrewrite.passes.batching.remove_batching import RemoveBatching
 from graphrewrite.passes.cleanup.merge_duplicates import MergeDuplicates
 from graphrewrite.passes.cleanup.prune import Prune
 from graphrewrite.passes.cleanup.remove_identities import RemoveIdentities
@@ -96,6 +97,7 @@ class Portable(Preset):
             "opencv": [FoldBatchNorms(), RepeatToResize()],
         }
         simplify: list[Pass] = [
+            RemoveBatching(),
             FreezeVariables(),
             _CheckSize(),
             StripXla(),

@@ -43,11 +43,17 @@ def open_source(source: str | os.PathLike[str]) -> WeightSource:
 
 def _checkpoint_prefix(path: Path) -> Path | None:
     """Of a checkpoint that is named by its prefix, its index, or the folder of a training run."""
-    if (state := path / "checkpoint").is_file() and not any(path.glob("saved_model.pb*")):
+    if path.is_dir() and any(path.glob("saved_model.pb*")):
+        return None
+    if (state := path / "checkpoint").is_file():
         text = state.read_text(errors="replace")
         # The folder may have moved since the file was written.
         if latest := re.search(r'^model_checkpoint_path: "(.*)"', text, re.MULTILINE):
             path /= re.split(r"[/\\]", latest[1])[-1]
+    elif path.is_dir() and (indexes := sorted(path.glob("*.index"))):
+        if len(indexes) > 1:
+            raise UsageError(f"{path} holds several checkpoints. Name one, such as {indexes[-1]}.")
+        path = indexes[0].with_suffix("")
     elif path.suffix == ".index":
         path = path.with_suffix("")
     return path if path.name and path.parent.is_dir() and bundle.files(path) else None

@@ -11,7 +11,18 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from graphrewrite import Context, Guarantee, Model, ModelPass, Shape, Tensor, UsageError, ancestors
+from graphrewrite import (
+    Context,
+    Guarantee,
+    Model,
+    ModelPass,
+    Node,
+    Shape,
+    Tensor,
+    UsageError,
+    ancestors,
+    ops,
+)
 from graphrewrite.ir.core.module import checkpoint_of, meta_graph_of
 from graphrewrite.ir.metadata.name_table import assets
 from graphrewrite.ir.query.equivalence import elements_digest
@@ -19,6 +30,7 @@ from graphrewrite.ir.saved_model.endpoints import endpoints_of
 from graphrewrite.ir.saved_model.files import read_side_file
 from graphrewrite.ir.saved_model.resources import resource_id, resource_uses
 from graphrewrite.ir.saved_model.restore_spec import TABLE_PARTS, RestoreSpec
+from graphrewrite.ir.saved_model.savers import only_restores
 from graphrewrite.ir.storage.weights import Checkpoint
 from graphrewrite.ir.types.tensors import Array
 from graphrewrite.passes.weights._weight_source import WeightSource, entries_of, open_source
@@ -27,7 +39,8 @@ from graphrewrite.transforms.weight_storage import stored_weights
 _TRAINING_STATE = re.compile(
     r"\.OPTIMIZER_SLOT/|(^|/)(optimizer|keras_api|_?metrics|save_counter|step|global_step)(/|$)"
     r"|(^|/)beta[12]_power(_\d+)?$"
-    r"|/(Adadelta|Adagrad|Adam|ExponentialMovingAverage|Ftrl|Momentum|RMSProp)(_\d+)?$"
+    r"|(^|/)(Ada(delta|grad|m|max)|Ftrl|Momentum|Nadam|RMS[Pp]rop|SGD)(_\d+)?(/|$)"
+    r"|/ExponentialMovingAverage(_\d+)?$"
 )
 """The keys of what only training needs."""
 _REWRITE_AGAIN = "Rewrite the newer export instead, or run load_weights first, on the original."
@@ -117,6 +130,7 @@ class LoadWeights(ModelPass):
             lines += [f"  and {len(faults) - _LINES_SHOWN:,} more"] * (len(faults) > _LINES_SHOWN)
             hint = "All match by their keys, so add by='key'."
             lines.append("Name any that may stay so with `ignore`." if by_key.faults else hint)
+            lines += [f"If some are frozen: {_REWRITE_AGAIN}"] * only_restores(model)
             raise UsageError("\n".join(lines))
         return chosen.values
 
@@ -167,17 +181,25 @@ def _by_key(
     return max(map(below, prefixes), key=len)
 
 
+def _outputs(model: Model) -> list[Node]:
+    return [value.node for endpoint in endpoints_of(model) for value in endpoint.top.output_values]
+
+
 def _read_by_endpoints(model: Model) -> set[str]:
-    needed = ancestors(value.node for e in endpoints_of(model) for value in e.top.output_values)
-    return {resource_id(use.resource).name or use.resource.name for use in resource_uses(needed)}
+    needed = ancestors(_outputs(model))
+    variables = {use.resource for use in resource_uses(needed)}
+    variables |= {node for node in needed if node.op in ops.REF_VARIABLES}
+    return {resource_id(node).name or node.name for node in variables}
 
 
 def _check_not_frozen_in(model: Model, name: str, old: Array, new: Array) -> None:
     """Refuses to change a variable that no signature reads, if a constant stands in for it."""
     if old.dtype.kind != "f" or np.array_equal(old, new):
         return
-    graphs = [model.graph, *model.functions.reachable([model.graph])]
-    for node in (node for graph in graphs for node in graph.find("Const")):
+    # Slow to import, and listing the passes imports this module.
+    from graphrewrite.execution.staging.scope import Scope
+
+    for node in Scope(model, _outputs(model)).find("Const"):
         tensor = node.outputs[0].constant
         is_alike = tensor and (tensor.size, tensor.dtype.numpy) == (old.size, old.dtype)
         if tensor and is_alike and np.array_equal(tensor.numpy().ravel(), old.ravel()):

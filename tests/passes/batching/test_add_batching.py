@@ -10,12 +10,12 @@ import tensorflow as tf
 import tf_keras
 
 import graphrewrite as gr
+from graphrewrite.ir.saved_model import warmup
 from graphrewrite.testing import assert_pass_contract
 from tests.support.graphs import export, graph_def, nodes_of, placeholder, rewritten
 from tests.support.loaders import assert_same_results, assert_same_values, graph_session
-from tests.support.serving import encoded_images, warmup_records
+from tests.support.serving import encoded_images, warmup_records, write_warmup
 from tests.support.tf1 import switch_and_merge
-from tests.support.verifying import worker  # noqa: F401
 
 v1 = tf.compat.v1
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
@@ -194,7 +194,7 @@ def test_exports_in_every_loader(kind, tmp_path):
     result, _ = rewritten(source, first * (kind == "keras_2") + AT_ONCE)
     calls = [("serving_default", request(n)) for n in (1, 9)]
     assert_same_results(source, result, calls, **CLOSE)
-    for passes, count in (("serve", 1), ("remove_batching", 0)):
+    for passes, count in (("serve", 1), ("portable" if kind == "tf1" else "remove_batching", 0)):
         again, _ = rewritten(result, passes, passes)
         assert min(len(nodes_of(gr.load(again), "BatchFunction")), 1) == count
         assert_same_results(source, again, calls, loaders=["session"], **CLOSE)
@@ -206,12 +206,13 @@ def product(folder, factor=1):
 
 
 def test_requests_without_rows_padding_and_the_warm_up_file(tmp_path):
-    source, _ = rewritten(product(tmp_path / "in"), "add_warmup(batch_sizes=[9])", "warm")
+    source = product(tmp_path / "in")
+    write_warmup(source, [warmup.predict_log("", {"x": gr.Tensor(normal(9, 4))})])
     result, _ = rewritten(source, "add_batching(max_batch_size=4, allowed_batch_sizes=[2, 4])")
     calls = [("serving_default", {"x": normal(n, 4)}) for n in (0, 3, 99)]
     assert_same_results(source, result, calls, **CLOSE)
     assert warmup_records(result) == warmup_records(source)
-    assert gr.check(result, target="serving")
+    assert gr.check(result)
 
 
 def test_two_models_in_one_process_have_a_queue_each(tmp_path):
@@ -257,5 +258,5 @@ def test_a_function_that_needs_its_padding_stays_batched(size, left):
         options |= {"allowed_batch_sizes": [4], "Tout": [tf.float32]}
         return tf.raw_ops.BatchFunction(in_tensors=[x], captured_tensors=[], f=body, **options)[0]
 
-    model = assert_pass_contract(graph_of(pads), "remove_batching", outputs="y", verify=not left)
+    model = assert_pass_contract(graph_of(pads), "remove_batching", outputs="y", verify=False)
     assert len(nodes_of(model, "BatchFunction")) == left

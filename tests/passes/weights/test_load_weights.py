@@ -106,7 +106,9 @@ def test_a_checkpoint_of_unnamed_variables(tmp_path):
     old = module(tmp_path / "old", a=(None, 1.0), b=(None, 1.0))
     net = tf.train.Checkpoint(a=tf.Variable(2.0), b=tf.Variable(3.0))
     prefix = tf.train.Checkpoint(net=net).save(str(tmp_path / "ckpt"))
-    (answer,) = run_saved_model(loaded(old, prefix), CALLS)
+    (tmp_path / "checkpoint").unlink()
+    assert values(loaded(old, tmp_path, name="from_folder")) == values(loaded(old, prefix))
+    (answer,) = run_saved_model(tmp_path / "loaded", CALLS)
     assert [answer[f"output_{i}"][0, 0] for i in (0, 1)] == [-2, -3]
 
 
