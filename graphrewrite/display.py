@@ -177,3 +177,12 @@ def escape(text: str) -> str:
 def printable_lines(text: str) -> str:
     """As `printable`, but line breaks stay."""
     return "\n".join(map(printable, text.split("\n")))
+
+
+def format_bytes(size: int) -> str:
+    scaled, unit = float(size), "B"
+    for larger in ("kB", "MB", "GB", "TB"):
+        if scaled < 999.5:
+            break
+        scaled, unit = scaled / 1000, larger
+    return f"{scaled:.3g} {unit}"

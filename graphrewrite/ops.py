@@ -135,6 +135,11 @@ CONVOLUTION_RANKS = {
 CONVOLUTIONS = frozenset({*CONVOLUTION_RANKS, "Conv"})
 CONTRACTIONS = MATMULS | CONVOLUTIONS | {"Einsum"}
 """Each element of the result is a sum of products."""
+FAKE_QUANTS = frozenset(
+    {f"FakeQuantWithMinMax{ranges}" for ranges in ("Args", "Vars", "VarsPerChannel")}
+    | {f"QuantizeAndDequantize{version}" for version in ("", "V2", "V3", "V4")}
+)
+"""They round floats to a grid, as quantization-aware training does."""
 POOLS = frozenset({"AvgPool", "AvgPool3D", "MaxPool", "MaxPool3D", "MaxPoolV2"})
 RESIZES = frozenset({"ResizeArea", "ResizeBicubic", "ResizeBilinear", "ResizeNearestNeighbor"})
 

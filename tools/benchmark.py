@@ -27,6 +27,7 @@ SUITES = {
     "recommenders": "served recommenders",
     "compress": "the size, accuracy and speed of compressed models",
     "batching": "what add_batching gains with concurrent callers",
+    "fastest": "the speed, size and accuracy of what tune and convert --quantize write",
     "sinking": "what sink_into_branches gains",
 }
 

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from graphrewrite.passes.cleanup.prune import Prune
 from graphrewrite.passes.devices.bypass_onednn import BypassOnednn
 from graphrewrite.passes.fusion.fuse_rnns import FuseRnns
 from graphrewrite.passes.lowering.raise_tf1_conds import RaiseTf1Conds
 from graphrewrite.passes.motion.skip_padding import SkipPadding
+from graphrewrite.passes.precision.convert_precision import ConvertPrecision
+from graphrewrite.passes.precision.quantize import Quantize
 from graphrewrite.passes.presets.serve import Serve
 from graphrewrite.passes.weights.store_weights import StoreWeights
 from graphrewrite.passes.xla.compile_with_xla import CompileWithoutTrial
@@ -45,6 +49,8 @@ class Plan:
     device: str | None = "CPU"
     left_out: frozenset[str] = frozenset()
     added: tuple[Pass, ...] = ()  # They run while the weights are still constant.
+    lowering: Literal["bfloat16", "onednn", "xla"] | None = None  # Or the kernel for int8.
+    keep: tuple[str, ...] = ()
     uses_xla: bool = False
     raises_conds: bool = False  # For XLA, which takes no TF1 conditional.
     bypasses_onednn: bool = False
@@ -56,6 +62,10 @@ class Plan:
         steps: list[Step] = [Serve(device=self.device, without=names or ()), *self.added]
         if self.added and StoreWeights.name not in self.left_out:
             steps.append(StoreWeights())
+        if self.lowering == "bfloat16":
+            steps.append(ConvertPrecision(to=self.lowering, keep=[*self.keep] or ()))
+        elif self.lowering:
+            steps.append(Quantize(kernel=self.lowering, keep=[*self.keep] or ()))
         if self.uses_xla:
             steps += [RaiseTf1Conds(), Prune()] if self.raises_conds else []
             steps.append(
@@ -101,6 +111,22 @@ def variations(
         yield replace(best, added=(SkipPadding(even_if_small=True),))
     if allow_xla:
         yield from _other_regions(best, reports)
+
+
+def lowerings(best: Plan | None, *, allow_xla: bool) -> Iterator[Callable[[Sequence[str]], Plan]]:
+    """The best plan in each lower precision, given what it keeps in float32.
+
+    bfloat16 seldom needs a search of its layers, and int8 needs none unless it is faster still.
+    """
+    plan = replace(best or Plan(), regions=())
+    plans = [replace(plan, lowering="bfloat16"), replace(plan, lowering="onednn", uses_xla=False)]
+    if allow_xla:  # Without its padding, nearly every request would have a new shape.
+        plans.append(replace(plan.without("skip_padding"), added=(), lowering="xla", uses_xla=True))
+    return (functools.partial(_keeping, each) for each in plans)
+
+
+def _keeping(plan: Plan, keep: Sequence[str]) -> Plan:
+    return replace(plan, keep=tuple(keep))
 
 
 def _with_one_less(plan: Plan, report: Report) -> Iterator[Plan]:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import Literal, get_args
 
 from graphrewrite import input_files
 from graphrewrite.errors import UsageError
 from graphrewrite.execution.options import DEFAULT_TIMEOUT, Feeds, Options
 from graphrewrite.loaders.loading import ModelOrPath, Names, OpLibraries, open_models, split_names
 from graphrewrite.passes.registry import Pipeline, resolve_pipeline
+from graphrewrite.pipeline.config import read_config
+from graphrewrite.targets.config import recipe_in
 from graphrewrite.targets.conversion import Conversion, check_destinations, convert_model
-from graphrewrite.targets.converters import Converter
-from graphrewrite.targets.onnx.converter import Onnx
-from graphrewrite.targets.registry import CONVERTERS
+from graphrewrite.targets.quantization import PLAIN, Precision
+from graphrewrite.targets.registry import converter_for
 
 
 @input_files.protected
@@ -24,6 +26,8 @@ def convert(
     signature: str | None = None,
     passes: Pipeline = (),
     opset: int | None = None,
+    quantize: Literal["int8", "float16"] | None = None,
+    config: str | os.PathLike[str] | None = None,
     preprocessing: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     feeds: Feeds | None = None,
@@ -47,8 +51,12 @@ def convert(
 
     `opset` is that of an ONNX file; by default the lowest from 17 on that has the model's ops.
     `preprocessing` is a folder for the front of the model that the target has no ops for, as a
-    SavedModel. The other options are those of `verify`, and a `Model` that is passed stays as it
-    is.
+    SavedModel.
+
+    `quantize` lowers the file's precision, and `feeds` then calibrate it. With `min_cosine` or
+    `min_top1`, the fewest layers stay in float that meet this floor on rows that took no part in
+    the choice. `config` is a file from `tune`'s `save_config`. The other options are those of
+    `verify`, and a `Model` that is passed stays as it is.
     """
     options = Options(
         feeds=feeds,
@@ -61,13 +69,20 @@ def convert(
         allow_unsafe=allow_unsafe,
         op_libraries=op_libraries,
     )
-    converter = _converter_for(output)
-    if isinstance(converter, Onnx):
-        converter = Onnx(opset=opset, data_name=f"{Path(output).name}.data")
-    elif opset is not None:
-        raise UsageError(f"Only an ONNX file has an opset, and this one is for {converter.title}.")
-    converter.check_installed(to_run=True)
-    steps = resolve_pipeline(passes)
+    converter, recipe, steps = converter_for(output, opset), PLAIN, resolve_pipeline(passes)
+    if quantize not in (None, *get_args(Precision)):
+        raise UsageError(f"quantize is 'int8' or 'float16', not {quantize!r}.")
+    if config is not None:
+        if steps or quantize:
+            raise UsageError("A configuration takes the place of --passes and --quantize.")
+        input_files.add(config)
+        stored = read_config(Path(config), may_convert=True)
+        steps, recipe = resolve_pipeline(stored.passes), recipe_in(stored.conversion, converter)
+        signature = signature or stored.conversion.signature or None
+        tags = (list(stored.tags) or None) if tags is None else tags
+        inputs, outputs = inputs or list(stored.inputs), outputs or list(stored.outputs)
+    if quantize or recipe.method:
+        converter.require_quantizer()
     (source,) = open_models([model], tags, (), (), op_libraries)
     check_destinations(source, output, preprocessing, overwrite=overwrite)
     return convert_model(
@@ -81,14 +96,6 @@ def convert(
         outputs=split_names(outputs),
         overwrite=overwrite,
         preprocessing=preprocessing,
-    )
-
-
-def _converter_for(output: str | os.PathLike[str]) -> Converter:
-    for converter in CONVERTERS.values():
-        if Path(output).suffix.lower() == converter.suffix:
-            return converter
-    raise UsageError(
-        f"The name of the output chooses the target, and {output} names none. End it in .onnx, "
-        ".tflite, or .pb for OpenCV."
+        precision=quantize,
+        recipe=recipe,
     )

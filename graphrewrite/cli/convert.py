@@ -33,6 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for ONNX (default: the lowest from 17 on that has the model's ops)",
     )
     parser.add_argument(
+        "--quantize",
+        choices=("int8", "float16"),
+        help="--feeds calibrate it; with --min_cosine or --min_top1, some layers may stay in float",
+    )
+    parser.add_argument("--config", metavar="FILE", help="repeat what `tune --save_config` wrote")
+    parser.add_argument(
         "--preprocessing",
         metavar="DIR",
         help="write what the target has no ops for, such as parsing, as a SavedModel to run first",
@@ -45,8 +51,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Exit:
+    progress = terminal.progress(f"Converting {args.model}", is_long=bool(args.quantize))
     # What a plugin prints is no part of the result.
-    with terminal.progress(f"Converting {args.model}"), contextlib.redirect_stdout(sys.stderr):
+    with progress, contextlib.redirect_stdout(sys.stderr):
         passes = resolve_pipeline(args.passes or "", plugins=args.plugins)
         result = common.call(convert, args, passes=passes)
     common.print_result(result, args)

@@ -13,7 +13,11 @@ from graphrewrite.measure.tune import DEFAULT_BATCH_SIZES
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_model_argument(parser, "IN")
-    parser.add_argument("output", metavar="OUT", help="where to write the fastest model")
+    parser.add_argument(
+        "output",
+        metavar="OUT",
+        help="for the fastest model; may end in .onnx or .tflite",
+    )
     parser.add_argument(
         "--batch_sizes",
         action=common.Once,
@@ -33,7 +37,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--allow_xla", action="store_true", help="also try XLA, which compiles for each new shape"
     )
     parser.add_argument(
-        "--save_config", metavar="FILE", help="write the chosen pipeline, for `rewrite --config`"
+        "--min_cosine",
+        type=float,
+        metavar="C",
+        help="also try lower precision, if every row of --feeds keeps this cosine similarity",
+    )
+    parser.add_argument(
+        "--min_top1",
+        type=float,
+        metavar="SHARE",
+        help="also try lower precision, if this share of --feeds keeps its best class",
+    )
+    parser.add_argument(
+        "--save_config",
+        metavar="FILE",
+        help="write the choice, for `rewrite --config` or `convert --config`",
     )
     parser.add_argument("--overwrite", action="store_true", help="replace an existing output")
     measuring.add_flags(parser)

@@ -4,9 +4,12 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from graphrewrite.errors import UsageError
+
+if TYPE_CHECKING:
+    from graphrewrite.execution.similarity import Thresholds
 
 Feeds: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
@@ -27,6 +30,13 @@ class Options:
     allow_unsafe: bool = False
     op_libraries: Sequence[str | os.PathLike[str]] = ()
     locate: bool = False
+
+    @property
+    def floor(self) -> "Thresholds":
+        """The least similarity that is asked for. It is false if none is."""
+        from graphrewrite.execution.similarity import Thresholds  # `--help` does without NumPy.
+
+        return Thresholds(self.min_cosine, self.min_top1)
 
     def __post_init__(self) -> None:
         for name in ("rtol", "atol"):

@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -94,22 +94,22 @@ def choose_call(
     model: Model, signature: str | None, options: Options
 ) -> tuple[Entry, Inputs | None]:
     """What to call, and the first inputs that the feeds have for it."""
-    entry, given = choose_calls(model, signature, options)
-    return entry, next(iter(given), None)
+    entries = interface_of(model).entries
+    given = assign(read_feeds(options.feeds), list(entries.values()))
+    entry = choose_entry(entries, given, signature)
+    return entry, next(iter(given[entry.name]), None)
 
 
-def choose_calls(
-    model: Model, signature: str | None, options: Options
-) -> tuple[Entry, Sequence[Inputs]]:
-    """What to call, and all inputs that the feeds have for it."""
-    interface = interface_of(model)
-    given = assign(read_feeds(options.feeds), list(interface.entries.values()))
-    fed = [key for key, entry in interface.entries.items() if given[entry.name]]
-    if fed and signature is not None and signature in interface.entries.keys() - fed:
+def choose_entry(
+    entries: Mapping[str | None, Entry],
+    given: Mapping[str, Sequence[Inputs]],
+    signature: str | None,
+) -> Entry:
+    """By default one of those that the feeds have calls for."""
+    fed = [key for key, entry in entries.items() if given[entry.name]]
+    if fed and signature is not None and signature in entries.keys() - fed:
         raise UsageError(f"The feeds have nothing for the signature {signature!r}.")
-    offered = fed if fed and signature is None else interface.entries
-    entry = interface.entries[choose_signature(signature, offered)]
-    return entry, given[entry.name]
+    return entries[choose_signature(signature, fed if fed and signature is None else entries)]
 
 
 def notes_on_inputs(

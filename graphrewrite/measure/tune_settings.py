@@ -9,8 +9,8 @@ from graphrewrite import progress
 from graphrewrite.errors import Error
 from graphrewrite.measure import turns
 from graphrewrite.measure.server_settings import ServerWorker, Settings, variations
-from graphrewrite.measure.tune_pipelines import CONFIRMATION_TURNS, SEARCH_TURNS
 from graphrewrite.measure.tune_results import Outcome, ServerTrial
+from graphrewrite.measure.tune_search import CONFIRMATION_TURNS, SEARCH_TURNS
 from graphrewrite.measure.turns import Contender, TooSlow
 from graphrewrite.runtime.worker import timing
 
@@ -28,7 +28,7 @@ class SettingsSearch(contextlib.ExitStack):
         self._best, self._holder = self._default, model
         self.trials = {self._default: replace(chosen, environment=self._default.environment)}
 
-    def explore(self, deadline: float, start_limit: float) -> None:
+    def explore(self, deadline: float, start_limit: float, setup_seconds: float) -> None:
         def untried() -> Iterator[Settings]:
             return (each for each in variations(self._best) if each not in self.trials)
 
@@ -37,7 +37,7 @@ class SettingsSearch(contextlib.ExitStack):
             worker = self.enter_context(contextlib.closing(ServerWorker(settings)))
             ours = loser = replace(self._model, worker=worker)
             try:
-                ours.screen(self.trials[self._best].latency_seconds, start_limit)
+                ours.screen(self.trials[self._best].latency_seconds, start_limit, setup_seconds)
                 if self._beats(settings, ours, self._holder, SEARCH_TURNS, deadline):
                     self._best, self._holder, loser = settings, ours, self._holder
             except Error as error:

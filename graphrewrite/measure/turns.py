@@ -49,18 +49,24 @@ class Contender:
         for run in self.runs:
             self._ask(timing.quickest, run, limit, enough=0, seconds=0)
 
-    def screen(self, rival: Sequence[float], limit: float) -> None:
-        """Warms up. Raises `TooSlow` at the first request that is far slower than the rival's."""
+    def screen(self, rival: Sequence[float], limit: float, setup_seconds: float) -> None:
+        """Warms up. Raises `TooSlow` at the first request that is far slower than the rival's.
+
+        A first call may take `setup_seconds` longer, and is not repeated if it is slower still.
+        """
         for run, theirs in zip(self.runs, rival, strict=True):
             try:
-                self._ask(timing.quickest, run, limit, enough=0, seconds=0)
+                ours = self._ask(timing.quickest, run, limit, enough=0, seconds=0)
             except Killed:
                 raise
             except Stopped as error:
                 raise TooSlow(f"no first answer within {limit:.0f} s") from error
             # The other requests could make up for this one, unless it is slower still.
             bound = theirs * _FAR_SLOWER * len(self.runs)
-            ours = self._ask(timing.quickest, run, limit, enough=bound, seconds=_SCREENING_SECONDS)
+            if ours <= bound + setup_seconds:
+                ours = self._ask(
+                    timing.quickest, run, limit, enough=bound, seconds=_SCREENING_SECONDS
+                )
             if ours > bound:
                 raise TooSlow(f"{ours / theirs:.0f} times as slow as the best")
 

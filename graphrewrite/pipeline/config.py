@@ -11,10 +11,10 @@ from graphrewrite.loaders.text import read_text
 from graphrewrite.pipeline.pipeline_pb2 import PipelineConfig
 from graphrewrite.runtime.schema import Proto
 
-FORMAT_VERSION = 1
+CONVERSION_VERSION = FORMAT_VERSION = 2
 
 
-def read_config(path: Path) -> Proto:
+def read_config(path: Path, *, may_convert: bool = False) -> Proto:
     config = PipelineConfig()
     try:
         text_format.Parse(read_text(path), config)
@@ -24,6 +24,8 @@ def read_config(path: Path) -> Proto:
         ) from None
     if config.format_version > FORMAT_VERSION:
         raise UsageError(f"{path} has format {config.format_version}; upgrade graphrewrite.")
+    if config.HasField("conversion") and not may_convert:
+        raise UsageError(f"{path} makes a converted file. Give it to `graphrewrite convert`.")
     if not config.passes:
         raise UsageError(f'{path} names no passes. To run none, write passes: "".')
     return config

@@ -2,31 +2,38 @@
 
 from __future__ import annotations
 
+import functools
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from graphrewrite import progress
+from graphrewrite.analysis.aliases import aliases_of
 from graphrewrite.display import listed
 from graphrewrite.errors import ModelError, PassBug, PassError, UsageError
 from graphrewrite.execution.staging.copies import scratch_folder
 from graphrewrite.execution.staging.interface import Entry, interface_of
 from graphrewrite.execution.staging.scope import Scope
 from graphrewrite.ir.model import Model
+from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.loaders.loading import OpLibraries
 from graphrewrite.passes.interface.keep_signatures import KeepSignatures
 from graphrewrite.passes.interface.set_input_shapes import SetInputShapes
-from graphrewrite.pipeline.base import Step
+from graphrewrite.pipeline.base import Preset, Step, UntilStable
+from graphrewrite.pipeline.report import Report
 from graphrewrite.pipeline.runner import run_pipeline
 from graphrewrite.pipeline.syntax import format_pipeline
+from graphrewrite.runtime.worker import other_runtimes
 from graphrewrite.runtime.worker.process import Worker, shared_worker
+from graphrewrite.runtime.worker.quantizing import MIN_WEIGHTS, Quantizer
 from graphrewrite.targets.converters import Converted, Converter
 from graphrewrite.targets.obstacles import CallPaths, Obstacle
 from graphrewrite.targets.preprocessing import Front
 from graphrewrite.targets.registry import CONVERTERS
 
-_CONVERSION_SECONDS = 3600.0  # A converter takes far longer than a call of the model.
+_SMALL_TYPES = (DType.INT8, DType.FLOAT16, DType.BFLOAT16)
+CONVERSION_SECONDS = 3600.0  # A converter takes far longer than a call of the model.
 
 
 @dataclass(frozen=True)
@@ -36,10 +43,10 @@ class Attempt:
     steps: list[Step]
     entry: Entry
     converted: Converted
-    is_optimized: bool = False
     front: Front | None = None
     """The preprocessing that was split off."""
     written_variables: Sequence[str] = ()
+    changing_passes: frozenset[str] = frozenset()
 
     @property
     def is_pinned(self) -> bool:
@@ -78,20 +85,22 @@ def attempts(
     worker: Worker,
     *,
     optimize: bool = True,
+    without: Collection[str] = (),
 ) -> Iterator[Attempt]:
     """Converts one entry after `steps`: with the converter's optimizations, and then without.
 
-    A pass that refuses the model is one more obstacle.
+    A pass that refuses the model is one more obstacle. `without` names passes to leave out.
     """
     steps = list(steps)
     if steps and entry.signature is not None and len(model.signatures) > 1:
         steps.insert(0, KeepSignatures(names=[entry.signature]))
     reasons: dict[tuple[str, str], str] = {}
+    reports: list[Report] = []
     if steps:
         progress.report(f"Preparing the model for {converter.title}")
         model = model.copy()
         try:
-            report = run_pipeline(model, steps)
+            reports.append(report := run_pipeline(model, _leaving_out(without, steps)))
         except PassBug:
             raise
         except (ModelError, PassError, UsageError) as error:
@@ -117,24 +126,32 @@ def attempts(
         yield Attempt(steps, entry, refused, written_variables=list(written))
         return
 
-    def converted(source: Model, *, is_optimized: bool) -> Attempt:
+    def converted(source: Model, *more: Report) -> Attempt:
         progress.report(f"Converting to {converter.title}")
-        worker.configure(op_libraries, timeout=_CONVERSION_SECONDS)
+        worker.configure(op_libraries, timeout=CONVERSION_SECONDS)
         convert = converter.convert if steps else converter.convert_alone
+        is_compressed = bool(steps) and _has_compressed_weights(source)
         result = convert(source, entry, Path(tempfile.mkdtemp(dir=scratch)), worker)
         obstacles = [
             replace(each, message=each.message + reasons.get((each.function, each.node), ""))
             for each in result.obstacles
         ]
         result = replace(result, obstacles=obstacles)
-        return Attempt(steps, entry, result, is_optimized, written_variables=list(written))
+        if is_compressed and converter.quantizer and not (obstacles or result.data):
+            result = _compressed_again(result, converter.quantizer, worker)
+        passes = (each for report in (*reports, *more) for each in report.passes)
+        return Attempt(
+            *(steps, entry, result),
+            written_variables=list(written),
+            changing_passes=frozenset(each.name for each in passes if each.changed),
+        )
 
-    if optimize and steps and (optimized := _optimized(converter, model)):
-        yield (first := converted(optimized, is_optimized=True))
+    if optimize and steps and (optimized := _optimized(converter, model, without)):
+        yield (first := converted(*optimized))
         missing = first.converted.missing_ops
         if missing and missing <= {node.op for node in scope.nodes}:
             return
-    yield converted(model, is_optimized=False)
+    yield converted(model)
 
 
 def describe_writes(variables: Collection[str]) -> str:
@@ -142,11 +159,41 @@ def describe_writes(variables: Collection[str]) -> str:
     return f"The model writes the variable{'s' * (len(variables) > 1)} {names}"
 
 
-def _optimized(converter: Converter, model: Model) -> Model | None:
+def _leaving_out(names: Collection[str], steps: Sequence[Step]) -> list[Step]:
+    kept: list[Step] = []
+    for step in steps:
+        if names and isinstance(step, Preset):
+            kept += _leaving_out(names, step.steps())
+        elif isinstance(step, UntilStable):
+            kept.append(replace(step, passes=[p for p in step.passes if p.name not in names]))
+        elif step.name not in names:
+            kept.append(step)
+    return kept
+
+
+def _has_compressed_weights(model: Model) -> bool:
+    casts = (node for graph in model.graphs for node in graph.find("Cast"))
+    sources = (v for cast in casts for v in aliases_of(cast.inputs[0], "backward").sources)
+    stored = (value.constant for value in sources)
+    return any(each and each.dtype in _SMALL_TYPES and each.size >= MIN_WEIGHTS for each in stored)
+
+
+def _compressed_again(converted: Converted, quantizer: Quantizer, worker: Worker) -> Converted:
+    """Both converters fold the ops that expand a weight."""
+    path = converted.path.with_stem("compressed")
+    worker.ask(quantizer.store_small, str(converted.path), str(path))
+    run = functools.partial(other_runtimes.run_file, path=str(path))
+    return replace(converted, path=path, expanded=converted.path, run=run)
+
+
+def _optimized(
+    converter: Converter, model: Model, without: Collection[str]
+) -> tuple[Model, Report] | None:
     """A copy after the converter's optimizations, if they apply."""
-    steps, model = converter.optimizations(), model.copy()
+    steps, model = _leaving_out(without, converter.optimizations()), model.copy()
     try:
-        return model if steps and run_pipeline(model, steps).changed else None
+        report = run_pipeline(model, steps)
+        return (model, report) if report.changed else None
     except PassBug:
         raise
     except (ModelError, PassError):

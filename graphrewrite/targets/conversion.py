@@ -18,14 +18,24 @@ from graphrewrite.execution.staging.interface import Entry, choose_signature, in
 from graphrewrite.ir.core.module import Kind
 from graphrewrite.ir.model import Model
 from graphrewrite.loaders.loading import PathLike
+from graphrewrite.measure import samples
 from graphrewrite.passes.interface.extract import Extract
 from graphrewrite.passes.interface.keep_signatures import KeepSignatures
 from graphrewrite.pipeline.base import Step
 from graphrewrite.pipeline.runner import run_pipeline
 from graphrewrite.pipeline.syntax import format_pipeline
 from graphrewrite.runtime.worker.process import shared_worker
+from graphrewrite.runtime.worker.quantizing import Method
 from graphrewrite.targets.attempts import Attempt, describe_writes
 from graphrewrite.targets.converters import Converter
+from graphrewrite.targets.quantization import (
+    PLAIN,
+    Precision,
+    Quantization,
+    Recipe,
+    options_for_float_file,
+    quantize,
+)
 from graphrewrite.targets.refusals import Command, refusal
 from graphrewrite.targets.search import Search
 from graphrewrite.verification.results import Verification
@@ -54,6 +64,9 @@ class Conversion(Result):
     """The inputs of the file that it computes. The others are inputs of the original model."""
     external_data: str | None = None
     """The path of the file that holds the large weights, if there is one."""
+    quantization: Quantization | None = None
+    """It has `method`, `layers`, `size_bytes`, `float_size_bytes`, and `kept`: the layers that
+    stayed in float, each with its reason."""
 
     def __bool__(self) -> bool:
         return bool(self.verification)
@@ -69,7 +82,10 @@ class Conversion(Result):
         yield f"Pipeline: {self.pipeline or 'none'}"
         sides = (("Input", self.inputs), ("Output", self.outputs))
         yield Table((), [(side, *each) for side, tensors in sides for each in tensors.items()])
-        yield Preformatted(str(self.verification))
+        if self.quantization:
+            yield from self.quantization.blocks(self.verification)
+        else:
+            yield Preformatted(str(self.verification))
         if self.preprocessing:
             yield f"The preprocessing computes {', '.join(self.preprocessed)}."
         paths = filter(None, (self.path, self.external_data, self.preprocessing))
@@ -88,24 +104,37 @@ def convert_model(
     outputs: Sequence[str] = (),
     overwrite: bool = False,
     preprocessing: PathLike | None = None,
+    precision: Precision | None = None,
+    recipe: Recipe = PLAIN,
 ) -> Conversion:
     """Cuts `model` and runs `steps` on it in place. Writes `output` if the conversion agrees."""
     command = Command.of(model, output, signature, steps, inputs, outputs)
-    if cut := _cut(model, signature, list(inputs), list(outputs)):
-        steps, signature = [*cut, *steps], None
-    run_pipeline(model, steps)
-    entry = _choose_entry(model, signature)
+    steps, entry = prepare(model, signature, steps, inputs, outputs)
+    wanted = precision or (recipe if recipe.method else None)
+    floor, calls, summary = options.floor, [], None
+    if wanted:
+        calls = samples.read_calls(options.feeds, [entry])[entry.name]
+        if floor:
+            samples.require_enough(calls, entry, floor)
+        if recipe.method is Method.CALIBRATED and not calls:
+            raise UsageError("The configuration calibrates, and so needs the --feeds of `tune`.")
+        options = options_for_float_file(model, entry, calls, options)
 
     may_split = preprocessing is not None
     with scratch_folder() as folder, shared_worker() as worker:
-        search = Search(converter, model, entry, options, folder, worker)
+        search = Search(converter, model, entry, options, folder, worker, recipe.without)
         chosen, verification = search.best(may_split=may_split)
         if verification is None:
             raise ModelError(refusal(search, chosen, command, has_split=may_split))
+        if verification and wanted:
+            path, summary, verification = quantize(
+                search, chosen, verification, calls, floor, wanted
+            )
+            chosen = replace(chosen, converted=replace(chosen.converted, path=path))
         if verification:
-            _write(model, chosen, output, preprocessing, overwrite)
+            write(model, chosen, output, preprocessing, overwrite)
     names_in, names_out, front = chosen.converted.inputs, chosen.converted.outputs, chosen.front
-    notes = (*_notes(converter, chosen, may_split=may_split), *verification.notes)
+    notes = (*notes_on(converter, chosen, may_split=may_split), *verification.notes)
     return Conversion(
         target=converter.name,
         path=urls.redacted(output),
@@ -117,7 +146,22 @@ def convert_model(
         preprocessing=urls.redacted(preprocessing) if front and preprocessing else None,
         preprocessed=tuple(front.entry.outputs) if front else (),
         external_data=urls.redacted(_data_path(output)) if chosen.converted.data else None,
+        quantization=summary,
     )
+
+
+def prepare(
+    model: Model,
+    signature: str | None,
+    steps: Sequence[Step],
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+) -> tuple[Sequence[Step], Entry]:
+    """Cuts the model and runs `steps`, in place. Returns all that ran, and what to convert."""
+    if cut := _cut(model, signature, list(inputs), list(outputs)):
+        steps, signature = [*cut, *steps], None
+    run_pipeline(model, steps)
+    return steps, _choose_entry(model, signature)
 
 
 def _cut(model: Model, signature: str | None, inputs: list[str], outputs: list[str]) -> list[Step]:
@@ -179,7 +223,7 @@ def check_destinations(
         _check_writable(model, preprocessing, "saved_model", overwrite=overwrite)
 
 
-def _write(
+def write(
     model: Model, chosen: Attempt, output: PathLike, preprocessing: PathLike | None, overwrite: bool
 ) -> None:
     """The file comes last, so that what it needs is there once it is."""
@@ -202,7 +246,7 @@ def _data_path(output: PathLike) -> str:
     return f"{os.fspath(output)}.data"
 
 
-def _notes(converter: Converter, chosen: Attempt, *, may_split: bool) -> Iterator[str]:
+def notes_on(converter: Converter, chosen: Attempt, *, may_split: bool) -> Iterator[str]:
     if chosen.is_pinned:
         yield (
             f"The batch size is pinned to 1, since {converter.title} needs a fixed one here. For "

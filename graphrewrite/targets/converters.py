@@ -28,11 +28,12 @@ from graphrewrite.passes.folding.simplify_ops import SimplifyOps
 from graphrewrite.passes.interface.set_input_shapes import SetInputShapes
 from graphrewrite.passes.presets.portable import Portable
 from graphrewrite.pipeline.base import Pass, Step, UntilStable
-from graphrewrite.runtime.worker import converters, other_runtimes
+from graphrewrite.runtime.worker import converters, other_runtimes, tflite_quantizer
 from graphrewrite.runtime.worker.converters import ConverterInput, Refusal
 from graphrewrite.runtime.worker.messages import Crashed, Rejected, Stopped
 from graphrewrite.runtime.worker.other_runtimes import Answers, Arrays
 from graphrewrite.runtime.worker.process import Worker
+from graphrewrite.runtime.worker.quantizing import Quantizer
 from graphrewrite.runtime.worker.sessions import Host
 from graphrewrite.targets.frozen_graph import FrozenGraph, frozen_graph, unchanged_graph
 from graphrewrite.targets.obstacles import CallPaths, Obstacle
@@ -61,6 +62,10 @@ class Converted:
     """A file of weights, which has to stay beside the other under its name."""
     loops: int = 0
     """How many loops the file has that might have been one op."""
+    source: ConverterInput | None = None
+    """The SavedModel that the converter read, if it read one."""
+    expanded: Path | None = None
+    """The file as the converter wrote it, if `path` has its weights compressed again."""
 
 
 class Converter(abc.ABC):
@@ -71,6 +76,12 @@ class Converter(abc.ABC):
     suffix: ClassVar[str]
     keeps_state: ClassVar[bool] = False
     """Whether its files can have variables."""
+    quantizer: ClassVar[Quantizer | None] = None
+
+    def require_quantizer(self) -> Quantizer:
+        if self.quantizer is None:
+            raise UsageError(f"Only ONNX and TFLite files are quantized, not {self.title}'s.")
+        return self.quantizer
 
     def pipelines(self, model: Model, entry: Entry) -> Iterator[list[Step]]:
         """The ways to prepare a model, in the order in which to try them."""
@@ -104,6 +115,7 @@ class TfLite(Converter):
     title = "TFLite"
     suffix = ".tflite"
     keeps_state = True
+    quantizer = tflite_quantizer.QUANTIZER
 
     def pipelines(self, model: Model, entry: Entry) -> Iterator[list[Step]]:
         portable = Portable(target="tflite")
@@ -221,7 +233,7 @@ def convert_saved_model(
         {key if entry.signature else port.address.tensor: key for key, port in ports.items()}
         for ports in (signature.inputs, signature.outputs)
     )
-    converted = Converted(path=path, obstacles=[], inputs=inputs, outputs=outputs)
+    converted = Converted(path=path, obstacles=[], inputs=inputs, outputs=outputs, source=given)
     return with_refusals(converted, model, lambda: worker.ask(convert, given, str(path)))
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,8 +22,9 @@ from graphrewrite.execution.tolerance import is_alike
 from graphrewrite.ir.model import Model
 from graphrewrite.passes.compatibility.lower_cudnn_rnns import LowerCudnnRnns
 from graphrewrite.pipeline.runner import run_pipeline
-from graphrewrite.runtime.worker.messages import Crashed, Loader, Rejected, Stopped
+from graphrewrite.runtime.worker.messages import Array, Crashed, Loader, Rejected, Stopped
 from graphrewrite.runtime.worker.process import Worker
+from graphrewrite.runtime.worker.sessions import Host
 from graphrewrite.targets.converters import Converted
 from graphrewrite.targets.preprocessing import Front
 from graphrewrite.targets.ties import without_ties
@@ -82,6 +84,32 @@ class ReferenceModel:
         return {
             name: np.shape(x) for name, x in {**(steps[0].inputs if steps else {}), **call}.items()
         }
+
+    def planned_calls(self, entry: Entry) -> list[Inputs]:
+        """Those on which `compare` runs a file of that entry."""
+        try:
+            return [step.inputs for step in self._plan(entry)[1].steps]
+        finally:
+            self._worker.release()
+
+    def answers(self, calls: Sequence[Inputs]) -> Iterator[dict[str, Array]]:
+        """The outputs of each call, by the first loader that answers. `compare` comes first."""
+        worker, entry = self._worker, self._entry
+        stage = Stage("A", self._model, [entry])
+        stage.prepare(stage, self._options.seed)
+        worker.configure(self._options.op_libraries, timeout=self._options.timeout)
+        for loader in (loaders := _loaders(stage)):
+            try:
+                worker.ask(Host.load, stage.load(loader, soft_placement=True))
+                first = worker.ask(Host.run, entry.request(calls[0]))
+                break
+            except Rejected:
+                if loader is loaders[-1]:
+                    raise
+        later = (worker.ask(Host.run, entry.request(call)) for call in calls[1:])
+        for values in itertools.chain([first], later):
+            yield dict(zip(entry.outputs, values, strict=True))
+        worker.release()
 
     def _plan(self, converted: Entry) -> tuple[Stage, Plan]:
         options, ours = self._options, self._entry.inputs

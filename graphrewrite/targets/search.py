@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -49,6 +49,7 @@ class Search:
     options: Options
     folder: Path
     worker: Worker
+    without: Collection[str] = ()
     _refused: list[Attempt] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
@@ -112,6 +113,12 @@ class Search:
             pass
         return found
 
+    def entry_of(self, tried: Attempt) -> Entry:
+        """The model's entry, with the shapes that an attempt's file takes."""
+        if not tried.front:
+            return tried.entry
+        return _with_one_row(self.entry) if tried.is_pinned else self.entry
+
     def _prepared(self, model: Model, entry: Entry) -> Iterator[Attempt]:
         for steps in self.converter.pipelines(model, entry):
             yield from self._attempts(model, entry, steps)
@@ -122,8 +129,8 @@ class Search:
             yield from self._attempts(model, entry, [SetInputShapes(shapes=ranks), *steps])
 
     def _attempts(self, model: Model, entry: Entry, steps: list[Step]) -> Iterator[Attempt]:
-        libraries = self.options.op_libraries
-        return attempts(self.converter, model, entry, steps, libraries, self.folder, self.worker)
+        where = (self.options.op_libraries, self.folder, self.worker)
+        return attempts(self.converter, model, entry, steps, *where, without=self.without)
 
     def _first(self, candidates: Iterable[Attempt]) -> Found:
         failures: list[Found] = []
@@ -141,9 +148,7 @@ class Search:
         if tried.converted.obstacles:
             return Found(tried, None)
         progress.report("Comparing the result with the model")
-        entry = tried.entry
-        if tried.front:
-            entry = _with_one_row(self.entry) if tried.is_pinned else self.entry
+        entry = self.entry_of(tried)
         return Found(tried, self.reference.compare(entry, tried.converted, tried.front))
 
 

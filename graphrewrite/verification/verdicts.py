@@ -53,7 +53,7 @@ class Comparer:
     @property
     def thresholds(self) -> Thresholds:
         """The least similarity that the options ask for."""
-        return Thresholds(self.options.min_cosine, self.options.min_top1)
+        return self.options.floor
 
     def verdicts(self, baseline: Baseline, theirs: Record) -> Verdicts:
         """A verdict for each quantity that both sides have."""

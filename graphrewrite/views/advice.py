@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Iterator, Mapping
 
 from graphrewrite import ops
-from graphrewrite.display import Advice
+from graphrewrite.display import Advice, format_bytes
 from graphrewrite.execution.xla_use import XLA_FLAG, serves_with_xla
 from graphrewrite.ir.core.module import checkpoint_of, source_of
 from graphrewrite.ir.model import Model
@@ -21,7 +21,6 @@ from graphrewrite.pipeline.dry_run import Forecast
 from graphrewrite.runtime.schema import MAX_MESSAGE_BYTES
 from graphrewrite.views.convertible_ops import CONVERTIBLE, PREPROCESSING
 from graphrewrite.views.summary import Summary
-from graphrewrite.views.words import format_bytes
 
 # Passes of the serve preset that find nothing in its results.
 _SIGNS_OF_TRAINING = ("prune", "fold_batch_norms", "fold_branches")

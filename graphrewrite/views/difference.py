@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from graphrewrite.display import counted
+from graphrewrite.display import counted, format_bytes
 from graphrewrite.errors import ModelError
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
@@ -32,7 +32,6 @@ from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.runtime.checkpoint import bundle
 from graphrewrite.views.matching import Side, pair_up
 from graphrewrite.views.weight_names import weight_names
-from graphrewrite.views.words import format_bytes
 
 _UNSET = "(none)"
 _PROVENANCE = ("fingerprint.pb", "debug", *MESSAGE_FILES)

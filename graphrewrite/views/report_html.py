@@ -13,7 +13,7 @@ from importlib import resources
 from typing import Any, TypeAlias
 from xml.etree.ElementTree import Element, tostring
 
-from graphrewrite.display import counted, first_lines
+from graphrewrite.display import counted, first_lines, format_bytes
 from graphrewrite.errors import UsageError
 from graphrewrite.escaping import printable
 from graphrewrite.ir.model import Model
@@ -25,7 +25,6 @@ from graphrewrite.views.drawing.places import Place, PlaceRecorder
 from graphrewrite.views.drawing.sketch import Sketch
 from graphrewrite.views.drawing.sketching import sketch_outputs
 from graphrewrite.views.summary import Summary, summarize
-from graphrewrite.views.words import format_bytes
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _PLACES_SHOWN = 3

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import get_args
 
-from graphrewrite.display import Block, Table, columns, counted
+from graphrewrite.display import Block, Table, columns, counted, format_bytes
 from graphrewrite.escaping import printable
 from graphrewrite.ir.metadata.signatures import ServedSignature, ServedTensor
 from graphrewrite.ir.serde.canonical_model import function_stem
@@ -14,7 +14,7 @@ from graphrewrite.pipeline.base import Guarantee, Pass
 from graphrewrite.pipeline.dry_run import Forecast
 from graphrewrite.views.example_features import feature_lines
 from graphrewrite.views.summary import Summary
-from graphrewrite.views.words import PAGE_WIDTH, format_bytes, shortened
+from graphrewrite.views.words import PAGE_WIDTH, shortened
 
 _KINDS = {"saved_model": "SavedModel", "meta_graph": "MetaGraphDef", "graph_def": "GraphDef"}
 _LABEL_WIDTH = 14

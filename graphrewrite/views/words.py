@@ -6,15 +6,6 @@ import textwrap
 PAGE_WIDTH = 100
 
 
-def format_bytes(size: int) -> str:
-    scaled, unit = float(size), "B"
-    for larger in ("kB", "MB", "GB", "TB"):
-        if scaled < 999.5:
-            break
-        scaled, unit = scaled / 1000, larger
-    return f"{scaled:.3g} {unit}"
-
-
 def shortened(text: str, width: int) -> str:
     """`text` without its middle, if it is too long. Both ends of a name tend to matter."""
     if len(text) <= width:

@@ -1,6 +1,7 @@
 import json
 import os
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import tensorflow as tf
 
 import graphrewrite as gr
 from graphrewrite.api import tune as tune_api
-from graphrewrite.api._tune_choices import Plan, variations
+from graphrewrite.api._tune_choices import Plan, lowerings, variations
 from graphrewrite.measure import server_settings, tune_settings, turns
 from graphrewrite.measure.server_settings import Settings
 from graphrewrite.measure.turns import is_faster
@@ -16,6 +17,7 @@ from graphrewrite.passes.registry import resolve_pipeline
 from graphrewrite.pipeline.syntax import format_pipeline
 from graphrewrite.runtime.worker.process import shared_worker
 from tests.support import tuning as steps
+from tests.support.precision import answers_of, lowest_cosine, normal, with_a_sensitive_layer
 from tests.support.verifying import graph, placeholder, worker  # noqa: F401
 
 
@@ -200,6 +202,7 @@ def test_batch_sizes_count_equally():
         ("--batch_sizes=0", "at least 1"),
         ("--batch_sizes=", "at least one"),
         ("--seconds=0", "positive"),
+        ("--min_cosine=0.99", "no --feeds"),
         ("--save_config={out}", "must lie apart"),
     ],
 )
@@ -208,3 +211,51 @@ def test_bad_flags_are_refused(cli, tmp_path, flag, message):
     output = tmp_path / "out.pb"
     status, _, err = cli("tune", tmp_path / "in.pb", output, flag.format(out=output))
     assert (status, message in err, output.exists()) == (2, True, False)
+
+
+@pytest.fixture
+def lowering_wins(monkeypatch):
+    """int8 in XLA, which every host runs, is the only candidate, and counts as faster."""
+    int8 = lambda keep: Plan(lowering="xla", keep=tuple(keep))  # noqa: E731
+    monkeypatch.setattr(tune_api, "variations", lambda *_, **__: ())
+    monkeypatch.setattr(tune_api, "lowerings", lambda *_, **__: [int8])
+    monkeypatch.setattr(turns, "is_faster", lambda *_, **__: True)
+    monkeypatch.setattr(turns, "_FAR_SLOWER", 1e9)
+
+
+def test_under_a_floor_the_layer_at_fault_stays_in_float(lowering_wins, cli, tmp_path):
+    source, tuned, again, config = (tmp_path / name for name in ("in", "a", "b", "config"))
+    with_a_sensitive_layer(source)
+    feeds, unseen = {"x": normal(64, 64)}, normal(50, 64)
+    result = gr.tune(source, tuned, feeds=feeds, min_cosine=0.99, save_config=config)
+
+    _, lowered, chosen = result.candidates
+    assert (lowered.outcome, chosen.pipeline) == ("below_floor", result.pipeline), str(result)
+    assert lowered.cosine < 0.99 < chosen.cosine and result.batch_sizes == (1, 32)
+    assert [name.rpartition("/")[2] for name in chosen.kept] == ["second"]
+    assert 0.99 < lowest_cosine(source, tuned, unseen) < 0.99999
+    assert cli("rewrite", source, again, f"--config={config}")[0] == 0
+    assert np.array_equal(answers_of(again, unseen), answers_of(tuned, unseen))
+
+
+def test_without_a_floor_no_precision_is_lowered(lowering_wins, tmp_path):
+    result = gr.tune(with_a_sensitive_layer(tmp_path / "in"), feeds={"x": normal(64, 64)})
+    assert len(result.candidates) == 1
+
+
+def test_only_allow_xla_offers_its_int8():
+    for allow_xla in (False, True):
+        plans = [each(["a:0"]) for each in lowerings(Plan(), allow_xla=allow_xla)]
+        texts = [format_pipeline(plan.steps()) for plan in plans]
+        assert all(format_pipeline(resolve_pipeline(text)) == text for text in texts)
+        assert any("xla" in text for text in texts) == allow_xla
+
+
+def test_a_first_call_that_is_far_slower_is_not_repeated():
+    calls = []
+    process = SimpleNamespace(configure=lambda *_, **__: None)
+    process.ask = lambda *_, **__: calls.append(None) or 4.0
+    slow = turns.Contender(process, None, [None], SimpleNamespace(op_libraries=()))
+    with pytest.raises(turns.TooSlow, match="400 times"):
+        slow.screen([0.01], limit=60, setup_seconds=1)
+    assert len(calls) == 1

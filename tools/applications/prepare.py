@@ -45,6 +45,16 @@ def prepare(name: str, folder: Path) -> None:
     (export / "ready").touch()
 
 
+def samples(name: str, folder: Path) -> tuple[Path, Path]:
+    """Two files of many inputs for a Hugging Face model, which have none in common."""
+    paths = [folder / "samples" / f"{name}_{part}.npz" for part in ("search", "unseen")]
+    if not paths[1].exists():
+        paths[1].parent.mkdir(exist_ok=True)
+        source, script = MANIFEST[name]["source"], Path(__file__).with_name("sample_inputs.py")
+        _run(_exporter_python(folder), script, source["hub"], source["task"], *paths)
+    return paths[0], paths[1]
+
+
 def _run(*words) -> None:
     subprocess.run(list(map(str, words)), check=True)
 

@@ -82,7 +82,7 @@ def _measure(export: Path, args: argparse.Namespace) -> Iterator[tuple[int, floa
             needed = {each.name: feeds[each.name] for each in onnx.get_inputs()}
             calls.append(functools.partial(onnx.run, outputs, needed))
         expected, *answers = (call() for call in calls)
-        before, *after = _in_turns(calls, args.seconds / len(batches))
+        before, *after = in_turns(calls, args.seconds / len(batches))
         gains = [
             stopwatch.ratio(before, times).wall if _agree(expected, answer) else "differs"
             for times, answer in zip(after, answers, strict=True)
@@ -90,7 +90,7 @@ def _measure(export: Path, args: argparse.Namespace) -> Iterator[tuple[int, floa
         yield batch, stopwatch.median(before).wall, (gains[0], gains[1] if onnx else "")
 
 
-def _in_onnx_runtime(export: Path, converter: Path) -> onnxruntime.InferenceSession | None:
+def plain_onnx_file(export: Path, converter: Path) -> Path:
     """The ONNX file is kept for later runs, and so is a refusal."""
     path = export.parent / "onnx" / f"{export.name}.onnx"
     refusal = path.with_suffix(".refused")
@@ -101,6 +101,11 @@ def _in_onnx_runtime(export: Path, converter: Path) -> onnxruntime.InferenceSess
             stopwatch.run_python("-m", "graphrewrite", "convert", *words, checkout=converter)
         except stopwatch.Failure as failure:
             refusal.write_text(str(failure))
+    return path
+
+
+def _in_onnx_runtime(export: Path, converter: Path) -> onnxruntime.InferenceSession | None:
+    path = plain_onnx_file(export, converter)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     # Its idle threads would spin during the turns of the others.
@@ -108,7 +113,7 @@ def _in_onnx_runtime(export: Path, converter: Path) -> onnxruntime.InferenceSess
     return onnxruntime.InferenceSession(path, options) if path.exists() else None
 
 
-def _in_turns(calls: list, seconds: float) -> list[list[stopwatch.Time]]:
+def in_turns(calls: list, seconds: float) -> list[list[stopwatch.Time]]:
     turns = [functools.partial(stopwatch.per_call, call, _TURN_SECONDS, least=1) for call in calls]
     one_round = stopwatch.timed(lambda: [turn() for turn in turns]).wall
     return stopwatch.in_turns(turns, max(_MIN_TURNS, int(seconds / one_round)), warm_up=False)

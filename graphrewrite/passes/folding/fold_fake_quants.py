@@ -5,13 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from graphrewrite import Context, Graph, GraphPass, Guarantee
+from graphrewrite import Context, Graph, GraphPass, Guarantee, ops
 from graphrewrite.transforms.const_eval.evaluator import Evaluator
-
-_FAKE_QUANTS = (
-    *(f"FakeQuantWithMinMax{ranges}" for ranges in ("Args", "Vars", "VarsPerChannel")),
-    *(f"QuantizeAndDequantize{version}" for version in ("", "V2", "V3", "V4")),
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,5 +20,5 @@ class FoldFakeQuants(GraphPass):
     guarantee: ClassVar[Guarantee] = "inference"
 
     def run(self, graph: Graph, ctx: Context) -> None:
-        if nodes := list(graph.find(*_FAKE_QUANTS)):
-            Evaluator(graph, ctx, also=_FAKE_QUANTS).fold(nodes)
+        if nodes := list(graph.find(*ops.FAKE_QUANTS)):
+            Evaluator(graph, ctx, also=ops.FAKE_QUANTS).fold(nodes)

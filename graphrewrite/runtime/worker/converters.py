@@ -146,13 +146,21 @@ def _errors_logged_by(name: str) -> Iterator[list[logging.LogRecord]]:
         logger.removeHandler(recorder)
 
 
-def convert_to_tflite(host: Host, entry: ConverterInput, output: str) -> list[Refusal]:
-    """Writes `output`, with built-in ops only, or else says why not. It needs a signature."""
-    converter = tf_import.tensorflow().lite.TFLiteConverter
+def convert_to_tflite(
+    host: Host, entry: ConverterInput, output: str, weights: str | None = None
+) -> list[Refusal]:
+    """Writes `output`, with built-in ops only, or else says why not. It needs a signature.
+
+    `weights` is 'int8' or 'float16', for the converter's quantization without calibration.
+    """
+    tf = tf_import.tensorflow()
     try:
-        content = converter.from_saved_model(
+        converter = tf.lite.TFLiteConverter.from_saved_model(
             entry.path, [entry.signature], set(entry.tags)
-        ).convert()
+        )
+        converter.optimizations = [tf.lite.Optimize.DEFAULT] if weights else []
+        converter.target_spec.supported_types = [tf.float16] if weights == "float16" else []
+        content = converter.convert()
     except Exception as error:  # It raises any type.
         refusals = [_tflite_refusal(data) for data in getattr(error, "errors", ())]
         return refusals or [Refusal(f"the TFLite converter fails: {brief(error)}")]

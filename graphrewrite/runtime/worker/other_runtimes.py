@@ -65,7 +65,7 @@ class OnnxFile:
 
     def bind(self, inputs: Arrays) -> Callable[[], Mapping[str, Any]]:
         """The call with its inputs. tf2onnx drops those that nothing reads."""
-        feeds = {name: _decoded(x) for name, x in inputs.items() if name in self.interface.inputs}
+        feeds = {name: decoded(x) for name, x in inputs.items() if name in self.interface.inputs}
         names = self.interface.outputs
         return lambda: dict(zip(names, self._session.run(None, feeds), strict=True))
 
@@ -130,7 +130,7 @@ def run_file(host: Host, calls: Sequence[Arrays], *, path: str) -> Answers:
     file = open_file(path)
 
     def run(inputs: Arrays) -> Arrays:
-        return {name: _encoded(value) for name, value in file.bind(inputs)().items()}
+        return {name: encoded(value) for name, value in file.bind(inputs)().items()}
 
     return Answers(file.runtime, list(map(run, calls)))
 
@@ -163,7 +163,7 @@ def run_in_tensorflow(
         def run(inputs: Arrays) -> Arrays:
             feeds = {f"{name}:0": value for name, value in inputs.items()}
             results = session.run({name: f"{name}:0" for name in outputs}, feeds)
-            return {name: _encoded(value) for name, value in results.items()}
+            return {name: encoded(value) for name, value in results.items()}
 
         return Answers(f"TensorFlow {tf.__version__}", list(map(run, calls)))
 
@@ -230,7 +230,7 @@ def _opencv_reason(error: Any) -> str:
     return brief(" ".join(str(error.err or error).replace("\n>", " ").split()))
 
 
-def _decoded(array: Array) -> Array:
+def decoded(array: Array) -> Array:
     """ONNX Runtime takes text where TensorFlow has bytes."""
     array = np.asarray(array)
     if array.dtype != object:
@@ -239,7 +239,7 @@ def _decoded(array: Array) -> Array:
     return np.array(texts, object).reshape(array.shape)
 
 
-def _encoded(value: Any) -> Array:
+def encoded(value: Any) -> Array:
     """A result as TensorFlow gives it, with strings as bytes in an array of objects."""
     array = np.array(value)
     if array.dtype.kind not in "OSU":

@@ -53,7 +53,7 @@ class Host:
     def run(self, run: Run) -> list[Array]:
         """The values of a request's fetches."""
         assert self._model is not None
-        results = [_as_array(value) for value in self._model.run(run)]
+        results = [as_array(value) for value in self._model.run(run)]
         if run.max_elements and (count := sum(each.size for each in results)) > run.max_elements:
             raise Rejected(f"its results have {count:,} elements")
         return results
@@ -61,7 +61,7 @@ class Host:
     def read_variable(self, name: str) -> Array:
         """The value of a variable of a model in a session."""
         assert isinstance(self._model, SessionModel)
-        return _as_array(self._model.read_variable(name))
+        return as_array(self._model.read_variable(name))
 
 
 class SessionModel:
@@ -187,7 +187,7 @@ def _import_graph(load: Load) -> None:
         v1.import_graph_def(graph_def, name="")
 
 
-def _as_array(value: Any) -> Array:
+def as_array(value: Any) -> Array:
     # NumPy's own string type would drop trailing zero bytes.
     array = np.asarray(value, dtype=object if isinstance(value, bytes) else None)
     # Quantized types are records with one integer field.

@@ -15,8 +15,8 @@ import numpy as np
 
 from graphrewrite.runtime import tf_import
 from graphrewrite.runtime.worker import other_runtimes
-from graphrewrite.runtime.worker.messages import Load, Loader, Run
-from graphrewrite.runtime.worker.sessions import Host, SessionModel
+from graphrewrite.runtime.worker.messages import Array, Load, Loader, Run
+from graphrewrite.runtime.worker.sessions import Host, SessionModel, as_array
 
 _sessions: dict[str, "TimedSession | TimedFile"] = {}
 """The models that are loaded for timing, by path."""
@@ -62,6 +62,17 @@ def quickest(host: Host, load: Load, run: Run, *, enough: float, seconds: float)
     return best
 
 
+def answer(host: Host, load: Load, run: Run) -> list[Array]:
+    """The values of a request's fetches. The model stays loaded."""
+    return session_for(load).answer(run)
+
+
+def close(host: Host, load: Load) -> None:
+    """Frees one model, if it is loaded."""
+    if load.path in _sessions:
+        _sessions.pop(load.path).close()
+
+
 def uses_onednn(host: Host) -> bool:
     """Whether TensorFlow has turned oneDNN on, which by default depends on the CPU."""
     from tensorflow.python.util import _pywrap_util_port
@@ -96,7 +107,11 @@ class TimedSession:
         self._callables.clear()
         self._session.close()
 
-    def bind(self, run: Run, *, traced: bool = False) -> Callable[..., object]:
+    def answer(self, run: Run) -> list[Array]:
+        fed, computed = {key.tensor: x for key, x in run.feeds.items()}, iter(self.bind(run)())
+        return [as_array(fed[k.tensor] if k.tensor in fed else next(computed)) for k in run.fetches]
+
+    def bind(self, run: Run, *, traced: bool = False) -> Callable[..., Any]:
         """The call with its inputs. A traced one fills the `run_metadata` that it is given."""
         from tensorflow.core.protobuf import config_pb2
 
@@ -129,7 +144,11 @@ class TimedFile:
     def close(self) -> None:
         del self._file
 
-    def bind(self, run: Run, *, traced: bool = False) -> Callable[..., object]:
+    def answer(self, run: Run) -> list[Array]:
+        outputs = self.bind(run)()
+        return [other_runtimes.encoded(outputs[key.key]) for key in run.fetches]
+
+    def bind(self, run: Run, *, traced: bool = False) -> Callable[..., Any]:
         return self._file.bind({key.key: value for key, value in run.feeds.items()})
 
 

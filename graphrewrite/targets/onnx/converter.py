@@ -19,6 +19,7 @@ from graphrewrite.passes.cleanup.prune import Prune
 from graphrewrite.passes.compatibility.lower_tensor_lists import LowerTensorLists
 from graphrewrite.passes.control_flow.raise_tf1_loops import RaiseTf1Loops
 from graphrewrite.passes.folding.fold_constants import FoldConstants
+from graphrewrite.passes.folding.fold_fake_quants import FoldFakeQuants
 from graphrewrite.passes.fusion.canonicalize import Canonicalize
 from graphrewrite.passes.fusion.fuse_attention import FuseAttention
 from graphrewrite.passes.fusion.merge_shapes import MergeShapes
@@ -27,7 +28,7 @@ from graphrewrite.passes.lowering.lower_feature_ops import LowerFeatureOps
 from graphrewrite.passes.presets.portable import Portable
 from graphrewrite.pipeline.base import Step
 from graphrewrite.pipeline.runner import run_pipeline
-from graphrewrite.runtime.worker import converters, onnx_files, other_runtimes
+from graphrewrite.runtime.worker import converters, onnx_files, onnx_quantizer, other_runtimes
 from graphrewrite.runtime.worker.converters import ConverterInput
 from graphrewrite.runtime.worker.onnx_files import ExternalTensor, OnnxOptions
 from graphrewrite.runtime.worker.process import Worker
@@ -58,6 +59,7 @@ class Onnx(Converter):
     name = "onnx"
     title = "ONNX"
     suffix = ".onnx"
+    quantizer = onnx_quantizer.QUANTIZER
 
     opset: int | None = None
     data_name: str = "converted.onnx.data"
@@ -124,7 +126,8 @@ class _PortableForOnnx(Portable):
                 return replace(step, passes=[p for p in step.passes if p.name != "check_size"])
             return replace(step, even_if_it_works=True) if step.name == "drop_init_op" else step
 
-        return [adapted(step) for step in super().steps()]
+        # tf2onnx refuses the narrow ranges that training gives to weights.
+        return [*map(adapted, super().steps()), FoldFakeQuants()]
 
 
 def _as_saved_model(
