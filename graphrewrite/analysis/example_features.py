@@ -26,12 +26,14 @@ FEATURE = "_feature"
 """'batch', or 'single' if the input has no batch axis."""
 FEATURE_DEFAULT = "_feature_default"
 FEATURE_PADDING = "_feature_padding"
+FEATURE_SOURCE = "_feature_source"
+"""The name of the node that took the examples."""
 
 _KEEPS_ORDER = ops.PASS_THROUGH | ops.RESHAPES | {"EnsureShape"}
-_PICKS = (ops.SELECTIONS | ops.GATHERS | {"Tile", "TensorListFromTensor", "TensorListGetItem"}) - {
-    "Split"
-}
+_PICKS = (ops.SELECTIONS - {"Split"}) | ops.GATHERS
+_PICKS |= {"Tile", "TensorListFromTensor", "TensorListGetItem"}
 _READS_SHAPE = ops.SHAPE_READERS | {"TensorListLength"}
+_MAX_STEPS = 100_000  # Nested calls can multiply the ways.
 
 Kind: TypeAlias = Literal["dense", "sparse", "ragged"]
 _KINDS: tuple[Kind, ...] = ("dense", "sparse", "ragged")
@@ -127,6 +129,9 @@ def trace_examples(given: Value, run: Container[Node], fetched: Collection[Value
     pending: list[tuple[Value, tuple[Hop, ...], bool]] = [(given, (), True)]
     seen = set(pending)
     for value, path, is_whole in pending:
+        if len(seen) > _MAX_STEPS:
+            found.obstacle = "it takes too many ways through the calls"
+            break
         if value in fetched:
             found.obstacle = "it is also an output"
         for node, slot in value.uses:
@@ -145,6 +150,8 @@ def trace_examples(given: Value, run: Container[Node], fetched: Collection[Value
                         pending.append(state)
             except EditError as obstacle:
                 found.obstacle = found.obstacle or str(obstacle)
+            except LookupError:
+                found.obstacle = f"'{node.name}' is malformed"
     return found
 
 
@@ -193,9 +200,11 @@ def _features(parser: Node, path: tuple[Hop, ...]) -> tuple[Feature, ...]:
 
 def _constant(value: Value, path: tuple[Hop, ...]) -> Array | None:
     """The elements of a constant, which may be reshaped or come from a caller."""
+    seen = set()
     while (tensor := value.constant) is None:
         node = value.source.node
-        if node.op in ops.RESHAPES and not node.can_be_fed:
+        if node.op in ops.RESHAPES and not node.can_be_fed and node not in seen:
+            seen.add(node)
             value = node.inputs[0]
         elif node.op == ops.ARGUMENT and path and (call := Call.of(path[-1].node)):
             index = node.attrs["index"]

@@ -17,6 +17,7 @@ from graphrewrite.analysis.example_features import (
     FEATURE,
     FEATURE_DEFAULT,
     FEATURE_PADDING,
+    FEATURE_SOURCE,
     Feature,
 )
 from graphrewrite.ir.saved_model.endpoint_io import check_input_keys, parameter_name
@@ -25,9 +26,9 @@ from graphrewrite.ir.types.tensors import Array
 from graphrewrite.passes.serving._features import (
     LIST_FIELDS,
     USUAL_PADDING,
+    add_padding_test,
     is_padding,
     option_value,
-    test_for_padding,
 )
 from graphrewrite.passes.serving._replace_parsers import Column
 from graphrewrite.runtime import schema
@@ -65,17 +66,18 @@ class FeatureInput:
     def drops_padding(self) -> bool:
         return self.feature.kind != "dense" and self.padding is not None
 
-    def add_to(self, graph: Graph, key: str, batch: Sequence[int | None]) -> Column:
+    def add_to(self, graph: Graph, key: str, batch: Sequence[int | None], source: str) -> Column:
         dims = self.feature.shape.dims or ()
         attrs = {"dtype": self.feature.dtype, "shape": Shape([*batch, *dims])}
         node = graph.add("Placeholder", name=legal_name(key), attrs=attrs)
         node.attrs[FEATURE] = "batch" if batch else "single"
+        node.attrs[FEATURE_SOURCE] = source
         for name, array in ((FEATURE_DEFAULT, self.default), (FEATURE_PADDING, self.padding)):
             if array is not None:
                 node.attrs[name] = Tensor(array)
         if self.padding is None or not self.drops_padding:
             return Column(node.outputs[0], dims)
-        test = test_for_padding(Builder(graph), node.outputs[0], self.padding)
+        test = add_padding_test(Builder(graph), node.outputs[0], self.padding)
         return Column(node.outputs[0], dims, test)
 
     def rows_of(self, records: Sequence[bytes]) -> list[list[Any]]:

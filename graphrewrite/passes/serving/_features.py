@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graphrewrite import Builder, DType, EditError, Tensor, UsageError, Value
+from graphrewrite import Builder, DType, EditError, Node, Tensor, UsageError, Value
 from graphrewrite.display import listed
 from graphrewrite.errors import suggestion
 from graphrewrite.ir.types.tensors import Array
@@ -16,7 +16,7 @@ from graphrewrite.ir.types.tensors import Array
 USUAL_PADDING = {DType.STRING: b"", DType.INT64: -1, DType.FLOAT32: math.nan}
 LIST_FIELDS = {DType.STRING: "bytes_list", DType.INT64: "int64_list", DType.FLOAT32: "float_list"}
 """Where a tf.Example holds each type."""
-TESTS_PADDING = "_tests_padding"
+_TESTS_PADDING = "_tests_padding"
 """Marks the node that compares a list with its padding. A parser can answer in its place."""
 
 
@@ -47,8 +47,13 @@ def is_padding(item: Any, padding: Array) -> bool:
     return bool(item == value or (item != item and value != value))
 
 
-def test_for_padding(b: Builder, lists: Value, padding: Array) -> Value:
+def add_padding_test(b: Builder, lists: Value, padding: Array) -> Value:
     is_nan = is_padding(math.nan, padding)
     test: Value = b.IsNan(lists) if is_nan else b.Equal(lists, b.constant(padding.reshape(())))
-    test.node.attrs[TESTS_PADDING] = True
+    test.node.attrs[_TESTS_PADDING] = True
     return test
+
+
+def tests_for_padding(node: Node) -> bool:
+    """Grappler may turn a marked Equal into a NotEqual, and keep the mark."""
+    return node.op in ("IsNan", "Equal") and bool(node.attrs.get(_TESTS_PADDING))

@@ -60,18 +60,16 @@ def _assigned(writes: Sequence[Node], variable: Node) -> Tensor | None:
 def store_initial_state(initial: Mapping[str, Tensor | None], ctx: Context) -> None:
     """Writes the values beside a SavedModel, and tells the user where to find them."""
     arrays = {key: tensor for key, tensor in initial.items() if tensor is not None}
-    zeros = [
-        key for key, t in arrays.items() if t.dtype is not DType.STRING and not t.numpy().any()
-    ]
     said = [f"Clients now hold the state {_listed([*initial])}, and send back each `new_` output."]
-    if zeros:
-        said.append(f"{'All' if len(zeros) == len(initial) else _listed(zeros)}: zeros at first.")
+    are_zeros = all(t.dtype is not DType.STRING and not t.numpy().any() for t in arrays.values())
+    if are_zeros and len(arrays) == len(initial):
+        said.append("It starts as zeros.")
     if arrays and ctx.model.kind == "saved_model":
         _write(ctx.model, {key: _plain(tensor) for key, tensor in arrays.items()})
         said.append(f"The initial values are in {INITIAL_STATE.as_posix()}.")
-    elif others := [key for key in arrays if key not in zeros]:
-        place = "their initializers" if ctx.model.kind == "graph_def" else "the checkpoint"
-        said.append(f"The initial values of {_listed(others)} are in {place}.")
+    elif not are_zeros:
+        place = "variables' initializers" if ctx.model.kind == "graph_def" else "checkpoint"
+        said.append(f"The initial values are in the {place}.")
     if unknown := [key for key in initial if key not in arrays]:
         said.append(
             f"No constant or checkpoint entry gives the initial value of {_listed(unknown)}; fetch "

@@ -16,9 +16,9 @@ from graphrewrite.ir.types.shapes import completed
 from graphrewrite.ir.types.tensors import Array
 from graphrewrite.passes.serving._features import (
     LIST_FIELDS,
-    TESTS_PADDING,
     is_padding,
     option_value,
+    tests_for_padding,
 )
 from graphrewrite.runtime.schema import Proto
 
@@ -40,7 +40,7 @@ class ParsedInput:
         self.default, self.padding = (
             t.numpy() if isinstance(t, Tensor) else None for t in recorded
         )
-        self.padding_tests = [node for node in value.consumers if node.attrs.get(TESTS_PADDING)]
+        self.padding_tests = list(filter(tests_for_padding, value.consumers))
 
     @property
     def stored_type(self) -> DType:

@@ -26,7 +26,7 @@ class Target(NamedTuple):
     name: str
     features: tuple[Feature, ...]
     takes_all: bool
-    is_single: bool  # It takes a scalar.
+    is_single: bool  # It takes a scalar. A selection of the examples need not say.
 
     @staticmethod
     def of(parser: Parser, *, is_single: bool) -> Target:
@@ -85,25 +85,24 @@ def _replace(
         values = select(column.values)
         if feature.kind == "dense":
             if (dims := feature.shape.dims or ()) != column.dims:
-                values = b.Reshape(values, [*([] if target.is_single else [-1]), *dims])
+                batch = b.Shape(rows) if rows else b.shape([] if target.is_single else [-1])
+                values = b.Reshape(values, b.ConcatV2([batch, b.constant(dims, DType.INT32)], 0))
             new[ports["dense_values"][at]] = values
             continue
         is_data = _is_data(b, values, column.is_padding and select(column.is_padding))
         indices = b.Where(is_data)
-        lengths = b.Reshape(b.Sum(b.Cast(is_data, DstT=DType.INT64), -1), [-1])
+        lengths = b.Sum(b.Cast(is_data, DstT=DType.INT64), -1)
+        after_zero = b.Pad(b.Reshape(lengths, [-1]), [[1, 0]])
         new[ports[f"{feature.kind}_values"][at]] = b.GatherNd(values, indices)
         if feature.kind == "ragged":
             splits = ports["ragged_row_splits"][at]
-            ends = b.Cumsum(b.Pad(lengths, [[1, 0]]), 0)
+            ends = b.Cumsum(after_zero, 0)
             new[splits] = ends if splits.dtype is DType.INT64 else b.Cast(ends, DstT=splits.dtype)
             continue
         new[ports["sparse_indices"][at]] = indices
         # As the parser's, it is as wide as the longest list, however much padding there is.
-        new[ports["sparse_shapes"][at]] = (
-            lengths
-            if target.is_single
-            else b.Pack([b.Size(lengths, out_type=DType.INT64), b.Maximum(b.Max(lengths, 0), 0)])
-        )
+        sizes = [b.Shape(lengths, out_type=DType.INT64), b.Max(after_zero, 0, keep_dims=True)]
+        new[ports["sparse_shapes"][at]] = b.ConcatV2(sizes, 0)
     parser.graph.replace(parser, [new[value] for value in parser.outputs], ignoring=_fed(parser))
     b.graph.remove_unused(value.node for value in new.values())
 

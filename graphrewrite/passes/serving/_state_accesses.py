@@ -43,6 +43,7 @@ class Accesses:
         self.slots: dict[Node, list[int]] = {}
         """The positions at which each access takes a handle."""
         self.returns: list[Node] = []
+        self._idle: set[Node] = set()  # The calls that are given the handle, and do not use it.
         self._scope, self._callers = scope, callers
         pending = list(roots)
         for handle in pending:
@@ -96,7 +97,7 @@ class Accesses:
         @functools.cache
         def previous(node: Node) -> Node | None:
             found = None
-            for position, write in enumerate(writes):
+            for position, write in enumerate(() if node in self._idle else writes):
                 if write is node or node in before[write]:
                     continue
                 if node in after[write]:
@@ -156,6 +157,8 @@ class Accesses:
                 raise Declined(f"'{accesses.graph.name}' returns or swaps its handle")
         if call.kind is CallKind.WHILE and inner[0].writes:
             raise Declined(f"the condition of the loop '{node.name}' writes it")
+        if all(accesses._idle.issuperset(accesses.slots) for accesses in inner):
+            self._idle.add(node)
         return any(accesses.writes for accesses in inner)
 
     def _exclude_each_other(self, node: Node, other: Node) -> bool:

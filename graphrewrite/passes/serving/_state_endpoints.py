@@ -6,12 +6,15 @@ import keyword
 from collections.abc import Collection, Mapping, Sequence, Set
 
 from graphrewrite import Declined, Model, Node, UsageError, Value, ancestors
+from graphrewrite.ir.metadata.name_table import editing_metadata
 from graphrewrite.ir.saved_model.endpoint_io import parameter_name
 from graphrewrite.ir.saved_model.endpoints import Endpoint, endpoints_of
 from graphrewrite.ir.saved_model.savers import saver_of
+from graphrewrite.ir.saved_model.training_state import add_snapshot, init_entries
 from graphrewrite.passes.serving._endpoints import nodes_run_by, update_endpoint
 from graphrewrite.passes.serving._state_accesses import Accesses, Order
 from graphrewrite.passes.serving._state_values import StateValues
+from graphrewrite.runtime import schema
 
 
 class ExposedVariable:
@@ -65,6 +68,7 @@ class ExposedVariable:
             variable.name = f"{key}/variable"
         attrs = {"dtype": variable.attrs["dtype"], "shape": variable.attrs["shape"]}
         (given,) = graph.add("Placeholder", name=key, attrs=attrs).outputs
+        self._spare_snapshots()
         state = StateValues(self._accesses, given)
         state.rewrite(self._previous)
         for endpoint, order in self.orders.items():
@@ -84,6 +88,26 @@ class ExposedVariable:
             for node in (n for handle in self._handles for n in handle.colocated_nodes if n in run):
                 node.colocated_with = [n for n in node.colocated_with if n not in self._handles]
         return key
+
+    def _spare_snapshots(self) -> None:
+        """The read that a collection names has to stay one for Python, so it gets a new read."""
+        model = self._model
+        shared = {
+            (entry.collection, entry.state.outputs[0].name): entry.state
+            for entry in init_entries(model)
+            if entry.state in self._handles and entry.state.op == "VarHandleOp"
+            if any(v.source.node in self._accesses.slots for v in entry.nodes[-1].outputs)
+        }
+        if not shared:
+            return
+        reads = {handle: add_snapshot(handle) for handle in dict.fromkeys(shared.values())}
+        with editing_metadata(model) as meta:
+            for (collection, name), handle in shared.items():
+                payloads = meta.collection_def[collection].bytes_list.value
+                for index, entry in enumerate(map(schema.VariableDef.FromString, payloads)):
+                    if entry.variable_name == name:
+                        entry.snapshot_name = reads[handle].outputs[0].name
+                        payloads[index] = entry.SerializeToString()
 
     @property
     def _is_bare(self) -> bool:

@@ -43,21 +43,23 @@ class StateValues:
 
     def in_place_of(self, handle: Value, current: Value) -> Value:
         """`current`, in the handle's TF1 branch or loop, and waiting for what that waits for."""
-        node, accesses = handle.node, self._accesses
-        if handle in accesses.roots:
-            return current
-        if node in accesses.writes or accesses.call_of(node):
-            return self.named(current, f"{node.name}_value", node)
-        source = self.in_place_of(node.inputs[0], current)
-        if node.op in ops.IDENTITIES and not node.control_inputs:
-            return source
-        return self._graph.add(
-            node.op.removeprefix("Ref"),
-            [source, *node.inputs[1:]],
-            name=f"{node.name}_value",
-            attrs={name: node.attrs[name] for name in _ENTER_ATTRS if name in node.attrs},
-            control_inputs=node.control_inputs,
-        ).outputs[handle.index]
+        accesses, route = self._accesses, []
+        while handle not in accesses.roots:
+            if (node := handle.node) in accesses.writes or accesses.call_of(node):
+                current = self.named(current, f"{node.name}_value", node)
+                break
+            route += [handle] if node.control_inputs or node.op not in ops.IDENTITIES else []
+            handle = node.inputs[0]
+        for step in reversed(route):
+            node = step.node
+            current = self._graph.add(
+                node.op.removeprefix("Ref"),
+                [current, *node.inputs[1:]],
+                name=f"{node.name}_value",
+                attrs={name: node.attrs[name] for name in _ENTER_ATTRS if name in node.attrs},
+                control_inputs=node.control_inputs,
+            ).outputs[step.index]
+        return current
 
     def named(self, value: Value, name: str, *after: Node) -> Value:
         """An Identity that records the variable's shape.

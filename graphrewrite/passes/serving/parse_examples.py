@@ -24,6 +24,7 @@ from graphrewrite.analysis.example_features import (
     FEATURE,
     FEATURE_DEFAULT,
     FEATURE_PADDING,
+    FEATURE_SOURCE,
     trace_examples,
 )
 from graphrewrite.ir.metadata.signatures import served_signatures
@@ -162,10 +163,11 @@ class ParseExamples(ModelPass):
         for node in (value.node for each in users for value in each.values):
             if node.op in ops.PLACEHOLDERS and not node.is_pinned:  # Its name is free for an input.
                 node.name = f"{node.name}/parsed"
-        batch = next(iter(users)).batch
-        examples = b.Placeholder(
-            dtype=DType.STRING, shape=Shape(batch), name=legal_name(self.input)
-        )
+        first = next(iter(users))
+        batch, name = first.batch, self.input
+        if all(endpoint.key for endpoint in group):  # A Session's callers know the old name.
+            name = str(first.values[0].node.attrs.get(FEATURE_SOURCE, name))
+        examples = b.Placeholder(dtype=DType.STRING, shape=Shape(batch), name=legal_name(name))
         vector = examples if batch else b.ExpandDims(examples, 0)
         # One parser for each set of endpoints, so that none requires the features of another.
         parsers: dict[tuple[Endpoint, ...], list[ParsedInput]] = {}
@@ -221,5 +223,5 @@ def _take_over(old: Value, new: Value) -> None:
         old.redirect(new)
         return
     old.node.become("Identity", [new])
-    for name in (FEATURE, FEATURE_DEFAULT, FEATURE_PADDING):
+    for name in (FEATURE, FEATURE_DEFAULT, FEATURE_PADDING, FEATURE_SOURCE):
         old.node.attrs.pop(name, None)

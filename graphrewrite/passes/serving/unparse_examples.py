@@ -137,13 +137,13 @@ class _Edit:
         self._counted = max(self.inputs, key=lambda k: sum(k in n for n in self._needed.values()))
 
     def apply(self, model: Model) -> None:
-        graph, old = model.graph, self._examples
+        graph, old, source = model.graph, self._examples, self._examples.node.name
         for endpoint, key in self.keys.items():
             update_endpoint(model, endpoint.key, inputs={key: None})
         if old.node.name in self._names.values() and not old.node.is_pinned:
             old.node.name = f"{old.node.name}/examples"
         columns = {
-            key: each.add_to(graph, self._names[key], self._dims[:1])
+            key: each.add_to(graph, self._names[key], self._dims[:1], source)
             for key, each in self.inputs.items()
         }
         self._publish(model, columns)
@@ -194,7 +194,7 @@ class _Edit:
         rank = {"ParseSingleExample": 0, "ParseExample": 1}.get(node.op, examples.shape.rank)
         if rank is None:
             rank = self._ctx.shape(examples).rank
-        if rank is None and (reads_rank or not parser.takes_all):
+        if rank is None and reads_rank and parser.takes_all:
             raise self._refusal(
                 f"the rank that '{node.name}' takes is unknown; use set_input_shapes"
             )
@@ -240,6 +240,11 @@ class _Edit:
             if self._names[key] != each.feature.name:
                 self._ctx.warn(
                     f"The feature '{each.feature.name}' is the input '{self._names[key]}'."
+                )
+            if each.feature.is_optional and not each.feature.is_list and each.default is None:
+                self._ctx.warn(
+                    f"No one constant is the default of '{each.feature.name}', so no value of the "
+                    "input may stand for a missing feature."
                 )
             if each.drops_padding and each.padding is not None:
                 text = repr(each.padding.tolist()[0]).removeprefix("b")

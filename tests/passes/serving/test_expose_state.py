@@ -222,6 +222,27 @@ def test_ref_variables_that_are_fetched_or_assigned_to_each_other(tmp_path):
     assert_streams_alike(tmp_path / "export", [*STEPS, ("get", {})], loaders=("session", "cc"))
 
 
+def test_a_signature_that_returns_the_snapshot_of_a_resource_variable(tmp_path):
+    with tf1_export(tmp_path / "export") as ends:
+        state, x = v1.Variable(START, name="state"), placeholder("x", shape=[3, 2])
+        ends[DEFAULT] = {"x": x}, {"y": state.assign_add(x) + 0}
+        ends["get"] = {}, {"y": x.graph.get_tensor_by_name(state.to_proto().snapshot_name)}
+    assert_streams_alike(tmp_path / "export", [*STEPS, ("get", {})])
+
+
+def test_a_loop_that_only_carries_the_handle_needs_no_order():
+    def build():
+        state, x = v1.Variable(START, name="state"), placeholder("x", shape=[3, 2])
+        step = lambda i, handle: (i + 1, handle)  # noqa: E731
+        count = tf.while_loop(lambda i, _: i < 2, step, (0.0, state.handle))[0]
+        tf.add(state.assign_add(x), count, name="y")
+
+    model = model_of(build, outputs=["y"], inputs=["x"])
+    gr.run(model, "expose_state")
+    answer = run_graph(model.to_proto(), "y:0", {"x:0": START, "state:0": START})
+    np.testing.assert_array_equal(answer, START * 2 + 2)
+
+
 def test_a_variable_that_the_init_op_sets(tmp_path):
     with tf1_export(tmp_path / "export", main_op=v1.local_variables_initializer) as ends:
         v1.Variable(0.0)

@@ -9,7 +9,7 @@ from tensorflow_serving.apis import prediction_log_pb2
 
 import graphrewrite as gr
 from graphrewrite.ir.saved_model import warmup
-from tests.support import corpus
+from tests.support import corpus, verifying
 from tests.support.examples import example, padded
 from tests.support.graphs import export, graph_def, model_of, placeholder, rewritten
 from tests.support.loaders import (
@@ -163,6 +163,22 @@ def test_several_parsers_in_a_conditional_and_under_map_fn(tmp_path):
         assert [each["output_0"].tolist() for each in answers] == [[10, 61], [6, 31]]
 
 
+def test_a_tf1_map_fn_once_its_loop_is_raised():
+    def one(record):
+        parsed = io.parse_single_example(record, SPARSE)
+        return parsed["at"][1, 0] * 10 + parsed["tags"].dense_shape[0]
+
+    def build():
+        return tf.map_fn(one, placeholder("x", tf.string, [None]), fn_output_signature=tf.int64)
+
+    model = verifying.graph(build, tf1_control_flow=True)
+    with pytest.raises(gr.UsageError, match="run raise_tf1_loops"):
+        gr.run(model, "unparse_examples")
+    gr.run(model, "raise_tf1_loops,unparse_examples")
+    columns = {f"{name}:0": COLUMNS[name] for name in SPARSE}
+    assert run_graph(model.to_proto(), "y:0", columns).tolist() == [22, 41]
+
+
 @pytest.mark.parametrize("library", [pytest.param(keras, marks=needs_keras_3), tf_keras])
 def test_a_keras_endpoint(library, tmp_path):
     network = library.Sequential([library.Input((1,)), library.layers.Dense(2, "swish")])
@@ -230,6 +246,15 @@ def test_the_padding_can_be_named(padding, kept):
     assert run_graph(model.to_proto(), "y:0", {"ids:0": [[0, -1, 0]]}).tolist() == kept
 
 
+def test_lists_come_back_after_grappler_has_inverted_the_test_for_padding():
+    model = unparsed_graph(ids)
+    gr.run(model, "grappler")
+    assert any(model.graph.find("NotEqual"))
+    gr.run(model, "parse_examples(input='x')")
+    records = [example(ids=[-1, 2]), example(ids=[3])]
+    assert run_graph(model.to_proto(), "y:0", {"x:0": records}).tolist() == [-1, 2, 3]
+
+
 def test_names_that_a_loader_cannot_take(tmp_path):
     features = dict.fromkeys(["class", "image/height", "x"], io.FixedLenFeature([], tf.int64))
     digits = lambda x: tf.stack([*map(io.parse_example(x, features).get, features)], 1)  # noqa: E731
@@ -284,7 +309,8 @@ def test_a_real_model_there_and_back(name, tmp_path):
     entry = corpus.named(name)
     model = corpus.load(entry)
     key = "predict" if "predict" in model.signatures else DEFAULT
-    (records,) = corpus.calls(entry)[key][1].values()
+    _, feeds = corpus.calls(entry)[key]
+    (records,) = feeds.values()
     gr.run(model, "unparse_examples")
     gr.save(model, tmp_path / "named")
     stored = [tf.train.Example.FromString(record).features.feature for record in records]
@@ -299,4 +325,5 @@ def test_a_real_model_there_and_back(name, tmp_path):
         columns[feature] = padded(rows, padding, extra=tensor.shape.dims[1] is None)
     assert_answers_alike(corpus.path(entry), tmp_path / "named", records, columns, key, "examples")
     back, _ = rewritten(tmp_path / "named", "parse_examples(input='examples')")
+    assert gr.load(back).signatures[key].inputs["examples"].values[0].name in feeds
     assert_same_results(corpus.path(entry), back, [(key, {"examples": records})])
