@@ -150,7 +150,8 @@ def case(scope, index=None):
 
 def device_case(scope):
     """A Case on a DeviceIndex. That is never on a GPU, since it must run where it is placed."""
-    if scope.compiled:
+    may_inherit_gpu = scope.body.is_function and scope.program.has("impossible_devices")
+    if scope.compiled or may_inherit_gpu:
         return []
     names = scope.rng.sample(["CPU", "GPU", "TPU"], scope.rng.randint(1, 3))
     placement = {"device": scope.program.cpu(), "bare": True} if scope.chance(0.6) else {}
