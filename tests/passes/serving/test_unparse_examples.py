@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from tensorflow_serving.apis import prediction_log_pb2
 
 import graphrewrite as gr
 from graphrewrite.ir.saved_model import warmup
@@ -216,7 +215,7 @@ def test_tf1_signatures_that_share_the_input_and_their_warm_up(tmp_path):
         builder = v1.saved_model.Builder(str(source := tmp_path / "export"))
         builder.add_meta_graph_and_variables(session, ["serve"], signatures)
         builder.save()
-    regress = prediction_log_pb2.PredictionLog()
+    regress = pytest.importorskip("tensorflow_serving.apis.prediction_log_pb2").PredictionLog()
     listed = regress.regress_log.request.input.example_list_with_context
     listed.context.ParseFromString(example(age=[9.0]))
     for record in RECORDS:
