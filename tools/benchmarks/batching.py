@@ -34,7 +34,8 @@ def run(args: argparse.Namespace) -> None:
     signature = tf.function(predict, input_signature=[spec], autograph=False)
     tf.saved_model.save(module, str(folder / "export"), signatures=signature)
     served = rewrite(folder / "export", "serve(device='CPU')", folder / "served")
-    batched = rewrite(served, f"add_batching({args.options})", folder / "batched")
+    passes = f"add_batching({args.options}),serve(device='CPU')"
+    batched = rewrite(folder / "export", passes, folder / "batched")
     calls = [_open(served), _open(batched)]
     rows = np.random.default_rng(0).normal(size=(16, 1, _WIDTH)).astype(np.float32)
     expected = [calls[0](row) for row in rows]

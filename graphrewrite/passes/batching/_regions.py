@@ -70,7 +70,9 @@ class RegionFinder:
             for value in t.values
         }
         self._causes: dict[Node, Unproven] = {}
-        self.traced = self._tracer.trace(self._order, self._fed, self._restart)
+        self._unproven: set[Value] = set()
+        self.traced = dict(self._fed)
+        self._trace()
         self._barriers = set(filter(self._is_barrier, self._order))
         self.products = {node: None for node in self._order if self._is_product(node)}
 
@@ -83,7 +85,7 @@ class RegionFinder:
     def cause(self, node: Node) -> Unproven:
         """What keeps a node out of every region: the nearest barrier before it, or else after."""
         nearby = (*ancestors([node]), *ancestors([node], lambda each: each.users))
-        causes = (self._causes[each] for each in nearby if each in self._causes)
+        causes = (self._causes[n] for n in nearby if n in self._causes and n in self._barriers)
         return next(causes, Unproven(node))
 
     def regions(self) -> list[Region]:
@@ -95,9 +97,25 @@ class RegionFinder:
         stages = self._stages()
         return [region for nodes in parts.values() for region in self._regions_in(nodes, stages)]
 
-    def _restart(self, value: Value, role: Unproven) -> Traced | None:
+    def _trace(self) -> None:
         """Behind what is not understood, such as parsing, any free first axis serves as a batch."""
-        self._causes.setdefault(value.node, role)
+        batches = {value: frozenset([value]) for value in self._fed}  # Those that each comes from.
+        for node in self._order:
+            given = {v: self.traced[v] for v in (*node.inputs, *node.outputs) if v in self.traced}
+            sources = [batches.get(value, frozenset()) for value in node.inputs]
+            is_shaped = node.op in ("Reshape", "Slice") and sources[0] and sources[-1]
+            if is_shaped and sources[0].isdisjoint(sources[-1]):  # Their rows may differ in number.
+                given[node.inputs[-1]] = Traced(Unproven(node))
+            found, behind = self._tracer.trace([node], given), frozenset().union(*sources)
+            for value in (value for value in node.outputs if value not in self._fed):
+                self.traced[value], batches[value] = found[value], behind
+                if isinstance(role := found[value].role, Unproven):
+                    self._causes.setdefault(node, role)
+                    self._unproven.add(value)
+                    self.traced[value] = self._restarted(value) or found[value]
+                    batches[value] = frozenset([value])
+
+    def _restarted(self, value: Value) -> Traced | None:
         if self._v1.is_conditional(value) or self._v1.loop_around(value):
             return None
         return _rows_of(value, self._ctx.shape(value, trust_batch_size=True))
@@ -110,13 +128,8 @@ class RegionFinder:
         inputs = (self.traced.get(value) for value in node.inputs)
         if any(each is None or isinstance(each.role, Unproven) for each in inputs):
             return True
-        return node in self._causes and not self._uses_are_proven(node)
-
-    def _uses_are_proven(self, node: Node) -> bool:
-        """A batch norm or a loop also returns what only its gradient needs."""
-        traced = self._tracer.trace([node], {value: self.traced[value] for value in node.inputs})
-        roles = [traced[value].role for value in used_outputs(node)]
-        return bool(roles) and not any(isinstance(role, Unproven) for role in roles)
+        # A batch norm or a loop also returns what only its gradient needs.
+        return not self._unproven.isdisjoint(used_outputs(node) or node.outputs)
 
     def _is_fixed(self, node: Node) -> bool:
         return all(self.traced[value].role is Shared.FIXED for value in node.outputs)

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
+
 from graphrewrite import (
     Builder,
     Context,
@@ -18,6 +20,7 @@ from graphrewrite import (
     ancestors,
     ops,
 )
+from graphrewrite.analysis.v1_regions import V1Regions
 from graphrewrite.errors import suggestion
 from graphrewrite.ir.saved_model.endpoints import Endpoint, endpoints_of
 from graphrewrite.ir.types.attr_names import OUTPUT_SHAPES
@@ -89,6 +92,7 @@ class AddBatching(ModelPass):
         for endpoint in chosen:
             _check_can_share(endpoint, model)
         inline_readers((value for e in chosen for value in e.top.input_values), ctx)
+        _fold_fixed_sizes(ctx)
         finder = RegionFinder(chosen := self._endpoints(model), ctx)
         if mixing := finder.mixing(value for e in chosen for value in e.top.output_values):
             raise UsageError(
@@ -154,6 +158,20 @@ def _check_can_share(endpoint: Endpoint, model: Model) -> None:
         )
 
 
+def _fold_fixed_sizes(ctx: Context) -> None:
+    """A part that reads only a fixed size of another batch must not take that batch as an input."""
+    graph = ctx.model.graph
+    readers = [reader for node in graph.find("Shape") for reader in node.consumers]
+    picks = (n for n in readers if n.op in ops.SELECTIONS | ops.GATHERS and not n.control_inputs)
+    regions = V1Regions(graph)
+    values = (v for n in picks if not regions.encloses(n) and not n.can_be_fed for v in n.outputs)
+    known = {value: (ctx.elements(value), ctx.shape(value).dims) for value in values}
+    for value, (elements, dims) in known.items():
+        if elements and None not in elements:
+            sizes = np.array(elements).reshape([size or 0 for size in dims or ()])
+            value.redirect(Builder(value.node).constant(sizes, value.dtype))
+
+
 def _check_coverage(
     regions: Sequence[Region], finder: RegionFinder, chosen: Sequence[Endpoint], ctx: Context
 ) -> None:
@@ -182,8 +200,8 @@ def _why_not(doubt: Unproven, chosen: Sequence[Endpoint]) -> str:
             )
     return (
         f"It cannot be shown that {doubt} keeps the rows of a batch apart, so too little would be "
-        "batched. It may go if you first run serve(device='CPU'), strip_debug_ops for an "
-        "assertion, or bind_inputs for a training flag."
+        "batched. If serve wrote that node, run add_batching before it. Otherwise try first "
+        "raise_tf1_loops for a loop, strip_debug_ops for an assertion, or bind_inputs for a flag."
     )
 
 

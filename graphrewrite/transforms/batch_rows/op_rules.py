@@ -82,6 +82,8 @@ def _computed_sizes(node: Node, inputs: Sequence[Traced], sized: list[int], fact
     dtype = node.outputs[0].dtype
     if node.op == "Cast" and dtype and dtype.is_floating:
         return Unproven(node, mixes=fact.shape.size == 1)
+    if node.op in ops.COMPARISONS:
+        return Shared.COMPARISON
     if node.op in _MULTIPLIES_SIZES:  # A product that has lost the batch has overflowed.
         return _sizes(node, fact, must_have_batch=True)
     are_data = node.op in ("ConcatV2", "Pack") or sized == [int(node.op == "Split")]

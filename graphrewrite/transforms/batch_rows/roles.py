@@ -18,6 +18,7 @@ class Shared(enum.Enum):
     FIXED = "It depends on no input."
     STATIC = "It depends on those sizes of the inputs that every batch has."
     SIZES = "It lists sizes, of which some are multiples of the batch size."
+    COMPARISON = "It compares the batch size, so it may only choose among equal branches."
     EMPTY_LIST = "It is a TensorList to which nothing has been written."
 
 

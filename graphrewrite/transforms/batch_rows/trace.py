@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from graphrewrite import ops
 from graphrewrite.analysis.call_graph import CallGraph
@@ -46,23 +46,14 @@ class Tracer:
         self._results: dict[tuple[Function, tuple[Traced, ...]], list[Traced]] = {}
         self._depth = 0
 
-    def trace(
-        self,
-        nodes: Iterable[Node],
-        given: Mapping[Value, Traced],
-        restart: Callable[[Value, Unproven], Traced | None] | None = None,
-    ) -> dict[Value, Traced]:
-        """The outputs of `nodes`, which are sorted. `restart` may say what an unproven one is."""
+    def trace(self, nodes: Iterable[Node], given: Mapping[Value, Traced]) -> dict[Value, Traced]:
+        """The outputs of `nodes`, which come with their producers first."""
         traced = dict(given)
         for node in nodes:
-            if all(value in given for value in node.outputs):
-                continue
-            inputs = [traced.get(value) or Traced(Unproven(value.node)) for value in node.inputs]
-            for value, found in zip(node.outputs, self._outputs(node, inputs), strict=True):
-                if value not in given:
-                    role = found.role
-                    again = restart(value, role) if restart and isinstance(role, Unproven) else None
-                    traced[value] = again or found
+            if not all(value in given for value in node.outputs):
+                inputs = [traced.get(v) or Traced(Unproven(v.node)) for v in node.inputs]
+                for value, found in zip(node.outputs, self._outputs(node, inputs), strict=True):
+                    traced.setdefault(value, found)
         return traced
 
     def _outputs(self, node: Node, inputs: list[Traced]) -> Sequence[Traced]:
@@ -73,6 +64,8 @@ class Tracer:
             return inputs
         if causes := [each.role for each in inputs if isinstance(each.role, Unproven)]:
             return [Traced(max(causes, key=lambda cause: cause.mixes))] * count
+        if any(each.role is Shared.COMPARISON for each in inputs):
+            return [Traced(Unproven(node))] * count
         if node.op.startswith("TensorList") and count == 1:
             return [through_list(node, inputs)]
         if not self._is_followed(node):
@@ -105,6 +98,8 @@ class Tracer:
             while (widened := _join(node, operands, self._run(body, operands))) != operands:
                 operands = widened
             return operands if self._run(test, operands)[0].is_same_for_any_batch else unproven
+        if node.attrs.get(ops.EQUAL_BRANCHES):
+            return self._run(call.functions[0], operands)
         if call.first_operand and not inputs[0].is_same_for_any_batch:
             return unproven
         branches = (self._run(function, operands) for function in call.functions)

@@ -40,10 +40,10 @@ def graph_of(function, shape=(None, 4, 6)):
     return graph_def(lambda: tf.identity(function(placeholder("x", shape=shape)), "y"))
 
 
-def batched(source, requests=None, first=""):
+def batched(source, requests=None):
     """Asserts that requests of six rows in all get together what each got alone."""
     requests = requests or [{"x:0": normal(rows, 4, 6)} for rows in (1, 2, 3)]
-    model = assert_pass_contract(source, first + WHEN_FULL, outputs="y")
+    model = assert_pass_contract(source, WHEN_FULL, outputs="y")
     with graph_session(source) as before, graph_session(model.to_proto()) as after:
         expected = [before.run("y:0", feeds) for feeds in requests]
         actual = together(lambda feeds: after.run("y:0", feeds), requests)
@@ -51,8 +51,16 @@ def batched(source, requests=None, first=""):
     return model
 
 
+def shape(x):
+    return tf.raw_ops.Shape(input=x)
+
+
 def rows(x):
-    return tf.shape(x)[0]
+    return shape(x)[0]
+
+
+def rolled(x):
+    return tf.roll(tf.reshape(x, [-1, 6]), 1, 1)
 
 
 def dense(x, units=6):
@@ -84,7 +92,7 @@ ROW_BY_ROW = {
     "attention": attention,
     "class_token": lambda x: dense(tf.concat([tf.tile(normal(1, 1, 6), [rows(x), 1, 1]), x], 1)),
     "time_major": lambda x: tf.reduce_sum(dense(tf.transpose(x, [1, 0, 2])), 0),
-    "by_length": lambda x: dense(x) / tf.cast(tf.raw_ops.Shape(input=x)[1], tf.float32),
+    "by_length": lambda x: dense(x) / tf.cast(shape(x)[1], tf.float32),
     "dilated": lambda x: tf.nn.convolution(x, normal(2, 6, 3), padding="SAME", dilations=2),
     "siamese": lambda x: tf.subtract(*tf.split(dense(tf.concat([x, -x * x], 0)), 2)),
     "loop": scan,
@@ -96,6 +104,11 @@ ROW_BY_ROW = {
     "size_after": lambda x: dense(x) * tf.cast(rows(x) + 1, tf.float32),
     "transposed_output": lambda x: tf.transpose(tf.nn.relu(x @ normal(6, 2))),
     "squeezed": lambda x: tf.squeeze(x @ normal(6, 1)),
+    "branch_on_size": lambda x: dense(tf.cond(rows(x) > 1, lambda: x, lambda: -x)),
+    "masked_by_size": lambda x: dense(tf.where(rows(x) > 1, x, -x)),
+    # Behind the Roll there are four times as many rows.
+    "size_of_other_rows": lambda x: rolled(x) @ normal(6, 2) * tf.cast(shape(x)[1], tf.float32),
+    "shaped_by_other_rows": lambda x: tf.reshape(rolled(x) @ normal(6, 2), [rows(x), -1]),
     "tf1_branch": after_tf1_branch,
 }
 
@@ -161,7 +174,7 @@ def test_images_are_decoded_for_each_request():
 def network(library):
     layers = library.layers
     ids, x = library.Input((3,), dtype="int32", name="ids"), library.Input((4,), name="x")
-    text = layers.GRU(4)(layers.Embedding(9, 4, mask_zero=True)(ids))
+    text = layers.SimpleRNN(4)(layers.Embedding(9, 4)(ids))
     hidden = layers.BatchNormalization()(layers.Dense(5)(layers.Concatenate()([text, x])))
     return library.Model([ids, x], layers.Dense(2, "softmax")(hidden))
 
@@ -190,14 +203,22 @@ def request(n):
 @pytest.mark.parametrize("kind", EXPORTS)
 def test_exports_in_every_loader(kind, tmp_path):
     EXPORTS[kind](source := tmp_path / "in")
-    first = "select_implementations(device='CPU'),fold_device_index(device='CPU'),fold_branches,"
-    result, _ = rewritten(source, first * (kind == "keras_2") + AT_ONCE)
+    result, _ = rewritten(source, AT_ONCE)
     calls = [("serving_default", request(n)) for n in (1, 9)]
     assert_same_results(source, result, calls, **CLOSE)
     for passes, count in (("serve", 1), ("portable" if kind == "tf1" else "remove_batching", 0)):
         again, _ = rewritten(result, passes, passes)
         assert min(len(nodes_of(gr.load(again), "BatchFunction")), 1) == count
         assert_same_results(source, again, calls, loaders=["session"], **CLOSE)
+
+
+def test_a_fused_lstm_is_batched(tmp_path):
+    layers = [keras.Input((3, 4), name="x"), keras.layers.LSTM(4)]
+    keras.Sequential(layers).export(source := tmp_path / "in", verbose=False)
+    result, _ = rewritten(source, f"serve(device='CPU'),{AT_ONCE}")
+    assert not any(gr.load(result).graph.find("BlockLSTMV2", *gr.ops.IFS))
+    calls = [("serve", {"x": normal(6, 3, 4)})]
+    assert_same_results(source, result, calls, loaders=["session"], **CLOSE)
 
 
 def product(folder, factor=1):
