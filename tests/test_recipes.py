@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +12,11 @@ import graphrewrite as gr
 from tests.support.examples import example
 from tests.support.graphs import nodes_of
 from tests.support.loaders import PYTHON_LOADERS, assert_same_values, run_graph, run_saved_model
+from tests.support.recipes import run_section, sections_of
 from tests.support.serving import warmup_records
 from tools.make_recipe_models import HEAD, HIDDEN, Accelerated, write_models
 
-PAGE = Path(__file__).parents[1] / "docs" / "recipes.md"
-SECTIONS = dict(re.findall(r"^## (.*?)\n(.*?)(?=^## |\Z)", PAGE.read_text(), re.M | re.S))
+SECTIONS = sections_of("recipes.md")
 
 X = np.linspace(-2, 2, 32, dtype="float32").reshape(8, 4)
 FEATURES = np.maximum(X @ HIDDEN, 0)
@@ -37,13 +36,7 @@ def test_recipe(title, models, cli, monkeypatch):
     if "--target=onnx" in SECTIONS[title]:
         pytest.importorskip("tf2onnx")
     monkeypatch.chdir(models)
-    script = "".join(re.findall(r"```sh\n(.*?)```", SECTIONS[title], re.S))
-    printed = []
-    for line in script.replace("\\\n", "").splitlines():
-        program, *arguments = shlex.split(line, comments=True)
-        status, out, err = cli(*arguments)
-        assert (program, status) == ("graphrewrite", int("# Exits with 1" in line)), out + err
-        printed.append(out)
+    printed = run_section(SECTIONS[title], cli)
     getattr(Promises, re.sub(r"\W+", "_", title.lower()))(*printed)
 
 

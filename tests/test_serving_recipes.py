@@ -44,6 +44,13 @@ class Promises:
         assert "strip_xla" in before and after == "Target serving: no blockers.\n"
         assert answer("models/gelu/1", x=[[1, 2, 3, 4]])["output_0"].shape == (1, 3)
 
+    def add_a_version(first, second):
+        assert first.endswith("models/colours/1\n") and second.endswith("models/colours/2\n")
+
+    def bring_a_vocabulary_along(before, *_):
+        assert "bundle_assets" in before
+        assert answer("bundled", words=[b"green", b"pink"])["ids"].tolist() == [1, -1]
+
     def send_imagenet_photos(_):
         colour = np.array([120, 115, 100])
         framed = np.pad(np.full((70, 70, 3), colour, np.uint8), [(5, 5), (25, 25), (0, 0)])

@@ -120,6 +120,20 @@ def frozen_graph():
     return graph.as_graph_def()
 
 
+def write_untracked(folder, vocabulary):
+    """A TF1 export whose table is filled from a file on the host that trained it."""
+    with tf.Graph().as_default(), v1.Session() as session:
+        words = v1.placeholder(tf.string, [None], name="words")
+        table = tf.raw_ops.HashTableV2(key_dtype=tf.string, value_dtype=tf.int64)
+        fill = tf.raw_ops.InitializeTableFromTextFileV2(
+            table_handle=table, filename=vocabulary, key_index=-2, value_index=-1
+        )
+        ids = tf.raw_ops.LookupTableFindV2(
+            table_handle=table, keys=words, default_value=np.int64(-1)
+        )
+        v1.saved_model.simple_save(session, str(folder), {"words": words}, {"ids": ids}, fill)
+
+
 def write_models(folder):
     folder = Path(folder)
     model = Classifier()
@@ -139,6 +153,7 @@ def write_models(folder):
     tf.saved_model.save(model, str(folder / "smoother"), signatures=model.predict)
     tf.saved_model.save(Decision(), str(folder / "decision"), signatures={})
     (folder / "labels.txt").write_text("".join(f"{name}\n" for name in COLOURS))
+    write_untracked(folder / "untracked", "/training/labels.txt")
     (folder / "frozen.pb").write_bytes(frozen_graph().SerializeToString())
 
 

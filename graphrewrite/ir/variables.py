@@ -75,6 +75,10 @@ class Variable:
         return tensor
 
 
+def restore_specs_of(variable: Variable) -> Sequence[RestoreSpec]:
+    return variable._specs
+
+
 def find_variables(model: Module) -> dict[str, Variable]:
     """Of several handles for one entry, the one that functions capture gives the name."""
     owners: dict[RestoreSpec, Node] = {}

@@ -217,6 +217,7 @@ class Builder:
         sibling = next(literals.values_in([operand for operand, _ in typed]), None)
         beside = self._operand(sibling) if sibling else self._anchor
         inputs = [self._operand(operand, dtype, beside) for operand, dtype in typed]
+        attrs = literals.list_attrs(op, operands, inputs) | attrs
         try:
             node = self._add(op.name, inputs, name, attrs)
         except EditError:

@@ -41,6 +41,19 @@ def typed_operands(
     return [(item, DType(p.dtype) if p.dtype else chosen.get(p.type_attr)) for p, item in pairs]
 
 
+def list_attrs(op: Op, operands: Sequence[Any], inputs: Sequence[Value]) -> dict[str, Any]:
+    """Where each list ends, which the flat `inputs` do not show if an op takes several."""
+    attrs: dict[str, Any] = {}
+    remaining = iter(inputs)
+    for port, operand in zip(op.inputs, operands, strict=True):
+        dtypes = [next(remaining).dtype for _ in range(len(operand) if _is_list(port) else 1)]
+        if port.number_attr:
+            attrs.setdefault(port.number_attr, len(dtypes))
+        elif port.type_list_attr and None not in dtypes:
+            attrs.setdefault(port.type_list_attr, dtypes)
+    return attrs
+
+
 def values_in(operand: Any) -> Iterator[Value]:
     """The values in an operand, at any depth of lists."""
     return (item for item in _leaves(operand) if isinstance(item, Value))

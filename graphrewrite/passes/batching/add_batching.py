@@ -130,8 +130,6 @@ class AddBatching(ModelPass):
             captured,
             name="batch/BatchFunction",
             f=function.name,
-            Tin=[value.dtype for value in region.inputs],
-            Tcaptured=[value.dtype for value in captured],
             Tout=[value.dtype for value in function.results],
             shared_name=queue,
             num_batch_threads=self.num_batch_threads,

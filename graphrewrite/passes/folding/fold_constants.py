@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from graphrewrite import (
-    Call,
     Context,
     DType,
     Graph,
@@ -13,10 +12,9 @@ from graphrewrite import (
     ModelPass,
     Rules,
     UsageError,
-    ops,
 )
-from graphrewrite.ir.interprocedural.specialize_calls import bind_captured_constants
 from graphrewrite.passes.folding._dropout import fold_dropout_mask
+from graphrewrite.transforms.const_eval.batch_functions import enter_batch_functions
 from graphrewrite.transforms.const_eval.evaluator import DEFAULT_MAX_GROWTH, Evaluator
 from graphrewrite.transforms.const_eval.static_shapes import fold_static_shapes
 
@@ -64,7 +62,7 @@ class FoldConstants(ModelPass):
                 evaluator = Evaluator(graph, ctx, self.max_growth_bytes)
                 evaluator.fold(graph.sorted())
                 may_go_on |= _take_defaults(graph, ctx) or evaluator.reveals_shapes
-                may_go_on |= _fold_dropout(graph, ctx) | _enter_batch_functions(graph)
+                may_go_on |= _fold_dropout(graph, ctx) | enter_batch_functions(graph)
         _warn_of_training_switches(model.graph, ctx)
 
 
@@ -82,12 +80,6 @@ def _fold_dropout(graph: Graph, ctx: Context) -> bool:
     if randoms:
         Rules([fold_dropout_mask]).run(graph, ctx)
     return any(node.op != "RandomUniform" for node in randoms)
-
-
-def _enter_batch_functions(graph: Graph) -> bool:
-    """Unlike a call, a BatchFunction is never inlined, so its weights would stay arguments."""
-    calls = [Call.of(node, batched=True) for node in graph.find(ops.BATCH_FUNCTION)]
-    return sum(map(bind_captured_constants, filter(None, calls))) > 0
 
 
 def _warn_of_training_switches(graph: Graph, ctx: Context) -> None:

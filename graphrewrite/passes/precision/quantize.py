@@ -233,8 +233,6 @@ def _in_onednn(b: Builder, x: Value, integers: Value, scales: Array) -> Value:
     (y,) = b._QuantizedMatMul(
         [],
         operands,
-        Tdevice_inputs=[],
-        Thost_inputs=[operand.dtype for operand in operands],
         name="QuantizedMatMul",
         T1=DType.QINT8,
         T2=DType.QINT8,

@@ -27,9 +27,9 @@ from graphrewrite.ir.query.node_facts import called_functions, needs_reference
 from graphrewrite.ir.saved_model.endpoints import endpoints_of
 from graphrewrite.ir.saved_model.resources import resource_id
 from graphrewrite.passes.serving._endpoints import nodes_run_by
-from graphrewrite.passes.serving._initial_state import initial_values, store_initial_state
-from graphrewrite.passes.serving._state_endpoints import ExposedVariable
-from graphrewrite.passes.serving._state_updates import UPDATES
+from graphrewrite.passes.serving._state.endpoints import ExposedVariable
+from graphrewrite.passes.serving._state.initial_values import initial_values, store_initial_state
+from graphrewrite.passes.serving._state.updates import UPDATES
 from graphrewrite.passes.serving._warmup_requests import Translation, translate_requests
 
 

@@ -32,8 +32,8 @@ from graphrewrite.ir.saved_model.endpoint_io import check_input_keys
 from graphrewrite.ir.saved_model.endpoints import Endpoint, endpoints_of
 from graphrewrite.ir.types.names import NODE_NAME, legal_name
 from graphrewrite.passes.serving._endpoints import nodes_run_by, update_endpoint
-from graphrewrite.passes.serving._features import check_names
-from graphrewrite.passes.serving._parsed_inputs import ParsedInput, add_parser
+from graphrewrite.passes.serving._examples.features import check_names
+from graphrewrite.passes.serving._examples.parsed_inputs import ParsedInput, add_parser
 from graphrewrite.passes.serving._warmup_requests import Translation, translate_requests
 from graphrewrite.runtime import schema
 

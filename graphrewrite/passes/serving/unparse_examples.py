@@ -22,9 +22,9 @@ from graphrewrite.ir.metadata.signatures import served_signatures
 from graphrewrite.ir.saved_model.endpoints import Endpoint, endpoints_of
 from graphrewrite.ir.types.shapes import completed
 from graphrewrite.passes.serving._endpoints import find_key, nodes_run_by, update_endpoint
-from graphrewrite.passes.serving._feature_inputs import FeatureInput, input_keys
-from graphrewrite.passes.serving._features import check_names
-from graphrewrite.passes.serving._replace_parsers import Column, Target, replace_parsers
+from graphrewrite.passes.serving._examples.feature_inputs import FeatureInput, input_keys
+from graphrewrite.passes.serving._examples.features import check_names
+from graphrewrite.passes.serving._examples.replace_parsers import Column, Target, replace_parsers
 from graphrewrite.passes.serving._warmup_requests import Translation, translate_requests
 
 

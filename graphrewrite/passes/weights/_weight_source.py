@@ -14,6 +14,7 @@ from graphrewrite.ir.journal import Journal
 from graphrewrite.ir.object_graph.objects import CHECKPOINT_KEY
 from graphrewrite.ir.saved_model.restore_spec import VARIABLE_VALUE, RestoreSpec
 from graphrewrite.ir.storage.weights import Checkpoint
+from graphrewrite.ir.variables import restore_specs_of
 from graphrewrite.loaders.loading import load
 from graphrewrite.runtime import schema
 from graphrewrite.runtime.checkpoint import bundle
@@ -29,7 +30,7 @@ class WeightSource:
 
 
 def entries_of(model: Model) -> dict[str, Sequence[RestoreSpec]]:
-    return {name: variable._specs for name, variable in model.variables.items()}
+    return {name: restore_specs_of(variable) for name, variable in model.variables.items()}
 
 
 def open_source(source: str | os.PathLike[str]) -> WeightSource:

@@ -106,8 +106,8 @@ def _of_batching(model: Model, signature: Signature, tracer: Tracer) -> Iterator
     for key in (key for key, dims in batched.items() if None in dims[1:]):
         yield _warning(
             f"with --enable_batching, requests whose '{key}' differ in size fail together, unless "
-            "the --batching_parameters_file sets pad_variable_length_inputs, which pads the "
-            "answers too"
+            "the --batching_parameters_file sets pad_variable_length_inputs. That repeats a "
+            "request's first element, which the model takes for data, and pads the answers too"
         )
     sizes = {dims[0] for dims in batched.values()}
     if len(sizes) > 1:

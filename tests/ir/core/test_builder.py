@@ -324,3 +324,14 @@ def test_a_slip_says_what_to_write_and_leaves_no_node(message):
     with pytest.raises(gr.EditError, match=message):
         SLIPS[message](b, x)
     assert b.graph.node_count == 2
+
+
+def test_lists_of_different_lengths_keep_their_operands():
+    model = model_of(lambda: tf.identity(placeholder("x"), "y"))
+    b, x = gr.Builder(model.graph), model.graph.value("x")
+    function = gr.Call.of(b.call(lambda b, *terms: b.AddN(terms), x, x, x, x)[0].node).functions[0]
+    options = {"num_batch_threads": 1, "max_batch_size": 2, "batch_timeout_micros": 1}
+
+    (y,) = b.BatchFunction([x], [x, x, x], f=function.name, Tout=[x.dtype], **options)
+
+    assert [len(y.node.attrs[name]) for name in ("Tin", "Tcaptured")] == [1, 3]

@@ -23,14 +23,14 @@ from graphrewrite.analysis.example_features import (
 from graphrewrite.ir.saved_model.endpoint_io import check_input_keys, parameter_name
 from graphrewrite.ir.types.names import legal_name
 from graphrewrite.ir.types.tensors import Array
-from graphrewrite.passes.serving._features import (
+from graphrewrite.passes.serving._examples.features import (
     LIST_FIELDS,
     USUAL_PADDING,
     add_padding_test,
     is_padding,
     option_value,
 )
-from graphrewrite.passes.serving._replace_parsers import Column
+from graphrewrite.passes.serving._examples.replace_parsers import Column
 from graphrewrite.runtime import schema
 
 

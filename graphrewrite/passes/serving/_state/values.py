@@ -10,8 +10,8 @@ from graphrewrite.analysis.variable_uses import READERS
 from graphrewrite.ir.core.type_checks import change_op
 from graphrewrite.ir.types.attr_names import OUTPUT_SHAPES
 from graphrewrite.passes.serving._operands import add_operands
-from graphrewrite.passes.serving._state_accesses import Accesses
-from graphrewrite.passes.serving._state_updates import UPDATES
+from graphrewrite.passes.serving._state.accesses import Accesses
+from graphrewrite.passes.serving._state.updates import UPDATES
 from graphrewrite.transforms.variable_to_const import read_plainly
 
 _ENTER_ATTRS = ("frame_name", "is_constant", "parallel_iterations")

@@ -14,7 +14,7 @@ from graphrewrite.ir.query.node_facts import outputs_by_port
 from graphrewrite.ir.saved_model.endpoint_io import IOTensor
 from graphrewrite.ir.types.shapes import completed
 from graphrewrite.ir.types.tensors import Array
-from graphrewrite.passes.serving._features import (
+from graphrewrite.passes.serving._examples.features import (
     LIST_FIELDS,
     is_padding,
     option_value,

@@ -10,7 +10,7 @@ from graphrewrite import Call, CallKind, Declined, DType, Function, Node, Value,
 from graphrewrite.analysis.v1_regions import V1Regions
 from graphrewrite.analysis.variable_uses import READERS
 from graphrewrite.ir.query.node_facts import is_fetched, needs_reference
-from graphrewrite.passes.serving._state_updates import UPDATES
+from graphrewrite.passes.serving._state.updates import UPDATES
 
 _FORWARDERS = ops.IDENTITIES | {"Switch", "RefSwitch"}
 # Their results may share the memory of a TF1 ref variable, which an update overwrites in place.

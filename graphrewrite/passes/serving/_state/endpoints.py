@@ -12,8 +12,8 @@ from graphrewrite.ir.saved_model.endpoints import Endpoint, endpoints_of
 from graphrewrite.ir.saved_model.savers import saver_of
 from graphrewrite.ir.saved_model.training_state import add_snapshot, init_entries
 from graphrewrite.passes.serving._endpoints import nodes_run_by, update_endpoint
-from graphrewrite.passes.serving._state_accesses import Accesses, Order
-from graphrewrite.passes.serving._state_values import StateValues
+from graphrewrite.passes.serving._state.accesses import Accesses, Order
+from graphrewrite.passes.serving._state.values import StateValues
 from graphrewrite.runtime import schema
 
 

@@ -1,0 +1,1 @@
+"""The parts of `unparse_examples` and `parse_examples`."""
