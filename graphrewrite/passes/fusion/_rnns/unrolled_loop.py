@@ -60,8 +60,9 @@ class UnrolledLoop:
         self._readers: dict[Value, list[_Group]] = defaultdict(list)
         biases: dict[Value, list[Any]] = defaultdict(list)
         for group in groups:
-            bias = group.form.bias  # It goes with the first product, in the loop if there is one.
-            for operand in sorted(group.form.terms, key=lambda x: x in scan.sequences):
+            # The bias goes with the first product. Only on one thread is it free in the loop.
+            bias, is_free = group.form.bias, self._is_single_threaded
+            for operand in sorted(group.form.terms, key=lambda x: (x in scan.sequences) == is_free):
                 if operand in scan.sequences:
                     projection = Linear({scan.sequences[operand]: group.form.terms[operand]}, bias)
                     group.projections.append(_project(b, projection, ctx))
