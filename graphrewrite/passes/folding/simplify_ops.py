@@ -33,8 +33,8 @@ class SimplifyOps(ModelPass):
 
     A StopGradient, a Cast to the same type, a Transpose or Reshape that changes nothing, and a
     product or quotient with a scalar 1 each become an Identity, for `remove_identities` to take.
-    So does a dropout whose mask is all ones. Arithmetic stays in a model with TF1 variables or
-    in-place ops, where it may serve as a copy.
+    So do a dropout whose mask is all ones, and a SelectV2 that never takes its scalar. Arithmetic
+    stays in a model with TF1 variables or in-place ops, where it may serve as a copy.
 
     A Pad of zeros before a VALID convolution goes if SAME padding is the same for the input's size.
     A constant bias after a reshaped MatMul with constant weights moves up to the MatMul. A constant
@@ -95,7 +95,7 @@ def _drop_idle_arithmetic(node: Node, ctx: Context) -> None:
         case Node("Mul" | "RealDiv", [x, other]) if other.literal == 1 or _is_ones_like(other, x):
             _drop(node, x, ctx)
         case Node("SelectV2", [mask, x, other]) if isinstance(other.literal, int | float):
-            if _is_ones_like(mask, x):
+            if mask.literal is True or _is_ones_like(mask, x):
                 _drop(node, x, ctx)
 
 

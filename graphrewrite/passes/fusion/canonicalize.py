@@ -20,6 +20,7 @@ from graphrewrite import (
     ops,
     rule,
 )
+from graphrewrite.passes.fusion._activations import ACTIVATION_RULES
 
 _SYNONYMS = {
     "Add": "AddV2",
@@ -40,6 +41,10 @@ class Canonicalize(GraphPass):
     becomes one node or none, or the `keep_dims` of a reduction. A Pack of all that an Unpack makes
     goes. A chain of Transposes becomes one, and a matrix product takes over the swap of an
     operand's last two axes, and reads a stack of one constant matrix as that matrix.
+
+    A float32 Relu, Relu6, Elu, Sigmoid, Softmax, LogSoftmax or Erfc that is spelled out in
+    arithmetic, as JAX does, becomes that op. Where oneDNN fuses a Relu into the layer before it,
+    it makes 0 of NaN.
     """
 
     guarantee: ClassVar[Guarantee] = "inference"
@@ -47,7 +52,7 @@ class Canonicalize(GraphPass):
     def run(self, graph: Graph, ctx: Context) -> None:
         arithmetic = [_use_synonym, _put_constant_last, _multiply_by_rsqrt, _sum_as_mean]
         layout = [_slice_as_expand_dims, _join_reshapes, _join_transposes, _absorb_transpose]
-        Rules([*arithmetic, *layout, _repack, _unstack_weights]).run(graph, ctx)
+        Rules([*arithmetic, *layout, *ACTIVATION_RULES, _repack, _unstack_weights]).run(graph, ctx)
 
 
 def _is_float(node: Node) -> bool:

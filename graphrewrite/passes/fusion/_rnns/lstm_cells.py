@@ -66,6 +66,9 @@ def selections(scan: Scan, value: Value) -> Iterator[tuple[Mask, Value, Value]]:
     match flags.node:
         case Node("Tile", [column, times]) if (times.literal or ())[:1] == (1,) and not is_by_row:
             flags = scan.origin(column)
+        case Node("ExpandDims", [row, axis]) if axis.literal in (1, -1) and not is_by_row:
+            if len(scan.dims(scan.origin(row)) or ()) == 1:
+                flags, is_by_row = scan.origin(row), True
     if flags in scan.sequences and (is_by_row or (scan.dims(flags) or ())[1:] == (1,)):
         yield Mask(flags, True), first, second
         yield Mask(flags, False), second, first

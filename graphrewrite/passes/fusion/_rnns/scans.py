@@ -36,7 +36,10 @@ class State:
 
 @dataclass(frozen=True)
 class Write:
-    """A TensorList into which each step puts an item, and which no step reads."""
+    """A TensorList into which each step puts an item, and which no step reads.
+
+    A tensor in which each step overwrites one row is read as a new list.
+    """
 
     initial: Value
     argument: Value
@@ -70,16 +73,18 @@ class Scan:
                 self.invariants[argument] = initial
             elif _is_zero(initial) and _adds_one(result, argument):
                 self.counters[argument] = None
+        b = Builder(loop)
+        limits = self._limits(b)
+        self._stacked: dict[Value, Value] = {}  # The initial value of each tensor that is written.
         for initial, argument, result in variables:
             if argument in self.invariants or argument in self.counters:
                 continue
-            if write := self._write(initial, argument, result):
+            variable = initial, argument, result
+            if write := self._write(*variable) or self._row_write(b, limits, *variable):
                 self.writes.append(write)
             else:
                 self.states.append(State(initial, argument, self.origin(result)))
 
-        b = Builder(loop)
-        limits = self._limits(b)
         known = [limit.literal for limit in limits]
         self.length = None if None in known else max(min(known), 0)
         self.count: Value = (
@@ -93,6 +98,11 @@ class Scan:
         """What stands for each output of the loop, given the final states and lists."""
         carried = [state.argument for state in self.states] + [w.argument for w in self.writes]
         new = self.invariants | dict(zip(carried, finals, strict=True))
+        for argument, tensor in self._stacked.items():
+            b, dims = Builder(self.loop), self._ctx.dims(tensor) or ()
+            attrs = {"element_dtype": tensor.dtype, "num_elements": self.length or -1}
+            stacked = b.TensorListStack(new[argument], b.shape(dims[1:]), **attrs)
+            new[argument] = b.Reshape(stacked, b.shape(dims))  # The next layer needs its sizes.
         return [new.get(x, self.count) for x in self.body.arguments]
 
     def dims(self, value: Value) -> tuple[int | None, ...] | None:
@@ -160,6 +170,29 @@ class Scan:
                 may_grow = attrs.get("resize_if_index_out_of_bounds")
                 if is_private and not may_grow and (keeps_all or _is_zero(index)):
                     return Write(initial, argument, self.origin(item), keeps_all)
+        return None
+
+    def _row_write(
+        self, b: Builder, limits: list[Value], initial: Value, argument: Value, result: Value
+    ) -> Write | None:
+        """Row `i` is overwritten in step `i`, and there are as many rows as steps."""
+        match result.node:
+            case Node(
+                "TensorScatterUpdate",
+                [
+                    target,
+                    Value(Node("Reshape", [i, shape])),
+                    Value(Node("ExpandDims", [item, axis])),
+                ],
+            ) if target is argument and argument.use_count == result.use_count == 1:
+                rows, *dims = self._ctx.dims(initial) or (None,)
+                is_row = i.source in self.counters and shape.literal == (1, 1) and axis.literal == 0
+                if is_row and rows and {self._ctx.sizes(limit) for limit in limits} == {(rows,)}:
+                    self._stacked[argument] = initial
+                    items = b.TensorListReserve(
+                        b.shape(dims), b.size(rows), element_dtype=item.dtype
+                    )
+                    return Write(items, argument, self.origin(item), keeps_all=True)
         return None
 
     def _limits(self, b: Builder) -> list[Value]:
