@@ -39,6 +39,7 @@ setup(
         ],
         # onnx 1.19.0 needs ml_dtypes 0.5 without saying so, and TensorFlow 2.15 pins an older one.
         "converters": ["onnx>=1.14,!=1.19.0", "onnxruntime>=1.18", "tf2onnx>=1.17"],
+        "jax": ["jaxlib>=0.6.2"],
         "litert": ["ai-edge-litert>=1.0.1"],
         "opencv": ["opencv-python-headless>=4.8,<5"],
         "remote": ["fsspec>=2023.12"],

@@ -29,6 +29,7 @@ SUITES = {
     "batching": "what add_batching gains with concurrent callers",
     "fastest": "the speed, size and accuracy of what tune and convert --quantize write",
     "sinking": "what sink_into_branches gains",
+    "jax_exports": "opened JAX exports, beside closed ones and those of TensorFlow",
 }
 
 

@@ -16,6 +16,7 @@ from graphrewrite.loaders.loading import ModelOrPath, Names, OpLibraries, open_m
 from graphrewrite.targets.obstacles import Obstacle, obstacle_lines
 from graphrewrite.targets.outside_files import file_problems
 from graphrewrite.views.problems import format_problems, problems_to_dict
+from graphrewrite.views.xla_programs import XlaProgram, format_programs, xla_programs
 
 _HOSTS = ("cpu", "gpu")
 TARGETS = (*_HOSTS, "serving", "onnx", "tflite", "opencv")
@@ -29,6 +30,8 @@ class Check(Result):
     target: str | None = None
     obstacles: tuple[Obstacle, ...] = ()
     """Each has `severity`, `message`, `op`, `function`, `node`, `path` and `fix`."""
+    xla_programs: tuple[XlaProgram, ...] = ()
+    """Each has `function`, `node`, `platforms`, `version`, `stablehlo_version` and `ops`."""
 
     def __bool__(self) -> bool:
         findings: list[Problem | Obstacle] = [*self.problems, *self.obstacles]
@@ -37,12 +40,16 @@ class Check(Result):
     def to_dict(self) -> dict[str, Any]:
         """Plain data that is valid as JSON."""
         summary = problems_to_dict(self.problems)
+        if self.xla_programs:
+            summary["xla_programs"] = list(map(dataclasses.asdict, self.xla_programs))
         if self.target:
             obstacles = list(map(dataclasses.asdict, self.obstacles))
             summary |= {"target": self.target, "obstacles": obstacles}
         return summary
 
     def _blocks(self) -> Iterator[Block]:
+        if self.xla_programs:
+            yield Preformatted(format_programs(self.xla_programs))
         if self.problems or not self.target:
             yield Preformatted(format_problems(self.problems))
         if self.target:
@@ -89,4 +96,9 @@ def check(
         from graphrewrite.targets.attempts import obstacles_to
 
         obstacles = obstacles_to(target, model, op_libraries)
-    return Check(problems=problems, target=target, obstacles=tuple(obstacles))
+    return Check(
+        problems=problems,
+        target=target,
+        obstacles=tuple(obstacles),
+        xla_programs=tuple(xla_programs(model)),
+    )

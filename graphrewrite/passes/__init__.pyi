@@ -84,6 +84,8 @@ from .serving.expose_state import ExposeState
 from .serving.parse_examples import ParseExamples
 from .serving.set_tags import SetTags
 from .serving.unparse_examples import UnparseExamples
+from .stablehlo.downgrade_xla_modules import DowngradeXlaModules
+from .stablehlo.open_xla_modules import OpenXlaModules
 from .weights.freeze_variables import FreezeVariables
 from .weights.load_weights import LoadWeights
 from .weights.repair_variables import RepairVariables
@@ -110,6 +112,7 @@ __all__ = [
     "CompressWeights",
     "ConvertPrecision",
     "DecodeImages",
+    "DowngradeXlaModules",
     "Expose",
     "ExposeState",
     "Extract",
@@ -146,6 +149,7 @@ __all__ = [
     "MoveChannelsLast",
     "MoveToCpu",
     "ObfuscateNames",
+    "OpenXlaModules",
     "ParseExamples",
     "Portable",
     "Prepare",

@@ -32,6 +32,7 @@ from graphrewrite.pipeline.base import (
     UntilStable,
     options_of,
 )
+from graphrewrite.pipeline.closed_modules import closed_module_warnings
 from graphrewrite.pipeline.context import Context, names_of
 from graphrewrite.pipeline.onednn import prevent_wrong_fusions
 from graphrewrite.pipeline.option_types import check_types
@@ -80,6 +81,8 @@ def run_pipeline(
     for warning in settle_object_graph(model) if reports else ():
         reports[-1] = _with_warning(reports[-1], warning)
     remove_orphaned_functions(model)
+    for warning in closed_module_warnings(model, reports):
+        reports[-1] = _with_warning(reports[-1], warning)
     if state is not None and state == served_state(model):
         reports = list(map(without_changes, reports))
     return Report(

@@ -17,6 +17,7 @@ from graphrewrite.ir.types.devices import Device, parse_device
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.runtime import kernels
 from graphrewrite.targets.obstacles import CallPaths, Obstacle
+from graphrewrite.targets.xla_modules import program_obstacles
 from graphrewrite.transforms import cpu_limits
 
 _LOCAL = Device(job="localhost", replica=0, task=0)
@@ -60,6 +61,7 @@ class _Host:
     def obstacles(self) -> Iterator[Obstacle]:
         for node in self._paths.nodes:
             yield from self._of_device(node)
+            yield from program_obstacles(node, self._type, self._paths)
             is_compiled = node.graph in self._compiled or "_xla_compile_id" in node.attrs
             if not is_compiled or not is_registered(node):
                 yield from self._of_kernel(node)

@@ -45,12 +45,18 @@ def advise(model: Model, summary: Summary, forecasts: Mapping[str, Forecast]) ->
         return
     if not summary.entries or _lacks_weights(model, summary):
         return
-    if serves_with_xla(model):
+    if "XlaCallModule" in summary.needed_ops:
+        yield Advice(
+            "It is a program from JAX. To serve it without XLA, and let other passes see inside:",
+            rewrite("open_xla_modules,serve"),
+        )
+    elif serves_with_xla(model):
         yield Advice(
             f"It needs XLA, which TF Serving has only with {XLA_FLAG}. For the ways out:",
             command_for("check", model, "--target=serving"),
         )
-    if any(forecasts[name] is Forecast.CHANGE for name in _SIGNS_OF_TRAINING):
+    is_trained = any(forecasts[name] is Forecast.CHANGE for name in _SIGNS_OF_TRAINING)
+    if is_trained and "XlaCallModule" not in summary.needed_ops:
         yield Advice("To load and answer faster:", rewrite("serve"))
     if (size := _compressible_bytes(summary)) >= _MIN_WEIGHT_BYTES and (
         size >= _MIN_WEIGHT_SHARE * sum(summary.file_bytes.values())

@@ -31,6 +31,7 @@ from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.runtime.checkpoint import bundle
 from graphrewrite.views.example_features import FeatureSummary, features_of
+from graphrewrite.views.xla_programs import XlaProgram, xla_programs
 
 _LARGEST = 3
 
@@ -64,6 +65,7 @@ class Summary:
     devices: dict[str, int]
     control_flow: dict[str, int]
     xla: dict[str, int]
+    xla_programs: list[XlaProgram]
     unregistered_ops: dict[str, int]
     variables: int
     variable_elements: int
@@ -90,6 +92,7 @@ class Summary:
             "ops": self.ops,
             "needed_ops": self.needed_ops,
             "unregistered_ops": self.unregistered_ops,
+            "xla_programs": plain(self.xla_programs),
             "devices": self.devices,
             "variables": self.variables,
             "variable_bytes": self.variable_bytes,
@@ -132,6 +135,7 @@ def summarize(model: Model) -> Summary:
         devices=_ranked(map(device_name, nodes)),
         control_flow=_control_flow(model, op_counts),
         xla=_ranked(filter(None, map(_xla_role, nodes))),
+        xla_programs=xla_programs(model),
         unregistered_ops={op: n for op, n in op_counts.items() if not is_registered(examples[op])},
         variables=len(variables),
         variable_elements=sum(variable.elements for variable in variables),

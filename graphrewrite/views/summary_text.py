@@ -15,6 +15,7 @@ from graphrewrite.pipeline.dry_run import Forecast
 from graphrewrite.views.example_features import feature_lines
 from graphrewrite.views.summary import Summary
 from graphrewrite.views.words import PAGE_WIDTH, shortened
+from graphrewrite.views.xla_programs import program_heading, program_ops
 
 _KINDS = {"saved_model": "SavedModel", "meta_graph": "MetaGraphDef", "graph_def": "GraphDef"}
 _LABEL_WIDTH = 14
@@ -115,7 +116,8 @@ def _sections(
         "Unregistered": tally(summary.unregistered_ops),
         "Devices": tally(summary.devices) if is_placed else ["none are named"],
         "Control flow": listed(counted(n, name) for name, n in summary.control_flow.items()),
-        "XLA": listed(counted(n, name) for name, n in summary.xla.items()),
+        "XLA": listed(counted(n, name) for name, n in summary.xla.items())
+        + list(_programs(summary, limits)),
         "Variables": [_variables(summary)] if summary.variables else [],
         "Bytes": list(_bytes(summary, limits)),
     }
@@ -200,6 +202,14 @@ def _callees(
     if hidden := len(families) - len(lines):
         lines.append((depth, None, f"and {hidden:,} more"))
     return lines[::-1]
+
+
+def _programs(summary: Summary, limits: _Limits) -> Iterator[str]:
+    needed = [p for p in summary.xla_programs if summary.graphs[p.function].is_needed]
+    for program in needed[: limits.entries] if limits.entries else summary.xla_programs:
+        yield program_heading(program)
+        lines = _wrapped(program_ops(program), limits.width - 2, limits.list_lines)
+        yield from (f"  {line}" for line in lines)
 
 
 def _variables(summary: Summary) -> str:

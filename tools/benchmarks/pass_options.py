@@ -19,6 +19,7 @@ _OPTIONS = {
     "convert_precision": "to='float16'",
     "quantize": "kernel='xla'",
     "decode_images": "input={input!r}, size={size}",
+    "downgrade_xla_modules": "tensorflow='2.19'",
     "expose": "outputs={{'seen': {tensor!r}}}",
     "extract": "outputs=[{output!r}]",
     "keep_signatures": "names=['serving_default']",

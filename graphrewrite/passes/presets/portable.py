@@ -11,6 +11,7 @@ from graphrewrite import (
     ModelPass,
     Node,
     Preset,
+    Rules,
     Tensor,
     UntilStable,
     ancestors,
@@ -46,6 +47,7 @@ from graphrewrite.passes.folding.fold_batch_norms import FoldBatchNorms
 from graphrewrite.passes.folding.fold_constants import FoldConstants
 from graphrewrite.passes.functions.inline_functions import InlineFunctions
 from graphrewrite.passes.functions.select_implementations import SelectImplementations
+from graphrewrite.passes.fusion._activations import ACTIVATION_RULES
 from graphrewrite.passes.lowering._initialized_variables import InlineInitializedVariables
 from graphrewrite.passes.lowering._input_ranks import DeclareInputRanks
 from graphrewrite.passes.lowering._lookup_shapes import DeclareLookupShapes
@@ -59,6 +61,8 @@ from graphrewrite.passes.motion.hoist_slices import HoistSlices
 from graphrewrite.passes.motion.sink_tiles import SinkTiles
 from graphrewrite.passes.motion.skip_padding import SkipPadding
 from graphrewrite.passes.presets._full_precision import WidenMixedPrecision
+from graphrewrite.passes.stablehlo._for_converters import RankFloats
+from graphrewrite.passes.stablehlo.open_xla_modules import OpenXlaModules
 from graphrewrite.passes.weights.freeze_variables import FreezeVariables
 from graphrewrite.passes.xla.strip_xla import StripXla
 from graphrewrite.pipeline.base import Pass, Step
@@ -75,6 +79,8 @@ class Portable(Preset):
     TF1 conditionals, lookup tables, the ops of features and signals, bfloat16 arithmetic and the
     other ops that converters lack. Signatures, tensor names and Keras's endpoints stay, and other
     methods go. With `--output_format=graph_def` the result is a classic frozen graph.
+
+    The programs of JAX are opened, as by `open_xla_modules`. Without jaxlib they stay closed.
 
     Functions marked `_implements` stay for the TFLite converter, and variables that a signature
     writes stay variables. A model whose weights pass 2 GiB is refused before they are read.
@@ -113,6 +119,8 @@ class Portable(Preset):
             LowerGroupedConvs(),
             LowerCudnnRnns(),
             LowerTensorLists(),
+            _NameActivations(),
+            RankFloats(),
             LowerUncommonOps(),
             *for_target.get(self.target, ()),
             MergeDuplicates(),
@@ -131,6 +139,7 @@ class Portable(Preset):
             LowerCombinedNms(shared_boxes=self.target is not None),
         ]
         return [
+            OpenXlaModules(),
             ClearDevices(),
             StripDebugOps(),
             SelectImplementations(device="CPU"),
@@ -167,6 +176,18 @@ class _CheckSize(ModelPass):
 def _bytes_when_written(const: Node) -> int:
     value = const.attrs.get("value")
     return value.nbytes if isinstance(value, Tensor) and is_lazy(value) else serialized_size(const)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _NameActivations(ModelPass):
+    """Converters find layers by the ops of their activations, which JAX spells out."""
+
+    name: ClassVar[str] = "name_activations"
+    guarantee: ClassVar[Guarantee] = "inference"
+
+    def run(self, model: Model, ctx: Context) -> None:
+        for graph in model.graphs:
+            Rules(ACTIVATION_RULES).run(graph, ctx)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -37,7 +37,7 @@ class StripXla(ModelPass):
 
     The result still runs on CPU: a function keeps its marks, with a warning, if a node in it has no
     CPU kernel or needs what that kernel refuses, such as channels first, a dilated Conv3D or a pool
-    across channels. An XlaCallModule, as JAX exports them, is a compiled program and stays too.
+    across channels. An XlaCallModule, as JAX exports them, is left to `open_xla_modules`.
 
     XLA clamps the indices of a gather or slice, and saturates a cast to integers; ops are added
     that do the same. It also lets an integer division by zero, a scatter out of range and a false
@@ -95,7 +95,7 @@ def _strip_hints(graph: Graph, kept_clusters: set[str], ctx: Context) -> None:
         ctx.skip(node, "it is a compiled StableHLO program, not a graph of TensorFlow ops")
         ctx.warn(
             "An XlaCallModule cannot be removed, so the model still needs XLA. To do without, "
-            "export the model from TensorFlow ops."
+            "run open_xla_modules first."
         )
     for node in graph.find("XlaClusterOutput"):
         if not any(value.node.attrs.get(_CLUSTER_ID) in kept_clusters for value in node.inputs):

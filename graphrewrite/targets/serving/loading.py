@@ -72,7 +72,8 @@ def _of_nodes(model: Model) -> Iterator[Obstacle]:
     for node in running.nodes:
         if is_compiled_call(node) and scope.can_run(node):
             message = f"it needs XLA, which the server has only with {XLA_FLAG}"
-            yield running.obstacle(node, message, "strip_xla" if _has_kernels(node) else "")
+            fix = "strip_xla" if _has_kernels(node) else "open_xla_modules,strip_xla"
+            yield running.obstacle(node, message, fix)
     # A session needs a kernel for each node of the top graph, whether it runs or not.
     placed, judged = CallPaths(model, model.graph, device_type="CPU"), set()
     for node in placed.nodes:

@@ -1,0 +1,1 @@
+"""Passes for the StableHLO programs that JAX exports."""

@@ -1,0 +1,1 @@
+"""StableHLO, the language of the programs in an XlaCallModule."""
