@@ -1,7 +1,7 @@
 """Lowers the precision of an ONNX file, with ONNX Runtime's tools. This code runs in the worker.
 
-Weights have 7 bits where they meet uint8 activations. On an x86 CPU without VNNI, ONNX Runtime sums
-pairs of products in 16 bits, so that with 8 the answers would depend on the host.
+On an x86 CPU without VNNI, ONNX Runtime sums pairs of products in 16 bits, which can saturate. So
+weights get 7 bits, unless a calibrated input is never negative and thus mostly near zero as uint8.
 """
 
 from __future__ import annotations
@@ -246,17 +246,21 @@ def _with_calibrated(model: Any, nodes: list[str], job: Job) -> Any:
     """`quantize_static` would calibrate again for each choice of layers."""
     from onnxruntime.quantization import QDQQuantizer, QuantType
 
+    ranges = pickle.loads((job.folder / "ranges").read_bytes())
+    convolutions = (n for n in model.graph.node if n.op_type == "Conv" and n.name in nodes)
+    signed = (n for n in convolutions if ranges[n.input[0]].range_value[0] < 0)
+    narrow = {node.input[1]: [{"axis": 0, "reduce_range": True}] for node in signed}
     return QDQQuantizer(
         model,
         per_channel=True,
-        reduce_range=True,
+        reduce_range=False,
         weight_qType=QuantType.QInt8,
         activation_qType=QuantType.QUInt8,
-        tensors_range=pickle.loads((job.folder / "ranges").read_bytes()),
+        tensors_range=ranges,
         nodes_to_quantize=nodes,
         nodes_to_exclude=[],
         op_types_to_quantize=_CALIBRATED_OPS,
-        extra_options={},
+        extra_options={"TensorQuantOverrides": narrow},
     ).quantize_model()
 
 
