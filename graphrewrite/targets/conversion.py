@@ -33,6 +33,7 @@ from graphrewrite.targets.quantization import (
     Precision,
     Quantization,
     Recipe,
+    is_quantization_aware,
     options_for_float_file,
     quantize,
 )
@@ -135,6 +136,8 @@ def convert_model(
             write(model, chosen, output, preprocessing, overwrite)
     names_in, names_out, front = chosen.converted.inputs, chosen.converted.outputs, chosen.front
     notes = (*notes_on(converter, chosen, may_split=may_split), *verification.notes)
+    if not (verification or wanted) and is_quantization_aware(model, entry):
+        notes += ("The model was trained for 8 bits, which --quantize=int8 keeps and allows for",)
     return Conversion(
         target=converter.name,
         path=urls.redacted(output),

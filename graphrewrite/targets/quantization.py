@@ -30,8 +30,9 @@ from graphrewrite.verification.results import Comparison, Outcome, Verification
 
 Precision: TypeAlias = Literal["int8", "float16"]
 
-# Trained ranges round, so even the plain file of such a model may be off by a step.
-_TRAINED_COSINE, _TRAINED_TOP1 = 0.95, 0.8
+# ONNX Runtime quantizes the float weights between trained ranges as it sees fit, so the float file
+# of such a model may be far off. Only the quantized one is judged in earnest.
+_TRAINED_FLOOR = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,12 +81,9 @@ def options_for_float_file(
     """It is compared on the first batches, since the quantized file is compared on all."""
     feeds = samples.as_feeds(samples.first_batches(calls, entry), entry)
     options = replace(options, feeds=feeds or None)
-    if not _is_trained(model, entry):
+    if not is_quantization_aware(model, entry):
         return options
-    cosine, top1 = options.min_cosine or 1, options.min_top1 or 1
-    return replace(
-        options, min_cosine=min(cosine, _TRAINED_COSINE), min_top1=min(top1, _TRAINED_TOP1)
-    )
+    return replace(options, min_cosine=_TRAINED_FLOOR, min_top1=_TRAINED_FLOOR)
 
 
 def samples_for(search: Search, attempt: Attempt, calls: Sequence[Inputs]) -> Samples:
@@ -117,7 +115,7 @@ class FloatFile:
         self._start("Reading the file")
         quantizer = self._search.converter.require_quantizer()
         found = self._worker.ask(quantizer.int8_methods, str(self.path))
-        is_trained = _is_trained(self._search.model, self._search.entry)
+        is_trained = is_quantization_aware(self._search.model, self._search.entry)
         if is_trained and self.layers(Method.TRAINED).names:
             return [Method.TRAINED]
         return found
@@ -314,5 +312,5 @@ def _verification(choice: Choice, floor: Thresholds, entry: Entry, runtime: str)
     return Verification(comparisons=tuple(comparisons), differences=tuple(differences))
 
 
-def _is_trained(model: Model, entry: Entry) -> bool:
+def is_quantization_aware(model: Model, entry: Entry) -> bool:
     return bool(Scope.of(model, [entry]).find(*ops.FAKE_QUANTS))

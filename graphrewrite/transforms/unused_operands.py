@@ -22,17 +22,20 @@ from graphrewrite.transforms.dead_code import remove_dead_code, remove_dead_node
 _FIXED_LOOP_VARIABLES = 2
 
 
-def prune(model: Model) -> int:
-    """Removes dead code, across calls too. Returns how many arguments and results went."""
+def prune(model: Model, *, copies_shared: bool = False) -> int:
+    """Removes dead code, across calls too. Returns how many arguments and results went.
+
+    With `copies_shared`, a call that can be narrowed gets its own copy of a shared function.
+    """
     total = 0
     remove_dead_code(model)
-    while dropped := _narrow_calls(model):
+    while dropped := _narrow_calls(model, copies_shared):
         total += dropped
         remove_dead_code(model)
     return total
 
 
-def _narrow_calls(model: Model) -> int:
+def _narrow_calls(model: Model, copies_shared: bool) -> int:
     """Unread results are found from the top down, and unread arguments from the bottom up."""
     if not model.functions:
         return 0
@@ -40,7 +43,7 @@ def _narrow_calls(model: Model) -> int:
     calls, deps = CallGraph.of(model), ControlDeps(effects)
     ordered = calls.callees_first()
     ordered += [graph for graph in [model.graph] if graph not in ordered]
-    private = set(filter(_is_private, model.functions.values()))
+    private = {f for f in model.functions.values() if _is_private(f, copies_shared)}
     dropped = 0
     for graph in reversed(ordered):
         if found := _calls_in(graph, calls, private):
@@ -63,10 +66,10 @@ def _calls_in(graph: Graph, calls: CallGraph, private: set[Function]) -> list[Ca
     return [call for call in calls_made if _can_narrow(call, private)]
 
 
-def _is_private(function: Function) -> bool:
+def _is_private(function: Function, copies_shared: bool) -> bool:
     """Whether one call alone runs it. Copying any other to narrow it would grow the model."""
     return (
-        len(function.callers) == 1
+        (len(function.callers) == 1 or copies_shared)
         and not function.named_by
         and API_IMPLEMENTS not in function.attrs
     )

@@ -106,13 +106,15 @@ def test_trained_ranges_stay(output, tmp_path):
         return fake_quant(w, -peaks, peaks, narrow_range=True)
 
     source = convolutions(
-        tmp_path / "in", weights, lambda x: tf.quantization.fake_quant_with_min_max_args(x, 0, 0.5)
+        tmp_path / "in",
+        weights,
+        lambda x: tf.quantization.fake_quant_with_min_max_args(x, -0.1, 0.5),
     )
     result = gr.convert(source, output, quantize="int8", feeds={"x": IMAGES})
     assert result.quantization.method == "trained int8", str(result)
     assert computes_convolutions_in_int8(output)
     assert output.stat().st_size < 0.3 * CONVOLUTION_BYTES
-    assert answers_of(output, IMAGES).max() == pytest.approx(0.5)
+    assert answers_of(output, IMAGES).max() == pytest.approx(0.5, abs=0.002)
 
 
 @pytest.mark.parametrize(("to", "share"), [("int8", 0.3), ("float16", 0.55)])

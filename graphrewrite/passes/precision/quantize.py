@@ -33,6 +33,8 @@ from graphrewrite.passes.precision._channels import ChannelAxis
 from graphrewrite.passes.precision._encodings import INT8_MAX, encode
 from graphrewrite.passes.precision._keep import check_keep, kept_nodes
 from graphrewrite.passes.precision._weights import count_variables, frozen_copy, served_nodes
+from graphrewrite.transforms.control_edges import move_waiters
+from graphrewrite.transforms.dead_code import remove_dead_code
 from graphrewrite.transforms.freezing import freeze_variables
 from graphrewrite.transforms.unused_operands import prune
 from graphrewrite.transforms.weight_readers import Need
@@ -163,13 +165,13 @@ def _encoded(matrix: Array, model: Model) -> _Weights:
 
 
 def _remove_float_weights(model: Model) -> None:
-    """What was the read of a variable is still a control output, which would keep its value."""
+    """Nodes still wait for what was the read of a variable, which would keep its value."""
+    remove_dead_code(model)
     deps = ControlDeps(Effects.of(model))
-    for function in model.functions.values():
-        idle = [n for n in function.control_outputs if n.op == "Identity" and not deps.on(n)]
-        if idle:
-            function.control_outputs = [n for n in function.control_outputs if n not in idle]
-    prune(model)
+    for read in [node for f in model.functions.values() for node in f.find("Identity")]:
+        if not (read.consumers or deps.on(read)):
+            move_waiters(read, [])
+    prune(model, copies_shared=True)  # Keras 3 has two signatures that call one function.
 
 
 class _Rewriter:

@@ -7,6 +7,7 @@ weights get 7 bits, unless a calibrated input is never negative and thus mostly 
 from __future__ import annotations
 
 import pickle
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from types import SimpleNamespace
@@ -144,6 +145,7 @@ def write(host: Host, job: Job, keep: Collection[str], output: str) -> None:
     file = _File(job.path, job.method)
     if job.method is Method.TRAINED:
         file.store(_trained_weights(file), is_folded=False)
+        _round_before_activations(file)
     elif job.method is Method.FLOAT16:
         file.model = _in_float16(file, keep)
     else:
@@ -202,7 +204,34 @@ def _trained_weights(file: _File) -> dict[str, SmallWeights]:
     return {name: small for name, small in found.items() if small}
 
 
+def _round_before_activations(file: _File) -> None:
+    """A layer computes in int8 only if its result is rounded at once, or its range is the ReLU's.
+
+    Rounding to the same grid before a clamp as after it changes nothing.
+    """
+    from onnx.helper import make_node
+    from onnx.numpy_helper import to_array
+
+    shifted = {t.name for t in file.graph.initializer if not t.dims and to_array(t).any()}
+    grids = {
+        node.input[0]: list(node.input[1:])
+        for node in file.graph.node
+        if node.op_type == "QuantizeLinear" and node.input[2:] and node.input[2] in shifted
+    }
+    readers = Counter(name for node in file.graph.node for name in node.input)
+    readers.update(output.name for output in file.graph.output)
+    nodes = []
+    for node in file.graph.node:
+        if node.op_type in ("Relu", "Clip") and (y := node.output[0]) in grids and readers[y] == 1:
+            nodes.append(make_node("QuantizeLinear", [node.input[0], *grids[y]], [f"{y}_steps"]))
+            nodes.append(make_node("DequantizeLinear", [f"{y}_steps", *grids[y]], [f"{y}_rounded"]))
+            node.input[0] = f"{y}_rounded"
+        nodes.append(node)
+    file.set_nodes(nodes)
+
+
 def _in_float16(file: _File, keep: Collection[str]) -> Any:
+    from onnx import TensorProto
     from onnxruntime.transformers.float16 import convert_float_to_float16
     from onnxruntime.transformers.onnx_model import OnnxModel
 
@@ -211,6 +240,12 @@ def _in_float16(file: _File, keep: Collection[str]) -> Any:
     owners = quantizing.owners([(layers.get(name, name), name in layers) for name in nodes])
     blocked = [node for node, owner in zip(nodes, owners, strict=True) if owner in keep]
     model = convert_float_to_float16(file.model, keep_io_types=True, node_block_list=blocked)
+    # It rounds to float16 even between two nodes that stay in float32.
+    own = set(nodes)
+    casts = [n for n in model.graph.node if n.op_type == "Cast" and n.name not in own]
+    sources = {n.output[0]: n.input[0] for n in casts if _attrs(n)["to"] == TensorProto.FLOAT16}
+    for cast in casts:
+        cast.input[0] = sources.get(cast.input[0], cast.input[0])
     OnnxModel(model).topological_sort()  # It puts its casts last.
     return model
 

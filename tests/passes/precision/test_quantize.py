@@ -8,6 +8,7 @@ from graphrewrite.runtime import registry
 from graphrewrite.testing import assert_pass_contract
 from tests.support.graphs import export, graph_def, nodes_of, placeholder, reasons, rewritten
 from tests.support.loaders import LOADERS, run_graph, run_saved_model
+from tests.support.versions import needs_keras_3
 
 RNG = np.random.default_rng(0)
 W = RNG.normal(0, 0.2, (48, 32)).astype("float32")
@@ -87,6 +88,16 @@ def test_a_served_keras_model_in_every_loader(tmp_path, kernel):
     assert not gr.run(gr.load(result), f"quantize(kernel='{kernel}')").changed
     needs = [each.message for each in gr.check(result, target="cpu").obstacles]
     assert needs and all({"onednn": "VNNI", "xla": "--xla_cpu"}[kernel] in each for each in needs)
+
+
+@needs_keras_3
+def test_float_weights_go_although_two_signatures_share_their_function(tmp_path):
+    network = tf.keras.Sequential([tf.keras.Input([256]), tf.keras.layers.Dense(256)])
+    network.export(str(source := tmp_path / "in"), verbose=False)
+    for path in (source, rewritten(source, "serve", "served")[0]):
+        model = gr.load(path)
+        gr.run(model, "quantize(kernel='xla')")
+        assert [variable.dtype for variable in model.variables.values()] == [gr.DType.INT8]
 
 
 def test_products_with_one_weight_share_it():
