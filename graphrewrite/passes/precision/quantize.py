@@ -161,7 +161,9 @@ def _encoded(matrix: Array, model: Model) -> _Weights:
             input_scales = scale.ravel()
         else:
             output_scales = output_scales * scale.ravel()
-    return _Weights(encoded.pieces[0], input_scales, output_scales, encoded.error)
+    # Being lazy, it is stored once however many functions hold it.
+    integers = Tensor.lazy(DType.INT8, matrix.shape, encoded.pieces[0].numpy)
+    return _Weights(integers, input_scales, output_scales, encoded.error)
 
 
 def _remove_float_weights(model: Model) -> None:
