@@ -16,7 +16,10 @@ from graphrewrite.runtime.stablehlo.program import Operation, Region
 def call(t: Translator, op: Operation, *operands: View) -> list[View]:
     if (function := t.module.program.functions.get(op.attrs["callee"])) is None:
         raise Declined("its function has no body")
-    return t.run(function, operands)
+    outer, t.module.scope = t.module.scope, t.prefix
+    results = t.run(function, operands)
+    t.module.scope = outer
+    return results
 
 
 def composite(t: Translator, op: Operation, *operands: View) -> View | Sequence[View]:

@@ -58,12 +58,18 @@ class Emitter:
         """A scalar operand."""
         if isinstance(size, int):
             return np.array(size % 2**64, np.uint64).astype(numpy_of(dtype))
-        terms = []
-        for term, n in sorted(size.terms, key=lambda pair: not pair[0]):
+        total = None
+        # What is subtracted comes last, so that of `length - 1 - i` only one op stays in a loop.
+        for term, n in sorted(size.terms, key=lambda t: (bool(t[0]) and t[1] < 0, not t[0])):
+            subtracts = total is not None and bool(term) and n < 0
             factors = [self._symbol(symbol, dtype) for symbol in term]
-            factors += [self.size(n, dtype)] if n != 1 or not term else []
-            terms.append(functools.reduce(functools.partial(self.emit, "Mul"), factors))
-        return functools.reduce(functools.partial(self.emit, "AddV2"), terms)
+            if (n := -n if subtracts else n) != 1 or not term:
+                factors.append(self.size(n, dtype))
+            part = functools.reduce(functools.partial(self.emit, "Mul"), factors)
+            total = (
+                part if total is None else self.emit("Sub" if subtracts else "AddV2", total, part)
+            )
+        return total
 
     def vector(self, given: Any, dtype: DType = DType.INT32) -> Any:
         """An operand for an array of sizes, or for lists of them."""

@@ -38,6 +38,8 @@ class Module:
     views: dict[int, View] = field(default_factory=dict)
     assertions: list[Node] = field(default_factory=list)
     depth: int = 0
+    scope: str = ""
+    """Of the call being inlined. The scopes of a function's ops are relative to it."""
 
 
 class Translator(Emitter):
@@ -50,14 +52,14 @@ class Translator(Emitter):
         self._is_mapping = False
 
     def run(self, region: Region, arguments: Sequence[View]) -> list[View]:
-        """The results of a region. A call is inlined."""
+        """The results of a region."""
         module, prefix = self.module, self.prefix
         if module.depth == _MAX_DEPTH:
             raise Declined("it is recursive")
         module.depth += 1
         module.views.update(zip(region.arguments, arguments, strict=True))
         for op in region.operations:
-            self.prefix = f"{prefix}{op.scope}/" if op.scope else prefix
+            self.prefix = f"{module.scope}{op.scope}/" if op.scope else prefix
             results = self.translate(op, [module.views[value] for value in op.operands])
             module.views.update(zip(op.results, results, strict=True))
         module.depth -= 1

@@ -85,7 +85,7 @@ def _is_needed_hint(node: Node, ctx: Context) -> bool:
 def _translator(node: Node, program: Program) -> Translator:
     checks_shapes = "shape_assertions" not in node.attrs.get("disabled_checks", ())
     t = Translator(Module(program, TRANSLATIONS, ELEMENTWISE, checks_shapes), Builder(node))
-    t.prefix = node.name.rpartition("/")[2] + "/"
+    t.prefix = t.module.scope = node.name.rpartition("/")[2] + "/"
     return t
 
 

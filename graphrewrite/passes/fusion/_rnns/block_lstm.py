@@ -44,7 +44,8 @@ class BlockLstm:
         self._outputs = {value: self._output(value) for value in kept}
         rows = [(state.initial, cell) for cell in cells for state in (cell.h, cell.c)]
         for output in self._outputs.values():
-            rows += [(v, self._cell_of[output.new]) for v in (output.initial, output.fill) if v]
+            fill = None if output.fill and ctx.shape(output.fill).rank == 0 else output.fill
+            rows += [(v, self._cell_of[output.new]) for v in (output.initial, fill) if v]
         for value, cell in rows:
             fits = (ctx.shape(value).dims or ())[1:] == (cell.units,)
             ctx.require(fits, f"its initial states are not known to be {cell.units} wide")

@@ -15,6 +15,7 @@ from graphrewrite import (
     CallKind,
     Context,
     Declined,
+    Dim,
     DType,
     Linear,
     Node,
@@ -74,34 +75,36 @@ class Scan:
             elif _is_zero(initial) and _adds_one(result, argument):
                 self.counters[argument] = None
         b = Builder(loop)
-        limits = self._limits(b)
-        self._stacked: dict[Value, Value] = {}  # The initial value of each tensor that is written.
-        for initial, argument, result in variables:
-            if argument in self.invariants or argument in self.counters:
-                continue
-            variable = initial, argument, result
-            if write := self._write(*variable) or self._row_write(b, limits, *variable):
-                self.writes.append(write)
-            else:
-                self.states.append(State(initial, argument, self.origin(result)))
-
-        known = [limit.literal for limit in limits]
+        self._bounds = self._limits(b)
+        known = [limit.literal for limit in self._bounds]
         self.length = None if None in known else max(min(known), 0)
         self.count: Value = (
-            b.Maximum(functools.reduce(b.Minimum, limits), 0)
+            b.Maximum(functools.reduce(b.Minimum, self._bounds), 0)
             if self.length is None
             else b.constant(self.length, DType.INT32)
         )
-        self.sequences = Sequences(b, self.invariants, self.counters, self.count, ctx).of(body)
+        self._reader = Sequences(b, self.invariants, self.counters, self.count, ctx)
+        # For each tensor that is written: its initial value, and whether its last row comes first.
+        self._stacked: dict[Value, tuple[Value, bool]] = {}
+        for variable in variables:
+            initial, argument, result = variable
+            if argument in self.invariants or argument in self.counters:
+                continue
+            if write := self._write(*variable) or self._row_write(*variable):
+                self.writes.append(write)
+            else:
+                self.states.append(State(initial, argument, self.origin(result)))
+        self.sequences = self._reader.of(body)
 
     def outputs(self, finals: Sequence[Value]) -> list[Value]:
         """What stands for each output of the loop, given the final states and lists."""
         carried = [state.argument for state in self.states] + [w.argument for w in self.writes]
         new = self.invariants | dict(zip(carried, finals, strict=True))
-        for argument, tensor in self._stacked.items():
+        for argument, (tensor, is_reversed) in self._stacked.items():
             b, dims = Builder(self.loop), self._ctx.dims(tensor) or ()
             attrs = {"element_dtype": tensor.dtype, "num_elements": self.length or -1}
             stacked = b.TensorListStack(new[argument], b.shape(dims[1:]), **attrs)
+            stacked = b.ReverseV2(stacked, [0]) if is_reversed else stacked
             new[argument] = b.Reshape(stacked, b.shape(dims))  # The next layer needs its sizes.
         return [new.get(x, self.count) for x in self.body.arguments]
 
@@ -172,10 +175,8 @@ class Scan:
                     return Write(initial, argument, self.origin(item), keeps_all)
         return None
 
-    def _row_write(
-        self, b: Builder, limits: list[Value], initial: Value, argument: Value, result: Value
-    ) -> Write | None:
-        """Row `i` is overwritten in step `i`, and there are as many rows as steps."""
+    def _row_write(self, initial: Value, argument: Value, result: Value) -> Write | None:
+        """Each step overwrites the next row, from either end, and there is a step for each row."""
         match result.node:
             case Node(
                 "TensorScatterUpdate",
@@ -185,15 +186,25 @@ class Scan:
                     Value(Node("ExpandDims", [item, axis])),
                 ],
             ) if target is argument and argument.use_count == result.use_count == 1:
-                rows, *dims = self._ctx.dims(initial) or (None,)
-                is_row = i.source in self.counters and shape.literal == (1, 1) and axis.literal == 0
-                if is_row and rows and {self._ctx.sizes(limit) for limit in limits} == {(rows,)}:
-                    self._stacked[argument] = initial
-                    items = b.TensorListReserve(
-                        b.shape(dims), b.size(rows), element_dtype=item.dtype
-                    )
-                    return Write(items, argument, self.origin(item), keeps_all=True)
-        return None
+                rows, *dims = self._ctx.dims(initial) or (0,)
+            case _:
+                return None
+        if not rows or shape.literal != (1, 1) or axis.literal != 0:
+            return None
+        if {self._ctx.sizes(bound) for bound in self._bounds} != {(rows,)}:
+            return None
+        is_reversed = i.source not in self.counters
+        if is_reversed and not self._is_last(self._reader.last_index(i), rows):
+            return None
+        b, self._stacked[argument] = Builder(self.loop), (initial, is_reversed)
+        items = b.TensorListReserve(b.shape(dims), b.size(rows), element_dtype=item.dtype)
+        return Write(items, argument, self.origin(item), keeps_all=True)
+
+    def _is_last(self, index: Value | None, rows: int | Dim) -> bool:
+        match index and index.source.node:
+            case Node("AddV2", [size, addend]) if addend.literal == -1:
+                return self._ctx.sizes(size) == (rows,)
+        return index is not None and isinstance(rows, int) and index.literal == rows - 1
 
     def _limits(self, b: Builder) -> list[Value]:
         """The bounds in a condition of the form `counter < bound and ...`, beside the loop."""

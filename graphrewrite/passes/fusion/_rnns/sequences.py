@@ -49,11 +49,26 @@ class Sequences:
             case "GatherV2", [index, axis] if index in self._counters:
                 is_plain = isinstance(axis.literal, int) and not node.attrs["batch_dims"]
                 return self._steps_first(tensor, axis.literal) if is_plain else None
+            case "GatherV2", [index, axis] if last := self.last_index(index):
+                is_plain = isinstance(axis.literal, int) and not node.attrs["batch_dims"]
+                steps = self._steps_first(tensor, axis.literal) if is_plain else None
+                b = self._b
+                return steps and b.GatherV2(steps, b.Sub(last, b.Range(0, self._count, 1)), 0)
             case "StridedSlice", [Value(Node("Pack", begin)), _, strides]:
                 for at, index in enumerate(begin):
                     if index.source in self._counters and strides.is_filled_with(1):
                         is_plain = _indexes_one_axis(node, at, len(begin))
                         return self._steps_first(tensor, at) if is_plain else None
+        return None
+
+    def last_index(self, index: Value) -> Value | None:
+        """For an index `last - counter`, which runs backwards: `last`, beside the loop."""
+        match index.source.node:
+            case Node("Sub", [last, counter]) if counter.source in self._counters:
+                if isinstance(last.literal, int):
+                    return self._b.constant(last.literal, last.dtype)
+                outer = self._invariants.get(last.source)
+                return outer if outer and self._ctx.shape(outer).rank == 0 else None
         return None
 
     def _steps_first(self, tensor: Value, axis: int) -> Value | None:
