@@ -15,6 +15,7 @@ from graphrewrite.passes.motion.skip_padding import SkipPadding
 from graphrewrite.passes.precision.convert_precision import ConvertPrecision
 from graphrewrite.passes.precision.quantize import Quantize
 from graphrewrite.passes.presets.serve import Serve
+from graphrewrite.passes.stablehlo.open_xla_modules import OpenXlaModules
 from graphrewrite.passes.weights.store_weights import StoreWeights
 from graphrewrite.passes.xla.compile_with_xla import CompileWithoutTrial
 from graphrewrite.pipeline.base import Pass, Step
@@ -46,6 +47,7 @@ _MAX_UNROLLED = 2000  # Nodes. XLA takes minutes to compile a long unrolled laye
 class Plan:
     """One answer to every choice."""
 
+    opens_modules: bool = False
     device: str | None = "CPU"
     left_out: frozenset[str] = frozenset()
     added: tuple[Pass, ...] = ()  # They run while the weights are still constant.
@@ -59,7 +61,8 @@ class Plan:
 
     def steps(self) -> list[Step]:
         names = sorted(self.left_out | {StoreWeights.name} if self.added else self.left_out)
-        steps: list[Step] = [Serve(device=self.device, without=names or ()), *self.added]
+        steps: list[Step] = [OpenXlaModules()] if self.opens_modules else []
+        steps += [Serve(device=self.device, without=names or ()), *self.added]
         if self.added and StoreWeights.name not in self.left_out:
             steps.append(StoreWeights())
         if self.lowering == "bfloat16":
@@ -82,13 +85,14 @@ class Plan:
 
 
 def variations(
-    best: Plan | None, reports: Mapping[Plan, Report], *, allow_xla: bool
+    best: Plan | None, reports: Mapping[Plan, Report], *, allow_xla: bool, has_modules: bool = False
 ) -> Iterator[Plan]:
     """The plans that differ from the best so far in one choice, or in two that only pay together.
 
     `reports` say what the plans that were applied did. A plan that was tried may come again.
     """
     if best is None:  # Until one works.
+        yield from [Plan(opens_modules=True)] * has_modules
         yield from (Plan(), Plan(device=None), *[Plan(uses_xla=True)] * allow_xla)
         yield from (plan for each in [*reports] for plan in _with_one_less(each, reports[each]))
         return
@@ -96,6 +100,8 @@ def variations(
         yield from _other_regions(best, reports)
         return
     report = reports[best]
+    if has_modules:
+        yield Plan(opens_modules=not best.opens_modules)
     if allow_xla:
         yield from _with_xla(best, reports)
     if best.device:

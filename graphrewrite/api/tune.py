@@ -108,8 +108,9 @@ def tune(
         opening |= {side: names for side, names in cut.items() if names}
         config = format_config("", **opening, conversion=fields_of(recipe, converter, signature))
     else:
+        has_modules = any(node for graph in source.graphs for node in graph.find("XlaCallModule"))
         choices = Choices(
-            functools.partial(variations, allow_xla=allow_xla),
+            functools.partial(variations, allow_xla=allow_xla, has_modules=has_modules),
             functools.partial(lowerings, allow_xla=allow_xla),
         )
         result = tuning.tune(

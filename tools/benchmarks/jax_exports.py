@@ -9,7 +9,9 @@ import argparse
 import sys
 from pathlib import Path
 
+import numpy as np
 import stopwatch
+from make_jax_models import VOCABULARY
 
 import graphrewrite as gr
 from benchmarks.common import positive, print_header, print_row, rewrite
@@ -37,11 +39,16 @@ def run(args: argparse.Namespace) -> int:
     return int(not all([measure(export, args) for export in exports]))  # noqa: C419
 
 
+def request(export: Path, batch_size: int) -> np.ndarray:
+    x = example_input(export, (batch_size,))
+    return x % VOCABULARY if x.dtype.kind == "i" else x
+
+
 def check(export: Path, args: argparse.Namespace) -> bool:
     sys.path.insert(0, str(stopwatch.CHECKOUT))
     from tests.support.loaders import assert_same_results
 
-    calls = [("serving_default", {"x": example_input(export, (n,))}) for n in CHECKED_BATCH_SIZES]
+    calls = [("serving_default", {"x": request(export, n)}) for n in CHECKED_BATCH_SIZES]
     left = 0
     for name, passes in (
         ("opened", "open_xla_modules"),
@@ -66,7 +73,7 @@ def measure(export: Path, args: argparse.Namespace) -> bool:
     if twin != export and twin.exists():
         others.append(rewritten("tensorflow", twin, args.passes))
     contestants = [opened, *others]
-    requests = {(size,): example_input(export, (size,)) for size in BATCH_SIZES}
+    requests = {(size,): request(export, size) for size in BATCH_SIZES}
     for number in range(args.rounds):
         play_round(stopwatch.rotated(contestants, number), requests, args.turns)
     for one in others:

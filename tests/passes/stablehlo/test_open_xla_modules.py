@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 import graphrewrite as gr
+from graphrewrite.api._tune_choices import Plan, variations
 from graphrewrite.testing import assert_pass_contract
 from tests.support.folding import computing_ops
 from tests.support.loaders import assert_same_results, run_graph, run_saved_model
@@ -140,6 +141,15 @@ def test_portable_opens_modules_or_names_the_extra(network, monkeypatch):
     assert "XlaCallModule" in needed_ops(model)
 
 
+def test_tune_tries_both_forms(network):
+    first, closed = Plan(opens_modules=True), Plan()
+    options = {"allow_xla": False, "has_modules": True}
+    assert next(variations(None, {}, **options)) == first
+    reports = {plan: gr.run(gr.load(network), plan.steps()) for plan in (first, closed)}
+    assert reports[first].passes[0].counts["modules"] == 1
+    assert next(variations(first, reports, **options)) == closed
+
+
 def test_the_branch_for_the_cpu_is_taken_among_several_platforms():
     text = """func.func @main(%platform: tensor<i32>) -> tensor<i32> {
       return %platform : tensor<i32>
@@ -253,7 +263,8 @@ def test_portable_sorts_without_reading_bits(direction):
     assert "Bitcast" not in computing_ops(p.check("portable"))
 
 
-def test_a_scan_of_lstm_cells_becomes_one_kernel():
+@pytest.mark.parametrize(("is_reversed", "is_masked"), [(False, False), (True, True)])
+def test_a_scan_of_lstm_cells_becomes_one_kernel(is_reversed, is_masked):
     p, steps, batch, units = Program(), 5, 2, 3
     zero, state = p.constant(0, "i32"), p.argument(p.values([batch, units], "f32"), "f32")
     kernels = [[p.constant(p.values([units] * 2, "f32"), "f32") for _ in "xh"] for _ in "ifgo"]
@@ -266,8 +277,11 @@ def test_a_scan_of_lstm_cells_becomes_one_kernel():
         one = p.broadcast(p.constant(1, "f32"), x.shape)
         return p.op("divide", [one, p.op("add", [one, p.op("exponential", [p.op("negate", [x])])])])
 
-    def body(t, h, c, ys):
-        row = [1, batch, units]
+    masks = p.argument(p.values([steps, batch], "i1"), "i1")
+
+    def body(counter, *states):
+        (h, c, ys), row = states, [1, batch, units]
+        t = p.op("subtract", [p.constant(steps - 1, "i32"), counter]) if is_reversed else counter
         x = p.op("dynamic_slice", [xs, t, zero, zero], row, "f32", f"slice_sizes = {array(row)}")
         inputs = p.op("reshape", [x], h.shape), h
         i, f, g, o = (
@@ -282,14 +296,20 @@ def test_a_scan_of_lstm_cells_becomes_one_kernel():
         )
         kept = p.op("multiply", [sigmoid(f), c])
         c = p.op("add", [kept, p.op("multiply", [sigmoid(i), p.op("tanh", [g])])])
-        h = p.op("multiply", [sigmoid(o), p.op("tanh", [c])])
+        y = h = p.op("multiply", [sigmoid(o), p.op("tanh", [c])])
+        if is_masked:
+            sizes = f"slice_sizes = {array([1, batch])}"
+            mask = p.op("dynamic_slice", [masks, t, zero], [1, batch], "i1", sizes)
+            mask = p.broadcast(p.op("reshape", [mask], [batch]), h.shape, [0])
+            y = p.op("select", [mask, h, p.broadcast(p.constant(0, "f32"), h.shape)])
+            h, c = (p.op("select", [mask, *pair]) for pair in zip((h, c), states, strict=False))
         ys = p.op(
             "dynamic_update_slice",
-            [ys, p.broadcast(h, row, [1, 2]), t, zero, zero],
+            [ys, p.broadcast(y, row, [1, 2]), t, zero, zero],
             ys.shape,
             "f32",
         )
-        return p.op("add", [t, p.constant(1, "i32")]), h, c, ys
+        return p.op("add", [counter, p.constant(1, "i32")]), h, c, ys
 
     types = [(x.shape, x.element) for x in initial]
     test = p.region(types, lambda t, *_: p.compare("LT", t, p.constant(steps, "i32")))
