@@ -112,7 +112,7 @@ class Tally:
         top1 = expected_top1 = None
         if self._labels:
             top1 = self._kept / self._labels
-            expected_top1 = min(top1, 1 - self._at_risk / self._labels)
+            expected_top1 = 1 - self._at_risk / self._labels if self._squares else top1
         similarity = Similarity(min(self._cosines, default=None), top1)
         error = self._errors / (self._squares or 1) if self._squares or top1 is None else 1 - top1
         return OutputAccuracy(

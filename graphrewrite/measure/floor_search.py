@@ -78,7 +78,7 @@ def search(
     @functools.cache
     def accuracy_with(count: int) -> Accuracy:
         kept = worst(count)
-        progress.report(f"Trying with {counted(len(kept), 'layer')} in float")
+        progress.report(f"Measuring the accuracy with {counted(len(kept), 'layer')} in float")
         return samples.on_choosing(keeping(tuple(kept)))
 
     last, count = max(len(groups) - 1, 0), 0
@@ -106,12 +106,12 @@ def search(
 
 
 def kept_table(kept: Mapping[str, str]) -> Table:
-    rows = [*map(list, kept.items())]
-    more = [[f"and {len(rows) - _LISTED} more", "--json lists all"]] if rows[_LISTED:] else []
-    return Table(["Layers that stay in float", "Reason"], [*rows[:_LISTED], *more], code=[0])
+    rows = [[reason, layer] for layer, reason in kept.items()]
+    more = [["", f"and {len(rows) - _LISTED} more, which --json lists"]] if rows[_LISTED:] else []
+    return Table(["Stays in float, since", "Layer"], [*rows[:_LISTED], *more], code=[1])
 
 
 def _reason(error: float) -> str:
     if math.isinf(error):
-        return "alone, it changes a shape or makes a value that is not finite"
-    return f"alone, it moves the answers by {100 * math.sqrt(error):.2g}%"
+        return "it alone changes a shape, or makes a value that is not finite"
+    return f"it alone moves the answers by {100 * math.sqrt(error):.2g}%"

@@ -41,6 +41,7 @@ NAME = "The model"
 _MAX_SHAPES = 4
 # Of the time: when the last pipeline starts, and under a floor the last one and the last precision.
 _PIPELINES_SHARE, _FLOAT_SHARE, _PRECISIONS_SHARE = 0.6, 0.3, 0.8
+_LAYERS_SHARE = 2.0  # A search of layers that is given up has wasted all its time.
 _TOP1_SLACK = 0.1
 
 
@@ -62,7 +63,7 @@ class Budget:
         """`share` is for a search without a floor."""
         search.explore(self.after(_FLOAT_SHARE if search.rows else share))
         if search.rows:
-            search.lower(self.after(_PRECISIONS_SHARE), self.after(1))
+            search.lower(self.after(_PRECISIONS_SHARE), self.after(_LAYERS_SHARE))
 
 
 @dataclass(frozen=True)

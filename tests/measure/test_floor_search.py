@@ -35,7 +35,7 @@ def searched(tmp_path, noises, floor=FLOOR, scale=lambda x: 1):
 def test_the_fewest_layers_stay_and_other_rows_judge(tmp_path):
     choice, seen = searched(tmp_path, {"a": 0.02, "b": 0.5, "c": 0.05, "d": 0.2, "e": 0.03})
     assert choice.is_met and list(choice.kept) == ["b", "d"]
-    assert choice.kept["b"] == "alone, it moves the answers by 50%"
+    assert choice.kept["b"] == "it alone moves the answers by 50%"
     (kept, judged), trials = seen[-1], seen[2:-1]  # The original runs first.
     assert kept == ("b", "d") and len(judged) == 100
     assert not any(np.isin(rows[:, 0], judged[:, 0]).any() for _, rows in trials)

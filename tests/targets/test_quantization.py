@@ -63,7 +63,7 @@ def computes_convolutions_in_int8(path):
 def test_the_layer_at_fault_stays_in_float(sensitive, output):
     result = gr.convert(sensitive, output, quantize="int8", feeds={"x": X}, min_cosine=0.99)
     assert result, str(result)
-    assert "second" in "".join(result.quantization.kept) and "alone, it moves" in str(result)
+    assert "second" in "".join(result.quantization.kept) and "it alone moves" in str(result)
     assert result.quantization.layers == 2
     assert lowest_cosine(sensitive, output, UNSEEN) > 0.99
 

@@ -32,7 +32,6 @@ _CHANNEL_AXES = {
     "LSTM": 1,
     "GRU": 1,
 }
-_DYNAMIC_OPS = ("MatMul", "Gemm", "Gather", "LSTM")
 # These take part in int8 between convolutions. The later inputs of the second kind are options.
 _JOINS = ("Add", "Concat")
 _FOLLOWERS = ("AveragePool", "Clip", "GlobalAveragePool", "MaxPool", "Pad", "Relu", "Transpose")
@@ -65,9 +64,11 @@ class _File:
         return found if node.op_type in _CHANNEL_AXES else []
 
     def has_dynamic_kernel(self, nodes: list[Any]) -> bool:
+        """A lookup has one too, but with a single scale for its whole table."""
+
         def fits(node: Any) -> bool:
             if node.op_type not in ("MatMul", "Gemm"):
-                return node.op_type in _DYNAMIC_OPS
+                return bool(node.op_type == "LSTM")
             attrs, matrix = _attrs(node), self.weights.get(node.input[1])
             is_plain = all(attrs.get(key, 1) == 1 for key in ("alpha", "beta"))
             return bool(matrix and len(matrix.dims) == 2 and is_plain and not attrs.get("transA"))
@@ -133,6 +134,7 @@ def prepare(host: Host, job: Job) -> Layers:
         _calibrate(job, {each.name for each in file.graph.input})
     computed = _convolutions(file, ()) if job.method is Method.CALIBRATED else {}
     stored = (n for n in file.layers.values() if not file.has_dynamic_kernel(n))
+    stored = (nodes for nodes in stored if nodes[0].op_type != "Gather")
     bodies = (a.g for node in file.graph.node for a in node.attribute if a.HasField("g"))
     inner = (n.name for g in bodies for n in g.node if n.op_type in ("MatMul", "Gemm", "Conv"))
     left = dict.fromkeys(inner, "it is inside a loop or a branch")
@@ -351,7 +353,7 @@ def _with_dynamic(model: Any, weights: Collection[str], folder: Path) -> Any:
     onnx.save(model, source)
     readers = [n.name for n in graph.node if any(name in weights for name in n.input)]
     quantize_dynamic(
-        *(source, result, ["MatMul", "Gather", "LSTM"]),
+        *(source, result, ["MatMul", "LSTM"]),
         per_channel=True,
         reduce_range=True,
         # It turns a Gemm into a MatMul with that suffix.
