@@ -6,6 +6,8 @@ weights may belong to a large feature, so each slice is judged against itself.
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from graphrewrite.ir.types.tensors import Array
@@ -52,11 +54,7 @@ class RoundingError:
                 self._has_inexact_factor |= bool((error > limit * size).any())
             nonzero = size > 0
             terms = (finite, nonzero, nonzero & (error >= size), exact, size**2, error**2)
-            axes = set(range(exact.ndim))
-            rows, *others = (
-                np.stack([term.sum(tuple(axes - {axis})) for term in terms])
-                for axis in range(exact.ndim)
-            )
+            rows, *others = map(np.stack, zip(*map(_sums_of_slices, terms), strict=True))
         self._total += rows.sum(axis=1)
         self._has_damaged_row |= bool(others) and self._is_damaged(rows)
         for axis, sums in enumerate(others, start=1):
@@ -100,3 +98,10 @@ class RoundingError:
             is_noisy = errors > (_MAX_SLICE_ERROR * self._slack) ** 2 * signal
         is_lost = nonzero - lost < _MIN_KEPT_SHARE_OF_SLICE / self._slack * nonzero
         return bool(((is_noisy & (nonzero > 0)) | (is_lost & (nonzero >= _MIN_SAMPLE))).any())
+
+
+def _sums_of_slices(array: Array) -> list[Array]:
+    """For each axis, the sum over all others. It reads the array twice, whatever its rank."""
+    table = array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
+    rest, axes = table.sum(1).reshape(array.shape[:-1]), set(range(array.ndim - 1))
+    return [*(rest.sum(tuple(axes - {axis})) for axis in range(rest.ndim)), table.sum(0)]
