@@ -124,7 +124,7 @@ def lowerings(best: Plan | None, *, allow_xla: bool) -> Iterator[Callable[[Seque
 
     bfloat16 seldom needs a search of its layers, and int8 needs none unless it is faster still.
     """
-    plan = replace(best or Plan(), regions=())
+    plan = replace(best or Plan(), regions=(), bypasses_onednn=False)
     plans = [replace(plan, lowering="bfloat16"), replace(plan, lowering="onednn", uses_xla=False)]
     if allow_xla:  # Without its padding, nearly every request would have a new shape.
         plans.append(replace(plan.without("skip_padding"), added=(), lowering="xla", uses_xla=True))
