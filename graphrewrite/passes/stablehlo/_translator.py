@@ -81,6 +81,12 @@ class Translator(Emitter):
             return self._translate(name, op, operands)
         except Untranslatable:
             raise
+        except (LookupError, TypeError, ValueError):
+            if op.name != "custom_call":  # MLIR has verified the operands of any other op.
+                raise
+            raise Untranslatable(
+                f"its {name} has other operands or attributes than JAX's"
+            ) from None
         except EditError as refusal:
             raise Untranslatable(f"its {name} cannot be translated: {refusal}") from None
 

@@ -125,7 +125,10 @@ def translate_xla_op(t: Translator, node: Node, ctx: Context) -> list[View]:
         case "sort", _:
             regions = [_ascending(operands)]
     types = tuple(Type(str(value.dtype)) for value in node.outputs)
-    return t.translate(Operation(name, (), (), types, attrs, tuple(regions)), operands)
+    try:
+        return t.translate(Operation(name, (), (), types, attrs, tuple(regions)), operands)
+    except (LookupError, ValueError):  # Only XLA checks them, when it compiles the node.
+        raise Declined("its dimension numbers do not fit its operands") from None
 
 
 def _views(t: Translator, values: Sequence[Value], ctx: Context) -> list[View]:

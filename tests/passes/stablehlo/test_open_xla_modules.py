@@ -187,6 +187,11 @@ def foreign_call(p, x):
     return p.op("custom_call", [x], attrs='call_target_name = "lapack_spotrf_ffi"')
 
 
+def top_k_without_k(p, x):
+    types = [(x.shape, "f32"), (x.shape, "i32")]
+    return p.ops("custom_call", [x], types, 'call_target_name = "mhlo.topk"')[0]
+
+
 def sort_by_difference(p, x):
     def comparator(a, b):
         return p.compare("LT", p.op("subtract", [a, b]), p.constant(1, "f32"))
@@ -202,6 +207,7 @@ def eight_bit_floats(p, x):
     ("build", "named"),
     [
         (foreign_call, "@lapack_spotrf_ffi"),
+        (top_k_without_k, "@mhlo.topk"),
         (sort_by_difference, "sort"),
         (eight_bit_floats, "f8E5M2"),
     ],

@@ -6,6 +6,7 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.compiler.xla import xla_data_pb2 as data
 
+import graphrewrite as gr
 from tests.support.loaders import assert_same_values, run_graph
 from tests.support.stablehlo import opened
 
@@ -102,3 +103,14 @@ def test_the_translation_gives_the_results_of_xla(build):
         run_graph(g, fetches, feeds) for g in (graph.as_graph_def(), model.to_proto())
     )
     assert_same_values(expected, actual, rtol=1e-5, atol=1e-5)
+
+
+def test_an_op_with_wrong_dimension_numbers_stays():
+    with tf.Graph().as_default() as graph:
+        x = tf.compat.v1.placeholder(tf.float32, [2, 2], name="x")
+        y = xla.dot_general(x, x, data.DotDimensionNumbers())
+    model = gr.from_proto(graph.as_graph_def(), outputs=[y.name])
+    numbers = data.DotDimensionNumbers(lhs_batch_dimensions=[5])
+    model.graph[y.op.name].attrs["dimension_numbers"] = numbers.SerializeToString()
+    (entry,) = gr.run(model, "open_xla_modules").passes
+    assert "do not fit" in entry.skips[0].reason and not entry.changed
