@@ -32,6 +32,7 @@ from graphrewrite.pipeline.base import (
     UntilStable,
     options_of,
 )
+from graphrewrite.pipeline.broadcast_addends import hide_broadcast_addends
 from graphrewrite.pipeline.closed_modules import closed_module_warnings
 from graphrewrite.pipeline.context import Context, names_of
 from graphrewrite.pipeline.onednn import prevent_wrong_fusions
@@ -108,6 +109,7 @@ def run_pass(model: Model, step: Pass, analyses: Analyses | None = None) -> Pass
             remove_orphaned_functions(model)
             if changes and step.guarantee != "exact":  # Grappler itself does what those do.
                 prevent_wrong_fusions(changes, ctx)
+                hide_broadcast_addends(changes, ctx)
             apply_workarounds(changes)
             if changes:
                 follow_signatures(ctx, signatures)
