@@ -1,11 +1,12 @@
 """Finds the fewest layers to keep in float, for a floor on accuracy. It is the same for any target.
 
-The rows for choosing rank the layers, and fix a few candidates with ever more margin. The held-out
+The rows for choosing rank the layers, and fix a few candidates with ever less error. The held-out
 rows only accept or reject those.
 """
 
 import bisect
 import functools
+import itertools
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +24,7 @@ Trial: TypeAlias = Callable[[Sequence[str]], Answerer]
 """Makes the model in which these layers stay in float. It may discard the one before."""
 
 # Of the loss that the floor allows. The worst of further rows is worse than that of those seen.
-_SHARES = (0.8, 0.5, 0.25)
+_SHARE = 0.8
 _RANKING_ROWS = 48
 _MAX_GROUPS = 100  # More layers are ranked in groups of neighbours.
 _LISTED = 20
@@ -81,7 +82,7 @@ def search(
         progress.report(f"Measuring the accuracy with {counted(len(kept), 'layer')} in float")
         return samples.on_choosing(keeping(tuple(kept)))
 
-    last, count = max(len(groups) - 1, 0), 0
+    last = max(len(groups) - 1, 0)
 
     def fewest(start: int, is_good: Callable[[Accuracy], bool]) -> int | None:
         if is_good(accuracy_with(start)):
@@ -90,19 +91,23 @@ def search(
         place = bisect.bisect_left(more, True, key=lambda n: is_good(accuracy_with(n)))
         return more[place] if place < len(more) else None
 
-    for share in _SHARES:
-        found = fewest(count, functools.partial(Accuracy.has_margin, floor=floor, share=share))
-        if found is None:
-            found = fewest(count, functools.partial(Accuracy.meets, floor=floor))
-        if found is None:
-            return Choice(worst(last), accuracy_with(last), is_met=False)
+    found = fewest(0, lambda each: each.has_margin(floor, _SHARE))
+    found = fewest(0, lambda each: each.meets(floor)) if found is None else found
+    if found is None:
+        return Choice(worst(last), accuracy_with(last), is_met=False)
+    for rejections in itertools.count(1):
         progress.report("Judging on the held-out rows")
         accuracy = samples.on_held_out(keeping(tuple(worst(found))))
         if accuracy.meets(floor) or found == last:
             break
-        count = found + 1
-    assert found is not None
+        # The floor no longer tells the choices apart, since the rows for choosing were too easy.
+        bound = accuracy_with(found).error / 2**rejections
+        found = fewest(found + 1, functools.partial(_is_within, bound, floor)) or last
     return Choice(worst(found), accuracy, accuracy.meets(floor))
+
+
+def _is_within(error: float, floor: Thresholds, accuracy: Accuracy) -> bool:
+    return accuracy.error <= error and accuracy.meets(floor)
 
 
 def kept_table(kept: Mapping[str, str]) -> Table:

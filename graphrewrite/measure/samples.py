@@ -204,7 +204,8 @@ def _inputs_with_rows(call: Inputs, entry: Entry) -> list[str]:
 
 def _fixed_batch_size(entry: Entry) -> int | None:
     sizes = {port.shape[0] if port.shape else None for port in entry.inputs.values()}
-    return sizes.pop() if len(sizes) == 1 else None
+    has_rows = sizes == {1} or any(len(port.shape or ()) > 1 for port in entry.inputs.values())
+    return sizes.pop() if len(sizes) == 1 and has_rows else None
 
 
 def _with_free_batch(entry: Entry) -> Entry:

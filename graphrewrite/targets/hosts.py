@@ -36,7 +36,7 @@ def obstacles_on_host(model: Model, device_type: str) -> list[Obstacle]:
 def _need_of(node: Node) -> tuple[str, str] | None:
     """What a product in lower precision needs of a CPU, and a pipeline that ends the need."""
     if node.op == "_QuantizedMatMul":
-        slower = "can be hundreds of times slower than float32, or less accurate"
+        slower = "can be hundreds of times slower than float32"
         return f"oneDNN's int8 product needs an x86 CPU with VNNI; on another it {slower}", ""
     if node.op == "XlaDotV2":
         return "TF Serving runs XLA's product only with --xla_cpu_compilation_enabled=true", ""

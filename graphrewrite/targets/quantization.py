@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -112,13 +113,19 @@ class FloatFile:
         """Those that may work, the best first."""
         if precision == "float16":
             return [Method.FLOAT16]
+        if self.attempt.converted.data:
+            return [Method.DYNAMIC]  # Which `layers` refuses.
+        if is_quantization_aware(self._search.model, self._search.entry):
+            with contextlib.suppress(Rejected, Crashed):  # Trying the method will report it.
+                if not self.layers(Method.TRAINED).names:
+                    return self._untrained_methods()
+            return [Method.TRAINED]
+        return self._untrained_methods()
+
+    def _untrained_methods(self) -> list[Method]:
         self._start("Reading the file")
         quantizer = self._search.converter.require_quantizer()
-        found = self._worker.ask(quantizer.int8_methods, str(self.path))
-        is_trained = is_quantization_aware(self._search.model, self._search.entry)
-        if is_trained and self.layers(Method.TRAINED).names:
-            return [Method.TRAINED]
-        return found
+        return self._worker.ask(quantizer.int8_methods, str(self.path))
 
     def layers(self, method: Method) -> Layers:
         if method not in self._prepared:

@@ -54,6 +54,14 @@ def test_a_choice_that_the_held_out_rows_reject_gives_way_to_a_safer_one(tmp_pat
     assert choice.is_met and list(choice.kept) == ["b"]
 
 
+def test_no_floor_is_given_up_while_more_layers_could_stay(tmp_path):
+    def scale(x):
+        return 20 if (x == X[30]).all(axis=1).any() else 1
+
+    choice, _ = searched(tmp_path, {f"layer {n}": 0.004 + n / 1e5 for n in range(20)}, scale=scale)
+    assert choice.is_met and 17 <= len(choice.kept) < 20
+
+
 def test_a_floor_out_of_reach_gives_the_best_figure(tmp_path):
     choice, _ = searched(tmp_path, {"a": 0.3, "b": 0.2})
     assert not choice.is_met and 0.97 < choice.accuracy.cosine < 0.99

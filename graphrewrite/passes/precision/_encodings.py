@@ -95,7 +95,7 @@ def _encoded_blocks(
         with np.errstate(all="ignore"):
             scaled = functools.reduce(np.divide, reversed(factors), block)
             if to is DType.INT8:
-                scaled = _round(scaled, channels).clip(-INT8_MAX, INT8_MAX)
+                scaled = round_to_integers(scaled, channels).clip(-INT8_MAX, INT8_MAX)
             small = scaled.astype(to.numpy)
             restored = functools.reduce(np.multiply, factors, small.astype(block.dtype))
             error.add(block, restored.astype(tensor.dtype.numpy))
@@ -165,7 +165,7 @@ def _normal(scale: Array) -> Array:
     return np.asarray(np.maximum(scale, np.finfo(scale.dtype).tiny))
 
 
-def _round(scaled: Array, channels: ChannelAxis) -> Array:
+def round_to_integers(scaled: Array, channels: ChannelAxis) -> Array:
     """Rounds to integers. In a channel that is summed, the errors are made to cancel.
 
     Activations mostly share a sign, so the errors of a channel would shift its output by their sum.

@@ -30,7 +30,7 @@ from graphrewrite.ir.query.node_facts import is_known_op
 from graphrewrite.ir.types.attr_names import MUST_COMPILE, NO_INLINE
 from graphrewrite.ir.types.tensors import Array
 from graphrewrite.passes.precision._channels import ChannelAxis
-from graphrewrite.passes.precision._encodings import INT8_MAX, encode
+from graphrewrite.passes.precision._encodings import INT8_MAX, encode, round_to_integers
 from graphrewrite.passes.precision._keep import check_keep, kept_nodes
 from graphrewrite.passes.precision._weights import count_variables, frozen_copy, served_nodes
 from graphrewrite.transforms.control_edges import move_waiters
@@ -43,11 +43,13 @@ from graphrewrite.transforms.weight_storage import store_weights
 _KERNELS = {"onednn": "_QuantizedMatMul", "xla": "XlaDotV2"}
 _NEEDS = {
     "onednn": "oneDNN's int8 kernel needs a CPU with VNNI. On others it can be hundreds of times "
-    "slower than float32, or less accurate.",
+    "slower than float32.",
     "xla": "XLA compiles again for each new input shape. On CPU, start TensorFlow Serving with "
     "--xla_cpu_compilation_enabled=true.",
 }
 _MAX_TERMS = 2**16  # A longer sum could overflow int32.
+# With AVX-512 but no VNNI, oneDNN sums two products with a uint8 in 16 bits. Rounding adds 2.
+_MAX_PAIR = 126
 _LEAST_PEAK = 1e-30  # For a row of zeros.
 _MAX_OUTPUT_AXES = 3
 # An xla.DotDimensionNumbers that contracts axis 1 of the left operand with axis 0 of the right.
@@ -120,7 +122,7 @@ class Quantize(ModelPass):
                 ctx.require(can_run, "XLA compiles it, which needs kernel='xla'")
                 key = matrix.shape, hashlib.sha256(np.ascontiguousarray(matrix).data).digest()
                 if key not in encodings:  # An unrolled layer has one weight in many products.
-                    encodings[key] = _encoded(matrix, model)
+                    encodings[key] = _encoded(matrix, model, self.kernel)
             except Declined as refusal:
                 report.skip(node, str(refusal))
             else:
@@ -149,7 +151,7 @@ def _product_of(node: Node, ctx: Context) -> tuple[Value, Array] | None:
     return next(iter(form.terms.items())) if form else None
 
 
-def _encoded(matrix: Array, model: Model) -> _Weights:
+def _encoded(matrix: Array, model: Model, kernel: str) -> _Weights:
     height, width = matrix.shape
     if min(height, width) < 2:
         raise Declined("its weights are a vector")
@@ -161,9 +163,24 @@ def _encoded(matrix: Array, model: Model) -> _Weights:
             input_scales = scale.ravel()
         else:
             output_scales = output_scales * scale.ravel()
+    integers, error = encoded.pieces[0], encoded.error
+    if kernel == "onednn":
+        by_row = 1 if input_scales is None else input_scales[:, None]
+        exact = matrix / by_row / output_scales
+        widening = np.maximum(_largest_pairs(exact) / _MAX_PAIR, 1).astype(np.float32)
+        whole = round_to_integers(exact / widening, columns).clip(-INT8_MAX, INT8_MAX)
+        integers, output_scales = scratch.hold(whole.astype(np.int8)), output_scales * widening
+        restored = whole * by_row * output_scales
+        error = float(np.abs(restored - matrix).max() / (np.abs(matrix).max() or 1))
     # Being lazy, it is stored once however many functions hold it.
-    integers = Tensor.lazy(DType.INT8, matrix.shape, encoded.pieces[0].numpy)
-    return _Weights(integers, input_scales, output_scales, encoded.error)
+    lazy = Tensor.lazy(DType.INT8, matrix.shape, integers.numpy)
+    return _Weights(lazy, input_scales, output_scales, error)
+
+
+def _largest_pairs(matrix: Array) -> Array:
+    """For each column, the largest sum of two rows that the kernel multiplies at once."""
+    sums: Array = np.abs(matrix[:-1:2] + matrix[1::2]).max(axis=0)
+    return sums
 
 
 def _remove_float_weights(model: Model) -> None:

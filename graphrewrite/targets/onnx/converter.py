@@ -32,6 +32,7 @@ from graphrewrite.runtime.worker import converters, onnx_files, onnx_quantizer, 
 from graphrewrite.runtime.worker.converters import ConverterInput
 from graphrewrite.runtime.worker.onnx_files import ExternalTensor, OnnxOptions
 from graphrewrite.runtime.worker.process import Worker
+from graphrewrite.runtime.worker.quantizing import Quantizer
 from graphrewrite.targets.converters import (
     Converted,
     Converter,
@@ -50,6 +51,7 @@ from graphrewrite.writers import atomic
 from graphrewrite.writers.encoding import encode_binary
 
 _OLDEST_OPSET = 7  # That ONNX Runtime runs.
+_QUANTIZING_OPSET = 13  # The first with a scale for each channel.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +91,11 @@ class Onnx(Converter):
                     f"The opset is a whole number from {_OLDEST_OPSET} to {onnx_opset_version()}, "
                     f"the last that the installed onnx knows, and not {self.opset!r}."
                 )
+
+    def require_quantizer(self) -> Quantizer:
+        if (self.opset or _QUANTIZING_OPSET) < _QUANTIZING_OPSET:
+            raise UsageError(f"Quantizing needs opset {_QUANTIZING_OPSET} or a later one.")
+        return super().require_quantizer()
 
     def convert(self, model: Model, entry: Entry, folder: Path, worker: Worker) -> Converted:
         """Leaves markers and placeholders in `model`, which TensorFlow cannot run afterwards."""

@@ -1,3 +1,5 @@
+import contextlib
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -5,6 +7,9 @@ import tf_keras
 
 import graphrewrite as gr
 from graphrewrite.runtime import registry
+from graphrewrite.runtime.worker.messages import Load, Loader, Run, TensorKey
+from graphrewrite.runtime.worker.process import Worker
+from graphrewrite.runtime.worker.sessions import Host
 from graphrewrite.testing import assert_pass_contract
 from tests.support.graphs import export, graph_def, nodes_of, placeholder, reasons, rewritten
 from tests.support.loaders import LOADERS, run_graph, run_saved_model
@@ -41,6 +46,20 @@ def test_each_row_keeps_its_digits_whatever_the_others_hold(kernel):
     assert row_errors(np.float64(x[:3]) @ W, y[:3]).max() < 0.05
     assert not y[3].any() and not np.isfinite(y[4:]).any()
     assert run_graph(model.to_proto(), "y:0", {"x:0": x[:0]}).shape == (0, 32)
+
+
+def test_a_host_without_vnni_gives_the_same_answers(tmp_path):
+    """With AVX-512 its sums could saturate. A host that lacks that too takes the AVX2 kernel."""
+    if KERNELS["onednn"] not in registry.op_names():
+        pytest.skip("this TensorFlow lacks the kernel")
+    _, model, _ = quantized(lambda x: x @ W, [None, 48], "kernel='onednn'")
+    gr.save(model, path := tmp_path / "model.pb")
+    x, y = TensorKey("x:0", "x"), TensorKey("y:0", "y")
+    without_vnni = Worker({"ONEDNN_MAX_CPU_ISA": "AVX512_CORE", "TF_ENABLE_ONEDNN_OPTS": "0"})
+    with contextlib.closing(without_vnni) as worker:
+        worker.ask(Host.load, Load(loader=Loader.GRAPH_DEF, path=str(path)))
+        (answer,) = worker.ask(Host.run, Run(signature=None, feeds={x: X}, fetches=(y,)))
+    assert row_errors(run_graph(model.to_proto(), "y:0", {"x:0": X}), answer).max() < 1e-6
 
 
 @pytest.mark.parametrize(
