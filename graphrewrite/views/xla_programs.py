@@ -16,6 +16,8 @@ from graphrewrite.views.words import PAGE_WIDTH
 
 @dataclass(frozen=True, kw_only=True)
 class XlaProgram:
+    """The program of one XlaCallModule."""
+
     function: str
     node: str
     platforms: list[str]

@@ -83,9 +83,15 @@ def _bind(value: Value, spelling: Any, x: Value | None) -> tuple[bool, Value | N
 def _as_activation(node: Node, ctx: Context) -> None:
     for op, spelling in _SPELLINGS if _is_float32(node) else ():
         fits, x = _bind(node.outputs[0], spelling, None)
-        if fits and x:
+        if fits and x and not (op == "Relu" and _is_half_of_clip(node, x)):
             node.graph.replace(node, getattr(Builder(node), op)(x))
             return
+
+
+def _is_half_of_clip(maximum: Node, x: Value) -> bool:
+    """Converters, and the cells with a hard sigmoid, know a clip by its Maximum and Minimum."""
+    minima = (node for node in (x.node, *maximum.consumers) if node.op == "Minimum")
+    return any(6 not in (value.literal for value in node.inputs) for node in minima)
 
 
 @rule("Maximum")

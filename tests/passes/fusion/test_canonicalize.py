@@ -60,6 +60,7 @@ def erfc(x, threshold=2.0):
         (lambda x: x @ tf.stack([tf.constant(random(4, 2))]), {"BatchMatMulV2": 1}),
         (lambda x: tf.minimum(tf.maximum(0.0, x), 6.0), {"Relu6": 1}),
         (lambda x: tf.maximum(x, [0.0] * 4), {"Maximum": 1}),
+        (lambda x: tf.maximum(tf.minimum(x, 1.0), 0.0), {"Maximum": 1, "Minimum": 1}),
         (lambda x: 1 / (1 + tf.exp(-x)), {"Sigmoid": 1}),
         (lambda x: tf.where(x > 0, x, tf.math.expm1(tf.where(x > 0, 0.0, x))), {"Elu": 1}),
         (softmax, {"Softmax": 1}),
