@@ -448,3 +448,17 @@ def test_quantized_layers_do_not_share_a_constant_that_waits_for_one_of_them():
 
     assert report.passes[0].counts["layers quantized"] == 2
     assert not model.check()
+
+
+def test_a_new_function_does_not_get_the_callers_of_a_removed_one_with_its_name():
+    model = gr.from_proto(models.graph_def_of(empty_graph()))
+    outer = gr.Builder(model.graph).call(lambda b: b.call(lambda b: b.constant(1), name="inner"))
+    (caller,), (callee,) = model.graph, [f for f in model.functions.values() if "inner" in f.name]
+    model = gr.from_proto(model.to_proto(), outputs=[outer[0].name])
+    model.functions[callee.name].callers  # noqa: B018
+    model.graph[caller.name].become("Const", [], attrs={"value": np.int32(1)})
+
+    model.functions.remove(*sorted(model.functions.values(), key=lambda f: f.name != callee.name))
+
+    new = model.functions.add("inner")
+    assert (new.name, list(new.callers)) == (callee.name, [])

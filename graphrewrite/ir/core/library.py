@@ -95,6 +95,7 @@ class Functions(Mapping[str, Function]):
                 node._is_removed = True
             self._model._journal.forget((*function.nodes, *function._boundary()))
             del self._functions[name]
+            (self._callers or {}).pop(name, None)  # A new function may get the name.
             self._discarded.append(function._proto)
             self._model._journal.function_removed(name)
             if self._groups is not None and name in (group := self._group_of(function)):
