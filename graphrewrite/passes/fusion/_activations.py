@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from graphrewrite import Builder, Context, DType, Node, Value, ops, rule
+from graphrewrite import Builder, Context, DType, Node, Value, ancestors, ops, rule
 
 # A spelling is the variable "x", a number, or a tuple of an op and its operands.
 _SIGMOID = ("RealDiv", 1, ("AddV2", ("Exp", ("Neg", "x")), 1))
 _EXPM1 = ("Expm1", ("SelectV2", ("Greater", "x", 0), 0, "x"))
 _ELU = ("SelectV2", ("Greater", "x", 0), "x", _EXPM1)
+_LAYER_ENDS = ops.CONTRACTIONS | ops.SUMS | ops.BATCH_NORMS | ops.RESHAPES | {"Minimum"}
+_KEEPS_NAN = "the model uses NaN here, and oneDNN's kernel would make 0 of it"
 
 
 def _polynomial(x: Any, *coefficients: Any) -> Any:
@@ -83,13 +85,31 @@ def _bind(value: Value, spelling: Any, x: Value | None) -> tuple[bool, Value | N
 def _as_activation(node: Node, ctx: Context) -> None:
     for op, spelling in _SPELLINGS if _is_float32(node) else ():
         fits, x = _bind(node.outputs[0], spelling, None)
-        if fits and x and not (op == "Relu" and _is_half_of_clip(node, x)):
+        if fits and x and not (op == "Relu" and _stays_maximum(node, x)):
+            ctx.require(not _may_get_intended_nan(node), _KEEPS_NAN)
             node.graph.replace(node, getattr(Builder(node), op)(x))
             return
 
 
-def _is_half_of_clip(maximum: Node, x: Value) -> bool:
-    """Converters, and the cells with a hard sigmoid, know a clip by its Maximum and Minimum."""
+def _may_get_intended_nan(node: Node) -> bool:
+    """Whether the graph fills something before a node with NaN, or tests for it afterwards."""
+    selections = node.graph.find("Select", "SelectV2")
+    fills = (n for n in selections if any(_is_nan(value) for value in n.inputs[1:]))
+    comparisons = (n for n in node.graph.find("Equal", "NotEqual") if len(set(n.inputs)) == 1)
+    tests = [*node.graph.find("IsNan", "IsFinite", "CheckNumerics"), *comparisons]
+    return node in ancestors(fills, lambda each: each.consumers) or node in ancestors(tests)
+
+
+def _is_nan(value: Value) -> bool:
+    while value.node.op in ("BroadcastTo", "Fill") and value.node.is_well_formed:
+        value = value.node.inputs[value.node.op == "Fill"]
+    return isinstance(value.literal, float) and math.isnan(value.literal)
+
+
+def _stays_maximum(maximum: Node, x: Value) -> bool:
+    """A Relu gains only behind a layer. Converters and cells know a clip by its two halves."""
+    if x.source.node.op not in _LAYER_ENDS:
+        return True
     minima = (node for node in (x.node, *maximum.consumers) if node.op == "Minimum")
     return any(6 not in (value.literal for value in node.inputs) for node in minima)
 
@@ -118,6 +138,9 @@ def _as_softmax(node: Node, ctx: Context) -> None:
     if first is (shifted if is_log else powers) and _is_op(shifted, "Sub"):
         x, largest = shifted.node.inputs
         if _reduced_rows(_before_reshapes(largest), "Max", largest, ctx) is x:
+            # In attention, NaN also reaches the result by way of the values.
+            is_attention = any(reader.op in ops.CONTRACTIONS for reader in node.consumers)
+            ctx.require(is_attention or not _may_get_intended_nan(node), _KEEPS_NAN)
             b = Builder(node)
             node.graph.replace(node, b.LogSoftmax(x) if is_log else b.Softmax(x))
 

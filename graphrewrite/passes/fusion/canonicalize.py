@@ -43,8 +43,8 @@ class Canonicalize(GraphPass):
     operand's last two axes, and reads a stack of one constant matrix as that matrix.
 
     A float32 Relu, Relu6, Elu, Sigmoid, Softmax, LogSoftmax or Erfc that is spelled out in
-    arithmetic, as JAX does, becomes that op. Where oneDNN fuses a Relu into the layer before it,
-    it makes 0 of NaN.
+    arithmetic, as JAX does, becomes that op; a Relu only behind a layer. oneDNN's kernels make 0 of
+    NaN, so it stays where the graph fills in NaN before it, or tests for NaN after it.
     """
 
     guarantee: ClassVar[Guarantee] = "inference"

@@ -58,7 +58,8 @@ def erfc(x, threshold=2.0):
         (lambda x: -tf.stack(tf.unstack(x, axis=1), 1), {"Neg": 1}),
         (lambda x: tf.stack(tf.unstack(x, axis=1), 2), {"Unpack": 1, "Pack": 1}),
         (lambda x: x @ tf.stack([tf.constant(random(4, 2))]), {"BatchMatMulV2": 1}),
-        (lambda x: tf.minimum(tf.maximum(0.0, x), 6.0), {"Relu6": 1}),
+        (lambda x: tf.minimum(tf.maximum(0.0, x + 1), 6.0), {"AddV2": 1, "Relu6": 1}),
+        (lambda x: tf.maximum(x, 0.0), {"Maximum": 1}),
         (lambda x: tf.maximum(x, [0.0] * 4), {"Maximum": 1}),
         (lambda x: tf.maximum(tf.minimum(x, 1.0), 0.0), {"Maximum": 1, "Minimum": 1}),
         (lambda x: 1 / (1 + tf.exp(-x)), {"Sigmoid": 1}),
@@ -78,6 +79,19 @@ def test_spellings(build, expected):
         lambda: build(placeholder(shape=SHAPE)), "canonicalize", *feeds, tolerance=1e-6
     )
     assert computing_ops(model) == expected
+
+
+@pytest.mark.parametrize("activation", [lambda x: tf.maximum(x + 1, 0.0), softmax])
+@pytest.mark.parametrize("is_filled", [True, False])
+def test_an_activation_stays_spelled_out_where_the_model_uses_nan(activation, is_filled):
+    def build():
+        x = placeholder(shape=SHAPE)
+        y = activation(tf.where(x < 9, x, np.nan) if is_filled else x)
+        return y if is_filled else tf.where(tf.math.is_nan(y), -1.0, y)
+
+    model, _ = rewrite(build, "canonicalize", random(2, 3, 4))
+
+    assert not {"Relu", "Softmax"} & set(computing_ops(model))
 
 
 def test_a_near_miss_of_erfc_stays():
