@@ -462,3 +462,18 @@ def test_a_new_function_does_not_get_the_callers_of_a_removed_one_with_its_name(
 
     new = model.functions.add("inner")
     assert (new.name, list(new.callers)) == (callee.name, [])
+
+
+def test_a_tf1_conditional_around_a_loop_stays_in_any_order_of_nodes():
+    def build():
+        x = tf.compat.v1.placeholder(tf.float32, [], name="x")
+        with switch_and_merge():
+            loop = lambda: tf.while_loop(lambda y: y < 9, lambda y: [y * 2 + 1], [x])[0]  # noqa: E731
+            tf.identity(tf.cond(x > 0, loop, lambda: x), "y")
+
+    proto = model_of(build, outputs=["y"]).to_proto()
+    proto.node.sort(key=lambda node: "while/" in node.name and node.op in ("NextIteration", "Mul"))
+    report = gr.run(gr.from_proto(proto, outputs=["y"]), "raise_tf1_conds")
+
+    assert report.passes[0].skips
+    assert not report.changed

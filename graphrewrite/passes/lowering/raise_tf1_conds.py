@@ -80,7 +80,7 @@ class _Conditionals:
 
     def _branch(self, merge: Node, result: Value, guard: _Guard, b: Builder) -> tuple[Value, ...]:
         def is_inside(value: Value) -> bool:
-            return guard in self._guards[value.node]
+            return guard in self._guards.get(value.node, ())  # A back edge may not be visited yet.
 
         def step(node: Node) -> list[Node]:
             return [*(v.node for v in node.inputs if is_inside(v)), *node.control_inputs]
