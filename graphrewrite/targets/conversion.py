@@ -253,7 +253,7 @@ def notes_on(converter: Converter, chosen: Attempt, *, may_split: bool) -> Itera
     if chosen.is_pinned:
         yield (
             f"The batch size is pinned to 1, since {converter.title} needs a fixed one here. For "
-            "another, give set_input_shapes in --passes"
+            "another, give `convert` set_input_shapes in --passes"
         )
     if may_split and not chosen.front:
         yield "The whole model converts, so no preprocessing was split off"

@@ -67,8 +67,9 @@ def _onnx_model(
 ) -> tuple[Any, int]:
     """tf2onnx's result, and the opset that the file is to declare."""
     tf = tf_import.tensorflow()
-    from tf2onnx import constants, convert, optimizer, tf_loader, tfonnx
+    from tf2onnx import constants, convert, optimizer, tf_loader, tfonnx, utils
 
+    utils.INTERNAL_NAME = 1  # It numbers new nodes, by whose names a configuration keeps layers.
     if entry.signature is None:
         graph_def = schema.GraphDef.FromString(Path(entry.path).read_bytes())
         inputs, outputs, keys = list(entry.inputs), list(entry.outputs), dict(options.names)
