@@ -79,8 +79,11 @@ def _guard_ordered_gathers(graph: Graph) -> None:
 def _guard_effects_of_cases(graph: Graph) -> None:
     """Grappler folds a Case to a stateless call, which can lose its effects and its order."""
     for call in filter(None, map(Call.of, graph.find("Case"))):
-        node, selector = call.node, call.selector.node
-        if node.attrs.get(ops.LOWERED) or not any(f.control_outputs for f in call.functions):
+        node, selector, branches = call.node, call.selector.node, call.functions
+        # Grappler can also mangle a Case that it keeps, so one that may be folded is left to it.
+        if type(index := call.selector.literal) is int and 0 <= index < len(branches):
+            branches = [branches[index]]
+        if node.attrs.get(ops.LOWERED) or not any(f.control_outputs for f in branches):
             continue
         if selector.op == "DeviceIndex":  # This one is meant to be folded while loading.
             node.attrs[KEPT_BY_GRAPPLER] = True

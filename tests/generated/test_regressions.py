@@ -477,3 +477,17 @@ def test_a_tf1_conditional_around_a_loop_stays_in_any_order_of_nodes():
 
     assert report.passes[0].skips
     assert not report.changed
+
+
+def test_a_case_that_takes_a_branch_without_effects_is_left_for_grappler_to_fold():
+    def build():
+        v = tf.Variable(1.0)
+        branches = [lambda: v.assign_add(1.0), lambda: tf.constant(2.0)]
+        tf.identity(tf.switch_case(tf.identity(1), branches) + tf.sin(1.0), "y")
+
+    model = model_of(build, outputs=["y"])
+    (case,) = model.graph.find("Case")
+    case.attrs["_lower_using_switch_merge"] = False
+
+    assert gr.run(model, "fold_constants").changed
+    assert "_grappler_do_not_remove" not in case.inputs[0].node.attrs
