@@ -35,6 +35,7 @@ from graphrewrite.targets.quantization import (
     Recipe,
     is_quantization_aware,
     options_for_float_file,
+    quantization_blocks,
     quantize,
 )
 from graphrewrite.targets.refusals import Command, refusal
@@ -84,7 +85,7 @@ class Conversion(Result):
         sides = (("Input", self.inputs), ("Output", self.outputs))
         yield Table((), [(side, *each) for side, tensors in sides for each in tensors.items()])
         if self.quantization:
-            yield from self.quantization.blocks(self.verification)
+            yield from quantization_blocks(self.quantization, self.verification)
         else:
             yield Preformatted(str(self.verification))
         if self.preprocessing:

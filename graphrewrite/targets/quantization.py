@@ -58,17 +58,18 @@ class Quantization:
     size_bytes: int
     float_size_bytes: int
 
-    def blocks(self, verification: Verification) -> Iterator[Block]:
-        share = self.size_bytes / self.float_size_bytes
-        yield (
-            f"{counted(self.layers, 'layer')} in {self.method}: {format_bytes(self.size_bytes)}, "
-            f"{share:.2f} of the float file."
-        )
-        if self.kept:
-            yield kept_table(self.kept)
-        header = ["Output", "Lowest cosine", "Same top-1", "Largest error"]
-        yield Table(header, [*map(_figures, verification.comparisons)], numeric=(1, 2, 3))
-        yield "\n".join(f"{line}." for line in (*verification.notes, *verification.differences))
+
+def quantization_blocks(made: Quantization, verification: Verification) -> Iterator[Block]:
+    share = made.size_bytes / made.float_size_bytes
+    yield (
+        f"{counted(made.layers, 'layer')} in {made.method}: {format_bytes(made.size_bytes)}, "
+        f"{share:.2f} of the float file."
+    )
+    if made.kept:
+        yield kept_table(made.kept)
+    header = ["Output", "Lowest cosine", "Same top-1", "Largest error"]
+    yield Table(header, [*map(_figures, verification.comparisons)], numeric=(1, 2, 3))
+    yield "\n".join(f"{line}." for line in (*verification.notes, *verification.differences))
 
 
 def _figures(row: Comparison) -> list[str]:

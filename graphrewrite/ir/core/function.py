@@ -269,7 +269,7 @@ class Function(Graph):
         self._index()
         dtype = _known_dtype(like)
         proto, index = self._proto, len(self._arguments)
-        name = self._unique_name(_signature_name(name or like._node._name))
+        name = self.unique_name(_signature_name(name or like._node._name))
         arg = proto.signature.input_arg.add(name=name, type=dtype)
         arg.handle_data.extend(_handle_data(like))
         node = self._boundary_node(ARGUMENT, arg, index)

@@ -110,6 +110,14 @@ class Graph:
         found = [node for op in sorted(set(op_names)) for node in by_op.get(op, ())]
         return (node for node in found if not node._is_removed)
 
+    def unique_name(self, wanted: str) -> str:
+        """`wanted` if no node has that name, or else it with a number."""
+        name = wanted
+        while name in self._by_name:
+            suffix = self._next_suffix[wanted] = self._next_suffix.get(wanted, 0) + 1
+            name = f"{wanted}_{suffix}"
+        return name
+
     def sorted(self) -> list[Node]:
         """The nodes, each after its producers, and otherwise as stored.
 
@@ -366,20 +374,13 @@ class Graph:
     def _has_v1_loops(self) -> bool:
         return any(map(self._by_op.get, ops.ENTERS))
 
-    def _unique_name(self, wanted: str) -> str:
-        name = wanted
-        while name in self._by_name:
-            suffix = self._next_suffix[wanted] = self._next_suffix.get(wanted, 0) + 1
-            name = f"{wanted}_{suffix}"
-        return name
-
     def _create(self, template: Proto, name: str | None) -> Node:
         """Adds a copy of a NodeDef, without edges."""
         if name is not None:
             check_name(name)
         proto = self._protos.add()
         proto.CopyFrom(template)
-        proto.name = self._unique_name(name or legal_name(template.op))
+        proto.name = self.unique_name(name or legal_name(template.op))
         node = Node(self, proto)
         self._nodes[node] = None
         self._by_name[node._name] = node

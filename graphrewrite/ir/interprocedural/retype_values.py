@@ -114,7 +114,7 @@ def _is_array(value: Value) -> bool:
 def _hand_over_name(node: Node) -> None:
     """Moves a node's name, and all that refers to it, to a new Identity of its output."""
     graph, name = node._graph, node._name
-    graph._set_name(node, graph._unique_name(f"{name}/{node._op}"))
+    graph._set_name(node, graph.unique_name(f"{name}/{node._op}"))
     heir = graph.add("Identity", node.outputs, name=name)
     for reference in graph._references.pop(node):
         graph._hold(reference, heir)

@@ -92,5 +92,5 @@ def bind_captured_constants(call: Call) -> bool:
         bound = {i: _bind_argument(call, function, i, n.attrs["value"]) for i, n in moving.items()}
         call.remove_operands(moving)
         for index, constant in bound.items():  # Stored again, a weight then has its old name.
-            constant.node.name = function._unique_name(moving[index].name)
+            constant.node.name = function.unique_name(moving[index].name)
     return bool(moving)

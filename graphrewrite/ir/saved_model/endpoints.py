@@ -132,7 +132,7 @@ class DeclaredEndpoint(Endpoint):
     def _arrange(self) -> None:
         graph, renamed = self.top.graph, self._plan_names()
         for node in renamed:  # In two steps, so that two nodes can swap names.
-            graph._set_name(node, graph._unique_name(f"{node.name}/renaming"))
+            graph._set_name(node, graph.unique_name(f"{node.name}/renaming"))
         for node, name in renamed.items():
             graph._set_name(node, name)
         for key, value in _misnamed(self.top.outputs):

@@ -43,7 +43,7 @@ def converted_message(model: Module, kind: Kind) -> Proto:
     if model._meta_graph is None:
         meta.graph_def.CopyFrom(message)
         if names := [node.name for node in implied_initializers(model)]:
-            main_op = meta.graph_def.node.add(name=model._graph._unique_name("init"), op="NoOp")
+            main_op = meta.graph_def.node.add(name=model._graph.unique_name("init"), op="NoOp")
             main_op.input.extend(f"^{name}" for name in names)
             meta.collection_def[MAIN_OP].node_list.value.append(main_op.name)
         meta.meta_info_def.tensorflow_version = "1.0.0"  # The Session loader must parse one.

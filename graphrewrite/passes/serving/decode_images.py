@@ -173,7 +173,9 @@ class DecodeImages(ModelPass):
         elif pixels.node.op == "Placeholder":  # Something waits for it, and nobody will feed it.
             pixels.node.become("Identity", [decoded])
             if None in keys and not pixels.node.is_pinned:
-                pixels.node.name = f"{decoded.node.name}/{pixels.node.name}"
+                pixels.node.name = pixels.node.graph.unique_name(
+                    f"{decoded.node.name}/{pixels.node.name}"
+                )
         for signature, key in keys.items():
             update_endpoint(model, signature, inputs={key: encoded})
 

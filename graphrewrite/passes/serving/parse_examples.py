@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeAlias
@@ -163,8 +162,7 @@ class ParseExamples(ModelPass):
                 users.setdefault(each, []).append(endpoint)
         for node in (value.node for each in users for value in each.values):
             if node.op in ops.PLACEHOLDERS and not node.is_pinned:  # Its name is free for an input.
-                names = (node.name + "/parsed" * count for count in itertools.count(1))
-                node.name = next(name for name in names if name not in graph)
+                node.name = graph.unique_name(f"{node.name}/parsed")
         first = next(iter(users))
         batch, name = first.batch, self.input
         if all(endpoint.key for endpoint in group):  # A Session's callers know the old name.

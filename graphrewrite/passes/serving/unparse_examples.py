@@ -141,7 +141,7 @@ class _Edit:
         for endpoint, key in self.keys.items():
             update_endpoint(model, endpoint.key, inputs={key: None})
         if old.node.name in self._names.values() and not old.node.is_pinned:
-            old.node.name = f"{old.node.name}/examples"
+            old.node.name = old.node.graph.unique_name(f"{old.node.name}/examples")
         columns = {
             key: each.add_to(graph, self._names[key], self._dims[:1], source)
             for key, each in self.inputs.items()

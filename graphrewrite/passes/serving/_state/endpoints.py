@@ -65,7 +65,7 @@ class ExposedVariable:
         """Makes the edit, and returns the key of the input."""
         graph, variable, key = self._model.graph, self._handles[0], self._free_key(taken)
         if variable.name == key and not variable.is_pinned and self._is_bare:
-            variable.name = f"{key}/variable"
+            variable.name = variable.graph.unique_name(f"{key}/variable")
         attrs = {"dtype": variable.attrs["dtype"], "shape": variable.attrs["shape"]}
         (given,) = graph.add("Placeholder", name=key, attrs=attrs).outputs
         self._spare_snapshots()
