@@ -31,6 +31,7 @@ from graphrewrite.ir.types.devices import Device, parse_device
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.pipeline.context import Context
 
+_MAX_GROWTH = 32
 _PROTECTIONS = {
     MUST_COMPILE: "XLA compiles it",
     "_XlaCompile": "XLA compiles it",
@@ -175,10 +176,15 @@ class Inliner:
 
 
 def inline_readers(inputs: Iterable[Value], ctx: Context) -> None:
-    """Inlines the calls that depend on some values, and those within them. Gradients may go."""
-    inliner = Inliner(ctx.model, keeps_gradients=False)
+    """Inlines the calls that depend on some values, and those within them. Gradients may go.
+
+    Calls can double at each level, so the rest stays once the model has grown many times over.
+    """
+    model = ctx.model
+    inliner = Inliner(model, keeps_gradients=False)
+    limit = _MAX_GROWTH * sum(graph.node_count for graph in model.graphs)
     pending = deque(ancestors((value.node for value in inputs), lambda node: node.users))
-    while pending:
+    while pending and model.graph.node_count < limit:
         node = pending.popleft()
         if not node.is_removed and (call := plain_call(node)) and not protection(call):
             with ctx.attempt(node):

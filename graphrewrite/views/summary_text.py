@@ -31,7 +31,7 @@ class _Limits:
     callees: int | None = 6
     call_lines: int | None = 9
     list_lines: int | None = 3
-    features: int | None = 20
+    features: int | None = 8
     name: int = 44
     width: int = PAGE_WIDTH - _LABEL_WIDTH
 

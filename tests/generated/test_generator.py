@@ -40,7 +40,7 @@ def test_a_recipe_always_builds_the_same_model():
 
 def test_models_hold_what_passes_act_on():
     recipes = [
-        models.Recipe(EVERY_STATEMENT, traits=tuple(models.TRAITS), seed=seed) for seed in range(3)
+        models.Recipe(EVERY_STATEMENT, traits=tuple(models.TRAITS), seed=seed) for seed in range(5)
     ]
     nodes = [node for recipe in recipes for node in every_node(models.build(recipe).graph_def)]
     ops = {node.op for node in nodes}

@@ -37,6 +37,7 @@ OPTIONS = {
     "set_tags": "tags='other'",
     "convert_precision": "to='float16'",
     "quantize": "kernel='xla', min_bytes=0",
+    "downgrade_xla_modules": "tensorflow='2.19'",
     "decode_images": "input='x', size=2",
     "expose": "outputs={'seen': 'x'}",
     "extract": "outputs=['y']",

@@ -14,7 +14,7 @@ from graphrewrite import Builder, Context, DType, Node, Value, ancestors, ops, r
 _SIGMOID = ("RealDiv", 1, ("AddV2", ("Exp", ("Neg", "x")), 1))
 _EXPM1 = ("Expm1", ("SelectV2", ("Greater", "x", 0), 0, "x"))
 _ELU = ("SelectV2", ("Greater", "x", 0), "x", _EXPM1)
-_LAYER_ENDS = ops.CONTRACTIONS | ops.SUMS | ops.BATCH_NORMS | ops.RESHAPES | {"Minimum"}
+_LAYER_ENDS = ops.CONTRACTIONS | ops.SUMS | ops.BATCH_NORMS | ops.RESHAPES | {"Mul", "Minimum"}
 _KEEPS_NAN = "the model uses NaN here, and oneDNN's kernel would make 0 of it"
 
 

@@ -22,7 +22,7 @@ from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.transforms.batch_rows.op_rules import role_of, through_list
 from graphrewrite.transforms.batch_rows.roles import BATCH, Rows, Shared, Traced, Unproven
 
-_MAX_DEPTH = 64  # Of calls within calls.
+_MAX_DEPTH = 16  # Of calls within calls.
 
 
 def batch_of(dims: Sequence[int | None]) -> Traced:
