@@ -15,6 +15,7 @@ from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.metadata.signatures import INTERNAL_PREFIX
 from graphrewrite.ir.model import Model
 from graphrewrite.ir.types.attr_names import NO_INLINE
 from graphrewrite.ir.types.dtypes import DType
@@ -23,12 +24,16 @@ _MAX_COPIED_BYTES = 1024  # A larger constant is passed in, so that it can stay 
 
 
 def outputs_by_signature(model: Model) -> dict[str, list[Node]]:
-    """The declared outputs have the empty key."""
+    """Declared outputs may be fetched apart, so they get a key for each set of inputs and state."""
     outputs = {
         key: [value.node for tensor in signature.outputs.values() for value in tensor.values]
         for key, signature in model.signatures.items()
     }
-    return outputs | {"": [value.node for value in model.outputs]}
+    declared: dict[frozenset[Node], list[Node]] = defaultdict(list)
+    for node in (value.node for value in model.outputs):
+        needed = ancestors([node], up_to_feeds)
+        declared[frozenset(n for n in needed if n.can_be_fed or not n.is_pure)].append(node)
+    return outputs | {f"{INTERNAL_PREFIX}{i}": nodes for i, nodes in enumerate(declared.values())}
 
 
 def up_to_feeds(node: Node) -> Sequence[Node]:

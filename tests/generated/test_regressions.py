@@ -491,3 +491,16 @@ def test_a_case_that_takes_a_branch_without_effects_is_left_for_grappler_to_fold
 
     assert gr.run(model, "fold_constants").changed
     assert "_grappler_do_not_remove" not in case.inputs[0].node.attrs
+
+
+def test_an_output_needs_no_more_inputs_once_it_is_in_a_region():
+    def build():
+        for name in "ab":
+            x = tf.compat.v1.placeholder(tf.float32, [1, 2], name=name)
+            tf.sin(x @ np.ones((2, 2), "f"), name=f"of_{name}")
+
+    model = model_of(build, outputs=["of_a", "of_b"])
+    assert gr.run(model, "bypass_onednn").changed
+
+    answer = loaders.run_graph(model.to_proto(), "of_a:0", {"a:0": [[1, 1]]})
+    np.testing.assert_allclose(answer, np.sin([[2, 2]]), rtol=1e-6)
