@@ -504,3 +504,15 @@ def test_an_output_needs_no_more_inputs_once_it_is_in_a_region():
 
     answer = loaders.run_graph(model.to_proto(), "of_a:0", {"a:0": [[1, 1]]})
     np.testing.assert_allclose(answer, np.sin([[2, 2]]), rtol=1e-6)
+
+
+def test_a_call_by_name_of_a_shared_function_loses_a_result_before_one_that_is_read():
+    model = model_of(lambda: tf.compat.v1.placeholder(tf.float32, [], name="x"))
+    b, x = gr.Builder(model.graph), model.graph.value("x")
+    (function,) = gr.Call.of(b.call(lambda b, x: [b.Sin(x), b.Neg(x)], x)[0].node).functions
+    call = model.graph.add(function.name, [x])
+    b.Identity(call.outputs[1], name="y")
+
+    gr.Call.of(call).remove_results([0])
+
+    assert loaders.run_graph(model.to_proto(), "y:0", {"x:0": 2}) == -2

@@ -218,9 +218,10 @@ class Call:
             return
         self._check_results_can_change()
         self._check_outputs_unused(indices)
-        for function in self.make_private():
+        functions = self.make_private()
+        self._drop_outputs(indices)  # First, since a call by op name counts its function's results.
+        for function in functions:
             function._remove_results(indices)
-        self._drop_outputs(indices)
         self._store_types()
 
     def _check_results_can_change(self) -> None:
