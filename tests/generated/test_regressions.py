@@ -516,3 +516,21 @@ def test_a_call_by_name_of_a_shared_function_loses_a_result_before_one_that_is_r
     gr.Call.of(call).remove_results([0])
 
     assert loaders.run_graph(model.to_proto(), "y:0", {"x:0": 2}) == -2
+
+
+def test_prepending_reaches_through_a_fed_inner_node_that_another_waits_for():
+    def build():
+        x = tf.compat.v1.placeholder(tf.float32, [], name="x")
+        with tf.control_dependencies([x]):
+            inner = tf.constant(1.0, name="inner")
+        with tf.control_dependencies([inner]):
+            tf.add(x, inner, name="y")
+
+    def first():
+        tf.negative(tf.compat.v1.placeholder(tf.float32, [], name="a"), name="b")
+
+    model = model_of(build, inputs=["x", "inner"], outputs=["y"])
+    other = model_of(first, inputs=["a"], outputs=["b"])
+    gr.run(model, gr.passes.Prepend(model=other, connect={"b": "x"}))
+
+    assert loaders.run_graph(model.to_proto(), "y:0", {"a:0": 2, "inner:0": 10}) == 8

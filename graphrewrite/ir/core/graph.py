@@ -200,8 +200,9 @@ class Graph:
     ) -> dict[Node, Node]:
         """Copies nodes of any one graph of the model into this one, and maps each to its copy.
 
-        Edges, colocation and loop frames among them are kept among the copies. An edge from
-        elsewhere is looked up in `values` or `controls`, or else must come from this graph.
+        Edges, colocation and loop frames among them are kept among the copies. The copies read what
+        `values` gives in place of its keys. Any other edge from elsewhere is looked up in
+        `controls`, or else must come from this graph.
         """
         nodes = list(nodes)
         if any(isinstance(node, Node) and node._graph._model is not self._model for node in nodes):

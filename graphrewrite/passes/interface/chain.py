@@ -180,16 +180,19 @@ def _placeholder(endpoint: Endpoint, key: str, like: IOTensor) -> IOTensor:
 def _feed(endpoint: Endpoint, fed: Mapping[Value, Value]) -> None:
     """Replaces inputs with new values, in a copy of the nodes, which other endpoints may share."""
     ends = endpoint.top
-    run = nodes_needed(ends.output_values, fed={*fed, *ends.input_values})
+    given = {value: value for value in ends.input_values} | dict(fed)
+    # An inner node that is fed still runs for the nodes that wait for it.
+    awaited = [value.node for value in ends.input_values if value.node.control_consumers]
+    run = nodes_needed(ends.output_values, awaited, fed=given)
     readers = (n for v in fed for n in (*v.consumers, *v.node.control_consumers) if n in run)
     below = ancestors(readers, lambda node: (user for user in node.users if user in run))
     waits = {old.node: ends.graph.control_edges_for([new]) for old, new in fed.items()}
     copies = ends.graph.copy(
-        [n for n in ends.graph.sorted() if n in below], values=fed, controls=waits
+        [n for n in ends.graph.sorted() if n in below], values=given, controls=waits
     )
     for key, tensor in ends.outputs.items():
         values = [
-            copies[v.node].outputs[v.index] if v.node in copies else fed.get(v, v)
+            given.get(v) or (copies[v.node].outputs[v.index] if v.node in copies else v)
             for v in tensor.values
         ]
         ends.outputs[key] = tensor.with_values(values)
@@ -211,8 +214,9 @@ def _publish(
     write_endpoints(model, [endpoint])
     graph = model.graph
     named = ancestors(node for node in graph if is_named(node))
-    sources = (value.node for value in released if value.node not in named)
-    graph.remove(*ancestors(sources, lambda node: node.users), drop_bookkeeping=True)
+    sources = (value.node for value in released if is_bare or value.node not in named)
+    replaced = ancestors(sources, lambda node: node.users)
+    graph.remove(*(node for node in replaced if node not in named), drop_bookkeeping=True)
     if is_bare:
         renamed = DeclaredEndpoint(model)
         renamed.top.inputs, renamed.top.outputs = (

@@ -41,7 +41,7 @@ def copy_nodes(
 
     def counterpart(value: Value) -> Value:
         copy = copies.get(value._node)
-        if copy is None:
+        if copy is None or value in values:
             return values.get(value, value)
         if value._port is None:
             return copy._output(value._index)
