@@ -32,16 +32,15 @@ from graphrewrite.pipeline.base import (
     UntilStable,
     options_of,
 )
-from graphrewrite.pipeline.broadcast_addends import hide_broadcast_addends
 from graphrewrite.pipeline.closed_modules import closed_module_warnings
 from graphrewrite.pipeline.context import Context, names_of
-from graphrewrite.pipeline.onednn import prevent_wrong_fusions
 from graphrewrite.pipeline.option_types import check_types
 from graphrewrite.pipeline.report import PassReport, Report, Size, merge_rounds, without_changes
 from graphrewrite.pipeline.round_trips import served_state
 from graphrewrite.pipeline.rules import Rules
 from graphrewrite.pipeline.signature_changes import follow_signatures
 from graphrewrite.pipeline.syntax import format_pipeline
+from graphrewrite.pipeline.workarounds import prevent_wrong_rewrites
 
 BeforePass: TypeAlias = Callable[[Pass], None]
 AfterPass: TypeAlias = Callable[[Pass, PassReport], None]
@@ -108,8 +107,7 @@ def run_pass(model: Model, step: Pass, analyses: Analyses | None = None) -> Pass
                 step.run(model, ctx)
             remove_orphaned_functions(model)
             if changes and step.guarantee != "exact":  # Grappler itself does what those do.
-                prevent_wrong_fusions(changes, ctx)
-                hide_broadcast_addends(changes, ctx)
+                prevent_wrong_rewrites(changes, ctx)
             apply_workarounds(changes)
             if changes:
                 follow_signatures(ctx, signatures)

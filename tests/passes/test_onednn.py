@@ -18,6 +18,7 @@ from tests.support.tf1 import v1
 nn = tf.nn
 EXPLICIT = [[0, 0], [1, 2], [0, 1], [0, 0]]
 PIPELINES = ("serve", "portable", "freeze_variables,fold_batch_norms,simplify_ops")
+PIPELINES += ("freeze_variables", "freeze_variables,simplify_layer_norms")
 
 
 def weights(*shape):
@@ -41,7 +42,28 @@ def layers(x):
 
     average, variance = nn.moments(rows, [1], keepdims=True)
     spread = variance + 1e-3
+
+    def moments(x, *axes):
+        return nn.moments(tf.sin(x) / 10, axes, keepdims=True)
+
+    def normalized(x, axes, scale, epsilon=1e-6):
+        return nn.batch_normalization(
+            tf.sin(x) / 10, *moments(x, *axes), weights(4), scale, epsilon
+        )
+
+    def dense(x):
+        return tf.matmul(x, weights(4, 4)) + weights(4)
+
+    def gelu(x, scale=0.5**0.5):
+        return 0.5 * x * (1 + tf.math.erf(x * scale))
+
     return {
+        "small_epsilon": normalized(rows + 1, [1], weights(4)),
+        "scale_with_axes": normalized(rows + 2, [1], weights(1, 4), 1e-3),
+        "one_scale_for_all_channels": normalized(x + 3, [1, 2], v1.Variable(1.5)),
+        "scaled_gelu": gelu(dense(rows)) * v1.Variable(1.01),
+        "nearly_gelu": gelu(dense(rows), 0.7),
+        "scaled_approximate_gelu": nn.gelu(dense(rows), approximate=True) * 0.99,
         "fetched_variance": spread,
         "layer_norm": norm((rows - average) / tf.sqrt(spread)),
         "explicit_depthwise": nn.relu6(norm(depthwise(EXPLICIT))),

@@ -13,7 +13,6 @@ import numpy as np
 from graphrewrite import (
     Builder,
     Context,
-    Dim,
     DType,
     Graph,
     GraphPass,
@@ -29,8 +28,6 @@ from graphrewrite import (
 from graphrewrite.formulas import Expr, mean, rsqrt
 from graphrewrite.passes.fusion._formulas import ALREADY_FASTEST, followers, is_spelled
 
-# From this many elements on, oneDNN's fused kernel makes up for the time that it needs to start.
-_LARGE = 2**16
 _MAX_DISTANCE = 16
 _BETWEEN_REDUCTION_AND_ROOT = ops.ADDS | ops.PASS_THROUGH | ops.RESHAPES
 _BETWEEN_REDUCTION_AND_ROOT |= {"Div", "Maximum", "Mul", "RealDiv", "Relu", "Sub"}
@@ -42,9 +39,7 @@ class SimplifyLayerNorms(GraphPass):
     """Writes layer normalization in at most nine kernels, and RMS normalization in six.
 
     It finds the normalization of a float32 tensor along its last axis by its formula, with any
-    constant scale and offset. The variance is then the mean square of the centered input. A layer
-    norm of a tensor known to have 65,536 elements or more gets the spelling that TensorFlow runs as
-    one kernel where it uses oneDNN.
+    constant scale and offset. The variance is then the mean square of the centered input.
 
     Options:
         device: The type that the model will run on. With 'CPU', the FusedBatchNorm that Keras 2
@@ -188,25 +183,11 @@ def _rewrite(norm: Match, x: Value, epsilon: float, is_centered: bool, ctx: Cont
     gamma, beta = (
         np.broadcast_to(np.ravel(norm[n]), width).astype(np.float32) for n in ("scale", "offset")
     )
-    is_large = math.prod(s.factor if isinstance(s, Dim) else s for s in dims) >= _LARGE
 
-    def in_few_kernels(b: Builder) -> Value:
+    def write(b: Builder) -> Value:
         result = _normalize(b, x, epsilon, is_centered)
         result = b.Mul(result, gamma) if (gamma != 1).any() else result
         return (b.BiasAdd if len(dims) > 1 else b.AddV2)(result, beta) if beta.any() else result
 
-    def for_onednn(b: Builder, rows: Value = x) -> Value:
-        average = b.Mean(rows, [1], keep_dims=True)
-        variance = b.Mean(b.SquaredDifference(rows, average), [1], keep_dims=True)
-        normalized = b.Mul(b.Sub(rows, average), b.Rsqrt(b.AddV2(variance, epsilon)))
-        result: Value = b.AddV2(b.Mul(normalized, gamma), beta)
-        return result
-
-    write = for_onednn if is_large and is_centered else in_few_kernels
     ctx.require(not is_spelled(y, write), ALREADY_FASTEST)
-    b = Builder(y.node)
-    if write is for_onednn and len(dims) != 2:
-        result = b.reshape(for_onednn(b, b.Reshape(x, [-1, width])), dims)
-    else:
-        result = write(b)
-    y.node.graph.replace(y.node, result)
+    y.node.graph.replace(y.node, write(Builder(y.node)))

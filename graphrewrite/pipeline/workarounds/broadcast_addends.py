@@ -1,7 +1,7 @@
-"""A workaround for a rewrite of Grappler's that passes can set up. TensorFlow 2.22 needs it.
+"""To bring constants together, Grappler swaps operands of a BiasAdd and of an addition beside it.
 
-To bring constants together, it swaps the operands of a BiasAdd and a neighbouring addition that
-have one rank. But only the addition broadcasts a last axis of 1, so the BiasAdd then fails.
+It does so if they have one rank. But only the addition broadcasts a last axis of 1, so the BiasAdd
+then fails.
 """
 
 from __future__ import annotations
@@ -9,22 +9,21 @@ from __future__ import annotations
 import itertools
 
 from graphrewrite import ops
+from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.journal import Changes
 from graphrewrite.ir.tf_workarounds import opaque
 from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER
 from graphrewrite.pipeline.context import Context
 
 
-def hide_broadcast_addends(changes: Changes[Node], ctx: Context) -> None:
-    for graph in dict.fromkeys(node.graph for node in (*changes.added, *changes.changed)):
-        for total in graph.find(*ops.ADDS, "BiasAdd") if any(graph.find("BiasAdd")) else ():
-            for inner, constant in itertools.permutations(total.inputs, 2):
-                is_exposed = constant.constant and not constant.node.attrs.get(KEPT_BY_GRAPPLER)
-                if is_exposed and _would_fail(total, inner.source.node, constant, ctx):
-                    hidden = opaque(constant, f"{total.name}/addend")
-                    total.set_input(total.inputs.index(constant), hidden)
+def hide_broadcast_addends(graph: Graph, ctx: Context) -> None:
+    for total in graph.find(*ops.ADDS, "BiasAdd") if any(graph.find("BiasAdd")) else ():
+        for inner, constant in itertools.permutations(total.inputs, 2):
+            is_exposed = constant.constant and not constant.node.attrs.get(KEPT_BY_GRAPPLER)
+            if is_exposed and _would_fail(total, inner.source.node, constant, ctx):
+                hidden = opaque(constant, f"{total.name}/addend")
+                total.set_input(total.inputs.index(constant), hidden)
 
 
 def _would_fail(total: Node, inner: Node, constant: Value, ctx: Context) -> bool:

@@ -1,8 +1,5 @@
-"""Workarounds for fusions of oneDNN that passes can set up. TensorFlow 2.22 needs them.
-
-It runs a BatchMatMulV2, a scale and an AddV2 as one kernel, which does not broadcast the product.
-It runs a normalization as one kernel, even if a caller fetches one of the intermediate results.
-"""
+"""With oneDNN, a BatchMatMulV2, a scale and an AddV2 run as one kernel, which does not broadcast
+the product."""
 
 from __future__ import annotations
 
@@ -11,44 +8,17 @@ from collections.abc import Iterator
 from graphrewrite import ops
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.journal import Changes
 from graphrewrite.ir.tf_workarounds import opaque
 from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER
 from graphrewrite.pipeline.context import Context
 
 # Grappler may turn the others into a Mul, or drop them.
 _SCALES = frozenset({"Mul", "RealDiv", "Div"})
-_SCALING = frozenset({"Mul", "Sub"})
 _IDLE = ops.PASS_THROUGH | {"Cast", "Reshape"}
 
 
-def prevent_wrong_fusions(changes: Changes[Node], ctx: Context) -> None:
-    for graph in dict.fromkeys(node.graph for node in (*changes.added, *changes.changed)):
-        _separate_broadcast_products(graph, ctx)
-        _separate_fetched_moments(graph)
-
-
-def _separate_fetched_moments(graph: Graph) -> None:
-    for root in graph.find("Rsqrt"):
-        match root.inputs:
-            case [Value(Node("AddV2" | "Add") as total)] if _has_fetched_parts(root, total):
-                root.set_input(0, opaque(root.inputs[0], f"{root.name}/variance"))
-
-
-def _has_fetched_parts(root: Node, total: Node) -> bool:
-    for operand in total.inputs:
-        match operand.source.node:
-            case Node("Mean", [Value(Node("SquaredDifference") as squares), _]) as variance:
-                means = [x.source.node for x in squares.inputs if x.source.node.op == "Mean"]
-                starts = [*means, squares, variance, total, root]
-                parts = ancestors(starts, lambda n: [c for c in n.consumers if c.op in _SCALING])
-                return any(node.is_pinned for node in parts)
-    return False
-
-
-def _separate_broadcast_products(graph: Graph, ctx: Context) -> None:
+def separate_broadcast_products(graph: Graph, ctx: Context) -> None:
     products = graph.find("BatchMatMulV2")
     for total, slot in [use for node in products for use in _scaled_into_sums(node)]:
         scores, addend = total.inputs[slot], total.inputs[1 - slot]

@@ -7,8 +7,6 @@ import tensorflow as tf
 from tests.generated.spellings import linear
 from tests.generated.spellings.network import at_any_rank
 
-_LARGE = 2**16  # From this many elements on, a layer norm is spelled for oneDNN.
-
 
 def _mean(net, x, axis):
     match net.usually("Mean", "Mean", "Sum", "ExpandDims"):
@@ -74,9 +72,6 @@ def _as_batch_norm(net, x):
 
 @at_any_rank
 def layer_norm(net, x):
-    if net.chance(0.05) and x.shape.rank == 3:
-        rows = _LARGE // net.width + 1
-        return x + _normalized(net, x[:, :1] + tf.sin(tf.range(float(rows)))[:, None])[:, -1:]
     return net.rounded((_as_batch_norm if net.chance(0.15) else _normalized)(net, x))
 
 
@@ -119,7 +114,7 @@ def gelu(net, x):
             gate = net.add(net.shared(squash(_tanh_argument(net, inner))), 1.0)
         case _:
             return net.rounded(tf.nn.gelu(x, approximate=net.chance(0.5)))
-    half, (first, second) = net.near(0.5, 0.51, 1), net.rng.sample([x, net.rounded(gate)], 2)
+    half, (first, second) = net.near(0.5, 0.505, 0.51, 1), net.rng.sample([x, net.rounded(gate)], 2)
     if net.chance(0.3):
         return net.scale(net.mul(first, second), half)
     return net.rounded(net.mul(net.scale(first, half), second))

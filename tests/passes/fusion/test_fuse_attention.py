@@ -245,13 +245,6 @@ def test_a_norm_is_rewritten_or_gets_a_reason(build, found):
     assert found in (report.counts if report.changed else report.skips[0].reason)
 
 
-def test_a_large_layer_norm():
-    model, _ = run(with_moments, "simplify_layer_norms", (None, 128, 128, 4), (2, 128, 128, 4))
-
-    assert "SquaredDifference" in ops(model)
-    assert "StopGradient" not in ops(model)
-
-
 @pytest.mark.parametrize("size", [3, 256])
 def test_a_keras_2_layer_norm_over_two_axes(size):
     def build(x):

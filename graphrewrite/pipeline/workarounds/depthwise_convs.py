@@ -1,0 +1,30 @@
+"""With oneDNN, fusing a bias into a depthwise convolution with explicit padding aborts the process.
+
+Grappler brings the two together where it removes a factor of 1 or an addend of 0 between them.
+"""
+
+from __future__ import annotations
+
+from graphrewrite import ops
+from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.tf_workarounds import opaque
+
+_NEUTRAL_OPERANDS = {"Mul": 1, "RealDiv": 1, "Div": 1, "Add": 0, "AddV2": 0, "Sub": 0}
+
+
+def separate_padded_depthwise_convs(graph: Graph) -> None:
+    for conv in graph.find("DepthwiseConv2dNative"):
+        value = conv.outputs[0]
+        reader = value.sole_reader
+        if conv.attrs.get("padding") == "EXPLICIT" and reader and _vanishes_before_bias(reader):
+            reader.set_input(reader.inputs.index(value), opaque(value, f"{conv.name}/padded"))
+
+
+def _vanishes_before_bias(node: Node) -> bool:
+    neutral = _NEUTRAL_OPERANDS.get(node.op)
+    if neutral is None or not any(value.is_filled_with(neutral) for value in node.inputs):
+        return False
+    reader = node.outputs[0].sole_reader
+    is_bias = reader is not None and reader.op in ops.BIAS_ADDS | ops.ADDS
+    return is_bias or (reader is not None and _vanishes_before_bias(reader))
