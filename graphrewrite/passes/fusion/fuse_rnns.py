@@ -45,7 +45,8 @@ class FuseRnns(GraphPass):
     Any length and any mask will do.
 
     On CPU the loop also moves into a call that runs on one thread, which spares the scheduling of
-    each small kernel. A float32 LSTM with the standard activations and at most 262,144 weights
+    each small kernel. A wide layer keeps a loop on all threads for large batches.
+    A float32 LSTM with the standard activations and at most 262,144 weights
     becomes one BlockLSTMV2 instead, with or without peepholes, and so does each cell of a stack.
     A large batch is cut into blocks of rows, which run at the same time.
     Each step of TF1's GRUCell becomes one GRUBlockCell. Converters and XLA do not take those ops.

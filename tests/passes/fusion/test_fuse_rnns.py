@@ -165,6 +165,24 @@ def test_a_large_batch_runs_in_blocks_of_rows():
     assert ops(model).count("BlockLSTMV2") == 1
 
 
+@pytest.mark.parametrize(("version", "batch"), [(2, None), (3, None), (2, 40)])
+def test_a_wide_layer_takes_all_threads_for_a_large_batch(version, batch, tmp_path):
+    keras, random = keras_version(version), np.random.default_rng(0)
+    x = keras.Input((None, FEATURES), batch_size=batch, name="x")
+    layer = keras.layers.GRU(100, return_sequences=True, return_state=True)
+    source = export(keras, x, layer(keras.layers.Masking()(x)), tmp_path / "model")
+    feeds = [{"x": sequences(random, batch or rows, 4)} for rows in (1, 34, 35, 0)]
+
+    model, _ = rewritten(source, ON_CPU, feeds)
+
+    nodes = [
+        node for graph in model.graphs for node in graph if "_graphrewrite_rebuilt" in node.attrs
+    ]
+    assert any(gr.ops.LOWERED in node.attrs for node in nodes)
+    assert any(node.attrs.get("executor_type") for node in nodes) == (batch is None)
+    assert not gr.run(model, ON_CPU).changed
+
+
 def test_a_batch_of_one_is_broadcast():
     def cell(x, h, c, w):
         i, f, g, o = tf.split(x @ w[:FEATURES] + h @ w[FEATURES:], 4, 1)

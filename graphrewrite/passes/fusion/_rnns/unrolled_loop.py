@@ -25,6 +25,11 @@ _PRODUCTS = ops.MATMULS | {"Einsum", "Conv2D"}
 _EXECUTOR = "SINGLE_THREADED_EXECUTOR"
 _MAX_STEPS_PER_ROUND = 10
 _MAX_NODES_PER_ROUND = 300
+_MAX_MULTIPLICATIONS_ON_ONE_THREAD = 2**20  # In one step.
+_FEW_ROWS = (
+    8  # A step then spends its time reading the weights, which more threads do not speed up.
+)
+_MIN_WEIGHTS_FOR_THREADS = 2**14  # With fewer, asking for the batch size slows one request.
 
 
 @dataclass(eq=False)
@@ -72,12 +77,14 @@ class UnrolledLoop:
                 bias = np.zeros_like(bias)
         joined = {operand: np.hstack(parts) for operand, parts in biases.items()}
         self._biases = {x: b.constant(row, name="bias") for x, row in joined.items() if row.any()}
-        self._sequences = [*self._reads.values(), *(p for g in groups for p in g.projections)]
+        self._projections = [projection for group in groups for projection in group.projections]
+        self._sequences = [*self._reads.values(), *self._projections]
         self._matrices = {
             operand: b.constant(np.hstack([g.form.terms[operand] for g in readers]), name="kernel")
             for operand, readers in self._readers.items()
         }
         self._shapes = [ctx.shape(state.argument) for state in scan.states]
+        self._shapes += [Shape(())] * len(scan.writes)
 
     def _check_gain(self, forms: list[Linear]) -> None:
         ctx, scan = self._ctx, self.scan
@@ -98,17 +105,39 @@ class UnrolledLoop:
     def run(self) -> Sequence[Value]:
         """The final states and lists."""
         loop = self.scan.loop
+        b = Builder(loop)
         if not self._is_single_threaded:
-            return self._loops(Builder(loop), lowered=bool(loop.attrs.get(ops.LOWERED)))
+            return self._loops(b, lowered=bool(loop.attrs.get(ops.LOWERED)))
+        weights = sum(self._ctx.shape(matrix).size or 0 for matrix in self._matrices.values())
+        if weights < _MIN_WEIGHTS_FOR_THREADS or not self._projections:
+            return self._on_one_thread(b)
+        most_rows = max(_MAX_MULTIPLICATIONS_ON_ONE_THREAD // weights, _FEW_ROWS)
+        sequence = self._projections[0]
+        if rows := (self._ctx.shape(sequence).dims or (None, None))[1]:
+            return self._on_one_thread(b) if rows <= most_rows else self._on_all_threads(b)
+        attrs: dict[str, Any] = {ops.LOWERED: True, ops.EQUAL_BRANCHES: True}
+        return b.cond(
+            b.LessEqual(b.GatherV2(b.Shape(sequence), 1, 0), most_rows),
+            self._on_one_thread,
+            self._on_all_threads,
+            name="rnn",
+            output_shapes=self._shapes,
+            **attrs,
+        )
 
+    def _on_one_thread(self, b: Builder) -> Sequence[Value]:
         def run(b: Builder) -> Sequence[Value]:
             assert isinstance(b.graph, Function)
             b.graph.attrs["_noinline"] = True
             return self._loops(b, lowered=False)
 
-        finals = Builder(loop).call(run, name="rnn", executor_type=_EXECUTOR, **{REBUILT: True})
+        finals = b.call(run, name="rnn", executor_type=_EXECUTOR, **{REBUILT: True})
         self._simplified(finals[0].node)
         return finals
+
+    def _on_all_threads(self, b: Builder) -> Sequence[Value]:
+        """The steps take so long that several in a round would only add to the graph."""
+        return self._loop(b, self._initial_variables(b), 1, lowered=True)[1:]
 
     def _simplified(self, node: Node) -> Function:
         """The body of a new call or loop, with fewer kernels for its gates."""
@@ -120,12 +149,7 @@ class UnrolledLoop:
 
     def _loops(self, b: Builder, *, lowered: bool) -> Sequence[Value]:
         """If `lowered`, TensorFlow makes TF1 loops of them."""
-        scan = self.scan
-        variables = [
-            b.constant(np.int32(0)),
-            *(state.initial for state in scan.states),
-            *(write.initial for write in scan.writes),
-        ]
+        scan, variables = self.scan, self._initial_variables(b)
         size = self._steps_per_round()
         if self._is_single_threaded and size == scan.length:
             return self._round(size, b, *map(b.Identity, variables))[1:]
@@ -133,6 +157,13 @@ class UnrolledLoop:
         if size > 1 and (scan.length is None or scan.length % size):
             variables = self._loop(b, variables, 1, lowered)
         return variables[1:]
+
+    def _initial_variables(self, b: Builder) -> list[Value]:
+        return [
+            b.constant(np.int32(0)),
+            *(state.initial for state in self.scan.states),
+            *(write.initial for write in self.scan.writes),
+        ]
 
     def _steps_per_round(self) -> int:
         """Where the length is known, one that leaves no steps over is preferred."""
@@ -145,20 +176,21 @@ class UnrolledLoop:
 
     def _loop(self, b: Builder, variables: list[Value], size: int, lowered: bool) -> list[Value]:
         last_start = b.Sub(self.scan.count, size)
-        shapes = [Shape(()), *self._shapes, *[Shape(())] * len(self.scan.writes)]
         finals = b.while_loop(
             lambda b, start, *_: b.LessEqual(start, last_start),
             functools.partial(self._round, size),
             variables,
             name="rnn",
-            output_shapes=shapes,
+            output_shapes=[Shape(()), *self._shapes],
             parallel_iterations=self.scan.loop.attrs["parallel_iterations"],
             **dict.fromkeys([REBUILT, ops.LOWERED] if lowered else [REBUILT], True),
         )
         body = self._simplified(finals[0].node)
         # Grappler fuses these only if they are placed, which nothing in an unlowered loop is.
         # Unfused, a MatMul of one row wakes the thread pool, which takes longer than the product.
-        for node in body.find("MatMul", "BiasAdd") if self._is_single_threaded else ():
+        for node in (
+            body.find("MatMul", "BiasAdd") if self._is_single_threaded and not lowered else ()
+        ):
             node.device = "/device:CPU:0"
         return list(finals)
 
