@@ -168,6 +168,8 @@ def _infers_a_size(node: Node, ctx: Context) -> bool:
 def _widen_constant(node: Node, ctx: Context) -> None:
     """With a Const of a few channels, the kernel's inner loop is too short to vectorize."""
     match node.inputs:
+        case [Value(Node("Cast", [weights])), _] if weights.constant:
+            return  # The scales of compressed weights should stay small.
         case [image, Value(Node("Const")) as colours] if tensor := colours.constant:
             is_narrow = 1 < tensor.size <= _MAX_NARROW_CHANNELS and tensor.shape[-1] == tensor.size
         case _:

@@ -81,6 +81,14 @@ def test_a_constant_for_each_colour_is_repeated_along_the_row(width, constant, w
     assert nodes_of(model, "RealDiv")[0].inputs[1].constant.shape == widened
 
 
+def test_the_scales_of_compressed_weights_stay_narrow():
+    def build(x):
+        return x + tf.cast(np.ones((1, 1, 32, 3), np.int8), tf.float32) * random(3)
+
+    model = simplify(build, [None, 3, 32, 3], random(2, 3, 32, 3))
+    assert nodes_of(model, "Mul")[0].inputs[1].constant.shape == (3,)
+
+
 @pytest.mark.parametrize("is_inferred", [False, True])
 def test_a_bias_stays_before_a_reshape_that_infers_a_size(is_inferred):
     def build(x):
