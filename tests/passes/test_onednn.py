@@ -84,6 +84,9 @@ def layers(x):
         "dense_gelu": nn.gelu(norm(tf.tensordot(x, weights(4, 4), 1))),
         "mask_beyond_scores": tf.einsum("bhqd,bhkd->bhqk", x[:, :, :1], x) / 2
         + x[:, None, :, :, 0],
+        "bias_with_more_axes": tf.matmul(rows, weights(4, 4)) * weights(4) + weights(1, 1, 4),
+        "padded_channels": conv(tf.pad(x, [[0, 0]] * 3 + [[0, 1]]) * v1.Variable(2.0), "VALID", 5),
+        "padded_batch": norm(conv(tf.pad(x, [[1, 2]] + [[0, 0]] * 3) * v1.Variable(2.0), "VALID")),
         "steep_leaky_relu": tf.maximum(x, v1.Variable(2.5) * x),
         "instance_norm": nn.batch_normalization(
             x, *nn.moments(x, [1, 2], keepdims=True), weights(4), weights(4), 1e-2

@@ -13,6 +13,7 @@ from graphrewrite.pipeline.workarounds.broadcast_products import separate_broadc
 from graphrewrite.pipeline.workarounds.depthwise_convs import separate_padded_depthwise_convs
 from graphrewrite.pipeline.workarounds.gelus import separate_inexact_gelus
 from graphrewrite.pipeline.workarounds.norms import separate_norms
+from graphrewrite.pipeline.workarounds.padded_convs import separate_padded_convs
 
 
 def prevent_wrong_rewrites(changes: Changes[Node], ctx: Context) -> None:
@@ -22,3 +23,4 @@ def prevent_wrong_rewrites(changes: Changes[Node], ctx: Context) -> None:
         separate_inexact_gelus(graph)
         hide_broadcast_addends(graph, ctx)
         separate_padded_depthwise_convs(graph)
+        separate_padded_convs(graph)

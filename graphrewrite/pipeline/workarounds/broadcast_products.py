@@ -1,5 +1,5 @@
-"""With oneDNN, a BatchMatMulV2, a scale and an AddV2 run as one kernel, which does not broadcast
-the product."""
+"""With oneDNN, a product and the addition after it run as one kernel, which does not broadcast the
+product: a MatMul with a bias, and a BatchMatMulV2 with a scale and a mask."""
 
 from __future__ import annotations
 
@@ -10,32 +10,35 @@ from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.tf_workarounds import opaque
-from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER
 from graphrewrite.pipeline.context import Context
-
-# Grappler may turn the others into a Mul, or drop them.
-_SCALES = frozenset({"Mul", "RealDiv", "Div"})
-_IDLE = ops.PASS_THROUGH | {"Cast", "Reshape"}
+from graphrewrite.pipeline.workarounds.chains import SCALES, only_uses
 
 
 def separate_broadcast_products(graph: Graph, ctx: Context) -> None:
-    products = graph.find("BatchMatMulV2")
-    for total, slot in [use for node in products for use in _scaled_into_sums(node)]:
-        scores, addend = total.inputs[slot], total.inputs[1 - slot]
-        if _may_grow(scores, addend, ctx):
-            total.set_input(slot, opaque(scores, f"{total.name}/product"))
+    uses = [
+        *(use for node in graph.find("MatMul") for use in _biases_with_more_axes(node, ctx)),
+        *(use for node in graph.find("BatchMatMulV2") for use in _larger_masks(node, ctx)),
+    ]
+    for total, slot in uses:
+        total.set_input(slot, opaque(total.inputs[slot], f"{total.name}/product"))
 
 
-def _scaled_into_sums(product: Node) -> Iterator[tuple[Node, int]]:
-    is_scaled = any(value.source.node.op in _SCALES for value in product.inputs)
-    value = product.outputs[0]
-    while value.use_count == 1:
-        ((reader, slot),) = value.uses
-        if reader.op in ops.ADDS and is_scaled and reader.is_well_formed:
+def _biases_with_more_axes(product: Node, ctx: Context) -> Iterator[tuple[Node, int]]:
+    for total, slot in only_uses(product.outputs[0]):
+        if total.op in ops.ADDS:
+            dims = ctx.shape(total.inputs[1 - slot]).dims or ()
+            is_bias = len(dims) > 2 and set(dims[:-1]) == {1}
+            if is_bias and ctx.shape(total.inputs[slot]).rank == 2:
+                yield total, slot
+
+
+def _larger_masks(product: Node, ctx: Context) -> Iterator[tuple[Node, int]]:
+    is_scaled = any(value.source.node.op in SCALES for value in product.inputs)
+    for reader, slot in only_uses(product.outputs[0]):
+        is_scaled = is_scaled or reader.op in SCALES
+        is_fused = is_scaled and reader.op in ops.ADDS
+        if is_fused and _may_grow(reader.inputs[slot], reader.inputs[1 - slot], ctx):
             yield reader, slot
-        if reader.op not in _SCALES | _IDLE or reader.attrs.get(KEPT_BY_GRAPPLER):
-            return
-        value, is_scaled = reader.outputs[0], is_scaled or reader.op in _SCALES
 
 
 def _may_grow(scores: Value, addend: Value, ctx: Context) -> bool:

@@ -13,12 +13,12 @@ from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.tf_workarounds import opaque
+from graphrewrite.pipeline.workarounds.chains import SCALES, only_uses
 
 _TOLERANCE = 0.01
 _ROUNDING = 3e-5  # Of a constant with four or five digits.
 _INNER_SCALES = {"Erf": math.sqrt(1 / 2), "Tanh": math.sqrt(2 / math.pi)}
 _CUBIC = 0.044715
-_PRODUCTS = ("Mul", "RealDiv", "Div")
 
 
 def separate_inexact_gelus(graph: Graph) -> None:
@@ -47,8 +47,7 @@ def _is_mistaken_for_gelu(curve: Node, gate: Node) -> bool:
 
 
 def _products_after(value: Value) -> Iterator[Value]:
-    while (reader := value.sole_reader) and reader.op in _PRODUCTS:
-        yield (value := reader.outputs[0])
+    return (reader.outputs[0] for reader, _ in only_uses(value, SCALES) if reader.op in SCALES)
 
 
 def _factored(product: Value) -> tuple[float, list[Value]]:
@@ -59,7 +58,7 @@ def _factored(product: Value) -> tuple[float, list[Value]]:
         node = value.node
         if isinstance(literal := value.literal, float) and literal:
             scale *= literal if power > 0 else 1 / literal
-        elif node.op in _PRODUCTS and (value is product or value.sole_reader):
+        elif node.op in SCALES and (value is product or value.sole_reader):
             pending += zip(
                 node.inputs, (power, power if node.op == "Mul" else -power), strict=False
             )
