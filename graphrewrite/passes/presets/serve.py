@@ -130,12 +130,14 @@ class Serve(Preset):
             FoldInputNorms(),
             *([SimplifyConvs()] if is_for_cpu else []),
         ]
+        # A fusion may reveal a shape or a constant that an earlier pass was missing.
+        again = [each for each in simplify if each not in (*fuse, *tighten)]
         return [
             *([MoveToCpu()] if is_for_cpu else []),
             UntilStable(simplify),
             UntilStable(tighten),
             # The last two put slices and gathers between nodes that would otherwise fuse.
-            UntilStable([*fuse, *tighten, FoldBranches(), Prune(), HoistSlices(), SkipPadding()]),
+            UntilStable([*fuse, *tighten, *again, HoistSlices(), SkipPadding()]),
             MentionXla(),
             StoreWeights(filter_bytes=_CONSTANT_FILTER_BYTES if is_for_cpu else 0),
         ]
