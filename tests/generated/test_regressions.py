@@ -534,3 +534,16 @@ def test_prepending_reaches_through_a_fed_inner_node_that_another_waits_for():
     gr.run(model, gr.passes.Prepend(model=other, connect={"b": "x"}))
 
     assert loaders.run_graph(model.to_proto(), "y:0", {"a:0": 2, "inner:0": 10}) == 8
+
+
+def test_serve_lowers_a_convolution_whose_groups_show_only_after_other_rewrites():
+    def build():
+        x = tf.compat.v1.placeholder(tf.float32, [None, 3, 3, 4], name="x")
+        rows = tf.reshape(x, [tf.shape(x)[0], -1])
+        image = tf.reshape(rows, tf.concat([tf.shape(x)[:3], [-1]], 0))
+        tf.nn.conv2d(image, np.arange(8.0, dtype="f").reshape(1, 1, 2, 4), 1, "SAME", name="y")
+
+    model = model_of(build, outputs=["y"])
+    gr.run(model, "serve")
+
+    assert len([*model.graph.find("Conv2D")]) == 2
