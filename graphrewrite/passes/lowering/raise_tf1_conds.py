@@ -63,12 +63,14 @@ class _Conditionals:
         is_plain = not (merge.control_inputs or merge.outputs[1].use_count or merge.can_be_fed)
         ctx.require(is_regular and is_plain, "it is not built as tf.cond builds one")
         ctx.require(ctx.is_local(merge), "it is placed on an accelerator or on another task")
+        switches = dict[Node, None]()
         then, otherwise = (
-            functools.partial(self._branch, merge, sides[side], (predicate, port))
+            functools.partial(self._branch, merge, sides[side], (predicate, port), switches)
             for side, port in ((true, 1), (false, 0))
         )
         shapes = [ctx.shape(merge.outputs[0])]
         (result,) = Builder(merge).cond(predicate, then, otherwise, output_shapes=shapes)
+        result.node.add_control_inputs(node for each in switches for node in _awaited_by(each))
         merge.become("Identity", [result])
         self._guards[result.node] = outer
 
@@ -78,7 +80,11 @@ class _Conditionals:
             return self._guards[node] | {(node.inputs[1].source, value.index)}
         return self._guards[node]
 
-    def _branch(self, merge: Node, result: Value, guard: _Guard, b: Builder) -> tuple[Value, ...]:
+    def _branch(
+        self, merge: Node, result: Value, guard: _Guard, switches: dict[Node, None], b: Builder
+    ) -> tuple[Value, ...]:
+        """Adds the Switch nodes that lead into the branch to `switches`."""
+
         def is_inside(value: Value) -> bool:
             return guard in self._guards.get(value.node, ())  # A back edge may not be visited yet.
 
@@ -94,7 +100,8 @@ class _Conditionals:
                 is_allowed = node.op.startswith("Random") and is_own
                 self._ctx.require(is_allowed, f"its {node.op} has effects")
         used = [result, *(value for node in nodes for value in node.inputs)]
-        entering = (v for v in used if v.node not in nodes)
+        entering = [v for v in used if v.node not in nodes]
+        switches.update((v.node, None) for v in entering if guard in self._guards_of(v))
         return b.copy([result], inputs={v: self._operand(v, guard) for v in entering})
 
     def _operand(self, value: Value, guard: _Guard) -> object:
@@ -103,3 +110,12 @@ class _Conditionals:
             value = value.node.inputs[0]
         is_small = value.constant and value.literal is not None and not value.node.producers
         return value.constant if is_small else value
+
+
+def _awaited_by(switch: Node) -> list[Node]:
+    """What it waits for besides its data and the source of its predicate, such as an update."""
+    predicate = switch.inputs[1]
+    source = predicate.source
+    is_direct = predicate is source or set(predicate.node.producers) == {source.node}
+    edges = [] if is_direct else switch.graph.control_edges_for([predicate])
+    return [*switch.control_inputs, *edges]

@@ -1,9 +1,11 @@
 import itertools
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
-from tests.support.graphs import nodes_of, placeholder
+import graphrewrite as gr
+from tests.support.graphs import graph_def, nodes_of, placeholder
 from tests.support.lowering import assert_lowered, reasons_to_stay
 from tests.support.tf1 import switch_and_merge, v1
 
@@ -53,3 +55,41 @@ def test_conditionals_before_and_after_a_loop_that_stays():
     with switch_and_merge():
         model = assert_lowered("raise_tf1_conds", build, [[], []], calls, [])
     assert len(nodes_of(model, "Merge")) == 1 and len(nodes_of(model, "StatelessIf")) == 2
+
+
+def _under_dependency(update, p):
+    with tf.control_dependencies([update]):
+        p = tf.identity(p)
+    return tf.cond(p, lambda: tf.constant(1.0), lambda: tf.constant(2.0))
+
+
+def _behind_identity_n(update, p):
+    _, p = tf.identity_n([update, p])
+    return tf.cond(p, lambda: tf.constant(1.0), lambda: tf.constant(2.0))
+
+
+def _one_switch_waits(update, p):
+    data = tf.constant(1.0)
+    with tf.control_dependencies([update]):
+        waiting, _ = tf.raw_ops.Switch(data=data, pred=p)
+    _, plain = tf.raw_ops.Switch(data=data, pred=p)
+    return tf.raw_ops.Merge(inputs=[waiting + 1, -plain]).output
+
+
+@pytest.mark.parametrize("choose", [_under_dependency, _behind_identity_n, _one_switch_waits])
+def test_an_update_that_a_conditional_waits_for_still_runs(choose):
+    def build():
+        count = v1.get_variable("count", initializer=0.0)
+        tf.identity(choose(count.assign_add(1.0), placeholder("p", tf.bool)), "y")
+        tf.identity(count, "total")
+
+    with switch_and_merge():
+        model = gr.from_proto(graph_def(build), outputs=["y", "total", "count/Assign"])
+    gr.run(model, "raise_tf1_conds,prune")
+    assert not nodes_of(model, "Switch", "Merge")
+    with tf.Graph().as_default(), v1.Session() as session:
+        tf.import_graph_def(model.to_proto(), name="")
+        session.run("count/Assign")
+        for p in (False, True):
+            session.run("y:0", {"p:0": p})
+        assert session.run("total:0") == 2
