@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from graphrewrite import ops
 from graphrewrite.ir.core.calls import Call
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.core.value import is_handle
+from graphrewrite.ir.core.value import Value, is_handle
 from graphrewrite.ir.query.node_facts import cached_analysis, is_pure_op, writes_in_place
 from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
 
@@ -83,6 +85,23 @@ def may_write(node: Node, effects: Effects) -> bool:
     only_reads = _only_reads(node) or node.op in ("RefIdentity", "ControlTrigger")
     only_reads |= is_pure_op(node) and not writes_in_place(node)
     return not (is_state or only_reads or effects.is_free_of_effects(node))
+
+
+def after_other_writes(old: Iterable[Value], new: Iterable[Value], effects: Effects) -> list[Value]:
+    """Those of `old` that wait for a write which none of `new` waits for."""
+
+    def producers(node: Node) -> Iterable[Node]:
+        return () if node.can_be_fed else node.producers
+
+    # Most edits drop no more than constants, and need not search the graph.
+    dropped = [value for value in old if value.node.producers or not value.node.is_pure]
+    kept = ancestors((value.node for value in new if dropped), producers)
+
+    def loses_a_write(value: Value) -> bool:
+        above = ancestors([value.node], lambda node: () if node in kept else producers(node))
+        return any(n not in kept and n in n.graph and may_write(n, effects) for n in above)
+
+    return list(filter(loses_a_write, dropped))
 
 
 def accesses_state(node: Node) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from graphrewrite.analysis.algebra.formulas import Match
 from graphrewrite.analysis.algebra.linear import linear_of
 from graphrewrite.analysis.aliases import Aliases, Direction, aliases_of
 from graphrewrite.analysis.cache import Analyses
+from graphrewrite.analysis.effects import after_other_writes
 from graphrewrite.analysis.shapes.axes import Axes
 from graphrewrite.analysis.shapes.selections import data_input, selection_of
 from graphrewrite.analysis.siblings import group_siblings
@@ -154,6 +155,14 @@ class Context:
         if not isinstance(node, Node):
             raise EditError(f"{node!r} is not a node; for a value, write `value.node`")
         return not self._analyses.effects().is_free_of_effects(node)
+
+    def keep_effects(self, node: Node, old: Iterable[Value], new: Iterable[Value]) -> None:
+        """Makes `node` wait for those of `old` that follow a side effect which `new` do not follow.
+
+        Call it where a rewrite stops reading a value, such as a shape that it computes anew.
+        """
+        awaited = after_other_writes(old, new, self._analyses.effects())
+        node.add_control_inputs(node.graph.control_edges_for(awaited))
 
     def require(self, found: _T | Literal[False] | None, reason: str) -> _T:
         """Returns `found`. If that is None or False, it ends the rule, or the block of `attempt`.

@@ -221,7 +221,8 @@ class Graph:
         replacement, since they keep what they inherit.
 
         `ignoring` lists inputs of `node` on whose elements the result does not depend. It is
-        refused to bypass any other value that can be fed.
+        refused to bypass any other value that can be fed. What those inputs wait for no longer
+        holds, unless `Context.keep_effects` is called first.
         """
         replace.replace(self, node, replacement, list(ignoring))
 

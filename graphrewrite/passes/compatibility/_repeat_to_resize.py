@@ -35,4 +35,5 @@ def _repeat_to_resize(node: Node, ctx: Context) -> None:
     result = ctx.shape(node.outputs[0], trust_batch_size=True).dims
     if channels and times and result == (batch, height, width, channels):
         resized = Builder(node).ResizeNearestNeighbor(x, [height, width], half_pixel_centers=True)
+        ctx.keep_effects(node, node.inputs[1:], [resized])
         node.graph.replace(node, resized, ignoring=node.inputs[1:])

@@ -133,6 +133,7 @@ def _replace(node: Node, elements: _Elements, ctx: Context) -> None:
         results = [b.ConcatV2(parts, 0) if len(parts) > 1 else parts[0], None]
     pairs = zip(node.outputs, results, strict=True)
     ctx.require(all(new or not old.use_count for old, new in pairs), "its other output is read too")
+    ctx.keep_effects(node, node.inputs, filter(None, results))
     node.graph.replace(node, results, ignoring=node.inputs)
     ctx.count("readers replaced")
 

@@ -88,6 +88,7 @@ def _lower_rnn(node: Node, ctx: Context) -> None:
     results = [sequences.values, *(b.Pack(list(each)) for each in zip(*final, strict=True))]
     unread = [None] * (len(node.outputs) - len(results))
     ignored = ([] if mode == "lstm" else [c]) + ([] if is_padded else lengths)
+    ctx.keep_effects(node, ignored, results)
     node.graph.replace(node, [*map(transposed, results), *unread], ignoring=ignored)
     ctx.count(mode)
 

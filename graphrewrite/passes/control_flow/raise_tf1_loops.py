@@ -75,10 +75,13 @@ def _raise_loop(condition: Node, ctx: Context) -> None:
         _translate_outer(b, node, values, arrays)
 
     released = [producer for node in old for producer in node.producers]
+    operands = [(values[node.outputs[0]], _operands(node, values)) for node in outer]
     for node in kept:
         node.become("Identity", [values[node.outputs[0]]])
         node.control_inputs = node.colocated_with = ()
     graph.remove(anchor, *(node for node in old if node not in kept), drop_bookkeeping=True)
+    for result, inputs in operands:  # An op on a whole list reads fewer than the array's.
+        ctx.keep_effects(result.node, inputs, [result])
     graph.remove_unused([*released, *(value.node for value in values.values())])
     ctx.count("loops raised")
 
@@ -101,11 +104,15 @@ def _require_no_further_inputs(loop: Loop, arrays: TensorArrays, ctx: Context) -
             ctx.require(inputs <= needed([node]), f"'{node.name}' needs only some of its inputs")
 
 
+def _operands(node: Node, values: dict[Value, Value]) -> list[Value]:
+    return [values.get(value, value) for value in node.inputs]
+
+
 def _translate_outer(
     b: Builder, node: Node, values: dict[Value, Value], arrays: TensorArrays
 ) -> None:
     """An op on a TensorArray, before or after the loop."""
-    result = arrays.translate(b, node, [values.get(value, value) for value in node.inputs])
+    result = arrays.translate(b, node, _operands(node, values))
     if node.control_inputs:
         result = b.Identity(result)
         result.node.add_control_inputs(node.control_inputs)

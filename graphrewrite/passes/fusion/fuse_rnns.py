@@ -105,7 +105,9 @@ def _fuse_loop(call: Call, for_cpu: bool, ctx: Context) -> None:
         for output, new in zip(loop.outputs, outputs, strict=True)
     ]
     remove_unneeded(graph, old, filter(None, used))
-    graph.replace(loop, used, ignoring=[state.initial for state in scan.states])
+    ignored = [state.initial for state in scan.states]
+    ctx.keep_effects(loop, ignored, filter(None, used))
+    graph.replace(loop, used, ignoring=ignored)
     remove_uncalled(functions)
 
 

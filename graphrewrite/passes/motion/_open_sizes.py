@@ -30,9 +30,10 @@ def name_open_length(node: Node, ctx: Context) -> None:
         dims = ctx.dims(residual) if residual else None
         if dims and dims[0] == new[0] and is_broadcast_of(old[1], dims[1], ctx):
             b = Builder(node)
-            target = node.inputs[1].node
-            node.set_input(1, b.Pack([batch, b.size(old[1]), *rest]))
-            node.graph.remove_unused([target])
+            target, named = node.inputs[1], b.Pack([batch, b.size(old[1]), *rest])
+            ctx.keep_effects(node, [target], [x, named])
+            node.set_input(1, named)
+            node.graph.remove_unused([target.node])
 
 
 def _residual(reshape: Node, ctx: Context) -> Value | None:

@@ -109,6 +109,8 @@ class Region:
         old = [
             value.node for node in (*respelled, *(n for n, _ in rewired)) for value in node.inputs
         ]
+        for node, (_, parameters, _) in respelled.items():
+            ctx.keep_effects(node, node.inputs[1:], [node.inputs[0], *parameters])
         for (node, slot), value in rewired.items():
             node.set_input(slot, value)
         for node, (op, parameters, attrs) in respelled.items():

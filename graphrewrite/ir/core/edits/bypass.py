@@ -27,13 +27,15 @@ def forward(graph: Graph, replacements: Mapping[Node, Sequence[Value]]) -> None:
     def before_any() -> Container[Node]:
         return ancestors(sources, lambda n: n.producers if waits_for_its_edges(n) else ())
 
-    for node, values in replacements.items():
-        _forward(graph, node, values, before_any)
+    # Nothing is removed before the end, since one edit may leave the node of another unused.
+    bypassed = [_forward(graph, node, values, before_any) for node, values in replacements.items()]
+    graph.remove_unused(node for nodes in bypassed for node in nodes)
 
 
 def _forward(
     graph: Graph, node: Node, values: Sequence[Value], upstream: Callable[[], Container[Node]]
-) -> None:
+) -> list[Node]:
+    """Returns the nodes that may now be unused."""
     # Most edits drop no more than a constant, and need not search the graph.
     near = {value.node for value in values}
     is_local = all(p in near or (p.op == "Const" and not p.producers) for p in node.producers)
@@ -57,4 +59,4 @@ def _forward(
     node.become(ops.forwarding_op(len(values)), values)
     node.control_inputs = (*waits, *graph.control_edges_for(inputs))
     node.colocated_with = ()  # A gather is colocated with its table, and would keep it alive.
-    graph.remove_unused(other for other in bypassed if other is not node)
+    return [other for other in bypassed if other is not node]

@@ -116,6 +116,7 @@ def drop_idle_reshape(node: Node, ctx: Context) -> None:
     casts = [n.outputs[0] for n in readers(shape.source) if n.op == "Cast" and not n.can_be_fed]
     for old in map(ctx.sizes, [shape, *casts]):
         if old and len(old) == 2 and ctx.sizes(target) in (old, (old[0], -1)):
+            ctx.keep_effects(node, [target], [indices, shape])
             node.graph.replace(node, [indices, shape], ignoring=[target])
             return
 
