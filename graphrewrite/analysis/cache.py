@@ -25,9 +25,7 @@ class Analyses:
     def dims(self, *, trust_batch_size: bool = False) -> Dims:
         dims, changes = self._dims.get(trust_batch_size, (None, None))
         if dims is None or changes:
-            if dims and changes and dims.shapes.follow(changes):
-                dims.follow(changes)
-            else:
+            if not (dims and changes and dims.follow(changes)):
                 dims = Dims(Shapes(self._model, trust_batch_size=trust_batch_size))
             self._dims[trust_batch_size] = dims, watch(self._model)
         return dims

@@ -274,3 +274,12 @@ def test_dims_follow_an_edit_that_makes_a_rank_known():
     graph["n"].set_input(0, graph.value("y"))
 
     assert ctx.dims(graph.value("rows")) == ctx.dims(graph.value("y"))
+
+
+def test_dims_follow_an_edit_that_makes_a_size_unknown():
+    graph, ctx = context_of(lambda x, y: tf.abs(tf.negative(x, "n"), "a"), x=[2, 3], y=[None, 3])
+    assert ctx.dims(graph.value("a")) == (2, 3)
+
+    graph["n"].set_input(0, graph.value("y"))
+
+    assert ctx.dims(graph.value("a")) == ctx.dims(graph.value("y"))

@@ -42,37 +42,34 @@ class Dims:
         self._broadcast: dict[Size, frozenset[Size]] = {}  # What each result was broadcast from.
 
     def of(self, value: Value) -> Sizes | None:
-        return _completed(self._fact(value).dims, self.shapes.of(value).dims)
+        return self._fact(value).dims
 
     def elements(self, value: Value) -> Sizes | None:
         """Those of a small integer tensor, flat."""
-        return _completed(self._fact(value).elements, self.shapes.elements(value))
+        return self._fact(value).elements
 
     def axes(self, node: Node) -> Axes | None:
         return axes_of(node, self)
 
-    def follow(self, changes: Changes[Node]) -> None:
-        """Forgets what some edits have made stale. `shapes` has followed them already."""
-        edited = {node: self._facts.pop(node, None) for node in changes.changed}
+    def follow(self, changes: Changes[Node]) -> bool:
+        """Forgets what some edits have made stale. Returns False if a new instance is needed."""
+        if (revised := self.shapes.follow(changes)) is None:
+            return False
+        stale = dict.fromkeys([*changes.changed, *revised])
+        edited = {node: self._facts.pop(node, None) for node in stale}
         for node, old in edited.items():
             if old and _with_origins(self._analyse(node)) != _with_origins(old):
                 for later in ancestors([node], self._known_consumers):
                     self._facts.pop(later, None)
+        return True
 
     def _known_consumers(self, node: Node) -> list[Node]:
         return [consumer for consumer in node.consumers if consumer in self._facts]
 
     def _fact(self, value: Value) -> _Fact:
         node = value.node
-        facts = self._facts[node] if self._is_current(node) else self._analyse(node)
+        facts = self._facts[node] if node in self._facts else self._analyse(node)
         return facts[value.index] if value.index < len(facts) else _Fact(None, None)
-
-    def _is_current(self, node: Node) -> bool:
-        """Whether it is analysed, and edits elsewhere have not since made a rank known."""
-        return node in self._facts and all(
-            fact.dims is not None or self.shapes.of(value).dims is None
-            for value, fact in zip(node.outputs, self._facts[node], strict=False)
-        )
 
     def _analyse(self, node: Node) -> list[_Fact]:
         pending = [(node, False)]
@@ -80,7 +77,7 @@ class Dims:
             current, inputs_are_known = pending.pop()
             if inputs_are_known:
                 self._facts[current] = self._derive(current)
-            elif not self._is_current(current):
+            elif current not in self._facts:
                 # This stands for a cycle too.
                 self._facts[current] = facts = [self._own(value) for value in current.outputs]
                 has_unknowns = any(symbols_of(s) for fact in facts for f in fact for s in f or ())
@@ -201,7 +198,7 @@ class Dims:
         if any(array is None for array in arrays):
             return ()
         try:
-            return list(np.ravel(self._computed(value, *arrays)))
+            return list(np.ravel(self._computed(value, *arrays)).tolist())
         except (IndexError, TypeError, ValueError):  # An axis or an index is unknown or invalid.
             return ()
 
@@ -268,13 +265,6 @@ def _refined(own: Sizes, found: Sequence[Size | None]) -> Sizes:
         return own
     pairs = zip(own, found, strict=True)
     return tuple(ours if isinstance(ours, int) or new is None else new for ours, new in pairs)
-
-
-def _completed(sizes: Sizes | None, known: Sequence[int | None] | None) -> Sizes | None:
-    """Edits elsewhere may since have made a size known."""
-    if sizes is None or known is None or len(known) != len(sizes):
-        return sizes
-    return tuple(size if new is None else new for size, new in zip(sizes, known, strict=True))
 
 
 def _with_origins(facts: list[_Fact]) -> object:

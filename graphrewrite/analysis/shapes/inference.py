@@ -84,21 +84,24 @@ class Shapes:
             self._rules.apply(node, inputs)
         return self._rules.rejections.get(node)
 
-    def follow(self, changes: Changes[Node]) -> bool:
+    def follow(self, changes: Changes[Node]) -> list[Node] | None:
         """Brings the facts up to date with some edits, at a cost that suits their size.
 
-        Returns False if the edits reach across a call or a loop. A new instance is then needed.
+        Returns the nodes with new facts, or None if the edits reach across a call or a loop. A new
+        instance is then needed.
         """
         if changes.other or changes.functions_added or changes.changed_unindexed:
-            return False
+            return None
         edited: dict[Graph, list[Node]] = {}
         for node in (*changes.added, *changes.changed):
             edited.setdefault(node.graph, []).append(node)
-        return all(
-            self._follow(nodes, facts)
+        revised: list[Node] = []
+        is_followed = all(
+            self._follow(nodes, facts, revised)
             for graph, nodes in edited.items()
             for facts in self._contexts.get(graph, {}).values()
         )
+        return revised if is_followed else None
 
     def _distrust_reshaped_variables(self, model: Model) -> None:
         """An assignment without `validate_shape` can give a variable another shape."""
@@ -122,7 +125,7 @@ class Shapes:
             self._rules.reshaped_variables |= reshaped
             self._contexts, self._facts = {}, {}
 
-    def _follow(self, nodes: list[Node], facts: _Facts) -> bool:
+    def _follow(self, nodes: list[Node], facts: _Facts, revised: list[Node]) -> bool:
         queue = OrderedDict.fromkeys(nodes)
         while queue:
             node, _ = queue.popitem(last=False)
@@ -137,6 +140,7 @@ class Shapes:
             for value, fact in itertools.zip_longest(node.outputs, found, fillvalue=UNKNOWN):
                 if isinstance(value, Value) and facts.get(value) != fact:
                     facts[value] = fact
+                    revised.append(node)
                     queue.update(dict.fromkeys(value.consumers))
         return True
 

@@ -328,3 +328,14 @@ def test_the_interface_is_that_of_the_input_whenever_it_is_first_asked_for(inter
 def test_a_wrong_output_is_refused_on_loading(name):
     with pytest.raises(gr.UsageError, match="There is no"):
         double_negation(outputs=[name])
+
+
+def test_nodes_are_forwarded_together_though_one_leaves_another_unused():
+    def build():
+        x = placeholder("x", shape=[None])
+        tf.reshape(x, tf.shape(tf.negative(x), name="shape"), name="y")
+
+    model = gr.from_proto(graph_def(build), outputs=["y"])
+    graph, x = model.graph, model.graph.value("x")
+    graph.forward({graph["y"]: x, graph["shape"]: gr.Builder(graph).Shape(x)})
+    assert names(graph) == ["x", "y"]
