@@ -41,8 +41,8 @@ class SetDevice(ModelPass):
 
     Calls, conditionals and loops stay unplaced, since every unplaced node in them would inherit
     their device; their bodies are placed instead. Functions are left alone if their caller has a
-    device, or if XLA or a dataset runs them. So are the variables that XLA uses.
-    To move placed nodes, run `clear_devices` first.
+    device or an executor of its own, or if XLA or a dataset runs them. So are the variables that
+    XLA uses. To move placed nodes, run `clear_devices` first.
 
     Options:
         device: Such as 'GPU:0' or '/job:worker/device:CPU:0'.
@@ -90,7 +90,8 @@ def _functions_placed_by_their_callers(model: Model) -> set[Graph]:
         function
         for graph in model.graphs
         for node, function in calls.calls_in(graph)
-        if node.device or Call.of(node) is None
+        # The single-threaded executor can deadlock on a function that spans two devices.
+        if node.device or Call.of(node) is None or node.attrs.get("executor_type")
     ]
     return calls.reached_from(placed) | calls.compiled_by_xla()
 

@@ -17,7 +17,7 @@ _SHAPED_BY_DATA = frozenset(
     | {"SegmentSum", "NonMaxSuppressionV3", "NonMaxSuppressionV4", "SparseToDense"}
     | {"EmptyTensorList", "TensorListPushBack", "TensorListPopBack"}
 )
-_INDEX_ARITHMETIC = ops.ADDS | {"Const", "Identity", "Sub", "Pack", ops.ARGUMENT}
+_INDEX_ARITHMETIC = ops.ADDS | {"Const", "Identity", "Sub", "Mul", "Pack", ops.ARGUMENT}
 
 
 class Compilable:
@@ -47,6 +47,8 @@ class Compilable:
         if node.op in ops.CASES and any(x.dtype is DType.RESOURCE for x in node.inputs):
             return "XLA can abort on a Case that takes a variable"
         if call := Call.of(node):
+            if node.op in ops.WHILES and _has_stride(*call.functions):
+                return "XLA can miscount a loop whose counter grows by more than 1"
             return next(filter(None, map(self._in_function, call.functions)), None)
         reads = may_read and node.op in ("ReadVariableOp", "Identity")
         if not (node.is_pure or reads or node.op == "NoOp"):
@@ -80,6 +82,19 @@ def _is_indexed_by_step(node: Node) -> bool:
         argument.node in index and _increments(result.source.node, argument)
         for argument, result in zip(body.arguments, body.results, strict=False)
     )
+
+
+def _has_stride(condition: Function, body: Function) -> bool:
+    """Whether the condition reads an integer to which the body adds anything but 1 or -1."""
+    variables = zip(condition.arguments, body.arguments, body.results, strict=False)
+    for tested, counter, result in variables:
+        update = result.source.node
+        is_integer = counter.dtype is not None and counter.dtype.is_integer
+        if tested.use_count and is_integer and update.op in ops.ADDS | {"Sub"}:
+            others = [x for x in update.inputs if x.source is not counter]
+            if len(others) == 1 and others[0].literal not in (1, -1):
+                return True
+    return False
 
 
 def _increments(node: Node, counter: Value) -> bool:

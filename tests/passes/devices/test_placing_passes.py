@@ -5,7 +5,7 @@ import tensorflow as tf
 
 import graphrewrite as gr
 from graphrewrite.passes import RemapDevices
-from tests.support import corpus
+from tests.support import corpus, sequence_models
 from tests.support.graphs import export, model_of, placeholder, reasons, rewritten
 from tests.support.loaders import PYTHON_LOADERS, assert_same_values, run_graph, run_saved_model
 from tests.support.tf1 import export_v1
@@ -191,3 +191,15 @@ def test_half_plus_two_for_gpu_runs_without_soft_placement(tmp_path):
     gr.run(model, "clear_devices")
     gr.save(model, tmp_path / "out")
     assert_runs_where_it_is_placed(corpus.path(entry), tmp_path / "out", calls)
+
+
+def test_set_device_leaves_a_function_on_the_single_threaded_executor_whole(tmp_path):
+    keras = sequence_models.keras_version(2)
+    x = keras.Input((None, 3), name="x")
+    model = gr.load(sequence_models.export(keras, x, keras.layers.GRU(4)(x), tmp_path / "model"))
+
+    gr.run(model, "serve(device='CPU'),set_device(device='CPU:1')")
+
+    (call,) = (node for graph in model.graphs for node in graph if node.attrs.get("executor_type"))
+    assert not any(node.device for node in gr.Call.of(call).functions[0])
+    assert "/device:CPU:1" in devices_of(model)

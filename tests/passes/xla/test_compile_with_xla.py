@@ -36,6 +36,19 @@ def test_a_loop_that_was_rebuilt_for_a_cpu_compiles(tmp_path):
     assert report.passes[-1].changed
 
 
+@pytest.mark.parametrize("preset", ["serve", "serve(device='CPU')"])
+def test_a_rebuilt_loop_runs_sequences_shorter_than_its_rounds(preset, tmp_path):
+    keras = keras_version(2)
+    x = keras.Input((None, 3), name="x")
+    y = keras.layers.SimpleRNN(4, bias_initializer="ones", return_sequences=True)(x)
+    dice = np.random.default_rng(0)
+    feeds = [{"x": dice.normal(size=(2, length, 3))} for length in (1, 3, 11)]
+
+    _, report = rewritten(export(keras, x, y, tmp_path / "m"), f"{preset},compile_with_xla", feeds)
+
+    assert report.passes[-1].changed and not reasons(report, "compile_with_xla")
+
+
 def test_a_served_signature_is_compiled_except_for_its_embedding(tagger):
     model, report = rewritten(tagger, "serve,compile_with_xla", FEEDS)
 
@@ -179,6 +192,17 @@ def test_a_loop_whose_variable_changes_its_shape_gets_a_reason():
     report = gr.run(gr.from_proto(graph.as_graph_def(), outputs=["y"]), "compile_with_xla")
 
     assert reasons(report, "compile_with_xla") == {"a variable of its loop changes its shape"}
+
+
+def test_a_loop_with_a_stride_stays_since_xla_would_miscount_it():
+    with tf.Graph().as_default() as graph:
+        x = tf.compat.v1.placeholder(tf.float32, [], name="x")
+        tf.identity(tf.while_loop(lambda i, _: i < 1, lambda i, y: (i + 2, y + 1), (0, x))[1], "y")
+
+    report = gr.run(gr.from_proto(graph.as_graph_def(), outputs=["y"]), "compile_with_xla")
+
+    (reason,) = reasons(report, "compile_with_xla")
+    assert not report.changed and "miscount" in reason
 
 
 def test_a_loop_with_a_lookup_stays_since_xla_would_clamp_its_ids():

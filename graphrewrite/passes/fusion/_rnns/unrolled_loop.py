@@ -152,7 +152,7 @@ class UnrolledLoop:
         scan, variables = self.scan, self._initial_variables(b)
         size = self._steps_per_round()
         if self._is_single_threaded and size == scan.length:
-            return self._round(size, b, *map(b.Identity, variables))[1:]
+            return self._round(size, b, *map(b.Identity, variables))
         variables = self._loop(b, variables, size, lowered)
         if size > 1 and (scan.length is None or scan.length % size):
             variables = self._loop(b, variables, 1, lowered)
@@ -175,10 +175,21 @@ class UnrolledLoop:
         return next((size for size in range(most, most // 3, -1) if length % size == 0), most)
 
     def _loop(self, b: Builder, variables: list[Value], size: int, lowered: bool) -> list[Value]:
-        last_start = b.Sub(self.scan.count, size)
+        """Counts rounds, since XLA miscounts a loop whose counter grows by more than 1.
+
+        The first variable is the number of steps done. With a `size` above 1 it must start at 0.
+        """
+
+        def steps(b: Builder, rounds: Value) -> Value:
+            return b.Mul(rounds, size) if size > 1 else rounds
+
+        def one_round(b: Builder, index: Value, *carried: Value) -> list[Value]:
+            return [b.AddV2(index, 1), *self._round(size, b, steps(b, index), *carried)]
+
+        count = b.FloorDiv(self.scan.count, size) if size > 1 else self.scan.count
         finals = b.while_loop(
-            lambda b, start, *_: b.LessEqual(start, last_start),
-            functools.partial(self._round, size),
+            lambda b, index, *_: b.Less(index, count),
+            one_round,
             variables,
             name="rnn",
             output_shapes=[Shape(()), *self._shapes],
@@ -192,7 +203,7 @@ class UnrolledLoop:
             body.find("MatMul", "BiasAdd") if self._is_single_threaded and not lowered else ()
         ):
             node.device = "/device:CPU:0"
-        return list(finals)
+        return [steps(b, finals[0]), *finals[1:]]
 
     def _round(self, size: int, b: Builder, start: Value, *carried: Value) -> list[Value]:
         scan = self.scan
@@ -212,7 +223,7 @@ class UnrolledLoop:
                 if write.keeps_all or offset == size - 1:
                     index = time if write.keeps_all else 0
                     lists[slot] = b.TensorListSetItem(lists[slot], index, values[write.item])
-        return [b.AddV2(start, size), *states, *lists]
+        return [*states, *lists]
 
     def _step(self, b: Builder, values: dict[Value, Value], current: dict[Value, Value]) -> None:
         """Adds one step, and the counterpart of each value of the old body to `values`."""
