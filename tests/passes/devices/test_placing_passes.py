@@ -200,6 +200,6 @@ def test_set_device_leaves_a_function_on_the_single_threaded_executor_whole(tmp_
 
     gr.run(model, "serve(device='CPU'),set_device(device='CPU:1')")
 
-    (call,) = (node for graph in model.graphs for node in graph if node.attrs.get("executor_type"))
-    assert not any(node.device for node in gr.Call.of(call).functions[0])
+    calls = [node for graph in model.graphs for node in graph if node.attrs.get("executor_type")]
+    assert {node.device for call in calls for node in gr.Call.of(call).functions[0]} == {""}
     assert "/device:CPU:1" in devices_of(model)
