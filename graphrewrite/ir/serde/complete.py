@@ -18,9 +18,9 @@ from graphrewrite.ir.object_graph.refresh import (
 )
 from graphrewrite.ir.saved_model.init_op import add_initializers, implied_initializers
 from graphrewrite.ir.saved_model.warmup import check_warmup, update_warmup
-from graphrewrite.ir.serde.case_conflicts import case_conflicts, resolve_case_conflicts
 from graphrewrite.ir.serde.check_loading import check_loading
 from graphrewrite.ir.serde.convert_kind import check_convertible
+from graphrewrite.ir.serde.op_constructor import prepare_for_copying, survives_copying
 from graphrewrite.ir.serde.serialize import check_writable, refuse_new_problems
 
 ModelT = TypeVar("ModelT", bound=Module)
@@ -41,7 +41,7 @@ def for_files(model: ModelT, kind: Kind) -> ModelT:
         add_initializers(model := _copy(model), [])
     lacks_objects = model._object_links and objects.object_graph_of(model) is None
     if not lacks_objects or not objects.is_only_meta_graph(model):
-        return _without_case_conflicts(model)
+        return _for_op_constructor(model)
     try:
         derive_object_graph(derived := _copy(model))
     except EditError as obstacle:
@@ -52,7 +52,7 @@ def for_files(model: ModelT, kind: Kind) -> ModelT:
                 f"{obstacle}. Leave it out with keep_signatures."
             ) from None
         _warn(f"The model is written without an object graph, because {obstacle}.")
-        return _without_case_conflicts(model)
+        return _for_op_constructor(model)
     return derived
 
 
@@ -70,9 +70,13 @@ def for_message(model: ModelT, kind: Kind | None = None) -> ModelT:
     return model
 
 
-def _without_case_conflicts(model: ModelT) -> ModelT:
-    if is_modified(model) and not objects.object_graph_of(model) and case_conflicts(model.graph):
-        resolve_case_conflicts((model := _copy(model)).graph)
+def _for_op_constructor(model: ModelT) -> ModelT:
+    if (
+        is_modified(model)
+        and not objects.object_graph_of(model)
+        and not survives_copying(model.graph)
+    ):
+        prepare_for_copying((model := _copy(model)).graph)
     return model
 
 
