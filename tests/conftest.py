@@ -1,4 +1,5 @@
 import os
+import random
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")
@@ -14,6 +15,12 @@ pytest.register_assert_rewrite("tests.support")
 
 def pytest_addoption(parser):
     parser.addoption("--update_goldens", action="store_true", help="rewrite the golden files")
+
+
+@pytest.fixture(autouse=True)
+def same_weights():
+    """Both Keras versions seed their initializers from Python's generator."""
+    random.seed(0)
 
 
 @pytest.fixture

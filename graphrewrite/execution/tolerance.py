@@ -61,6 +61,7 @@ def compare(
     tolerance: Tolerance,
     nudged: Sequence[Array] = (),
     variants: Sequence[Sequence[Array]] = (),
+    shifted: Sequence[Array] = (),
     *,
     other: str = "B gives",
 ) -> Agreement:
@@ -68,6 +69,7 @@ def compare(
 
     `nudged` is what was expected with inputs that were off in their last bits. Each of `variants`
     is a series that is as right as the expected one, so an element may agree with any of them.
+    `shifted` is what was expected with a less exact sigmoid, tanh and erf.
     `other` introduces an actual value in the message.
     """
     magnitudes = [_magnitudes(array) for array in expected]
@@ -83,6 +85,8 @@ def compare(
         wrong = _wrong(a, b, scale, tolerance, noisy, nudged[call] if nudged else None, ranges)
         for variant in variants:
             wrong &= _wrong(variant[call], b, scale, tolerance, ranges=ranges)
+        if shifted and is_inexact(a) and is_alike(a, b) and is_alike(a, shifted[call]):
+            wrong &= ~_is_within_shift(a, b, shifted[call], overall_scale)
         if not is_alike(a, b):
             if wrong.any() or not any(is_alike(variant[call], b) for variant in variants):
                 mismatches.append((f"A gives {summary(a)}, {other} {summary(b)}", call))
@@ -173,6 +177,13 @@ def _wrong(
         narrow = np.where(ranges > rounding, np.maximum(_RANGE_SHARE * ranges, rounding), np.inf)
         allowed = np.minimum(allowed, narrow)
     return np.asarray(error > allowed * widening)
+
+
+def _is_within_shift(a: Array, b: Array, shifted: Array, overall_scale: float) -> Array:
+    """It excuses no error that is large for the output, as a logarithm of a sigmoid may have."""
+    most = _RELATIVE_TOLERANCES.get(a.dtype.name, 0.0) * overall_scale
+    noise = _size_and_error(a, shifted)[1]
+    return np.asarray(_size_and_error(a, b)[1] <= np.minimum(_NOISE_MARGIN * noise, most))
 
 
 def _ranges(series: Sequence[Array]) -> Array | None:

@@ -5,6 +5,7 @@ detections. No tolerance covers that, but such a copy can show that A could have
 """
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from graphrewrite.writers.saving import save
 
 # The most that each pair of copies moves a sum, in units of the last place.
 _AMPLITUDES = (16, 32, 8, 16, 32)
+_SATURATING = ("Sigmoid", "Tanh", "Erf")
 
 
 def rounding_variants(stage: Stage, folder: Path) -> Iterator[tuple[Path, Path]]:
@@ -43,13 +45,40 @@ def rounding_variants(stage: Stage, folder: Path) -> Iterator[tuple[Path, Path]]
         yield paths
 
 
-def _add_noise(node: Node, amplitude: int, seed: tuple[int, int]) -> None:
-    def add(op: str, *inputs: Value, **attrs: Any) -> Value:
-        # In a TF1 loop, a constant needs the control edge to share the node's frame.
-        after = () if inputs else [node]
-        return node.graph.add(op, inputs, attrs=attrs, control_inputs=after).outputs[0]
+def with_shifted_functions(stage: Stage, folder: Path) -> Path | None:
+    """A copy in which sigmoid, tanh and erf are off by the last bit of 1, however small they are.
 
-    exact = node.outputs[0]
+    ONNX Runtime's sigmoid is no more exact than that, so a closed gate has few right digits.
+    """
+    nodes = [n for n in stage.whole.find(*_SATURATING) if n.outputs[0].dtype is DType.FLOAT32]
+    if not nodes:
+        return None
+    try:
+        copy = reopened(stage.model)
+        for node in nodes:
+            _shift(counterpart(node, copy))
+        save(copy, path := folder / "shifted", overwrite=True)
+    except (EditError, ModelError):
+        return None
+    return path
+
+
+def _shift(node: Node) -> None:
+    uses = list(node.outputs[0].uses)
+    last_bit = _add_after(node, "Const", value=np.finfo(np.float32).eps)
+    shifted = _add_after(node, "AddV2", node.outputs[0], last_bit)
+    for reader, index in uses:
+        reader.set_input(index, shifted)
+
+
+def _add_after(node: Node, op: str, *inputs: Value, **attrs: Any) -> Value:
+    # In a TF1 loop, a constant needs the control edge to share the node's frame.
+    after = () if inputs else [node]
+    return node.graph.add(op, inputs, attrs=attrs, control_inputs=after).outputs[0]
+
+
+def _add_noise(node: Node, amplitude: int, seed: tuple[int, int]) -> None:
+    add, exact = partial(_add_after, node), node.outputs[0]
     uses = list(exact.uses)
     number = np.float32 if exact.dtype is DType.FLOAT32 else np.float64
     key = add("Const", value=np.array(seed, np.int32))

@@ -48,6 +48,7 @@ class Baseline:
     first: Record
     repeats: list[Record]
     nudged: Record | None = None  # With inputs that are off in their last bit.
+    shifted: Record | None = None  # With functions that are off by the last bit of 1.
     variants: list[Record] = field(default_factory=list)  # Of copies that round differently.
 
 

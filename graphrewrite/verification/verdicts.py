@@ -1,5 +1,6 @@
 """Decides for each output whether other results agree with A's, allowing for A's own rounding."""
 
+import contextlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
@@ -11,7 +12,7 @@ from graphrewrite.execution.staging.stage import Stage
 from graphrewrite.execution.tolerance import Tolerance, compare, emptiness, summary
 from graphrewrite.runtime.worker.messages import Array, Rejected
 from graphrewrite.verification.results import Comparison, Outcome
-from graphrewrite.verification.rounding import rounding_variants
+from graphrewrite.verification.rounding import rounding_variants, with_shifted_functions
 from graphrewrite.verification.runs import Baseline, Quantity, Record, Runner
 
 # Chance can make two runs of a random or racy model agree, so a difference gets more of them.
@@ -83,6 +84,10 @@ class Comparer:
     def _allowing_for_rounding(self, baseline: Baseline, theirs: Record) -> Verdicts:
         nudged = self.runner.run(self.a, baseline.load, nudged=True)
         baseline = replace(baseline, nudged=nudged, variants=[])
+        if shifted := with_shifted_functions(self.a, self.scratch):
+            with contextlib.suppress(Rejected):
+                load = replace(baseline.load, path=str(shifted))
+                baseline.shifted = self.runner.run(self.a, load)
         verdicts = self._judge_all(baseline, theirs)
         copies = rounding_variants(self.a, self.scratch)
         misses = 0
@@ -112,6 +117,7 @@ class Comparer:
 
         ours, theirs = series(baseline.first), series(other)
         nudged = series(baseline.nudged) if baseline.nudged else ()
+        shifted = series(baseline.shifted) if baseline.shifted else ()
         elements = sum(array.size for array in ours)
         variants = [
             variant
@@ -119,7 +125,7 @@ class Comparer:
             # Where rounding decides most of an output, the variants would excuse any answer.
             if _are_few(compare(ours, variant, self._coarse).wrong_elements, elements)
         ]
-        result = compare(ours, theirs, self.tolerance, nudged, variants, other=self.other)
+        result = compare(ours, theirs, self.tolerance, nudged, variants, shifted, other=self.other)
         similarity = Similarity()
         if self.thresholds or result.mismatch:
             similarity = measure(ours, theirs, is_ranking=self._is_ranking(quantity))

@@ -56,3 +56,28 @@ def test_an_output_that_is_all_noise_excuses_nothing():
         return tf.not_equal(tf.sin(1e9 * (x @ KERNEL[:, :20])) > 0, np.arange(20) < flipped)
 
     assert gr.verify(graph(build, 0), graph(build, 1)).outcome == "different"
+
+
+def verify_gate(sigmoid, read=tf.identity):
+    """Against the exact sigmoid, with the gate open in two calls and all but closed in one."""
+    a, b = (graph(lambda f: read(f(placeholder())), each) for each in (tf.sigmoid, sigmoid))
+    rows = np.random.default_rng(0).uniform(-1, 1, (3, 8, 3)).astype("float32")
+    return gr.verify(a, b, feeds=[{"x": x} for x in (rows[0], rows[1], rows[2] - 13)])
+
+
+def coarse_sigmoid(x):
+    return 0.5 + 0.5 * tf.tanh(0.5 * x)
+
+
+def test_a_sigmoid_may_be_exact_only_to_the_last_bit_of_one():
+    result = verify_gate(coarse_sigmoid)
+    assert result, str(result)
+    assert "rounding noise of A itself" in result.notes[0]
+
+
+def test_a_closed_gate_that_leaks_is_a_difference():
+    assert verify_gate(lambda x: tf.maximum(tf.sigmoid(x), 5e-6)).outcome == "different"
+
+
+def test_a_coarse_sigmoid_is_a_difference_where_its_logarithm_is_read():
+    assert verify_gate(coarse_sigmoid, tf.math.log).outcome == "different"
