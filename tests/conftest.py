@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 
@@ -10,6 +11,7 @@ import tensorflow as tf
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
 )
+gc.set_threshold(50_000)  # A full collection walks through all of TensorFlow.
 pytest.register_assert_rewrite("tests.support")
 
 
