@@ -1,13 +1,13 @@
 """Workarounds for TensorFlow bugs that valid graphs trigger. They run after every pass.
 
-TensorFlow 2.22 needs them. For those about a Case's effects, a doubled Switch output and effects
-before a feed, a test fails once the bug is fixed.
+TensorFlow 2.22 needs them. For those about the effects of a Case or a call, a doubled Switch output
+and effects before a feed, a test fails once the bug is fixed.
 """
 
 from __future__ import annotations
 
 from graphrewrite import ops
-from graphrewrite.ir.core.calls import Call
+from graphrewrite.ir.core.calls import Call, CallKind
 from graphrewrite.ir.core.function import Function, any_is_stateful
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node, forward_producers
@@ -15,7 +15,7 @@ from graphrewrite.ir.core.tf1_frames import Frame
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value, is_handle
 from graphrewrite.ir.journal import Changes
-from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER
+from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER, MUST_COMPILE, NO_INLINE
 from graphrewrite.ops import RESULT
 
 
@@ -34,6 +34,7 @@ def apply_workarounds_to(graph: Graph) -> None:
     _guard_ordered_gathers(graph)
     _tie_unread_enters_to_loop(graph)
     if isinstance(graph, Function):
+        _guard_effects_of_calls(graph)
         _store_producers_first(graph)
     else:
         _guard_effects_before_feeds(graph)
@@ -116,7 +117,6 @@ def _guard_effects_before_feeds(graph: Graph) -> None:
     """Grappler drops a control edge that a longer path implies, even if a feed cuts that path.
 
     No other path leads from a node to its only consumer, so each such edge gets a node of its own.
-    That is a Const, since Grappler bypasses even a NoOp that it must keep.
     """
     candidates = dict.fromkeys((*graph.find("PlaceholderWithDefault"), *graph._references))
     fed = [node for node in candidates if node._inputs and node.can_be_fed]
@@ -128,15 +128,41 @@ def _guard_effects_before_feeds(graph: Graph) -> None:
         for control in waiter.control_inputs:
             is_exposed = control in after_effects and control not in after_feeds
             if is_exposed and not is_guard(control):
-                guard = graph.add(
-                    "Const",
-                    name=f"{waiter.name}/after",
-                    attrs={"value": 0, KEPT_BY_GRAPPLER: True},
-                    control_inputs=[control],
-                )
-                waiter.control_inputs = tuple(
-                    guard if other is control else other for other in waiter.control_inputs
-                )
+                _guard_edge(control, waiter)
+
+
+def _guard_effects_of_calls(function: Function) -> None:
+    """Grappler drops a control edge beside a data edge, and the runtime then inlines the call.
+
+    The effects that its results do not wait for are then lost. Traced functions have none.
+    """
+    for node in [node for node in function if node._control_consumers]:
+        readers = [n for n in node._control_consumers if any(v._node is node for v in n._inputs)]
+        call = Call.of(node) if readers else None
+        if call and _may_be_inlined(call) and not all(map(_awaits_effects, call.functions)):
+            for reader in readers:
+                _guard_edge(node, reader)
+
+
+def _may_be_inlined(call: Call) -> bool:
+    if call.kind in (CallKind.DIRECT, CallKind.PARTITIONED):
+        return not (call.node.attrs.get(MUST_COMPILE) or call.functions[0].attrs.get(NO_INLINE))
+    return call.kind is not CallKind.WHILE and bool(call.node.attrs.get(ops.LOWERED))
+
+
+def _awaits_effects(function: Function) -> bool:
+    effects = set(function.control_outputs)
+    return not effects or all(effects <= ancestors([value.node]) for value in function.results)
+
+
+def _guard_edge(control: Node, waiter: Node) -> None:
+    """Leads the edge through a Const, since Grappler bypasses even a NoOp that it must keep."""
+    attrs = {"value": 0, KEPT_BY_GRAPPLER: True}
+    name = f"{waiter.name}/after"
+    guard = waiter.graph.add("Const", name=name, attrs=attrs, control_inputs=[control])
+    waiter.control_inputs = tuple(
+        guard if other is control else other for other in waiter.control_inputs
+    )
 
 
 def _tie_unread_enters_to_loop(graph: Graph) -> None:

@@ -13,6 +13,7 @@ from graphrewrite.ir.core.edits import change_op
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import is_handle
+from graphrewrite.ir.tf_workarounds import is_guard
 from graphrewrite.ir.types.attr_names import MUST_COMPILE, NO_INLINE
 from graphrewrite.transforms.control_edges import move_waiters
 from graphrewrite.transforms.inline_call import plain_call
@@ -57,7 +58,12 @@ def _detach_from_arguments(function: Function) -> None:
 
 def _hold_back_users(call: Node) -> None:
     """Makes all users wait for one node, which waits for the results and the control outputs."""
-    graph, waiters, outputs = call.graph, call.control_consumers, call.outputs
+    graph, outputs = call.graph, call.outputs
+    waiters = [
+        waiter
+        for node in call.control_consumers
+        for waiter in (node.control_consumers if is_guard(node) else [node])
+    ]
     op = "Identity" if len(outputs) == 1 else "IdentityN"
     is_gated = [(waiter.op, waiter.inputs) for waiter in waiters] == [(op, outputs)]
     if is_gated and all(n in waiters or waiters[0] in n.control_inputs for n in call.consumers):

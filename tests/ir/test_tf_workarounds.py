@@ -92,3 +92,37 @@ def test_grappler_drops_a_control_edge_that_a_path_through_a_feed_implies():
     after = gr.rewrite(before, [gr.Rules([touch])], inputs=["x", "inner"])
     assert count_after_one_run(after) == 1
     assert count_after_one_run(before) == 0
+
+
+def test_grappler_loses_the_effects_of_a_call_that_only_a_reader_waits_for():
+    def build():
+        count = tf.Variable(0, name="count")
+
+        @tf.function(autograph=False)
+        def inner(x):
+            count.assign_add(1)
+            return x + x
+
+        @tf.function(autograph=False, experimental_attributes={"_noinline": True})
+        def outer(x):
+            return tf.sin(tf.negative(inner(x)))
+
+        tf.identity(outer(placeholder("x")), name="y")
+        tf.identity(count.read_value(), name="total")
+
+    def count_after_one_run(message):
+        with graph_session(message, inlining=True) as session:
+            session.run("count/Assign")
+            session.run("y:0", {"x:0": 1})
+            return session.run("total:0")
+
+    model = gr.from_proto(graph_def(build))
+    for graph in model.graphs:
+        for result in graph.results if graph is not model.graph else ():
+            result.node.control_inputs = ()
+        for reader in graph.find("Neg"):
+            reader.add_control_inputs([reader.inputs[0].node])
+            graph.control_outputs = [reader]
+    before = model.to_proto()
+    assert count_after_one_run(with_workarounds(before)) == 1
+    assert count_after_one_run(before) == 0
