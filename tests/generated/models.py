@@ -70,7 +70,7 @@ SPECIAL_STATEMENTS = {  # Only with the trait "special_ops".
     special_ops.implementations: 5,
 }
 LAYOUTS = {"graph_def": 56, "tf1_saved_model": 6, "tf2_saved_model": 6, "export": 2}
-LAYOUTS |= {"layers_graph_def": 18, "layers_tf1": 8, "layers_tf2": 10}
+LAYOUTS |= {"layers_graph_def": 19, "layers_tf1": 9, "layers_tf2": 12}
 TRAITS = {  # How many models in ten have each.
     "shuffled": 8,
     "devices": 6,
