@@ -139,12 +139,13 @@ def _guard_effects_of_calls(function: Function) -> None:
     for node in [node for node in function if node._control_consumers]:
         readers = [n for n in node._control_consumers if any(v._node is node for v in n._inputs)]
         call = Call.of(node) if readers else None
-        if call and _may_be_inlined(call) and not all(map(_awaits_effects, call.functions)):
+        if call and may_be_inlined(call) and not all(map(_awaits_effects, call.functions)):
             for reader in readers:
                 _guard_edge(node, reader)
 
 
-def _may_be_inlined(call: Call) -> bool:
+def may_be_inlined(call: Call) -> bool:
+    """Whether TensorFlow may put a callee's or a branch's nodes in the place of the call."""
     if call.kind in (CallKind.DIRECT, CallKind.PARTITIONED):
         return not (call.node.attrs.get(MUST_COMPILE) or call.functions[0].attrs.get(NO_INLINE))
     return call.kind is not CallKind.WHILE and bool(call.node.attrs.get(ops.LOWERED))

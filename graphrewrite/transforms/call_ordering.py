@@ -13,8 +13,8 @@ from graphrewrite.ir.core.edits import change_op
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import is_handle
-from graphrewrite.ir.tf_workarounds import is_guard
-from graphrewrite.ir.types.attr_names import MUST_COMPILE, NO_INLINE
+from graphrewrite.ir.tf_workarounds import is_guard, may_be_inlined
+from graphrewrite.ir.types.attr_names import NO_INLINE
 from graphrewrite.transforms.control_edges import move_waiters
 from graphrewrite.transforms.inline_call import plain_call
 
@@ -28,7 +28,7 @@ class Fencer:
     def fence(self, node: Node) -> None:
         """Makes a plain call run as one step, unless an attribute already does."""
         call = plain_call(node)
-        if call is None or node.attrs.get(MUST_COMPILE) or call.functions[0].attrs.get(NO_INLINE):
+        if call is None or not may_be_inlined(call):
             return
         if node.can_be_fed:  # No edge helps, and Grappler reads past a fed IdentityN too.
             function = node.graph.model.functions.copy(call.functions[0])
