@@ -20,6 +20,7 @@ from graphrewrite.ir.saved_model.init_op import add_initializers, implied_initia
 from graphrewrite.ir.saved_model.warmup import check_warmup, update_warmup
 from graphrewrite.ir.serde.check_loading import check_loading
 from graphrewrite.ir.serde.convert_kind import check_convertible
+from graphrewrite.ir.serde.inlined_names import name_conflicts, resolve_name_conflicts
 from graphrewrite.ir.serde.op_constructor import prepare_for_copying, survives_copying
 from graphrewrite.ir.serde.serialize import check_writable, refuse_new_problems
 
@@ -53,6 +54,7 @@ def for_files(model: ModelT, kind: Kind) -> ModelT:
             ) from None
         _warn(f"The model is written without an object graph, because {obstacle}.")
         return _for_op_constructor(model)
+    resolve_name_conflicts(derived)
     return derived
 
 
@@ -65,6 +67,8 @@ def for_message(model: ModelT, kind: Kind | None = None) -> ModelT:
             _warn(warning)
         if stale_signatures(model):
             refresh_signatures(model)
+    if is_modified(model) and any(name_conflicts(model)):
+        resolve_name_conflicts(model := _copy(model))
     if kind != "graph_def":
         _check_loading(model, is_converted=kind == "saved_model" != model.kind)
     return model
