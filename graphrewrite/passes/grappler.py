@@ -29,7 +29,7 @@ from graphrewrite.ir.object_graph.carry_over import drop_object_graph
 from graphrewrite.ir.query.node_facts import is_registered
 from graphrewrite.ir.saved_model import training_state
 from graphrewrite.ir.serde.swap_graph_def import exchange_graph_def
-from graphrewrite.ir.tf_workarounds import doubles_a_true_side
+from graphrewrite.ir.tf_workarounds import repeated_terms
 from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER
 from graphrewrite.runtime import grappler, tf_import
 from graphrewrite.transforms.call_ordering import Fencer
@@ -206,7 +206,7 @@ def _hazards(model: Model) -> Iterator[tuple[str, str]]:
                 "such a read past a later assignment."
             ),
         )
-    if any(doubles_a_true_side(node) for graph in model.graphs for node in graph):
+    if any(repeated_terms(n.outputs[1]) for graph in model.graphs for n in graph.find("Switch")):
         yield (
             "arithmetic",
             (

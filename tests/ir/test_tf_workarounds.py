@@ -22,11 +22,24 @@ def with_workarounds(message):
     return gr.rewrite(message, [gr.Rules([touch])])
 
 
-def test_grappler_moves_the_factor_of_a_doubled_switch_output_to_the_other_branch():
+def doubled(x, flag):
+    false, true = tf.raw_ops.Switch(data=x, pred=flag)
+    return tf.raw_ops.Merge(inputs=[false, tf.raw_ops.AddN(inputs=[true, true])])[0]
+
+
+def doubled_in_a_branch(x, flag):
+    return tf.cond(flag, lambda: x * 1 + x, lambda: x)
+
+
+def doubled_in_a_loop(x, flag):
+    return tf.while_loop(lambda go, _: go, lambda go, x: (~go, x * 1 + x), [flag, x])[1]
+
+
+@pytest.mark.parametrize("double", [doubled, doubled_in_a_branch, doubled_in_a_loop])
+def test_grappler_moves_the_factor_of_a_doubled_switch_output_to_the_other_branch(double):
     def build():
-        x, flag = placeholder("x"), placeholder("flag", tf.bool)
-        false, true = tf.raw_ops.Switch(data=x, pred=flag)
-        tf.raw_ops.Merge(inputs=[false, tf.raw_ops.AddN(inputs=[true, true])], name="y")
+        x, flag = tf.reshape(placeholder("x"), [1]), placeholder("flag", tf.bool)
+        tf.identity(double(x, flag), name="y")
         tf.negative(x)
 
     before, feeds = graph_def(build), {"x:0": 3, "flag:0": True}
@@ -124,5 +137,34 @@ def test_grappler_loses_the_effects_of_a_call_that_only_a_reader_waits_for():
             reader.add_control_inputs([reader.inputs[0].node])
             graph.control_outputs = [reader]
     before = model.to_proto()
+    assert count_after_one_run(with_workarounds(before)) == 1
+    assert count_after_one_run(before) == 0
+
+
+@pytest.mark.parametrize("op", ["If", "StatelessCase"])
+def test_grappler_loses_the_effects_before_an_operand_that_no_branch_reads(op):
+    def build():
+        count, x = tf.Variable(0, name="count"), placeholder("x")
+        update = tf.raw_ops.AssignAddVariableOp(resource=count.handle, value=1)
+        with tf.control_dependencies([update]):
+            operands = {"input": [x, count.read_value()], "Tout": [tf.float32]}
+        branch = tf.function(lambda x, _: x * x).get_concrete_function(*operands["input"])
+        branch.add_to_graph()
+        if op == "If":
+            (y,) = tf.raw_ops.If(cond=x > 0, then_branch=branch, else_branch=branch, **operands)
+        else:
+            index = tf.cast(x, tf.int32)
+            (y,) = tf.raw_ops.StatelessCase(branch_index=index, branches=[branch] * 2, **operands)
+        with tf.control_dependencies([update]):
+            tf.negative(y, name="y")
+        tf.identity(count.read_value(), name="total")
+
+    def count_after_one_run(message):
+        with graph_session(message) as session:
+            session.run("count/Assign")
+            session.run("y:0", {"x:0": 1})
+            return session.run("total:0")
+
+    before = graph_def(build)
     assert count_after_one_run(with_workarounds(before)) == 1
     assert count_after_one_run(before) == 0
