@@ -1,18 +1,15 @@
 """Workarounds for TensorFlow bugs that valid graphs trigger. They run after every pass.
 
-TensorFlow 2.22 needs them. For those about lost effects and repeated terms, a test fails once the
-bug is fixed.
+TensorFlow 2.22 needs them. For those about the effects of a Case or a call, and effects before a
+feed, a test fails once the bug is fixed.
 """
 
 from __future__ import annotations
-
-import collections
 
 from graphrewrite import ops
 from graphrewrite.ir.core.calls import Call, CallKind
 from graphrewrite.ir.core.function import Function, any_is_stateful
 from graphrewrite.ir.core.graph import Graph
-from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node, forward_producers
 from graphrewrite.ir.core.tf1_frames import Frame
 from graphrewrite.ir.core.traversal import ancestors
@@ -21,26 +18,18 @@ from graphrewrite.ir.journal import Changes
 from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER, MUST_COMPILE, NO_INLINE
 from graphrewrite.ops import RESULT
 
-_SUMS = ops.ADDS | {"AddN"}
-
 
 def apply_workarounds(changes: Changes[Node]) -> None:
     _separate_results(changes)
     edited = (*changes.added, *changes.changed, *changes.released)
-    graphs = [*dict.fromkeys(node._graph for node in edited)]
-    for graph in graphs:
+    for graph in dict.fromkeys(node._graph for node in edited):
         apply_workarounds_to(graph)
-    if graphs:
-        _guard_repeated_arguments(graphs[0].model)
 
 
 def apply_workarounds_to(graph: Graph) -> None:
     """A pass that must see every node, those that these add too, calls this first."""
     _separate_device_indices(graph)
     _guard_effects_of_cases(graph)
-    _guard_effects_before_unread_operands(graph)
-    for switch in graph.find("Switch"):
-        _guard_terms(repeated_terms(switch._output(1)))
     _guard_ordered_gathers(graph)
     _tie_unread_enters_to_loop(graph)
     if isinstance(graph, Function):
@@ -102,86 +91,6 @@ def _guard_effects_of_cases(graph: Graph) -> None:
             node.set_input(0, opaque(call.selector, f"{node.name}/selector"))
 
 
-def _guard_effects_before_unread_operands(graph: Graph) -> None:
-    """Grappler removes an operand that no branch reads, and with it the effects before it.
-
-    By then it has dropped the control edges that the path through that operand implied.
-    """
-    for call in filter(None, map(Call.of, graph.find(*ops.IFS, *ops.CASES))):
-        if call.node.attrs.get(ops.LOWERED):
-            continue
-        read = {index for branch in call.functions for index in _needed_arguments(branch)}
-        guarded = set(ancestors(filter(is_guard, call.node.control_inputs)))
-        for index, operand in enumerate(call.operands):
-            before = () if index in read else ancestors([operand.node])
-            if any(_may_write(node) and node not in guarded for node in before):
-                (control,) = graph.control_edges_for([operand])
-                call.node.add_control_inputs([control])
-                _guard_edge(control, call.node)
-                guarded.update(before)
-
-
-def _needed_arguments(function: Function) -> list[int]:
-    needed = ancestors([*(value.node for value in function.results), *function.control_outputs])
-    return [index for index, value in enumerate(function.arguments) if value.node in needed]
-
-
-def _may_write(node: Node) -> bool:
-    is_read = node._op in ops.VARIABLES or node._op == "ReadVariableOp"
-    return not is_read and _touches_state(node)
-
-
-def _touches_state(node: Node) -> bool:
-    return any(map(is_handle, node._inputs)) or any_is_stateful([node])
-
-
-def repeated_terms(value: Value) -> list[tuple[Node, int]]:
-    """The uses of `value` in sums that have it more than once, as `x + y + x * 1` does.
-
-    Grappler gathers them into a product. If `value` is the true output of a Switch, it puts the
-    factor in the false branch.
-    """
-    equals = [value, *(node._output(0) for node in value.consumers if _scales_by_one(node))]
-    uses = [use for equal in equals for use in equal.uses if use[0]._op in _SUMS]
-    totals = [_total(node) for node, _ in uses] if len(uses) > 1 else []
-    counts = collections.Counter(totals)
-    return [use for use, total in zip(uses, totals, strict=False) if counts[total] > 1]
-
-
-def _scales_by_one(node: Node) -> bool:
-    return node._op in ("Mul", "RealDiv") and any(v.is_filled_with(1) for v in node._inputs)
-
-
-def _total(addition: Node) -> Node:
-    """The last addition of the sum that this one is a part of."""
-    parts = {addition}
-    while len(readers := addition.consumers) == 1 and readers[0]._op in _SUMS:
-        if (addition := readers[0]) in parts:
-            break
-        parts.add(addition)
-    return addition
-
-
-def _guard_terms(uses: list[tuple[Node, int]]) -> None:
-    for addition, slot in uses:
-        addition.set_input(slot, opaque(addition.inputs[slot], f"{addition.name}/side"))
-
-
-def _guard_repeated_arguments(model: Module) -> None:
-    """Lowered, the arguments of a branch or a loop's body are outputs of a Switch.
-
-    An Identity hides that in Grappler's first round, which deals with `x + x`. Other sums wait
-    until their shapes are known, and an edit in any graph can make that the second round.
-    """
-    nodes = (n for graph in model.graphs for n in graph.find(*ops.IFS, *ops.CASES, *ops.WHILES))
-    for call in filter(None, [Call.of(node) for node in nodes if node.attrs.get(ops.LOWERED)]):
-        on_true_side = call.functions[:1] if call.kind is CallKind.IF else call.functions[1:]
-        for argument in (value for function in on_true_side for value in function.arguments):
-            uses = repeated_terms(argument)
-            if not all(set(addition.inputs) == {argument} for addition, _ in uses):
-                _guard_terms(uses)
-
-
 def is_guard(node: Node) -> bool:
     return node._op == "Const" and bool(node._control_inputs and node.attrs.get(KEPT_BY_GRAPPLER))
 
@@ -194,14 +103,14 @@ def _guard_effects_before_feeds(graph: Graph) -> None:
     candidates = dict.fromkeys((*graph.find("PlaceholderWithDefault"), *graph._references))
     fed = [node for node in candidates if node._inputs and node.can_be_fed]
     cut_off = ancestors(producer for node in fed for producer in node.producers)
-    effects = [*filter(_touches_state, cut_off)]
+    effects = [n for n in cut_off if any(map(is_handle, n._inputs)) or any_is_stateful([n])]
     after_feeds = ancestors(fed if effects else (), lambda node: node.users)
     after_effects = ancestors(effects, lambda node: () if node in fed else node.users)
     for waiter in after_feeds:
         for control in waiter.control_inputs:
             is_exposed = control in after_effects and control not in after_feeds
             if is_exposed and not is_guard(control):
-                _guard_edge(control, waiter)
+                guard_edge(control, waiter)
 
 
 def _guard_effects_of_calls(function: Function) -> None:
@@ -214,7 +123,7 @@ def _guard_effects_of_calls(function: Function) -> None:
         call = Call.of(node) if readers else None
         if call and may_be_inlined(call) and not all(map(_awaits_effects, call.functions)):
             for reader in readers:
-                _guard_edge(node, reader)
+                guard_edge(node, reader)
 
 
 def may_be_inlined(call: Call) -> bool:
@@ -229,7 +138,7 @@ def _awaits_effects(function: Function) -> bool:
     return not effects or all(effects <= ancestors([value.node]) for value in function.results)
 
 
-def _guard_edge(control: Node, waiter: Node) -> None:
+def guard_edge(control: Node, waiter: Node) -> None:
     """Leads the edge through a Const, since Grappler bypasses even a NoOp that it must keep."""
     attrs = {"value": 0, KEPT_BY_GRAPPLER: True}
     name = f"{waiter.name}/after"

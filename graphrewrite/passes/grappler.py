@@ -29,8 +29,8 @@ from graphrewrite.ir.object_graph.carry_over import drop_object_graph
 from graphrewrite.ir.query.node_facts import is_registered
 from graphrewrite.ir.saved_model import training_state
 from graphrewrite.ir.serde.swap_graph_def import exchange_graph_def
-from graphrewrite.ir.tf_workarounds import repeated_terms
 from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER
+from graphrewrite.pipeline.workarounds.repeated_terms import repeated_terms
 from graphrewrite.runtime import grappler, tf_import
 from graphrewrite.transforms.call_ordering import Fencer
 from graphrewrite.transforms.control_edges import move_waiters

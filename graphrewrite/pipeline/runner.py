@@ -40,7 +40,7 @@ from graphrewrite.pipeline.round_trips import served_state
 from graphrewrite.pipeline.rules import Rules
 from graphrewrite.pipeline.signature_changes import follow_signatures
 from graphrewrite.pipeline.syntax import format_pipeline
-from graphrewrite.pipeline.workarounds import prevent_wrong_rewrites
+from graphrewrite.pipeline.workarounds import guard_control_flow, prevent_wrong_rewrites
 
 BeforePass: TypeAlias = Callable[[Pass], None]
 AfterPass: TypeAlias = Callable[[Pass, PassReport], None]
@@ -108,6 +108,8 @@ def run_pass(model: Model, step: Pass, analyses: Analyses | None = None) -> Pass
             remove_orphaned_functions(model)
             if changes and step.guarantee != "exact":  # Grappler itself does what those do.
                 prevent_wrong_rewrites(changes, ctx)
+            for graph in model.graphs if changes else ():
+                guard_control_flow(graph, ctx)
             apply_workarounds(changes)
             if changes:
                 follow_signatures(ctx, signatures)
