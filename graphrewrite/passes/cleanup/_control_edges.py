@@ -8,6 +8,7 @@ from graphrewrite import Function, Graph, Node, ops
 from graphrewrite.analysis.control_deps import ControlDeps, Dependency
 from graphrewrite.ir.core.traversal import sort_nodes
 from graphrewrite.ir.query.node_facts import is_kernel
+from graphrewrite.ir.tf_workarounds import is_guard
 from graphrewrite.ops import ARGUMENT
 
 _WINDOW = 8192
@@ -76,7 +77,8 @@ class _Paths:
             mask |= self._masks.get(other, 0) << distance(other)
         mask &= _ALL_BITS
         implied = {c for c in controls if c in sources or mask >> distance(c) & 1}
-        if is_strict:
+        # Guards are added after a pass, and must not give its next run anything to do.
+        if is_strict and not is_guard(node):
             for other in (*sources, *controls):
                 mask |= 1 << distance(other)
             self._masks[node] = mask & _ALL_BITS
