@@ -19,6 +19,7 @@ FAILURES = (tf.errors.OpError, FileNotFoundError)  # The latter is "v2"'s NotFou
 _ASKS_FOR_ONEDNN = os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1"
 _CONVOLUTIONS = ("Conv2D", "DepthwiseConv2dNative")
 _INPUT_ERROR = 1e-6
+_FLOAT32_ERROR = {"rtol": 2e-5, "atol": 2e-5}
 _SAVED_AGAIN = "v2, wrapped and saved again"
 _REPEATS = 100
 _SECONDS_OF_REPEATS = 30
@@ -153,6 +154,23 @@ def is_sensitive(model, source, way, results):
             loaders.assert_same_values(results, run(near, source, way), **ROUNDING)
         except AssertionError:
             return True
+    return False
+
+
+def is_reassociated(model, source, way, results):
+    """Whether Grappler moves the original's rounding by a large constant to another term.
+
+    Later layers can shrink that error to within the tolerance, though not to one of float32.
+    """
+    if not (way.grappler and "rounding" in model.recipe.traits):
+        return False
+    try:
+        plain = run(model, source, dataclasses.replace(way, grappler=False))
+        loaders.assert_same_values(plain, results, **_FLOAT32_ERROR)
+    except AssertionError:
+        return True
+    except FAILURES:
+        pass
     return False
 
 

@@ -273,6 +273,10 @@ def _compare(generated, pipeline, original, rewritten, announce):
                 generated, original, way, results
             ):
                 doubt = "the original magnifies errors of rounding"
+            elif isinstance(error, AssertionError) and oracle.is_reassociated(
+                generated, original, way, results
+            ):
+                doubt = "Grappler changes the original's arithmetic"
             else:
                 raise
     return doubt
