@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from graphrewrite import Call, DType, Function, Node, Value, ancestors, ops
+from graphrewrite.analysis.aliases import aliases_of
 from graphrewrite.ir.types.attr_names import CLUSTER_ATTRS, MUST_COMPILE
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.passes.xla._differences import difference
@@ -31,6 +32,8 @@ class Compilable:
         """Why a node has to stay outside, if it does."""
         if not can_move(node, is_output=is_output):
             return "it is named outside the graph, or colocated"
+        if any(_is_on_second_device(x) for x in node.inputs if x.dtype is DType.RESOURCE):
+            return "it takes a variable from another device, which XLA cannot reach"
         return self._obstacle(node, may_read=False)
 
     def _obstacle(self, node: Node, *, may_read: bool) -> str | None:
@@ -100,6 +103,12 @@ def _has_stride(condition: Function, body: Function) -> bool:
 def _increments(node: Node, counter: Value) -> bool:
     is_sum = node.op in ops.ADDS
     return is_sum and node.inputs[0].source is counter and bool(node.inputs[1].constant)
+
+
+def _is_on_second_device(handle: Value) -> bool:
+    sources = (value.node for value in aliases_of(handle, "backward").values)
+    devices = (parse_device(n.device) for node in sources for n in (node, *node.colocated_with))
+    return any(device and device.index for device in devices)
 
 
 def _spans_devices(function: Function) -> str | None:

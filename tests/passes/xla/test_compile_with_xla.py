@@ -227,3 +227,17 @@ def test_a_case_that_takes_a_variable_stays_outside():
     report = gr.run(gr.from_proto(graph.as_graph_def(), outputs=["y"]), "compile_with_xla")
 
     assert "a Case that takes a variable" in str(report)
+
+
+def test_a_loop_stays_if_its_variable_is_on_a_device_that_the_trial_lacks():
+    with tf.Graph().as_default() as graph:
+        with tf.device("/cpu:1"):
+            scale = tf.Variable(2.0)
+        x = tf.compat.v1.placeholder(tf.float32, [], name="x")
+        tf.identity(tf.while_loop(lambda x: x < 9, lambda x: [x * scale], [x])[0], name="y")
+    model = gr.from_proto(graph.as_graph_def(), outputs=["y"])
+
+    report = gr.run(model, "compile_with_xla")
+
+    assert not compiled_ops(model)
+    assert "a variable from another device" in " ".join(reasons(report, "compile_with_xla"))
