@@ -164,13 +164,11 @@ def is_reassociated(model, source, way, results):
     """
     if not (way.grappler and "rounding" in model.recipe.traits):
         return False
+    plain = run(model, source, dataclasses.replace(way, grappler=False, soft_placement=True))
     try:
-        plain = run(model, source, dataclasses.replace(way, grappler=False))
         loaders.assert_same_values(plain, results, **_FLOAT32_ERROR)
     except AssertionError:
         return True
-    except FAILURES:
-        pass
     return False
 
 
