@@ -168,3 +168,15 @@ def test_grappler_loses_the_effects_before_an_operand_that_no_branch_reads(op):
     before = graph_def(build)
     assert count_after_one_run(with_workarounds(before)) == 1
     assert count_after_one_run(before) == 0
+
+
+def test_grappler_reads_past_a_negation_that_is_fed():
+    def build():
+        x = placeholder("x")
+        tf.floor(tf.sin(x) - tf.negative(tf.cos(x), "inner"), "y")
+        tf.sqrt(x, "root")
+
+    before, feeds = graph_def(build), {"x:0": 0, "inner:0": 5}
+    after = gr.rewrite(before, "rename_op(old='Sqrt', new='Abs')", inputs=["x", "inner"])
+    assert run_graph(after, "y:0", feeds) == -5
+    assert run_graph(before, "y:0", feeds) == 1
