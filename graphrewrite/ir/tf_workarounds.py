@@ -1,7 +1,7 @@
 """Workarounds for TensorFlow bugs that valid graphs trigger. They run after every pass.
 
-TensorFlow 2.22 needs them. For those about the effects of a Case or a call, and about feeds, a
-test fails once the bug is fixed.
+TensorFlow 2.22 needs them. For those about the effects of a Case or a call, and effects before a
+feed, a test fails once the bug is fixed.
 """
 
 from __future__ import annotations
@@ -37,7 +37,6 @@ def apply_workarounds_to(graph: Graph) -> None:
         _store_producers_first(graph)
     else:
         _guard_effects_before_feeds(graph)
-        _hide_fed_computations(graph)
 
 
 def needs_distinct_results(graph: Graph) -> bool:
@@ -112,24 +111,6 @@ def _guard_effects_before_feeds(graph: Graph) -> None:
             is_exposed = control in after_effects and control not in after_feeds
             if is_exposed and not is_guard(control):
                 guard_edge(control, waiter)
-
-
-def _hide_fed_computations(graph: Graph) -> None:
-    """Grappler simplifies `a - Neg(b)` and the like to read `b`, even if the Neg is fed."""
-    for node in [node for node in graph._references if node._inputs and node.can_be_fed]:
-        if node._op in ops.PLACEHOLDERS | ops.V1_CONTROL_FLOW or any_is_stateful([node]):
-            continue
-        for value in (value for value in node.outputs if not is_handle(value)):
-            for reader, slot in value.uses:
-                if _may_be_simplified(reader):
-                    reader.set_input(slot, opaque(value, f"{node.name}/fed"))
-
-
-def _may_be_simplified(reader: Node) -> bool:
-    if reader._op != "Identity":
-        return True
-    is_kept = reader.attrs.get(KEPT_BY_GRAPPLER) or reader._control_consumers
-    return bool(reader.consumers) and not is_kept
 
 
 def _guard_effects_of_calls(function: Function) -> None:

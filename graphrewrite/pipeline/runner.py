@@ -41,6 +41,7 @@ from graphrewrite.pipeline.rules import Rules
 from graphrewrite.pipeline.signature_changes import follow_signatures
 from graphrewrite.pipeline.syntax import format_pipeline
 from graphrewrite.pipeline.workarounds import guard_control_flow, prevent_wrong_rewrites
+from graphrewrite.pipeline.workarounds.fed_tensors import hide_fed_tensors, readers_of_fed_tensors
 
 BeforePass: TypeAlias = Callable[[Pass], None]
 AfterPass: TypeAlias = Callable[[Pass, PassReport], None]
@@ -98,6 +99,7 @@ def run_pass(model: Model, step: Pass, analyses: Analyses | None = None) -> Pass
     start = time.perf_counter()
     is_large = _size(model).nodes > _MANY_NODES
     signatures = served_signatures(model)
+    fed_readers = readers_of_fed_tensors(model.graph)
     keeps_agreement = graphs_agree(model) and step.guarantee == "exact" and _is_ours(step)
     with recording(model) as changes, collector_paused() if is_large else nullcontext():
         try:
@@ -108,8 +110,10 @@ def run_pass(model: Model, step: Pass, analyses: Analyses | None = None) -> Pass
             remove_orphaned_functions(model)
             if changes and step.guarantee != "exact":  # Grappler itself does what those do.
                 prevent_wrong_rewrites(changes, ctx)
-            for graph in model.graphs if changes else ():
-                guard_control_flow(graph, ctx)
+            if changes:
+                hide_fed_tensors(model.graph, fed_readers)
+                for graph in model.graphs:
+                    guard_control_flow(graph, ctx)
             apply_workarounds(changes)
             if changes:
                 follow_signatures(ctx, signatures)

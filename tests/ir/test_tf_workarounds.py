@@ -171,12 +171,13 @@ def test_grappler_loses_the_effects_before_an_operand_that_no_branch_reads(op):
 
 
 def test_grappler_reads_past_a_negation_that_is_fed():
-    def build():
+    def build(subtract):
         x = placeholder("x")
-        tf.floor(tf.sin(x) - tf.negative(tf.cos(x), "inner"), "y")
-        tf.sqrt(x, "root")
+        tf.floor(subtract(tf.sin(x), tf.negative(tf.cos(x), "inner")), "y")
 
-    before, feeds = graph_def(build), {"x:0": 0, "inner:0": 5}
-    after = gr.rewrite(before, "rename_op(old='Sqrt', new='Abs')", inputs=["x", "inner"])
-    assert run_graph(after, "y:0", feeds) == -5
-    assert run_graph(before, "y:0", feeds) == 1
+    options = {"autograph": False, "experimental_attributes": {"_noinline": True}}
+    protected = tf.function(lambda a, b: a - b, **options)
+    before, feeds = graph_def(lambda: build(protected)), {"x:0": 0, "inner:0": 5}
+    after = gr.rewrite(before, "inline_functions(protected=True)", inputs=["x", "inner"])
+    assert run_graph(before, "y:0", feeds) == run_graph(after, "y:0", feeds) == -5
+    assert run_graph(graph_def(lambda: build(tf.subtract)), "y:0", feeds) == 1
