@@ -19,7 +19,7 @@ from graphrewrite.analysis.effects import Effects
 from graphrewrite.ir.core.calls import check_editable
 from graphrewrite.ir.core.library import functions_with_gradients
 from graphrewrite.ir.core.node import producers
-from graphrewrite.ir.types.attr_names import CLUSTER_ATTRS, GRADIENT_OP_TYPE
+from graphrewrite.ir.types.attr_names import CLUSTER_ATTRS, GRADIENT_OP_TYPE, KEPT_BY_GRAPPLER
 from graphrewrite.ir.types.devices import parse_device
 from graphrewrite.ir.types.dtypes import HOST_ONLY_DTYPES
 from graphrewrite.transforms.control_edges import move_waiters
@@ -106,6 +106,8 @@ def _why_it_stays(
 ) -> str | None:
     if node.named_by:
         return f"{node.named_by[0]} names it"
+    if node.attrs.get(KEPT_BY_GRAPPLER):
+        return "it keeps Grappler from a wrong rewrite"
     if node.op in _CONDITIONALS | ops.WHILES | ops.V1_CONTROL_FLOW:
         return "it is control flow"
     if not effects.is_free_of_effects(node):

@@ -17,3 +17,15 @@ def test_readers_of_a_tensor_list_are_sunk():
     model = assert_pass_contract(graph_def(build), "sink_into_branches", outputs=["y", "length"])
     assert "items" in model.graph
     assert "stack" not in model.graph
+
+
+def test_the_identity_that_hides_a_fed_tensor_from_grappler_stays():
+    def build():
+        x, taken = placeholder("x"), placeholder("taken", tf.bool)
+        sine = tf.sin(tf.negative(x, name="inner"), name="sine")
+        tf.identity(tf.cond(taken, lambda: sine + 1, lambda: x), name="y")
+
+    ends = {"inputs": ["x", "taken", "inner"], "outputs": ["y"]}
+    model = assert_pass_contract(graph_def(build), "sink_into_branches", **ends)
+    assert "sine" not in model.graph
+    assert [node.op for node in model.graph["inner"].consumers] == ["Identity"]
