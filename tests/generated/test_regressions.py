@@ -547,3 +547,25 @@ def test_serve_lowers_a_convolution_whose_groups_show_only_after_other_rewrites(
     gr.run(model, "serve")
 
     assert len([*model.graph.find("Conv2D")]) == 2
+
+
+def test_a_depthwise_convolution_that_names_a_device_gets_no_bias_in_a_branch():
+    def layer(x):
+        y = tf.nn.depthwise_conv2d(x, np.ones((1, 1, 2, 1), "f"), [1] * 4, "VALID")
+        return y + np.float32([1, 2])
+
+    def build():
+        x = tf.compat.v1.placeholder(tf.float32, [1, 2, 2, 2], name="x")
+        flag = tf.compat.v1.placeholder(tf.bool, [], name="flag")
+        tf.identity(tf.cond(flag, lambda: layer(x), lambda: x), name="y")
+
+    model = model_of(build, outputs=["y"])
+    (conv,) = (node for graph in model.graphs for node in graph.find("DepthwiseConv2dNative"))
+    conv.device = "/cpu:0"
+    next(model.graph.find("StatelessIf")).attrs["_lower_using_switch_merge"] = False
+    gr.run(model, "serve")
+
+    (conv,) = (node for graph in model.graphs for node in graph.find("DepthwiseConv2dNative"))
+    assert conv.outputs[0].sole_reader.op != "BiasAdd"
+    feeds = {"x:0": np.ones((1, 2, 2, 2)), "flag:0": True}
+    assert loaders.run_graph(model.to_proto(), "y:0", feeds)[0, 0, 0].tolist() == [2, 3]

@@ -1,11 +1,14 @@
 """With oneDNN, fusing a bias into a depthwise convolution with explicit padding aborts the process.
 
 Grappler brings the two together where it removes a factor of 1 or an addend of 0 between them.
+
+In a branch, a fused one that names a device can fail with a missing output.
 """
 
 from __future__ import annotations
 
 from graphrewrite import ops
+from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.tf_workarounds import opaque
@@ -19,6 +22,14 @@ def separate_padded_depthwise_convs(graph: Graph) -> None:
         reader = value.sole_reader
         if conv.attrs.get("padding") == "EXPLICIT" and reader and _vanishes_before_bias(reader):
             reader.set_input(reader.inputs.index(value), opaque(value, f"{conv.name}/padded"))
+
+
+def separate_placed_depthwise_convs(graph: Graph) -> None:
+    for conv in graph.find("DepthwiseConv2dNative") if isinstance(graph, Function) else ():
+        value = conv.outputs[0]
+        reader = value.sole_reader if conv.device else None
+        if reader and (reader.op in ops.BIAS_ADDS or _vanishes_before_bias(reader)):
+            reader.set_input(reader.inputs.index(value), opaque(value, f"{conv.name}/unfused"))
 
 
 def _vanishes_before_bias(node: Node) -> bool:
