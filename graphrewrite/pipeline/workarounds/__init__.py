@@ -11,10 +11,7 @@ from graphrewrite.ir.journal import Changes
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.workarounds.broadcast_addends import hide_broadcast_addends
 from graphrewrite.pipeline.workarounds.broadcast_products import separate_broadcast_products
-from graphrewrite.pipeline.workarounds.depthwise_convs import (
-    separate_padded_depthwise_convs,
-    separate_placed_depthwise_convs,
-)
+from graphrewrite.pipeline.workarounds.depthwise_convs import separate_depthwise_convs
 from graphrewrite.pipeline.workarounds.gelus import separate_inexact_gelus
 from graphrewrite.pipeline.workarounds.norms import separate_norms
 from graphrewrite.pipeline.workarounds.padded_convs import separate_padded_convs
@@ -28,8 +25,7 @@ def prevent_wrong_rewrites(changes: Changes[Node], ctx: Context) -> None:
         separate_norms(graph, ctx)
         separate_inexact_gelus(graph)
         hide_broadcast_addends(graph, ctx)
-        separate_padded_depthwise_convs(graph)
-        separate_placed_depthwise_convs(graph)
+        separate_depthwise_convs(graph)
         separate_padded_convs(graph)
 
 

@@ -16,20 +16,22 @@ from graphrewrite.ir.tf_workarounds import opaque
 _NEUTRAL_OPERANDS = {"Mul": 1, "RealDiv": 1, "Div": 1, "Add": 0, "AddV2": 0, "Sub": 0}
 
 
-def separate_padded_depthwise_convs(graph: Graph) -> None:
+def separate_depthwise_convs(graph: Graph) -> None:
     for conv in graph.find("DepthwiseConv2dNative"):
         value = conv.outputs[0]
-        reader = value.sole_reader
-        if conv.attrs.get("padding") == "EXPLICIT" and reader and _vanishes_before_bias(reader):
-            reader.set_input(reader.inputs.index(value), opaque(value, f"{conv.name}/padded"))
+        if (reader := value.sole_reader) is None:
+            continue
+        if conv.attrs.get("padding") == "EXPLICIT" and _vanishes_before_bias(reader):
+            name = f"{conv.name}/padded"
+        elif isinstance(graph, Function) and conv.device and _leads_to_bias(reader):
+            name = f"{conv.name}/unfused"
+        else:
+            continue
+        reader.set_input(reader.inputs.index(value), opaque(value, name))
 
 
-def separate_placed_depthwise_convs(graph: Graph) -> None:
-    for conv in graph.find("DepthwiseConv2dNative") if isinstance(graph, Function) else ():
-        value = conv.outputs[0]
-        reader = value.sole_reader if conv.device else None
-        if reader and (reader.op in ops.BIAS_ADDS or _vanishes_before_bias(reader)):
-            reader.set_input(reader.inputs.index(value), opaque(value, f"{conv.name}/unfused"))
+def _leads_to_bias(node: Node) -> bool:
+    return node.op in ops.BIAS_ADDS or _vanishes_before_bias(node)
 
 
 def _vanishes_before_bias(node: Node) -> bool:
