@@ -40,7 +40,8 @@ class SinkIntoBranches(ModelPass):
 
     These stay: nodes with effects, judged through the functions that they call; unknown ops; If,
     Case and While nodes; TPU replication ops; nodes that are named, can be fed, are colocated or
-    have a custom gradient; and nodes that would land on another accelerator or in another cluster.
+    have a custom gradient; nodes marked `_grappler_do_not_remove`; and nodes that would land on
+    another accelerator or in another cluster.
     """
 
     def run(self, model: Model, ctx: Context) -> None:

@@ -44,7 +44,8 @@ class CompileWithXla(ModelPass):
     convolution. Strings, tables, random numbers, assertions, writes to variables and ops whose
     shape depends on data stay outside. So do lookups such as embeddings, since XLA clamps indices
     that are out of range, and any loop that holds one. So does a loop whose counter moves by more
-    than 1, which XLA can miscount. `strip_xla` undoes the pass.
+    than 1, which XLA can miscount, or that takes a variable from a second device. `strip_xla`
+    undoes the pass.
 
     Each signature is first tried on a generated call, in a separate process. If XLA fails there,
     the model stays as it is, with a warning.
