@@ -23,6 +23,7 @@ from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.control_deps import ControlDeps, Dependency
 from graphrewrite.analysis.effects import Effects
 from graphrewrite.errors import suggestion
+from graphrewrite.ir.core.calls import plain_call
 from graphrewrite.ir.core.library import remove_orphaned_functions
 from graphrewrite.ir.core.value import is_handle
 from graphrewrite.ir.object_graph.carry_over import drop_object_graph
@@ -35,7 +36,6 @@ from graphrewrite.runtime import grappler, tf_import
 from graphrewrite.transforms.call_ordering import Fencer
 from graphrewrite.transforms.control_edges import move_waiters
 from graphrewrite.transforms.fold_conditionals import fold_conditionals
-from graphrewrite.transforms.inline_call import plain_call
 
 _HIDDEN = "_graphrewrite_hidden"
 

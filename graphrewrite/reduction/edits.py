@@ -13,7 +13,7 @@ from graphrewrite.analysis.v1_regions import V1Regions
 from graphrewrite.errors import EditError
 from graphrewrite.execution.staging.interface import interface_of
 from graphrewrite.execution.staging.scope import Scope
-from graphrewrite.ir.core.calls import Call, CallKind
+from graphrewrite.ir.core.calls import Call, CallKind, plain_call
 from graphrewrite.ir.core.edits.change_op import cut_to_placeholder
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import delete_all
@@ -28,7 +28,7 @@ from graphrewrite.ir.saved_model.endpoints import Endpoint, endpoints_of, write_
 from graphrewrite.ir.saved_model.training_state import drop_bookkeeping, init_entries
 from graphrewrite.pipeline.base import Guarantee, ModelPass
 from graphrewrite.pipeline.context import Context
-from graphrewrite.transforms.inline_call import Inliner, plain_call
+from graphrewrite.transforms.inline_call import Inliner
 
 _MAX_BYPASSED = 50  # How many earlier tensors are searched for one that can stand in.
 

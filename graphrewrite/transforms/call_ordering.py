@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from graphrewrite.analysis.control_deps import ControlDeps
 from graphrewrite.analysis.effects import Effects
+from graphrewrite.ir.core.calls import plain_call
 from graphrewrite.ir.core.edits import change_op
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.node import Node
@@ -16,7 +17,6 @@ from graphrewrite.ir.core.value import is_handle
 from graphrewrite.ir.tf_workarounds import is_guard, may_be_inlined
 from graphrewrite.ir.types.attr_names import NO_INLINE
 from graphrewrite.transforms.control_edges import move_waiters
-from graphrewrite.transforms.inline_call import plain_call
 
 
 class Fencer:

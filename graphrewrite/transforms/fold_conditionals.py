@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable
 from graphrewrite import ops
 from graphrewrite.analysis.effects import Effects, loose_effects
 from graphrewrite.errors import Declined
-from graphrewrite.ir.core.calls import Call, CallKind, function_refs
+from graphrewrite.ir.core.calls import Call, CallKind, function_refs, plain_call
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.query.check import first_error
@@ -23,7 +23,7 @@ from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import Tensor
 from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.call_ordering import Fencer
-from graphrewrite.transforms.inline_call import HOST, in_control_flow, plain_call
+from graphrewrite.transforms.inline_call import HOST, in_control_flow
 
 _NOT_FOR_CALLS = (COLOCATION, ops.LOWERED, KEPT_BY_GRAPPLER, "_xla_propagate_compile_time_consts")
 # The types of scalar that If's kernel can test.

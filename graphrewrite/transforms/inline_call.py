@@ -10,7 +10,13 @@ from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.control_deps import ControlDeps, Dependency
 from graphrewrite.analysis.effects import Effects, loose_effects
 from graphrewrite.errors import Declined
-from graphrewrite.ir.core.calls import Call, CallKind, has_custom_gradient, type_mismatch
+from graphrewrite.ir.core.calls import (
+    Call,
+    CallKind,
+    has_custom_gradient,
+    plain_call,
+    type_mismatch,
+)
 from graphrewrite.ir.core.edits import change_op
 from graphrewrite.ir.core.edits.replace import join_cluster
 from graphrewrite.ir.core.function import Function
@@ -42,12 +48,6 @@ _PROTECTIONS = {
     "executor_type": "it asks for its own executor",
 }
 HOST = Device(job="localhost", replica=0, task=0, type="CPU", index=0)
-
-
-def plain_call(node: Node) -> Call | None:
-    """The view of `node` if it is a call by op name or a partitioned call."""
-    call = Call.of(node)
-    return call if call and call.kind in (CallKind.DIRECT, CallKind.PARTITIONED) else None
 
 
 def protection(call: Call) -> str | None:

@@ -9,6 +9,7 @@ from graphrewrite import ops
 from graphrewrite.analysis.effects import Effects, may_write
 from graphrewrite.analysis.state import makes_handle
 from graphrewrite.errors import EditError
+from graphrewrite.ir.core.calls import plain_call
 from graphrewrite.ir.core.module import checkpoint_of
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
@@ -17,7 +18,7 @@ from graphrewrite.ir.model import Model
 from graphrewrite.ir.saved_model import savers
 from graphrewrite.ir.saved_model.restore_spec import RestoreSpec, add_reader, restore_specs
 from graphrewrite.transforms.control_edges import move_waiters
-from graphrewrite.transforms.inline_call import Inliner, plain_call
+from graphrewrite.transforms.inline_call import Inliner
 
 
 class Restorer:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from graphrewrite.analysis.effects import Effects
-from graphrewrite.ir.core.calls import Call
+from graphrewrite.ir.core.calls import Call, plain_call
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
@@ -14,7 +14,7 @@ from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ops import GROUPABLE_CONVOLUTIONS
 from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.call_ordering import Fencer
-from graphrewrite.transforms.inline_call import Inliner, plain_call, protection
+from graphrewrite.transforms.inline_call import Inliner, protection
 
 # What Keras's wrapper holds besides the convolution and arithmetic on shapes.
 _SUPPORTING_OPS = frozenset(

@@ -357,3 +357,9 @@ def has_custom_gradient(call: Call) -> bool:
     if override and not override.startswith("PartitionedCall"):
         return True
     return any(function._has_custom_gradient() for function in call.functions)
+
+
+def plain_call(node: Node) -> Call | None:
+    """The view of `node` if it is a call by op name or a partitioned call."""
+    call = Call.of(node)
+    return call if call and call.kind in (CallKind.DIRECT, CallKind.PARTITIONED) else None

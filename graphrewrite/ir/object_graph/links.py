@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from graphrewrite import ops
-from graphrewrite.ir.core.calls import Call, CallKind
+from graphrewrite.ir.core.calls import Call, plain_call
 from graphrewrite.ir.core.function import Function
 from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
@@ -90,11 +90,6 @@ def bound_inputs(node: Node, graph: Proto) -> list[tuple[Value, int]]:
     bound = graph.concrete_functions[call.functions[0].name].bound_inputs
     pairs = zip(reversed(call.operands), reversed(bound), strict=False)
     return [(value, i) for value, i in reversed(list(pairs)) if 0 <= i < len(graph.nodes)]
-
-
-def plain_call(node: Node) -> Call | None:
-    call = Call.of(node)
-    return call if call and call.kind in (CallKind.DIRECT, CallKind.PARTITIONED) else None
 
 
 def argument_keys(item: Proto, signature: Signature) -> list[str] | None:

@@ -6,6 +6,7 @@ import copy
 import dataclasses
 
 from graphrewrite import ops
+from graphrewrite.ir.core.calls import plain_call
 from graphrewrite.ir.core.library import remove_orphaned_functions
 from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.value import Value
@@ -18,7 +19,7 @@ from graphrewrite.ir.object_graph.carry_over import (
     drop_object_graph,
     restore_captured_state,
 )
-from graphrewrite.ir.object_graph.links import argument_keys, bound_inputs, init_nodes, plain_call
+from graphrewrite.ir.object_graph.links import argument_keys, bound_inputs, init_nodes
 from graphrewrite.ir.object_graph.object_writer import ObjectWriter, bind, inputs_of, narrows
 from graphrewrite.ir.object_graph.state_objects import is_large_constant
 from graphrewrite.ir.object_graph.subgraph import Subgraph

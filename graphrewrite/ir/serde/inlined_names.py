@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from graphrewrite.ir.core.calls import Call, CallKind
+from graphrewrite.ir.core.calls import plain_call
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.module import Module
 from graphrewrite.ir.core.node import Node
@@ -40,5 +40,5 @@ def _inlined_as(name: str, graph: Graph) -> Node | None:
 
 
 def _callee(node: Node) -> Graph | None:
-    call, plain = Call.of(node), (CallKind.DIRECT, CallKind.PARTITIONED)
-    return call.functions[0] if call and call.kind in plain else None
+    call = plain_call(node)
+    return call.functions[0] if call else None

@@ -20,6 +20,7 @@ from graphrewrite import (
 )
 from graphrewrite.analysis.call_graph import CallGraph
 from graphrewrite.analysis.kernels import missing_kernel
+from graphrewrite.ir.core.calls import plain_call
 from graphrewrite.ir.interprocedural.rewrite_devices import place_variable_objects
 from graphrewrite.ir.query.node_facts import called_functions
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
@@ -27,7 +28,6 @@ from graphrewrite.ir.types.devices import Device, parse_device
 from graphrewrite.ops import ARGUMENT
 from graphrewrite.passes.devices._device_option import given_device
 from graphrewrite.runtime import kernels
-from graphrewrite.transforms.inline_call import plain_call
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from graphrewrite import Call, Context, Function, Graph, Model, ModelPass
 from graphrewrite.analysis.call_graph import CallGraph
+from graphrewrite.ir.core.calls import plain_call
 from graphrewrite.ir.core.library import remove_orphaned_functions
 from graphrewrite.ir.core.module import recording
 from graphrewrite.ir.types.attr_names import API_IMPLEMENTS
-from graphrewrite.transforms.inline_call import Inliner, plain_call, protection
+from graphrewrite.transforms.inline_call import Inliner, protection
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,12 +5,12 @@ from typing import ClassVar
 
 from graphrewrite import Call, Context, Function, Guarantee, Model, ModelPass
 from graphrewrite.analysis.effects import Effects
+from graphrewrite.ir.core.calls import plain_call
 from graphrewrite.ir.core.function import signature_types
 from graphrewrite.ir.core.library import is_gradient_half
 from graphrewrite.ir.types.attr_names import API_IMPLEMENTS, API_PREFERRED_DEVICE
 from graphrewrite.ir.types.devices import parse_device, parse_device_type
 from graphrewrite.transforms.call_ordering import Fencer
-from graphrewrite.transforms.inline_call import plain_call
 
 
 @dataclass(frozen=True, kw_only=True)

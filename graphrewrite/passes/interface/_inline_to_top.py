@@ -6,9 +6,10 @@ from collections.abc import Collection, Sequence
 
 from graphrewrite import Context, EditError, Node, UsageError, Value
 from graphrewrite.analysis.addresses import Address
+from graphrewrite.ir.core.calls import plain_call
 from graphrewrite.ir.interprocedural.expose_values import ValueExposer
 from graphrewrite.passes.interface._find_tensor import route_to
-from graphrewrite.transforms.inline_call import Inliner, plain_call, protection
+from graphrewrite.transforms.inline_call import Inliner, protection
 
 
 def hoist(

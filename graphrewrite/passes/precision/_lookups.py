@@ -6,9 +6,10 @@ import contextlib
 from collections.abc import Set
 
 from graphrewrite import EditError, Model, Node, ancestors
+from graphrewrite.ir.core.calls import plain_call
 from graphrewrite.passes.precision._channels import uses_of
 from graphrewrite.transforms.control_edges import move_waiters
-from graphrewrite.transforms.inline_call import Inliner, plain_call, protection
+from graphrewrite.transforms.inline_call import Inliner, protection
 
 # A smaller table is expanded whole, since a lookup in a compressed one takes three more ops.
 _LARGE_TABLE_BYTES = 2**23
