@@ -27,7 +27,6 @@ def apply_workarounds(changes: Changes[Node]) -> None:
 
 
 def apply_workarounds_to(graph: Graph) -> None:
-    """A pass that must see every node, those that these add too, calls this first."""
     _separate_device_indices(graph)
     _guard_effects_of_cases(graph)
     _guard_ordered_gathers(graph)

@@ -22,7 +22,6 @@ from graphrewrite.ir.model import Model
 from graphrewrite.ir.object_graph.refresh import graphs_agree, mark_agreement, settle_object_graph
 from graphrewrite.ir.query.check import describe_place
 from graphrewrite.ir.serde.serialize import mark_failed, original_problems
-from graphrewrite.ir.tf_workarounds import apply_workarounds
 from graphrewrite.pipeline.base import (
     GraphPass,
     ModelPass,
@@ -40,8 +39,7 @@ from graphrewrite.pipeline.round_trips import served_state
 from graphrewrite.pipeline.rules import Rules
 from graphrewrite.pipeline.signature_changes import follow_signatures
 from graphrewrite.pipeline.syntax import format_pipeline
-from graphrewrite.pipeline.workarounds import guard_control_flow, prevent_wrong_rewrites
-from graphrewrite.pipeline.workarounds.fed_tensors import hide_fed_tensors, readers_of_fed_tensors
+from graphrewrite.pipeline.workarounds import workarounds_after
 
 BeforePass: TypeAlias = Callable[[Pass], None]
 AfterPass: TypeAlias = Callable[[Pass, PassReport], None]
@@ -99,22 +97,16 @@ def run_pass(model: Model, step: Pass, analyses: Analyses | None = None) -> Pass
     start = time.perf_counter()
     is_large = _size(model).nodes > _MANY_NODES
     signatures = served_signatures(model)
-    fed_readers = readers_of_fed_tensors(model.graph)
-    keeps_agreement = graphs_agree(model) and step.guarantee == "exact" and _is_ours(step)
+    is_exact = step.guarantee == "exact"
+    keeps_agreement = graphs_agree(model) and is_exact and _is_ours(step)
     with recording(model) as changes, collector_paused() if is_large else nullcontext():
         try:
-            if isinstance(step, GraphPass):
-                _visit_graphs(model, step, ctx)
-            else:
-                step.run(model, ctx)
-            remove_orphaned_functions(model)
-            if changes and step.guarantee != "exact":  # Grappler itself does what those do.
-                prevent_wrong_rewrites(changes, ctx)
-            if changes:
-                hide_fed_tensors(model.graph, fed_readers)
-                for graph in model.graphs:
-                    guard_control_flow(graph, ctx)
-            apply_workarounds(changes)
+            with workarounds_after(changes, ctx, is_exact=is_exact):
+                if isinstance(step, GraphPass):
+                    _visit_graphs(model, step, ctx)
+                else:
+                    step.run(model, ctx)
+                remove_orphaned_functions(model)
             if changes:
                 follow_signatures(ctx, signatures)
         except BaseException as error:

@@ -108,3 +108,20 @@ def test_both_signatures_and_a_second_command_get_the_join(folder, tmp_path):
     for loader in LOADERS:
         assert_same_values([{"a": Y / 2}] * 2, run_saved_model(result, calls, loader))
     np.testing.assert_allclose(keras.layers.TFSMLayer(str(result))([2 * A, B]), Y / 2)
+
+
+def test_a_method_that_takes_more_than_its_signature_stays_and_is_named(tmp_path):
+    module = tf.Module()
+    module.f = tf.function(lambda x: {"y": x + 1}, input_signature=[tf.TensorSpec([None, 2])])
+    pinned = tf.function(lambda x: module.f(x), input_signature=[tf.TensorSpec([2, 2])])
+    tf.saved_model.save(module, str(tmp_path / "in"), signatures={"f": pinned})
+    gr.run(model := gr.load(tmp_path / "in"), "inline_functions")
+    (addition,) = model.graph.find("AddV2")
+    model.graph.replace(addition, gr.Builder(addition).Sub(*addition.inputs))
+
+    with pytest.warns(gr.ModelWarning, match="`f` keeps its old inputs, and so lacks this edit"):
+        gr.save(model, tmp_path / "out")
+
+    loaded = tf.saved_model.load(str(tmp_path / "out"))
+    np.testing.assert_array_equal(loaded.signatures["f"](x=A)["y"], A - 1)
+    np.testing.assert_array_equal(loaded.f(A[:1])["y"], A[:1] + 1)

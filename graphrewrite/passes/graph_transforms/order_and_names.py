@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from graphrewrite import Context, Graph, GraphPass, ops
 from graphrewrite.ir.query.node_facts import is_known_by_name
 from graphrewrite.ir.serde.spelling import store_sorted
-from graphrewrite.ir.tf_workarounds import apply_workarounds_to
-from graphrewrite.pipeline.workarounds import guard_control_flow
+from graphrewrite.pipeline.workarounds import add_workarounds_now
 
 _DIGITS = string.digits + string.ascii_lowercase  # TensorFlow's Python API ignores case in names.
 
@@ -21,7 +20,7 @@ class SortByExecutionOrder(GraphPass):
     """Stores each node after its inputs, for runtimes that run nodes in the order of the file."""
 
     def run(self, graph: Graph, ctx: Context) -> None:
-        _add_workarounds(graph, ctx)
+        add_workarounds_now(graph, ctx)
         store_sorted(graph)
 
 
@@ -34,7 +33,7 @@ class ObfuscateNames(GraphPass):
     """
 
     def run(self, graph: Graph, ctx: Context) -> None:
-        _add_workarounds(graph, ctx)
+        add_workarounds_now(graph, ctx)
         nodes = dict.fromkeys(node for node in graph if not is_known_by_name(node))
         free = (name for name in _short_names() if name not in graph or graph[name] in nodes)
         names = list(itertools.islice(free, len(nodes)))
@@ -47,12 +46,6 @@ class ObfuscateNames(GraphPass):
         for enter in graph.find(*ops.ENTERS):
             frame = frames.setdefault(enter.attrs["frame_name"], f"{graph.name}{len(frames)}")
             enter.attrs["frame_name"] = frame
-
-
-def _add_workarounds(graph: Graph, ctx: Context) -> None:
-    """Their nodes would otherwise come after the pass, which has to see them all."""
-    guard_control_flow(graph, ctx)
-    apply_workarounds_to(graph)
 
 
 def _short_names() -> Iterator[str]:

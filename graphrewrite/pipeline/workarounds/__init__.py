@@ -5,13 +5,18 @@ TensorFlow 2.22 needs all of them. Each puts a node that Grappler must keep into
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.journal import Changes
+from graphrewrite.ir.tf_workarounds import apply_workarounds, apply_workarounds_to
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.workarounds.broadcast_addends import hide_broadcast_addends
 from graphrewrite.pipeline.workarounds.broadcast_products import separate_broadcast_products
 from graphrewrite.pipeline.workarounds.depthwise_convs import separate_depthwise_convs
+from graphrewrite.pipeline.workarounds.fed_tensors import hide_fed_tensors, readers_of_fed_tensors
 from graphrewrite.pipeline.workarounds.gelus import separate_inexact_gelus
 from graphrewrite.pipeline.workarounds.norms import separate_norms
 from graphrewrite.pipeline.workarounds.padded_convs import separate_padded_convs
@@ -19,7 +24,28 @@ from graphrewrite.pipeline.workarounds.repeated_terms import hide_repeated_terms
 from graphrewrite.pipeline.workarounds.unread_operands import guard_unread_operands
 
 
-def prevent_wrong_rewrites(changes: Changes[Node], ctx: Context) -> None:
+@contextmanager
+def workarounds_after(changes: Changes[Node], ctx: Context, *, is_exact: bool) -> Iterator[None]:
+    """Around one pass, whose edits `changes` records."""
+    model = ctx.model
+    fed_readers = readers_of_fed_tensors(model.graph)
+    yield
+    if changes:
+        if not is_exact:  # Grappler itself does what exact passes do.
+            _prevent_wrong_fusions(changes, ctx)
+        hide_fed_tensors(model.graph, fed_readers)
+        for graph in model.graphs:  # An edit elsewhere can expose any of them.
+            _guard_control_flow(graph, ctx)
+    apply_workarounds(changes)
+
+
+def add_workarounds_now(graph: Graph, ctx: Context) -> None:
+    """For an exact pass that has to see every node, and so also those that would come after it."""
+    _guard_control_flow(graph, ctx)
+    apply_workarounds_to(graph)
+
+
+def _prevent_wrong_fusions(changes: Changes[Node], ctx: Context) -> None:
     for graph in dict.fromkeys(node.graph for node in (*changes.added, *changes.changed)):
         separate_broadcast_products(graph, ctx)
         separate_norms(graph, ctx)
@@ -29,7 +55,6 @@ def prevent_wrong_rewrites(changes: Changes[Node], ctx: Context) -> None:
         separate_padded_convs(graph)
 
 
-def guard_control_flow(graph: Graph, ctx: Context) -> None:
-    """For any graph of an edited model, since an edit elsewhere can expose it."""
+def _guard_control_flow(graph: Graph, ctx: Context) -> None:
     hide_repeated_terms(graph)
     guard_unread_operands(graph, ctx)
