@@ -35,7 +35,13 @@ def doubled_in_a_loop(x, flag):
     return tf.while_loop(lambda go, _: go, lambda go, x: (~go, x * 1 + x), [flag, x])[1]
 
 
-@pytest.mark.parametrize("double", [doubled, doubled_in_a_branch, doubled_in_a_loop])
+def doubled_in_a_longer_sum(x, flag):
+    return tf.cond(flag, lambda: x + tf.floor(x[0] / 4) + x, lambda: x)
+
+
+@pytest.mark.parametrize(
+    "double", [doubled, doubled_in_a_branch, doubled_in_a_loop, doubled_in_a_longer_sum]
+)
 def test_grappler_moves_the_factor_of_a_doubled_switch_output_to_the_other_branch(double):
     def build():
         x, flag = tf.reshape(placeholder("x"), [1]), placeholder("flag", tf.bool)
