@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from graphrewrite import (
-    Call,
-    CallKind,
     Context,
     Declined,
     Function,
@@ -18,17 +16,19 @@ from graphrewrite import (
     Node,
     Rules,
     Value,
-    ancestors,
-    ops,
     parse_device_type,
     rule,
 )
 from graphrewrite.passes.fusion._rnns.block_lstm import BlockLstm
 from graphrewrite.passes.fusion._rnns.lstm_cells import resembles_lstm
 from graphrewrite.passes.fusion._rnns.repeated_cells import (
-    RepeatedCell,
     chains,
     stack_without_unpacking,
+)
+from graphrewrite.passes.fusion._rnns.replacement import (
+    loops_with_products,
+    replace_loop,
+    replace_unrolled,
 )
 from graphrewrite.passes.fusion._rnns.scans import Scan
 from graphrewrite.passes.fusion._rnns.unrolled_loop import REBUILT, UnrolledLoop
@@ -69,10 +69,11 @@ class FuseRnns(GraphPass):
         for_cpu = self.device is not None and parse_device_type(self.device) == "CPU"
         if isinstance(graph, Function) and any(REBUILT in node.attrs for node in graph.callers):
             return
-        for call in filter(None, map(Call.of, graph.find(*ops.WHILES))):
-            if any(call.functions[1].find("MatMul")) and REBUILT not in call.node.attrs:
+        for call in loops_with_products(graph):
+            if REBUILT not in call.node.attrs:
                 with ctx.attempt(call.node):
-                    _fuse_loop(call, for_cpu, ctx)
+                    ctx.require(not ctx.is_compiled(call.node), "XLA compiles it")
+                    replace_loop(call, lambda scan: _fused(scan, for_cpu, ctx), ctx)
         has_rolled = False
         while any(_roll_up(chain, for_cpu, ctx) for chain in chains(graph)):
             has_rolled = True
@@ -80,51 +81,13 @@ class FuseRnns(GraphPass):
         Rules([_stack_of_unstacked, *tidy]).run(graph, ctx)
 
 
-def remove_unneeded(graph: Graph, old: Container[Node], kept: Iterable[Value]) -> None:
-    """Removes the new nodes that no kept value needs, such as the sequences that nothing reads."""
-    needed = ancestors((v.node for v in kept), lambda node: () if node in old else node.producers)
-    graph.remove(*(node for node in graph if node not in old and node not in needed))
-
-
-def remove_uncalled(functions: Sequence[Function]) -> None:
-    unused = [f for f in dict.fromkeys(functions) if not (f.callers or f.named_by)]
-    functions[0].model.functions.remove(*unused)
-
-
-def _fuse_loop(call: Call, for_cpu: bool, ctx: Context) -> None:
-    loop, graph, functions = call.node, call.node.graph, call.functions
-    ctx.require(not ctx.is_compiled(loop), "XLA compiles it")
-    old, twin = set(graph.nodes), loop
-    if len(functions[1].callers) > 1:  # The others may pass other weights.
-        twin = graph.copy([loop])[loop]
-        functions += Call(twin, CallKind.WHILE).make_private()
-    scan = Scan(twin, ctx)
-    outputs = _fused(scan, for_cpu, ctx)
-    used = [
-        new if output.use_count or loop.named_by else None
-        for output, new in zip(loop.outputs, outputs, strict=True)
-    ]
-    remove_unneeded(graph, old, filter(None, used))
-    ignored = [state.initial for state in scan.states]
-    ctx.keep_effects(loop, ignored, filter(None, used))
-    graph.replace(loop, used, ignoring=ignored)
-    remove_uncalled(functions)
-
-
 def _roll_up(chain: Sequence[Node], for_cpu: bool, ctx: Context) -> bool:
     """Fuses the steps around a chain of products, and says whether it did."""
-    graph = chain[0].graph
     with ctx.attempt(chain[0]):
         ctx.require(not ctx.is_compiled(chain[0]), "XLA compiles it")
         is_on_cpu = for_cpu and all(map(ctx.is_local, chain))
         ctx.require(is_on_cpu, "an unrolled layer is rolled up only for device='CPU'")
-        old, cell = set(graph.nodes), RepeatedCell(chain, ctx)
-        scan = Scan(cell.add_loop(), ctx)
-        outputs = _fused(scan, for_cpu, ctx)
-        remove_unneeded(graph, old, outputs)
-        remove_uncalled([scan.condition, scan.body])
-        cell.replace(outputs)
-        graph.remove_unused(value.node for value in outputs)
+        replace_unrolled(chain, lambda scan: _fused(scan, for_cpu, ctx), ctx)
         ctx.count("layers rolled up")
         return True
     return False

@@ -10,8 +10,6 @@ import numpy as np
 
 from graphrewrite import (
     Builder,
-    Call,
-    CallKind,
     Context,
     Declined,
     Dim,
@@ -22,16 +20,18 @@ from graphrewrite import (
     Node,
     Rules,
     Value,
-    ops,
     rule,
 )
 from graphrewrite.ir.types.shapes import Shape
-from graphrewrite.passes.fusion import fuse_rnns
 from graphrewrite.passes.fusion._rnns.lstm_cells import selections
 from graphrewrite.passes.fusion._rnns.repeated_cells import (
-    RepeatedCell,
     chains,
     stack_without_unpacking,
+)
+from graphrewrite.passes.fusion._rnns.replacement import (
+    loops_with_products,
+    replace_loop,
+    replace_unrolled,
 )
 from graphrewrite.passes.fusion._rnns.scans import Scan, Write
 from graphrewrite.targets.onnx.cells import OnnxCell, find_cells
@@ -46,42 +46,17 @@ class MarkRnns(GraphPass):
 
     def run(self, graph: Graph, ctx: Context) -> None:
         Rules([_zeros_without_operand]).run(graph, ctx)
-        for call in filter(None, map(Call.of, graph.find(*ops.WHILES))):
-            if any(call.functions[1].find("MatMul")):
-                with ctx.attempt(call.node):
-                    _mark_loop(call, ctx)
+        for call in loops_with_products(graph):
+            with ctx.attempt(call.node):
+                replace_loop(call, lambda scan: _Layers(scan, ctx).outputs(), ctx)
         while any(_mark_unrolled(chain, ctx) for chain in chains(graph)):
             pass
         Rules([_stack_of_tensor, stack_without_unpacking, _stack_of_split]).run(graph, ctx)
 
 
-def _mark_loop(call: Call, ctx: Context) -> None:
-    loop, graph, functions = call.node, call.node.graph, call.functions
-    old, twin = set(graph.nodes), loop
-    if len(functions[1].callers) > 1:  # The others may pass other weights.
-        twin = graph.copy([loop])[loop]
-        functions += Call(twin, CallKind.WHILE).make_private()
-    scan = Scan(twin, ctx)
-    outputs = _Layers(scan, ctx).outputs()
-    used = [
-        new if output.use_count or loop.named_by else None
-        for output, new in zip(loop.outputs, outputs, strict=True)
-    ]
-    fuse_rnns.remove_unneeded(graph, old, filter(None, used))
-    graph.replace(loop, used, ignoring=[state.initial for state in scan.states])
-    fuse_rnns.remove_uncalled(functions)
-
-
 def _mark_unrolled(chain: Sequence[Node], ctx: Context) -> bool:
-    graph = chain[0].graph
     with ctx.attempt(chain[0]):
-        old, cell = set(graph.nodes), RepeatedCell(chain, ctx)
-        scan = Scan(cell.add_loop(), ctx)
-        outputs = _Layers(scan, ctx).outputs()
-        fuse_rnns.remove_unneeded(graph, old, outputs)
-        fuse_rnns.remove_uncalled([scan.condition, scan.body])
-        cell.replace(outputs)
-        graph.remove_unused(value.node for value in outputs)
+        replace_unrolled(chain, lambda scan: _Layers(scan, ctx).outputs(), ctx)
         return True
     return False
 
