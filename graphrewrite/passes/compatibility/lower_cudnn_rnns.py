@@ -48,7 +48,9 @@ def _lower_rnn(node: Node, ctx: Context) -> None:
     state_count = 2 if mode == "lstm" else 1
     x_dims, h_dims = (ctx.shape(value, trust_batch_size=True).dims or () for value in (x, h))
     ctx.require(len(x_dims) == len(h_dims) == 3, "the shapes of its input and state are not known")
-    steps, cells = (dims[0 if is_time_major else 1] for dims in (x_dims, h_dims))
+    # The parameters fix the other sizes, but the steps may follow a batch that is declared as 1.
+    steps = (ctx.shape(x).dims or (None, None))[0 if is_time_major else 1]
+    cells = h_dims[0 if is_time_major else 1]
     layout = _layout(node, cells=cells, units=h_dims[2], features=x_dims[2])
     is_reserve_read = any(value.use_count for value in node.outputs[1 + state_count :])
     ctx.require(not is_reserve_read, "its gradient is taken")
@@ -65,6 +67,7 @@ def _lower_rnn(node: Node, ctx: Context) -> None:
     is_padded = bool(lengths) and not _are_all(lengths[0], steps, ctx)
     sequences = Sequences(transposed(x), steps, lengths[0] if is_padded else None)
     initial = [b.Unpack(transposed(state), num=cells) for state in (h, c)[:state_count]]
+    may_be_read = bool(node.outputs[0].use_count or node.named_by)
     weights, final = read_weights(b, params, layout), []
     for layer in range(layout.layers):
         outputs = []
@@ -78,7 +81,7 @@ def _lower_rnn(node: Node, ctx: Context) -> None:
                 states,
                 weights[cell],
                 is_backward=direction == 1,
-                keeps_outputs=layer < layout.layers - 1 or node.outputs[0].use_count > 0,
+                keeps_outputs=layer < layout.layers - 1 or may_be_read,
             )
             outputs += [output] if output else []
             final.append(states)

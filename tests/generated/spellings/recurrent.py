@@ -175,7 +175,10 @@ def cudnn_rnn(net, h):
     steps = tf.transpose(tf.ensure_shape(h, [None, None, width]), _TIME_FIRST)
     state = tf.tanh(steps[0])
     if not net.has_gpu:
-        outputs = tf.scan(_cudnn_cell(mode, kernels, biases), steps, (state, -state))[0]
+        # The op takes any number of steps, and `tf.scan` only as many as it knows of.
+        any_length = tf.compat.v1.placeholder_with_default(steps, [None, *steps.shape[1:]])
+        outputs = tf.scan(_cudnn_cell(mode, kernels, biases), any_length, (state, -state))[0]
+        outputs.set_shape(steps.shape)
         return tf.transpose(outputs, _TIME_FIRST)
     if is_packed:
         params = np.concatenate([kernels.ravel(), biases.ravel()])

@@ -138,3 +138,25 @@ def test_what_it_cannot_lower_stays_with_the_reason(attrs, fetched, reason):
 
     report = gr.run(gr.from_proto(graph_def(build), outputs="y"), "lower_cudnn_rnns")
     assert not report.changed and reason in reasons(report)["rnn"]
+
+
+@pytest.mark.parametrize("op", ["CudnnRNN", "CudnnRNNV3"])
+def test_an_op_that_is_the_output_takes_more_steps_than_a_declared_batch_of_one(op):
+    random = np.random.default_rng(0)
+    cell = [random.normal(size=(1, UNITS, *shape)) for shape in ([FEATURES], [UNITS], [], [])]
+    x = random.normal(size=(STEPS, BATCH, FEATURES)).astype(np.float32)
+    h = np.zeros([1, BATCH, UNITS], np.float32)
+    lengths = [1 if op == "CudnnRNNV3" else STEPS] * BATCH
+
+    def build():
+        params = np.concatenate([each.ravel() for each in cell]).astype(np.float32)
+        extra = {"sequence_lengths": lengths} if op == "CudnnRNNV3" else {}
+        fed = placeholder("x", shape=[1, BATCH, FEATURES])
+        state = {"input_h": h, "input_c": h}
+        getattr(raw, op)(input=fed, params=params, rnn_mode="rnn_tanh", name="y", **state, **extra)
+
+    gr.run(model := gr.from_proto(graph_def(build), outputs=["y"]), "lower_cudnn_rnns")
+    model.graph["x"].attrs["shape"] = gr.Shape()  # Python checks it, and TF Serving does not.
+
+    expected = cudnn("rnn_tanh", x, h, h, [cell], 1, lengths)[0]
+    assert_same_values(expected, run_graph(model.to_proto(), "y:0", {"x:0": x}), **CLOSE)
