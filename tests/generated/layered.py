@@ -58,6 +58,7 @@ TRAITS = {  # How many models in ten have each.
     "rare_spellings": 4,
     "near_misses": 4,
     "shared_values": 4,
+    "any_outputs": 1,  # As when a user names tensors of a graph, or exposes them.
     "rounding": 2,
     "annotations": 5,
     "grappler": 4,
@@ -135,6 +136,8 @@ def _trace(net, recipe, specs):
             y.set_shape(x.shape)
             # Large values would make large rounding errors.
             h = tf.nn.softsign(y) + x if net.chance(0.7) else tf.sin(y)
+        if "any_outputs" in recipe.traits and not needs_gpu(recipe):  # Its twin has other tensors.
+            net.outputs[:0] = _some_tensors(net)
         return {f"inner_{k}": value for k, value in enumerate(net.outputs[:9])} | {"y": y}
 
     with net.graph.as_default():
@@ -145,6 +148,14 @@ def _trace(net, recipe, specs):
             function = tf.function(main, autograph=False).get_concrete_function(*specs.values())
             outputs = function(*inputs.values())
     return Signature(_values(inputs), _values(outputs), function.name.decode())
+
+
+def _some_tensors(net):
+    """Up to four, of those that are computed outside TF1's loops and branches."""
+    nodes = [op for op in net.body.get_operations() if op.inputs and not op._control_flow_context]
+    nodes = [op for op in nodes if op.type != "Switch"]
+    floats = [tensor for op in nodes for tensor in op.outputs if tensor.dtype == tf.float32]
+    return net.rng.sample(floats, min(4, len(floats)))
 
 
 def _values(tensors):

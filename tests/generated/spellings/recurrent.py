@@ -179,7 +179,7 @@ def cudnn_rnn(net, h):
         any_length = tf.compat.v1.placeholder_with_default(steps, [None, *steps.shape[1:]])
         outputs = tf.scan(_cudnn_cell(mode, kernels, biases), any_length, (state, -state))[0]
         outputs.set_shape(steps.shape)
-        return tf.transpose(outputs, _TIME_FIRST)
+        return tf.transpose(net.shared(tf.identity(outputs, name="cudnn")), _TIME_FIRST)
     if is_packed:
         params = np.concatenate([kernels.ravel(), biases.ravel()])
     else:
@@ -187,10 +187,9 @@ def cudnn_rnn(net, h):
         params = tf.raw_ops.CudnnRNNCanonicalToParams(
             weights=[*kernels], biases=[*biases], rnn_mode=mode, **sizes
         )
-    results = op(
-        input=steps, input_h=state[None], input_c=-state[None], params=params, rnn_mode=mode
-    )
-    return tf.transpose(results.output, _TIME_FIRST)
+    states = {"input_h": state[None], "input_c": -state[None]}
+    results = op(input=steps, params=params, rnn_mode=mode, name="cudnn", **states)
+    return tf.transpose(net.shared(results.output), _TIME_FIRST)
 
 
 def _cudnn_cell(mode, kernels, biases):
