@@ -21,6 +21,7 @@ from graphrewrite.pipeline.workarounds.gelus import separate_inexact_gelus
 from graphrewrite.pipeline.workarounds.norms import separate_norms
 from graphrewrite.pipeline.workarounds.padded_convs import separate_padded_convs
 from graphrewrite.pipeline.workarounds.repeated_terms import hide_repeated_terms
+from graphrewrite.pipeline.workarounds.reshapes import keep_inferred_sizes
 from graphrewrite.pipeline.workarounds.unread_operands import guard_unread_operands
 
 
@@ -46,7 +47,9 @@ def add_workarounds_now(graph: Graph, ctx: Context) -> None:
 
 
 def _prevent_wrong_fusions(changes: Changes[Node], ctx: Context) -> None:
-    for graph in dict.fromkeys(node.graph for node in (*changes.added, *changes.changed)):
+    edited = dict.fromkeys((*changes.added, *changes.changed)).keys()
+    for graph in dict.fromkeys(node.graph for node in edited):
+        keep_inferred_sizes(graph, edited, ctx)
         separate_broadcast_products(graph, ctx)
         separate_norms(graph, ctx)
         separate_inexact_gelus(graph)
