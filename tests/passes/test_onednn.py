@@ -63,6 +63,7 @@ def layers(x):
         "one_scale_for_all_channels": normalized(x + 3, [1, 2], v1.Variable(1.5)),
         "scaled_gelu": gelu(dense(rows)) * v1.Variable(1.01),
         "nearly_gelu": gelu(dense(rows), 0.7),
+        "nearly_gelu_by_erfc": 0.5 * (h := dense(rows)) * tf.math.erfc(-h / 1.4),
         "scaled_approximate_gelu": nn.gelu(dense(rows), approximate=True) * 0.99,
         "fetched_variance": spread,
         "layer_norm": norm((rows - average) / tf.sqrt(spread)),

@@ -17,26 +17,30 @@ from graphrewrite.pipeline.workarounds.chains import SCALES, only_uses
 
 _TOLERANCE = 0.01
 _ROUNDING = 3e-5  # Of a constant with four or five digits.
-_INNER_SCALES = {"Erf": math.sqrt(1 / 2), "Tanh": math.sqrt(2 / math.pi)}
+_INNER_SCALES = {"Erf": math.sqrt(1 / 2), "Erfc": math.sqrt(1 / 2), "Tanh": math.sqrt(2 / math.pi)}
 _CUBIC = 0.044715
 
 
 def separate_inexact_gelus(graph: Graph) -> None:
     for curve in graph.find(*_INNER_SCALES):
-        gate = curve.outputs[0].sole_reader
-        if gate and gate.op in ops.ADDS and _is_mistaken_for_gelu(curve, gate):
-            value = curve.outputs[0]
-            gate.set_input(gate.inputs.index(value), opaque(value, f"{curve.name}/inexact"))
+        value = curve.outputs[0]
+        if (reader := value.sole_reader) and _is_mistaken_for_gelu(curve, reader):
+            reader.set_input(reader.inputs.index(value), opaque(value, f"{curve.name}/inexact"))
 
 
-def _is_mistaken_for_gelu(curve: Node, gate: Node) -> bool:
+def _is_mistaken_for_gelu(curve: Node, reader: Node) -> bool:
+    is_complement = curve.op == "Erfc"  # Of the negated argument, and with no 1 to add.
+    if reader.op not in (SCALES if is_complement else ops.ADDS):
+        return False
+    gate = curve if is_complement else reader
     scale, factors = _factored(curve.inputs[0])
     sums = [value.node for value in factors if value.node.op in ops.ADDS and curve.op == "Tanh"]
     candidates = {
-        1.0: [x.literal for x in gate.inputs if isinstance(x.literal, float)],
         0.5: [_factored(product)[0] for product in _products_after(gate.outputs[0])],
-        _INNER_SCALES[curve.op]: [scale],
+        _INNER_SCALES[curve.op]: [abs(scale)],
     }
+    if not is_complement:
+        candidates[1.0] = [x.literal for x in gate.inputs if isinstance(x.literal, float)]
     if curve.op == "Tanh":
         candidates[_CUBIC] = [_factored(term)[0] for total in sums for term in total.inputs]
     errors = [
