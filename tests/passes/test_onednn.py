@@ -64,6 +64,8 @@ def layers(x):
         "scaled_gelu": gelu(dense(rows)) * v1.Variable(1.01),
         "nearly_gelu": gelu(dense(rows), 0.7),
         "nearly_gelu_by_erfc": 0.5 * (h := dense(rows)) * tf.math.erfc(-h / 1.4),
+        "nearly_hard_swish": nn.relu6((h := norm(conv(x))) + 3) * 0.17 * h,
+        "steep_maximum": tf.maximum((h := dense(rows)) * v1.Variable(2.0), h),
         "scaled_approximate_gelu": nn.gelu(dense(rows), approximate=True) * 0.99,
         "fetched_variance": spread,
         "layer_norm": norm((rows - average) / tf.sqrt(spread)),

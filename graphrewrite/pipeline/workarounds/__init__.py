@@ -13,11 +13,11 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.journal import Changes
 from graphrewrite.ir.tf_workarounds import apply_workarounds, apply_workarounds_to
 from graphrewrite.pipeline.context import Context
+from graphrewrite.pipeline.workarounds.activations import separate_lookalike_activations
 from graphrewrite.pipeline.workarounds.broadcast_addends import hide_broadcast_addends
 from graphrewrite.pipeline.workarounds.broadcast_products import separate_broadcast_products
 from graphrewrite.pipeline.workarounds.depthwise_convs import separate_depthwise_convs
 from graphrewrite.pipeline.workarounds.fed_tensors import hide_fed_tensors, readers_of_fed_tensors
-from graphrewrite.pipeline.workarounds.gelus import separate_inexact_gelus
 from graphrewrite.pipeline.workarounds.norms import separate_norms
 from graphrewrite.pipeline.workarounds.padded_convs import separate_padded_convs
 from graphrewrite.pipeline.workarounds.repeated_terms import hide_repeated_terms
@@ -52,7 +52,7 @@ def _prevent_wrong_fusions(changes: Changes[Node], ctx: Context) -> None:
         keep_inferred_sizes(graph, edited, ctx)
         separate_broadcast_products(graph, ctx)
         separate_norms(graph, ctx)
-        separate_inexact_gelus(graph)
+        separate_lookalike_activations(graph)
         hide_broadcast_addends(graph, ctx)
         separate_depthwise_convs(graph)
         separate_padded_convs(graph)
