@@ -66,6 +66,7 @@ def layers(x):
         "nearly_gelu_by_erfc": 0.5 * (h := dense(rows)) * tf.math.erfc(-h / 1.4),
         "nearly_hard_swish": nn.relu6((h := norm(conv(x))) + 3) * 0.17 * h,
         "steep_maximum": tf.maximum((h := dense(rows)) * v1.Variable(2.0), h),
+        "gelu_with_more_axes": gelu(dense(rows), v1.Variable([[[0.5**0.5]]])),
         "scaled_approximate_gelu": nn.gelu(dense(rows), approximate=True) * 0.99,
         "fetched_variance": spread,
         "layer_norm": norm((rows - average) / tf.sqrt(spread)),

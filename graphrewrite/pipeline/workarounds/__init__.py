@@ -52,7 +52,7 @@ def _prevent_wrong_fusions(changes: Changes[Node], ctx: Context) -> None:
         keep_inferred_sizes(graph, edited, ctx)
         separate_broadcast_products(graph, ctx)
         separate_norms(graph, ctx)
-        separate_lookalike_activations(graph)
+        separate_lookalike_activations(graph, ctx)
         hide_broadcast_addends(graph, ctx)
         separate_depthwise_convs(graph)
         separate_padded_convs(graph)

@@ -14,6 +14,7 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.tf_workarounds import opaque
 from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER
+from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.workarounds.chains import SCALES, only_uses
 
 _TOLERANCE = 0.01
@@ -25,10 +26,10 @@ _Candidates = dict[float, list[float]]
 """For each constant of an activation, the numbers that may be in its place."""
 
 
-def separate_lookalike_activations(graph: Graph) -> None:
+def separate_lookalike_activations(graph: Graph, ctx: Context) -> None:
     for curve in graph.find(*_INNER_SCALES, "Relu6"):
         value = curve.outputs[0]
-        if (reader := value.sole_reader) and _are_inexact(_constants_around(curve, reader)):
+        if (reader := value.sole_reader) and _is_mistaken(curve, reader, ctx):
             reader.set_input(reader.inputs.index(value), opaque(value, f"{curve.name}/inexact"))
     for maximum in graph.find("Maximum"):
         for slot, value in enumerate(maximum.inputs):
@@ -42,6 +43,23 @@ def _is_steeper(product: Value, x: Value) -> bool:
         return False
     scale, factors = _factored(product.source)
     return scale > 1 and [factor.source for factor in factors] == [x.source]
+
+
+def _is_mistaken(curve: Node, reader: Node, ctx: Context) -> bool:
+    errors = [
+        [abs(value / wanted - 1) for value in values if abs(value - wanted) <= _TOLERANCE]
+        for wanted, values in _constants_around(curve, reader).items()
+    ]
+    if not (errors and all(errors)):
+        return False
+    products = _products_after(reader if reader.op in ops.ADDS else curve)
+    return max(map(max, errors)) > _ROUNDING or any(_adds_axes(p, ctx) for p in products)
+
+
+def _adds_axes(product: Value, ctx: Context) -> bool:
+    """A fused MatMul gives a matrix, even if the constants have more axes."""
+    ranks = [ctx.shape(factor).rank for factor in _factored(product)[1]]
+    return 2 in ranks and (ctx.shape(product).rank or 0) > 2
 
 
 def _constants_around(curve: Node, reader: Node) -> _Candidates:
@@ -60,30 +78,23 @@ def _constants_around(curve: Node, reader: Node) -> _Candidates:
     return found | {1.0: _addends(reader), 0.5: _scales_after(reader)}
 
 
-def _are_inexact(candidates: _Candidates) -> bool:
-    errors = [
-        [abs(value / wanted - 1) for value in values if abs(value - wanted) <= _TOLERANCE]
-        for wanted, values in candidates.items()
-    ]
-    return all(errors) and max(map(max, errors), default=0) > _ROUNDING
-
-
 def _addends(node: Node) -> list[float]:
     return list(filter(None, map(_number, node.inputs))) if node.op in ops.ADDS else []
 
 
+def _products_after(node: Node) -> list[Value]:
+    readers = (reader for reader, _ in only_uses(node.outputs[0], SCALES))
+    return [reader.outputs[0] for reader in readers if reader.op in SCALES]
+
+
 def _scales_after(node: Node) -> list[float]:
-    readers = (reader for reader, _ in only_uses(node.outputs[0], SCALES) if reader.op in SCALES)
-    return [_factored(reader.outputs[0])[0] for reader in readers]
+    return [_factored(product)[0] for product in _products_after(node)]
 
 
 def _number(value: Value) -> float | None:
-    tensor = value.constant
-    return (
-        float(tensor.numpy().item())
-        if tensor and tensor.size == 1 and tensor.dtype.is_floating
-        else None
-    )
+    if (tensor := value.constant) and tensor.size == 1 and tensor.dtype.is_floating:
+        return float(tensor.numpy().item())
+    return None
 
 
 def _factored(product: Value) -> tuple[float, list[Value]]:
