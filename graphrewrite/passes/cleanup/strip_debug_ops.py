@@ -154,11 +154,16 @@ def _is_pivot(node: Node) -> bool:
 
 
 def _unread(node: Node) -> list[Node]:
-    """`node` and the Identity nodes behind it, if nothing reads or names any of their values."""
+    """`node`, the Identity nodes behind it and all between, if nothing reads or names a value."""
     found = list(
         ancestors([node], lambda n: n.consumers if n is node or n.op == "Identity" else ())
     )
     is_read = any(other.op != "Identity" for other in found[1:])
+    if not is_read and (awaited := {c for n in found[1:] for c in n.control_inputs} - {*found}):
+        later, earlier = ancestors([node], lambda n: n.users), ancestors(awaited)
+        between = [n for n in later if n in earlier and n not in found]
+        is_read = any(n.op not in ("Const", "NoOp") or n.consumers for n in between)
+        found += between
     return [] if is_read or any(n.named_by or n.colocated_nodes for n in found) else found
 
 

@@ -88,3 +88,31 @@ def test_a_constant_that_only_an_assertion_tied_to_its_branch_stays_in_it():
     assert len(nodes_of(model, "Less")) == 1
     results = [run_graph(model.to_proto(), "y:0", {"x:0": x}, grappler=False) for x in (20, -1)]
     assert results == [4, 5]
+
+
+@pytest.mark.parametrize("between", [tf.no_op, lambda: tf.constant(0), lambda: tf.sin(1.0)])
+def test_a_node_between_a_guarded_assertion_and_its_identity_closes_no_cycle(between):
+    def build():
+        counter = v1.Variable(0.0, use_resource=True)
+        v1.group(counter.initializer, name="reset")
+        tf.identity(counter, name="count")
+        flag = counter.assign_add(1.0) > 9
+
+        def failed():
+            with tf.control_dependencies([tf.raw_ops.Assert(condition=flag, data=[1])]):
+                return tf.identity(flag)
+
+        guard = tf.cond(flag, lambda: flag, failed).op.inputs[0]
+        with tf.control_dependencies([guard]):
+            link = between()
+        with tf.control_dependencies([link]):
+            checked = tf.identity(guard)
+        with tf.control_dependencies([checked]):
+            tf.constant(3, name="y")
+
+    gr.run(model := model_of(build, outputs="y,reset,count"), "strip_debug_ops")
+
+    assert not nodes_of(model, "Assert")
+    with graph_session(model.to_proto(), grappler=False) as session:
+        session.run("reset")
+        assert [session.run("y:0"), session.run("count:0")] == [3, 1]
