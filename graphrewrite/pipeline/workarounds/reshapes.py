@@ -17,6 +17,8 @@ from graphrewrite.ir.tf_workarounds import opaque
 from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER
 from graphrewrite.pipeline.context import Context
 
+_KEEPS_SHAPE = ops.ELEMENTWISE | ops.PASS_THROUGH
+
 
 def keep_inferred_sizes(graph: Graph, edited: Set[Node], ctx: Context) -> None:
     for reshape in graph.find("Reshape"):
@@ -31,7 +33,7 @@ def keep_inferred_sizes(graph: Graph, edited: Set[Node], ctx: Context) -> None:
 
 
 def _behind_unary_op(node: Node) -> list[Node]:
-    is_unary = node.op in ops.ELEMENTWISE | ops.PASS_THROUGH and len(node.inputs) == 1
+    is_unary = node.op in _KEEPS_SHAPE and len(node.inputs) == 1
     return [node.inputs[0].node] if is_unary and not node.attrs.get(KEPT_BY_GRAPPLER) else []
 
 
