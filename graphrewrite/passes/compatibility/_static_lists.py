@@ -63,7 +63,7 @@ def _elements_after(node: Node, known: Mapping[Value, _Elements], ctx: Context) 
         case Node("TensorListReserve", [_, size]):
             return _resized((), _integer(size))
         case Node("TensorListFromTensor", [tensor, _]):
-            count = (ctx.shape(tensor, trust_batch_size=True).dims or (None,))[0]
+            count = (ctx.shape(tensor).dims or (None,))[0]
             if count is not None and count <= _MAX_LENGTH:
                 return tuple(_Rows(tensor, row) for row in range(count))
         case Node("TensorListSplit", [tensor, _, lengths]):

@@ -15,7 +15,8 @@ class LowerTensorLists(ModelPass):
     A list that is written and read at constant indices, outside a loop, becomes Pack, ConcatV2 and
     GatherV2. Any other, such as those of an RNN, gets as its `element_shape` the one shape that all
     its elements have, which the TFLite converter needs. That follows from the model's inputs, so
-    pin a free batch first, with `set_input_shapes`. A declared batch of 1 is taken at its word.
+    pin a free batch first, with `set_input_shapes`. That shape holds a declared batch of 1 too,
+    so TensorFlow then refuses requests that a server has concatenated.
     """
 
     guarantee: ClassVar[Guarantee] = "inference"

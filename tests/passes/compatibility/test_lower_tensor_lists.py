@@ -3,7 +3,8 @@ import tensorflow as tf
 
 import graphrewrite as gr
 from graphrewrite.testing import assert_pass_contract
-from tests.support.graphs import export, nodes_of, placeholder
+from tests.support.graphs import export, model_of, nodes_of, placeholder
+from tests.support.loaders import run_graph
 from tests.support.verifying import graph_def, worker  # noqa: F401
 
 raw = tf.raw_ops
@@ -43,6 +44,20 @@ def test_lists_with_known_indices_become_plain_ops(tmp_path):
 
     source = export(tmp_path / "in", function, tf.TensorSpec([3, 2]))
     assert not list_ops(assert_pass_contract(source, "lower_tensor_lists,prune"))
+
+
+def test_a_list_of_rows_keeps_those_beyond_a_declared_batch_of_one():
+    def build():
+        rows = raw.TensorListFromTensor(tensor=placeholder("x", shape=[1, 2]), element_shape=[2])
+        raw.TensorListStack(
+            input_handle=rows, element_shape=[2], element_dtype=tf.float32, name="y"
+        )
+
+    gr.run(model := model_of(build, outputs="y"), "lower_tensor_lists")
+    model.graph["x"].attrs["shape"] = gr.Shape()  # Python checks it, and TF Serving does not.
+
+    x = np.arange(6, dtype=np.float32).reshape(3, 2)
+    np.testing.assert_array_equal(run_graph(model.to_proto(), "y:0", {"x:0": x}), x)
 
 
 def scanned(x, emit):
