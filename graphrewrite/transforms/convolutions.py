@@ -7,15 +7,11 @@ from collections.abc import Callable, Sequence
 from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.query.node_facts import is_channels_first
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ops import CONVOLUTION_RANKS
 
 ShapeOf = Callable[[Value], Shape]
-
-
-def is_channels_first(node: Node) -> bool:
-    """Whether the channels come right after the batch, as in NCHW."""
-    return str(node.attrs.get("data_format")).startswith(("NC", "CHANNELS_FIRST"))
 
 
 def group_count(conv: Node, shape_of: ShapeOf) -> int | None:

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from graphrewrite import ops
 from graphrewrite.ir.core.node import Node
-from graphrewrite.transforms.convolutions import ShapeOf, group_count, is_channels_first
+from graphrewrite.ir.query.node_facts import is_channels_first
+from graphrewrite.transforms.convolutions import ShapeOf, group_count
 
 
 class Limit(NamedTuple):

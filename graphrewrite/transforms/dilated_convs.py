@@ -8,8 +8,9 @@ from graphrewrite.errors import Declined
 from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.query.node_facts import is_channels_first
 from graphrewrite.pipeline.context import Context
-from graphrewrite.transforms.convolutions import is_channels_first, pad, same_padding
+from graphrewrite.transforms.convolutions import pad, same_padding
 
 
 def dilation_rates(split: Node, conv: Node, join: Node, rank: int, ctx: Context) -> list[int]:

@@ -10,12 +10,12 @@ from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
+from graphrewrite.ir.query.node_facts import is_channels_first
 from graphrewrite.ops import CONVOLUTION_RANKS, GROUPABLE_CONVOLUTIONS
 from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.convolutions import (
     group_count,
     has_unfusable_padding,
-    is_channels_first,
     separate_padding,
 )
 from graphrewrite.transforms.xla_marks import must_compile

@@ -37,6 +37,9 @@ def layers(x):
     def conv(x, padding="SAME", inputs=4, **options):
         return nn.conv2d(x, weights(3, 3, inputs, 4), 1, padding, **options)
 
+    def conv3d(x):
+        return nn.conv3d(x, weights(1, 2, 2, 4, 4), [1] * 5, "SAME")
+
     def depthwise(padding):
         return nn.depthwise_conv2d(x, weights(3, 3, 4, 1), [1] * 4, padding)
 
@@ -83,7 +86,7 @@ def layers(x):
         "residual": nn.leaky_relu(norm(conv(x)) + x),
         "grouped_residual": nn.relu(norm(conv(x, inputs=2)) + x),
         "conv1d": norm(nn.conv1d(x[:, 0], weights(3, 4, 4), 1, "SAME")),
-        "conv3d": nn.relu(norm(nn.conv3d(volume, weights(1, 2, 2, 4, 4), [1] * 5, "SAME"))),
+        "conv3d": nn.relu(norm(conv3d(volume))),
         "dense": tf.tanh(norm(tf.matmul(rows, weights(4, 4), transpose_b=True)) + rows),
         "dense_gelu": nn.gelu(norm(tf.tensordot(x, weights(4, 4), 1))),
         "mask_beyond_scores": tf.einsum("bhqd,bhkd->bhqk", x[:, :, :1], x) / 2
@@ -91,6 +94,15 @@ def layers(x):
         "bias_with_more_axes": tf.matmul(rows, weights(4, 4)) * weights(4) + weights(1, 1, 4),
         "padded_channels": conv(tf.pad(x, [[0, 0]] * 3 + [[0, 1]]) * v1.Variable(2.0), "VALID", 5),
         "padded_batch": norm(conv(tf.pad(x, [[1, 2]] + [[0, 0]] * 3) * v1.Variable(2.0), "VALID")),
+        "padded_same_conv3d": conv3d(tf.pad(volume, [[0, 0], *EXPLICIT]) * v1.Variable(2.0)),
+        "padded_with_zero_bias": conv3d(tf.pad(volume, [[0, 0], *EXPLICIT]) + v1.Variable(0.0)),
+        "bias_along_rows": nn.bias_add(conv(x) * weights(4), weights(6), "NCHW"),
+        "batch_norm_along_rows": v1.nn.fused_batch_norm(
+            conv(x) * weights(4),
+            *(tf.exp(weights(6)) for _ in range(4)),
+            data_format="NCHW",
+            is_training=False,
+        )[0],
         "steep_leaky_relu": tf.maximum(x, v1.Variable(2.5) * x),
         "instance_norm": nn.batch_normalization(
             x, *nn.moments(x, [1, 2], keepdims=True), weights(4), weights(4), 1e-2

@@ -17,6 +17,7 @@ from graphrewrite.analysis.shapes.selections import (
 from graphrewrite.ir.core.dims import Size, product
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.query.node_facts import is_channels_first
 
 _T = TypeVar("_T")
 Labels: TypeAlias = list[Label]
@@ -57,8 +58,7 @@ class _Op:
 
     @property
     def channels(self) -> int:
-        is_first = str(self.attrs.get("data_format")).startswith("NC") and self.rank > 2
-        return 1 if is_first else self.rank - 1
+        return 1 if is_channels_first(self.node) and self.rank > 2 else self.rank - 1
 
     def aligned(self, slot: int, labels: Labels, end: int | None = None) -> Labels:
         """The last of `labels`, which are the result's first, for the axes of an input to `end`."""

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphrewrite import Declined, Node, Value
+from graphrewrite.ir.query.node_facts import is_channels_first
 from graphrewrite.ir.types.tensors import Array
 from graphrewrite.ops import ADDS, BATCH_NORMS, BIAS_ADDS, FUSED_BATCH_NORMS
-from graphrewrite.transforms.convolutions import is_channels_first
 
 SCALES = BATCH_NORMS | {"Mul", "RealDiv", "Div"}
 STEPS = SCALES | BIAS_ADDS | ADDS | {"Sub", "Identity"}

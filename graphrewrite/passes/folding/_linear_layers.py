@@ -9,10 +9,10 @@ from typing import TypeAlias
 import numpy as np
 
 from graphrewrite import Builder, Context, Declined, Node, Tensor, Value
+from graphrewrite.ir.query.node_facts import is_channels_first
 from graphrewrite.ir.types.tensors import Array
 from graphrewrite.ops import CONVOLUTION_RANKS
 from graphrewrite.passes.folding._channel_steps import Channels
-from graphrewrite.transforms.convolutions import is_channels_first
 from graphrewrite.transforms.weight_readers import output_channel_axis
 
 # The rank of each op's weights, which is also the least rank of its result.

@@ -22,6 +22,7 @@ from graphrewrite import (
     ops,
     rule,
 )
+from graphrewrite.ir.query.node_facts import is_channels_first
 from graphrewrite.ir.types.tensors import Array
 from graphrewrite.passes.folding._channel_steps import (
     SCALES,
@@ -32,7 +33,6 @@ from graphrewrite.passes.folding._channel_steps import (
     read_step,
 )
 from graphrewrite.passes.folding._linear_layers import scaled_weights
-from graphrewrite.transforms.convolutions import is_channels_first
 
 _LAYERS = ("MatMul", "BatchMatMulV2", "Conv2D", "Conv3D", "DepthwiseConv2dNative")
 _MAXIMA = frozenset({"Max", "MaxPool", "MaxPool3D"})

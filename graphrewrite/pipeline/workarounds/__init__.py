@@ -18,6 +18,7 @@ from graphrewrite.pipeline.workarounds.broadcast_addends import hide_broadcast_a
 from graphrewrite.pipeline.workarounds.broadcast_products import separate_broadcast_products
 from graphrewrite.pipeline.workarounds.depthwise_convs import separate_depthwise_convs
 from graphrewrite.pipeline.workarounds.fed_tensors import hide_fed_tensors, readers_of_fed_tensors
+from graphrewrite.pipeline.workarounds.mixed_layouts import separate_mixed_layouts
 from graphrewrite.pipeline.workarounds.norms import separate_norms
 from graphrewrite.pipeline.workarounds.padded_convs import separate_padded_convs
 from graphrewrite.pipeline.workarounds.repeated_terms import hide_repeated_terms
@@ -56,6 +57,7 @@ def _prevent_wrong_fusions(changes: Changes[Node], ctx: Context) -> None:
         hide_broadcast_addends(graph, ctx)
         separate_depthwise_convs(graph)
         separate_padded_convs(graph)
+        separate_mixed_layouts(graph)
 
 
 def _guard_control_flow(graph: Graph, ctx: Context) -> None:

@@ -1,10 +1,14 @@
-"""With oneDNN, a Pad becomes part of the convolution after it, which pads only spatial axes."""
+"""With oneDNN, a Pad becomes part of the convolution after it, which pads only spatial axes.
+
+A Conv3D takes the Pad even if it has padding of its own, which is then lost.
+"""
 
 from __future__ import annotations
 
 from graphrewrite import ops
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.query.node_facts import is_channels_first
 from graphrewrite.ir.tf_workarounds import opaque
 from graphrewrite.pipeline.workarounds.chains import only_uses
 
@@ -17,8 +21,10 @@ def separate_padded_convs(graph: Graph) -> None:
 
 
 def _is_mistaken_for_padding(pad: Node, conv: Node) -> bool:
+    if conv.attrs.get("padding") != "VALID":
+        return conv.op == "Conv3D"
     paddings = pad.inputs[1].constant
-    if conv.attrs.get("padding") != "VALID" or not paddings or len(paddings.shape) != 2:
+    if not paddings or len(paddings.shape) != 2:
         return False
-    channels = 1 if conv.attrs.get("data_format") in ("NCHW", "NCDHW") else -1
+    channels = 1 if is_channels_first(conv) else -1
     return paddings.shape[0] > 2 and bool(paddings.numpy()[[0, channels]].any())

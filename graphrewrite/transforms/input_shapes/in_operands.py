@@ -13,8 +13,8 @@ from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
+from graphrewrite.ir.query.node_facts import is_channels_first
 from graphrewrite.ir.types.shapes import Shape
-from graphrewrite.transforms.convolutions import is_channels_first
 from graphrewrite.transforms.input_shapes.changed_axes import (
     Axis,
     BakedInSize,
