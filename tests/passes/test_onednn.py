@@ -97,6 +97,10 @@ def layers(x):
         "padded_same_conv3d": conv3d(tf.pad(volume, [[0, 0], *EXPLICIT]) * v1.Variable(2.0)),
         "padded_with_zero_bias": conv3d(tf.pad(volume, [[0, 0], *EXPLICIT]) + v1.Variable(0.0)),
         "bias_along_rows": nn.bias_add(conv(x) * weights(4), weights(6), "NCHW"),
+        "bias_along_steps": nn.bias_add(
+            nn.conv1d(x[:, 0], weights(3, 4, 4), 1, "SAME") * v1.Variable(1.0), weights(6), "NCHW"
+        ),
+        "doubled_bias_along_rows": nn.bias_add((h := conv(x)) + h, weights(6), "NCHW"),
         "batch_norm_along_rows": v1.nn.fused_batch_norm(
             conv(x) * weights(4),
             *(tf.exp(weights(6)) for _ in range(4)),

@@ -7,20 +7,30 @@ from __future__ import annotations
 
 from graphrewrite import ops
 from graphrewrite.ir.core.graph import Graph
+from graphrewrite.ir.core.node import Node
+from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.query.node_facts import is_channels_first
 from graphrewrite.ir.tf_workarounds import opaque
-from graphrewrite.pipeline.workarounds.chains import MAY_VANISH, only_uses
+from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER
+from graphrewrite.pipeline.workarounds.chains import MAY_VANISH
 
 _PER_CHANNEL = ops.BIAS_ADDS | ops.FUSED_BATCH_NORMS
 _LAYERS = ops.CONVOLUTIONS | ops.BIAS_ADDS
-_MAY_BE_NEUTRAL = MAY_VANISH | ops.SUMS
+_MAY_BE_BETWEEN = MAY_VANISH | ops.ADDS | {"AddN", "Sub", "Squeeze"}
 
 
 def separate_mixed_layouts(graph: Graph) -> None:
-    if not any(map(is_channels_first, graph.find(*_LAYERS, *_PER_CHANNEL))):
+    if len(set(map(is_channels_first, graph.find(*_LAYERS, *_PER_CHANNEL)))) < 2:
         return
-    for layer in graph.find(*_LAYERS):
-        for reader, slot in only_uses(layer.outputs[0], _MAY_BE_NEUTRAL):
-            if reader.op in _PER_CHANNEL and is_channels_first(reader) != is_channels_first(layer):
-                reader.set_input(slot, opaque(reader.inputs[slot], f"{reader.name}/other_layout"))
-                break
+    for is_first in (True, False):
+        layers = [node for node in graph.find(*_LAYERS) if is_channels_first(node) == is_first]
+        reached = ancestors(layers, _readers_between)
+        for node in graph.find(*_PER_CHANNEL):
+            is_other = is_channels_first(node) != is_first
+            if is_other and node.is_well_formed and node.inputs[0].node in reached:
+                node.set_input(0, opaque(node.inputs[0], f"{node.name}/other_layout"))
+
+
+def _readers_between(node: Node) -> list[Node]:
+    readers = (each for each in node.consumers if each.op in _MAY_BE_BETWEEN)
+    return [each for each in readers if not each.attrs.get(KEPT_BY_GRAPPLER)]
