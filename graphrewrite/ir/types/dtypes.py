@@ -85,3 +85,6 @@ class DType(enum.IntEnum):
 
 HOST_ONLY_DTYPES = (DType.STRING, DType.RESOURCE, DType.VARIANT)
 """No accelerator has a Const kernel for all values of these types."""
+
+HALF_EPSILONS = {DType.FLOAT16: 2.0**-10, DType.BFLOAT16: 2.0**-7}
+"""The distance from 1 to the next number, in the floating types of 16 bits."""

@@ -13,11 +13,12 @@ import numpy as np
 
 from graphrewrite import Builder, Context, DType, Node, Value, ops
 from graphrewrite.formulas import Expr, erf
+from graphrewrite.ir.types.dtypes import HALF_EPSILONS
 from graphrewrite.transforms.weight_readers import final_readers
 
 _SQRT_HALF = math.sqrt(0.5)
 # The relative rounding of a constant in each type. No converter fuses a GELU in float64.
-_PRECISIONS = {DType.FLOAT32: 2.0**-22, DType.FLOAT16: 2.0**-10, DType.BFLOAT16: 2.0**-7}
+_PRECISIONS = {DType.FLOAT32: 2.0**-22, **HALF_EPSILONS}
 _PRODUCTS = ("Mul", "Neg", "RealDiv")
 _ABSORBS_THE_TAIL = re.compile(
     r".*(MatMul|Conv|Pool|Resize|BatchNorm|Gather|Shape).*|Einsum|(Bias)?Add.*|Sub|Mul|Mean|Sum|Max"

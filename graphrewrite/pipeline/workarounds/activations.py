@@ -14,13 +14,12 @@ from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.tf_workarounds import opaque
 from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER
-from graphrewrite.ir.types.dtypes import DType
+from graphrewrite.ir.types.dtypes import HALF_EPSILONS, DType
 from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.workarounds.chains import SCALES, only_uses
 
 _TOLERANCE = 0.01
 _ROUNDING = 3e-5  # Of a constant with four or five digits.
-_NARROW_ROUNDING: dict[DType | None, float] = {DType.FLOAT16: 2**-10, DType.BFLOAT16: 2**-7}
 _INNER_SCALES = {"Erf": math.sqrt(1 / 2), "Erfc": math.sqrt(1 / 2), "Tanh": math.sqrt(2 / math.pi)}
 _CUBIC = 0.044715
 
@@ -55,7 +54,7 @@ def _is_mistaken(curve: Node, reader: Node, ctx: Context) -> bool:
     if not (errors and all(errors)):
         return False
     products = _products_after(reader if reader.op in ops.ADDS else curve)
-    rounding = _NARROW_ROUNDING.get(curve.outputs[0].dtype, _ROUNDING)
+    rounding = HALF_EPSILONS.get(curve.outputs[0].dtype or DType.INVALID, _ROUNDING)
     return max(map(max, errors)) > rounding or any(_adds_axes(p, ctx) for p in products)
 
 
