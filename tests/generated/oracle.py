@@ -86,9 +86,12 @@ def expectations(model, source):
         has_cycle = any(node.op == "NextIteration" for node in model.graph_def.node)
         for loader in ("cc",) if has_cycle else ("v2", "cc"):
             loaded = _first_that_runs(model, source, [Way(loader, soft_placement=True)])
-            # It can also lose an update of the original, in some runs, and then cannot judge.
-            with contextlib.suppress(*([AssertionError] if loader == "v2" else [])):
-                loaders.assert_same_values(results, *loaded.values(), **ROUNDING)
+            # It can also lose or misorder an update of the original, and then cannot judge. If a
+            # stale read cancels out, only the last bits show that.
+            is_reliable = loader != "v2"
+            allowed = ROUNDING if is_reliable else tolerances(model, *loaded, exact=True)
+            with contextlib.suppress(*([] if is_reliable else [AssertionError])):
+                loaders.assert_same_values(results, *loaded.values(), **allowed)
                 expected |= loaded
     if "grappler" in model.recipe.traits:
         ways = [Way(soft_placement=soft, grappler=True) for soft in placements]
