@@ -1,6 +1,6 @@
 """Keeps Grappler from rewrites that it gets wrong, once a pass has set them up.
 
-TensorFlow 2.22 needs all of them. Each puts a node that Grappler must keep into the pattern.
+TensorFlow 2.22 needs all of them. Most put a node that Grappler must keep into the pattern.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from graphrewrite.pipeline.context import Context
 from graphrewrite.pipeline.workarounds.activations import separate_lookalike_activations
 from graphrewrite.pipeline.workarounds.broadcast_addends import hide_broadcast_addends
 from graphrewrite.pipeline.workarounds.broadcast_products import separate_broadcast_products
+from graphrewrite.pipeline.workarounds.compiled_calls import keep_compiled_control_flow
 from graphrewrite.pipeline.workarounds.depthwise_convs import separate_depthwise_convs
 from graphrewrite.pipeline.workarounds.fed_tensors import hide_fed_tensors, readers_of_fed_tensors
 from graphrewrite.pipeline.workarounds.mixed_layouts import separate_mixed_layouts
@@ -35,6 +36,7 @@ def workarounds_after(changes: Changes[Node], ctx: Context, *, is_exact: bool) -
     if changes:
         if not is_exact:  # Grappler itself does what exact passes do.
             _prevent_wrong_fusions(changes, ctx)
+        keep_compiled_control_flow(model)
         hide_fed_tensors(model.graph, fed_readers)
         for graph in model.graphs:  # An edit elsewhere can expose any of them.
             _guard_control_flow(graph, ctx)
