@@ -54,6 +54,14 @@ def layers(x):
             tf.sin(x) / 10, *moments(x, *axes), weights(4), scale, epsilon
         )
 
+    def row_norm(x, offset, scale=1.0):
+        count = tf.shape(x)[0]
+        fills = (tf.fill([count], value) for value in (scale, 0.0))
+        image, empty = tf.reshape(x, [1, count, 4, 1]), tf.constant([])
+        y = v1.nn.fused_batch_norm(image, *fills, empty, empty, data_format="NCHW")[0]
+        # oneDNN leaves the original alone, since it looks for an AddV2.
+        return tf.raw_ops.Add(x=tf.reshape(y, tf.shape(x)) * weights(4), y=offset)
+
     def dense(x):
         return tf.matmul(x, weights(4, 4)) + weights(4)
 
@@ -71,6 +79,8 @@ def layers(x):
         "steep_maximum": tf.maximum((h := dense(rows)) * v1.Variable(2.0), h),
         "gelu_with_more_axes": gelu(dense(rows), v1.Variable([[[0.5**0.5]]])),
         "scaled_approximate_gelu": nn.gelu(dense(rows), approximate=True) * 0.99,
+        "row_norm_with_offset_of_two_axes": row_norm(tf.cos(rows[::2]), weights(1, 4)),
+        "row_norm_with_own_scale": row_norm(tf.exp(rows), weights(4), scale=2.0),
         "fetched_variance": spread,
         "layer_norm": norm((rows - average) / tf.sqrt(spread)),
         "explicit_depthwise": nn.relu6(norm(depthwise(EXPLICIT))),

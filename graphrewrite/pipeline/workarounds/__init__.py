@@ -24,6 +24,7 @@ from graphrewrite.pipeline.workarounds.norms import separate_norms
 from graphrewrite.pipeline.workarounds.padded_convs import separate_padded_convs
 from graphrewrite.pipeline.workarounds.repeated_terms import hide_repeated_terms
 from graphrewrite.pipeline.workarounds.reshapes import keep_inferred_sizes
+from graphrewrite.pipeline.workarounds.row_norms import separate_row_norms
 from graphrewrite.pipeline.workarounds.unread_operands import guard_unread_operands
 
 
@@ -55,6 +56,7 @@ def _prevent_wrong_fusions(changes: Changes[Node], ctx: Context) -> None:
         keep_inferred_sizes(graph, edited, ctx)
         separate_broadcast_products(graph, ctx)
         separate_norms(graph, ctx)
+        separate_row_norms(graph, ctx)
         separate_lookalike_activations(graph, ctx)
         hide_broadcast_addends(graph, ctx)
         separate_depthwise_convs(graph)
