@@ -16,7 +16,8 @@ from graphrewrite.pipeline.workarounds.chains import MAY_VANISH
 
 _PER_CHANNEL = ops.BIAS_ADDS | ops.FUSED_BATCH_NORMS
 _LAYERS = ops.CONVOLUTIONS | ops.BIAS_ADDS
-_MAY_BE_BETWEEN = MAY_VANISH | ops.ADDS | {"AddN", "Sub", "Squeeze"}
+# After a Reshape, another layout is the usual case, as in the layer norm of Keras 2.
+_MAY_BE_BETWEEN = (MAY_VANISH - {"Reshape"}) | ops.ADDS | {"AddN", "Sub", "Squeeze"}
 
 
 def separate_mixed_layouts(graph: Graph) -> None:
@@ -26,7 +27,7 @@ def separate_mixed_layouts(graph: Graph) -> None:
         layers = [node for node in graph.find(*_LAYERS) if is_channels_first(node) == is_first]
         reached = ancestors(layers, _readers_between)
         for node in graph.find(*_PER_CHANNEL):
-            is_other = is_channels_first(node) != is_first
+            is_other = is_channels_first(node) != is_first and not node.attrs.get("is_training")
             if is_other and node.is_well_formed and node.inputs[0].node in reached:
                 node.set_input(0, opaque(node.inputs[0], f"{node.name}/other_layout"))
 
