@@ -151,6 +151,9 @@ class Inliner:
             self._check_devices(node, [*body, *in_control_flow(body)])
         elif any(member.device for member in in_control_flow(body)):
             raise Declined("its branches or loops name devices, which a call by op name ignores")
+        elif node.graph is not self._model.graph and _names_accelerator(node):
+            # `tf.saved_model.load` runs such a call without it, even where placement is strict.
+            raise Declined("it names an accelerator, which its nodes would then require")
 
     def _check_devices(self, node: Node, body: list[Node]) -> None:
         caller = parse_device(node.device)
@@ -232,3 +235,8 @@ def _place(copy: Node, call: Call) -> None:
             copy.colocated_with = caller.colocated_with
     elif own and inherited and own.completed_by(inherited) != own:
         copy.device = str(own.completed_by(inherited))
+
+
+def _names_accelerator(node: Node) -> bool:
+    device = parse_device(node.device)
+    return device is not None and device.is_accelerator

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.framework import function as legacy
 
 import graphrewrite as gr
 from graphrewrite.ir.core.traversal import ancestors
@@ -178,3 +179,19 @@ def test_calls_that_double_at_each_level_do_not_unfold_without_limit():
     assert set(reasons(report).values()) == {
         "the model would grow by more than max_growth_nodes=100"
     }
+
+
+@pytest.mark.parametrize(("device", "stays"), [("/gpu:0", True), ("/cpu:0", False)])
+def test_a_call_by_op_name_on_an_accelerator_stays_in_its_function(device, stays):
+    negate = legacy.Defun(tf.float32, func_name="negate")(lambda x: -x)
+
+    def outer(x):
+        with tf.device(device):
+            return negate(x)
+
+    model = calling(function(outer, experimental_attributes={"_noinline": True}))
+    report = gr.run(model, "inline_functions")
+
+    assert bool(nodes_of(model, "negate")) == stays
+    assert any("accelerator" in reason for reason in reasons(report).values()) == stays
+    assert run_graph(model.to_proto(), "y:0", {"x:0": 2}) == -2
