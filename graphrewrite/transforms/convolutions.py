@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.query.node_facts import is_channels_first
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.ops import CONVOLUTION_RANKS
 
@@ -21,7 +20,7 @@ def group_count(conv: Node, shape_of: ShapeOf) -> int | None:
     image, weights = (shape_of(value).dims or () for value in conv.inputs)
     if not len(image) == len(weights) == CONVOLUTION_RANKS[conv.op]:
         return None
-    channels, per_group = image[1 if is_channels_first(conv) else -1], weights[-2]
+    channels, per_group = image[1 if conv.is_channels_first else -1], weights[-2]
     return channels // per_group if channels and per_group and not channels % per_group else None
 
 

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from graphrewrite import ops
 from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.query.node_facts import is_channels_first
 from graphrewrite.transforms.convolutions import ShapeOf, group_count
 
 
@@ -38,14 +37,14 @@ def _is_dilated(node: Node, _: ShapeOf) -> bool:
 
 def _has_unequal_strides(node: Node, _: ShapeOf) -> bool:
     strides = node.attrs["strides"]
-    return len(set(strides[2:] if is_channels_first(node) else strides[1:3])) > 1
+    return len(set(strides[2:] if node.is_channels_first else strides[1:3])) > 1
 
 
 def _is_grouped_transpose(node: Node, shape_of: ShapeOf) -> bool:
     result, weights = (shape_of(value).dims or () for value in (node.outputs[0], node.inputs[1]))
     if len(result) < 4 or len(weights) < 4:
         return False
-    channels = result[1 if is_channels_first(node) else -1]
+    channels = result[1 if node.is_channels_first else -1]
     return bool(channels and weights[-2]) and channels != weights[-2]
 
 
@@ -55,7 +54,7 @@ def _pools_batch_or_channels(node: Node, shape_of: ShapeOf) -> bool:
         window, strides = (t.numpy().reshape(-1).tolist() if t else [] for t in tensors)
     else:
         window, strides = node.attrs["ksize"], node.attrs["strides"]
-    if min(len(window), len(strides)) < 4 or is_channels_first(node):
+    if min(len(window), len(strides)) < 4 or node.is_channels_first:
         return False
     if node.op in ("MaxPool", "MaxPoolV2") and window == strides and set(window[:-1]) == {1}:
         channels = (shape_of(node.inputs[0]).dims or [None])[-1]  # It takes whole groups of them.
@@ -96,7 +95,7 @@ GROUPS = Limit(
 CHANNELS_FIRST = Limit(
     {*ops.CONVOLUTIONS, *_DEPTHWISE, *_FILTER_GRADIENTS, *ops.POOLS, *_POOL_GRADIENTS} - {"Conv"},
     "its channels first",
-    lambda node, _: is_channels_first(node),
+    lambda node, _: node.is_channels_first,
 )
 """Many models run this way where oneDNN is on."""
 

@@ -8,7 +8,6 @@ from graphrewrite.errors import Declined
 from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.query.node_facts import is_channels_first
 from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.convolutions import pad, same_padding
 
@@ -20,7 +19,7 @@ def dilation_rates(split: Node, conv: Node, join: Node, rank: int, ctx: Context)
     if not len(rates) == len(block) == rank or ctx.elements(join.inputs[1]) != block:
         raise Declined("its blocks are not those of the convolution's spatial axes")
     steps = {*conv.attrs["strides"], *conv.attrs["dilations"]}
-    if conv.attrs["padding"] != "VALID" or steps != {1} or is_channels_first(conv):
+    if conv.attrs["padding"] != "VALID" or steps != {1} or conv.is_channels_first:
         raise Declined("its convolution pads, strides or dilates, or has its channels first")
     return [1] * (2 - rank) + rates
 

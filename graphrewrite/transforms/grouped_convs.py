@@ -10,7 +10,6 @@ from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.query.node_facts import is_channels_first
 from graphrewrite.ops import CONVOLUTION_RANKS, GROUPABLE_CONVOLUTIONS
 from graphrewrite.pipeline.context import Context
 from graphrewrite.transforms.convolutions import (
@@ -49,7 +48,7 @@ def lower_convolutions(model: Model, ctx: Context) -> set[Graph]:
 
 def _lower(conv: Node, groups: int, ctx: Context) -> Value:
     b, (x, weights), rank = Builder(conv), conv.inputs, CONVOLUTION_RANKS[conv.op]
-    is_transposed = is_channels_first(conv)
+    is_transposed = conv.is_channels_first
     order = [0, *range(2, rank), 1] if is_transposed else list(range(rank))
     attrs = _permuted_attrs(conv, order)
     if conv.op == "Conv3D" and set(attrs["dilations"]) != {1}:

@@ -17,7 +17,6 @@ from graphrewrite.analysis.shapes.selections import (
 from graphrewrite.ir.core.dims import Size, product
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.query.node_facts import is_channels_first
 
 _T = TypeVar("_T")
 Labels: TypeAlias = list[Label]
@@ -58,7 +57,7 @@ class _Op:
 
     @property
     def channels(self) -> int:
-        return 1 if is_channels_first(self.node) and self.rank > 2 else self.rank - 1
+        return 1 if self.node.is_channels_first and self.rank > 2 else self.rank - 1
 
     def aligned(self, slot: int, labels: Labels, end: int | None = None) -> Labels:
         """The last of `labels`, which are the result's first, for the axes of an input to `end`."""

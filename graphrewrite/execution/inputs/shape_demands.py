@@ -10,7 +10,6 @@ from graphrewrite.execution.staging.interface import RankedDims, narrowed
 from graphrewrite.execution.staging.scope import Scope
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.query.node_facts import is_channels_first
 
 _MAX_DEPTH = 32
 # Input 0 has the shape of the result, and any other is a parameter.
@@ -59,7 +58,7 @@ class ShapeDemands:
             case "Conv2D" | "Conv3D" | "DepthwiseConv2dNative", 0:
                 *window, channels, _ = dims(node.inputs[1])
                 extents = (None,) * len(window)
-                is_first = is_channels_first(node)
+                is_first = node.is_channels_first
                 return (None, channels, *extents) if is_first else (None, *extents, channels)
             case "Reshape", 0 if (shape := self._scope.constant(node.inputs[1])) is not None:
                 return tuple(size if size >= 0 else None for size in shape.tolist())
@@ -88,7 +87,7 @@ class ShapeDemands:
             case op, 0 if op in ops.REDUCTIONS and not node.attrs["keep_dims"]:
                 return _with_axes(result, self._integers(node.inputs[1]), None)
             case op, 0 if op in _IMAGE_OPS and len(result) == 4:
-                channels = 1 if is_channels_first(node) else 3
+                channels = 1 if node.is_channels_first else 3
                 dims = [size if axis == channels else None for axis, size in enumerate(dims)]
             case _:
                 return None

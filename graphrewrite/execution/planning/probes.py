@@ -13,7 +13,6 @@ from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.value import Value
 from graphrewrite.ir.model import Model
-from graphrewrite.ir.query.node_facts import is_channels_first
 from graphrewrite.ir.types.attr_names import MUST_COMPILE
 from graphrewrite.ir.types.dtypes import DType
 from graphrewrite.ir.types.tensors import wrap_tensor
@@ -76,7 +75,7 @@ def assert_input_covers_filter(convolution: Node) -> None:
     """
     b, (data, weights) = Builder(convolution), convolution.inputs
     rank = ops.CONVOLUTION_RANKS[convolution.op]
-    first = 2 if is_channels_first(convolution) else 1
+    first = 2 if convolution.is_channels_first else 1
     axes = np.arange(first, first + rank - 2, dtype=np.int32)
     dilations = np.array(convolution.attrs["dilations"], np.int32)[axes]
     extents = b.Gather(b.Shape(data), axes)

@@ -294,6 +294,11 @@ class Node:
         return references is not None and any(reference.is_fed for reference in references)
 
     @property
+    def is_channels_first(self) -> bool:
+        """Whether its `data_format` has the channels right after the batch, as NCHW does."""
+        return str(self.attrs.get("data_format")).startswith(("NC", "CHANNELS_FIRST"))
+
+    @property
     def is_pure(self) -> bool:
         """Whether the node only computes outputs from inputs. No call or unknown op does."""
         definition = self._definition()

@@ -120,8 +120,3 @@ def is_kernel(node: Node) -> bool:
     """Whether the node is a registered op that runs no function."""
     op = node._definition()
     return op is not None and op.is_registered and not op.takes_functions
-
-
-def is_channels_first(node: Node) -> bool:
-    """Whether the channels come right after the batch, as in NCHW."""
-    return str(node.attrs.get("data_format")).startswith(("NC", "CHANNELS_FIRST"))

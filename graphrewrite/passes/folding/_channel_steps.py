@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphrewrite import Declined, Node, Value
-from graphrewrite.ir.query.node_facts import is_channels_first
 from graphrewrite.ir.types.tensors import Array
 from graphrewrite.ops import ADDS, BATCH_NORMS, BIAS_ADDS, FUSED_BATCH_NORMS
 
@@ -66,7 +65,7 @@ def _read_layer(node: Node, x: Value, channels: Channels) -> AffineOp:
     attrs = node.attrs
     if node.op in FUSED_BATCH_NORMS and attrs["is_training"]:
         raise Declined("it is in training mode, and takes its statistics from the batch")
-    is_last = not is_channels_first(node)
+    is_last = not node.is_channels_first
     is_matrix = channels.rank == 2 and x.node.op == "MatMul"
     if node.inputs[0] is not x or (is_last != channels.are_last and not is_matrix):
         raise Declined("it works along another axis than the channels")

@@ -9,7 +9,6 @@ from typing import TypeAlias
 import numpy as np
 
 from graphrewrite import Builder, Context, Declined, Node, Tensor, Value
-from graphrewrite.ir.query.node_facts import is_channels_first
 from graphrewrite.ir.types.tensors import Array
 from graphrewrite.ops import CONVOLUTION_RANKS
 from graphrewrite.passes.folding._channel_steps import Channels
@@ -41,7 +40,7 @@ class Layer:
         if len(weights.shape) != rank or not weights.size:
             raise Declined("the weights before it have an unusual shape")
         count = int(np.prod(_channel_shape(node)))
-        return Layer((node,), node, Channels(rank, not is_channels_first(node), count))
+        return Layer((node,), node, Channels(rank, not node.is_channels_first, count))
 
     def followed_by(self, node: Node, ctx: Context) -> Layer | None:
         """This layer with a node that moves elements about, if each stays in its channel."""

@@ -22,7 +22,6 @@ from graphrewrite import (
     ops,
     rule,
 )
-from graphrewrite.ir.query.node_facts import is_channels_first
 from graphrewrite.ir.types.tensors import Array
 from graphrewrite.passes.folding._channel_steps import (
     SCALES,
@@ -121,7 +120,7 @@ def _before_pooling(layer: Node, ctx: Context) -> tuple[Value | None, list[Node]
 
 
 def _is_plain(layer: Node) -> bool:
-    if layer.op not in _LAYERS or not layer.is_well_formed or is_channels_first(layer):
+    if layer.op not in _LAYERS or not layer.is_well_formed or layer.is_channels_first:
         return False
     weights, rank = layer.inputs[1].constant, ops.CONVOLUTION_RANKS.get(layer.op, 2)
     return (

@@ -9,7 +9,6 @@ from graphrewrite import ops
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
-from graphrewrite.ir.query.node_facts import is_channels_first
 from graphrewrite.ir.tf_workarounds import opaque
 from graphrewrite.ir.types.attr_names import KEPT_BY_GRAPPLER
 from graphrewrite.pipeline.workarounds.chains import MAY_VANISH
@@ -21,13 +20,13 @@ _MAY_BE_BETWEEN = (MAY_VANISH - {"Reshape"}) | ops.ADDS | {"AddN", "Sub", "Squee
 
 
 def separate_mixed_layouts(graph: Graph) -> None:
-    if len(set(map(is_channels_first, graph.find(*_LAYERS, *_PER_CHANNEL)))) < 2:
+    if len({node.is_channels_first for node in graph.find(*_LAYERS, *_PER_CHANNEL)}) < 2:
         return
     for is_first in (True, False):
-        layers = [node for node in graph.find(*_LAYERS) if is_channels_first(node) == is_first]
+        layers = [node for node in graph.find(*_LAYERS) if node.is_channels_first == is_first]
         reached = ancestors(layers, _readers_between)
         for node in graph.find(*_PER_CHANNEL):
-            is_other = is_channels_first(node) != is_first and not node.attrs.get("is_training")
+            is_other = node.is_channels_first != is_first and not node.attrs.get("is_training")
             if is_other and node.is_well_formed and node.inputs[0].node in reached:
                 node.set_input(0, opaque(node.inputs[0], f"{node.name}/other_layout"))
 

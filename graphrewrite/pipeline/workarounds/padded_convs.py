@@ -8,7 +8,6 @@ from __future__ import annotations
 from graphrewrite import ops
 from graphrewrite.ir.core.graph import Graph
 from graphrewrite.ir.core.node import Node
-from graphrewrite.ir.query.node_facts import is_channels_first
 from graphrewrite.ir.tf_workarounds import opaque
 from graphrewrite.pipeline.workarounds.chains import only_uses
 
@@ -26,5 +25,5 @@ def _is_mistaken_for_padding(pad: Node, conv: Node) -> bool:
     paddings = pad.inputs[1].constant
     if not paddings or len(paddings.shape) != 2:
         return False
-    channels = 1 if is_channels_first(conv) else -1
+    channels = 1 if conv.is_channels_first else -1
     return paddings.shape[0] > 2 and bool(paddings.numpy()[[0, channels]].any())

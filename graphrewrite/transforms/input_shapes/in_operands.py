@@ -13,7 +13,6 @@ from graphrewrite.ir.core.builder import Builder
 from graphrewrite.ir.core.node import Node
 from graphrewrite.ir.core.traversal import ancestors
 from graphrewrite.ir.core.value import Value
-from graphrewrite.ir.query.node_facts import is_channels_first
 from graphrewrite.ir.types.shapes import Shape
 from graphrewrite.transforms.input_shapes.changed_axes import (
     Axis,
@@ -238,7 +237,7 @@ def _repeat(op: _Operands) -> Iterator[BakedInSize]:
 
 def _transposed_convolution(op: _Operands) -> Iterator[BakedInSize]:
     strides = op.node.attrs["strides"]
-    channels = 1 if is_channels_first(op.node) else len(strides) - 1
+    channels = 1 if op.node.is_channels_first else len(strides) - 1
     positions = list(range(len(strides)))
     if len(op.constants(0)) < len(strides):  # Those are the height and width alone.
         positions = [i for i in positions if i not in (0, channels)]
