@@ -24,6 +24,7 @@ class InlineFunctions(ModelPass):
     Calls that XLA compiles, and functions marked `_noinline`, `_implements` or `api_implements`,
     are protected. A call always stays if it is recursive or generic, has a custom gradient or an
     effect that nothing waits for, or would bring into the top graph a device that a host may lack.
+    Inside a function, so does a call by op name that is placed on an accelerator.
 
     Options:
         protected: Inline the protected calls too. Their marks go with them.
